@@ -1,0 +1,279 @@
+//! The HTTP client of commands, workers and scavengers.
+
+mod transfer;
+
+use std::fmt;
+use std::future::Future;
+use std::str::FromStr;
+use std::time::Duration;
+
+use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Invalid, invalid, serde_as_text};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
+
+pub use self::transfer::BlobSource;
+use crate::cluster::{ClusterReport, Demand};
+use crate::jobs::{
+    AttemptLog, AttemptsQuery, JobStatus, Page, PageQuery, ResultsQuery, StatusQuery, Submitted,
+    UnitResult,
+};
+use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
+use crate::{
+    Credentials, Identity, LoginLink, NewAccount, PROTOCOL, PROTOCOL_HEADER, Problem, Token,
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// For requests with large bodies, and for the longest pause in a download.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(180);
+const MAX_REPLY: usize = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot reach the server at {url}: {cause}")]
+    Unreachable { url: ServerUrl, cause: String },
+    #[error("{detail}")]
+    Refused { status: u16, detail: String },
+    #[error("the answer from {url} is not that of a Gleaner server: {cause}")]
+    Garbled { url: ServerUrl, cause: String },
+    #[error("{0}")]
+    Damaged(String),
+    #[error(transparent)]
+    Local(#[from] std::io::Error),
+}
+
+impl Error {
+    /// Whether the same request may well work later.
+    pub fn is_transient(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } | Self::Garbled { .. } => true,
+            Self::Refused { status, .. } => matches!(status, 408 | 429 | 500..),
+            Self::Damaged(_) | Self::Local(_) => false,
+        }
+    }
+
+    /// Whether a blob is missing from the server, or is not what its name says.
+    pub fn is_bad_blob(&self) -> bool {
+        matches!(self, Self::Refused { status: 404, .. } | Self::Damaged(_))
+    }
+}
+
+/// A server's address, which may have a path when it is behind a proxy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ServerUrl(String);
+
+impl FromStr for ServerUrl {
+    type Err = Invalid;
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Url::parse(text.trim())
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()) && url.query().is_none())
+            .filter(|url| url.fragment().is_none() && url.password().is_none())
+            .map(|url| Self(url.as_str().trim_end_matches('/').to_owned()))
+            .ok_or_else(|| {
+                invalid!("{text:?} is not an address such as \"https://grid.example.org\"")
+            })
+    }
+}
+
+impl fmt::Display for ServerUrl {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(ServerUrl, "the server's address");
+
+impl ServerUrl {
+    fn is_loopback(&self) -> bool {
+        let host = Url::parse(&self.0).ok().and_then(|url| url.host_str().map(str::to_owned));
+        host.is_some_and(|host| ["127.0.0.1", "localhost", "[::1]"].contains(&host.as_str()))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Client {
+    http: reqwest::Client,
+    url: ServerUrl,
+    token: Token,
+}
+
+impl Client {
+    pub fn new(url: ServerUrl, token: Token) -> Result<Self, Error> {
+        // Fails only if a provider is installed already.
+        #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut builder = reqwest::Client::builder()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .redirect(reqwest::redirect::Policy::none());
+        if url.0.starts_with("http:") {
+            // Loading the system's certificates is slow, and fails where there are none.
+            builder = builder.tls_certs_only([]);
+        }
+        if url.is_loopback() {
+            builder = builder.no_proxy();
+        }
+        let http = builder.build().map_err(|error| unreachable(&url, &error))?;
+        Ok(Self { http, url, token })
+    }
+
+    pub fn url(&self) -> &ServerUrl {
+        &self.url
+    }
+
+    pub async fn identity(&self) -> Result<Identity, Error> {
+        self.json(self.call(Method::GET, "identity")).await
+    }
+
+    pub async fn add_cluster(&self, name: Name) -> Result<Credentials, Error> {
+        self.json(self.call(Method::POST, "clusters").json(&NewAccount { name })).await
+    }
+
+    /// An address that logs a browser in, once.
+    pub async fn login_link(&self) -> Result<String, Error> {
+        let link: LoginLink = self.json(self.call(Method::POST, "login-links")).await?;
+        Ok(format!("{}{}", self.url, link.path))
+    }
+
+    /// Repeating a call with the same `key` gives the same job.
+    pub async fn submit(&self, spec: &JobSpec, key: &str) -> Result<JobId, Error> {
+        // The server reads every bundle through before it answers.
+        let call = self.request(Method::POST, "jobs").timeout(Duration::from_secs(3600));
+        Ok(self.json::<Submitted>(call.header("idempotency-key", key).json(spec)).await?.id)
+    }
+
+    /// Newest first.
+    pub async fn jobs(&self, after: Option<String>) -> Result<Page<JobStatus>, Error> {
+        self.json(self.call(Method::GET, "jobs").query(&PageQuery { after })).await
+    }
+
+    pub async fn status(&self, job: JobId, wait: Option<Span>) -> Result<JobStatus, Error> {
+        self.json(self.call(Method::GET, &format!("jobs/{job}")).query(&StatusQuery { wait })).await
+    }
+
+    pub async fn cancel(&self, job: JobId) -> Result<JobStatus, Error> {
+        self.json(self.call(Method::POST, &format!("jobs/{job}/cancel"))).await
+    }
+
+    pub async fn results(
+        &self,
+        job: JobId,
+        query: &ResultsQuery,
+    ) -> Result<Page<UnitResult>, Error> {
+        self.json(self.long_call(Method::GET, &format!("jobs/{job}/results")).query(query)).await
+    }
+
+    pub async fn attempts(
+        &self,
+        job: JobId,
+        query: &AttemptsQuery,
+    ) -> Result<Page<AttemptLog>, Error> {
+        self.json(self.long_call(Method::GET, &format!("jobs/{job}/attempts")).query(query)).await
+    }
+
+    pub async fn lease(&self, request: &LeaseRequest) -> Result<LeaseReply, Error> {
+        let limit = CALL_TIMEOUT + request.wait.duration();
+        self.json(self.request(Method::POST, "work/lease").timeout(limit).json(request)).await
+    }
+
+    pub async fn report(&self, report: &Report) -> Result<Receipt, Error> {
+        let limit = if report.events.is_empty() { CALL_TIMEOUT } else { TRANSFER_TIMEOUT };
+        self.json(self.request(Method::POST, "work/report").timeout(limit).json(report)).await
+    }
+
+    pub async fn demand(&self, report: &ClusterReport) -> Result<Demand, Error> {
+        self.json(self.call(Method::POST, "work/demand").json(report)).await
+    }
+
+    fn request(&self, method: Method, route: &str) -> RequestBuilder {
+        self.http
+            .request(method, format!("{}/api/v1/{route}", self.url))
+            .bearer_auth(self.token.expose())
+            .header(PROTOCOL_HEADER, PROTOCOL)
+    }
+
+    fn call(&self, method: Method, route: &str) -> RequestBuilder {
+        self.request(method, route).timeout(CALL_TIMEOUT)
+    }
+
+    fn long_call(&self, method: Method, route: &str) -> RequestBuilder {
+        self.request(method, route).timeout(TRANSFER_TIMEOUT)
+    }
+
+    async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Error> {
+        let body = self.body(self.send(request).await?).await?;
+        serde_json::from_slice(&body).map_err(|error| self.garbled(error))
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
+        let response = request.send().await.map_err(|error| unreachable(&self.url, &error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let detail = match serde_json::from_slice::<Problem>(&self.body(response).await?) {
+            Ok(problem) if status == StatusCode::UNAUTHORIZED => {
+                format!("the server at {} refused the token: {}", self.url, problem.detail)
+            }
+            Ok(problem) => problem.detail,
+            // A proxy's own error page says nothing of the request.
+            Err(_) => return Err(self.garbled(status)),
+        };
+        Err(Error::Refused { status: status.as_u16(), detail })
+    }
+
+    async fn body(&self, mut response: Response) -> Result<Vec<u8>, Error> {
+        let mut body = Vec::new();
+        while let Some(chunk) = self.in_time(response.chunk()).await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_REPLY {
+                return Err(self.garbled("it is too long"));
+            }
+        }
+        Ok(body)
+    }
+
+    async fn in_time<T>(&self, step: impl Future<Output = reqwest::Result<T>>) -> Result<T, Error> {
+        let outcome = timeout(TRANSFER_TIMEOUT, step).await;
+        outcome
+            .map_err(|late| unreachable(&self.url, &late))?
+            .map_err(|e| unreachable(&self.url, &e))
+    }
+
+    fn garbled(&self, cause: impl fmt::Display) -> Error {
+        Error::Garbled { url: self.url.clone(), cause: cause.to_string() }
+    }
+}
+
+fn unreachable(url: &ServerUrl, error: &(dyn std::error::Error + 'static)) -> Error {
+    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    Error::Unreachable { url: url.clone(), cause: root.to_string() }
+}
+
+/// Repeats a call while it fails for a passing reason, for at most `patience`.
+pub async fn persist<T, F>(patience: Duration, mut call: impl FnMut() -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    const FIRST_PAUSE: Duration = Duration::from_millis(100);
+    let (mut pause, mut failing_since) = (FIRST_PAUSE, None);
+    loop {
+        match call().await {
+            Err(error) if error.is_transient() => {
+                if failing_since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                    return Err(error);
+                }
+                if pause == FIRST_PAUSE {
+                    tracing::warn!("{error}; trying again");
+                }
+            }
+            outcome => return outcome,
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(3));
+    }
+}

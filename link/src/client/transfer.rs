@@ -1,0 +1,91 @@
+//! Moves blobs. A transfer that broke off continues where it stopped when it is called again.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gleaner_workunits::digest::{self, Digest};
+use reqwest::{Method, StatusCode, header};
+use tokio::io::AsyncWriteExt;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::{Client, Error, TRANSFER_TIMEOUT, unreachable};
+use crate::{Piece, UploadProgress};
+
+/// Up to this size, sending a blob costs less than asking whether the server has it.
+const SMALL: u64 = 64 << 10;
+const PIECE: u64 = 4 << 20;
+/// The slowest disk, in bytes a second, on which the server is given time to check a blob.
+const CHECK_RATE: u64 = 10 << 20;
+
+/// A blob that lies in a file, perhaps among others.
+#[derive(Debug, Clone)]
+pub struct BlobSource {
+    pub digest: Digest,
+    pub size: u64,
+    pub path: PathBuf,
+    pub offset: u64,
+}
+
+impl BlobSource {
+    async fn read(&self, from: u64, count: u64) -> io::Result<Vec<u8>> {
+        let (path, offset) = (self.path.clone(), self.offset + from);
+        let mut bytes = vec![0; usize::try_from(count).map_err(io::Error::other)?];
+        spawn_blocking(move || File::open(path)?.read_exact_at(&mut bytes, offset).map(|()| bytes))
+            .await?
+    }
+}
+
+impl Client {
+    pub async fn upload(&self, blob: &BlobSource) -> Result<(), Error> {
+        let route = format!("blobs/{}", blob.digest);
+        if blob.size <= SMALL {
+            let bytes = blob.read(0, blob.size).await?;
+            return self.send(self.long_call(Method::PUT, &route).body(bytes)).await.map(drop);
+        }
+        let limit = TRANSFER_TIMEOUT + Duration::from_secs(blob.size / CHECK_RATE);
+        // The first piece is empty: it asks how much the server has.
+        let (mut offset, mut bytes) = (0, Vec::new());
+        for _ in 0..2 * (blob.size / PIECE + 2) {
+            let request = self.request(Method::PATCH, &route).timeout(limit).body(bytes);
+            let progress: UploadProgress =
+                self.json(request.query(&Piece { offset, size: blob.size })).await?;
+            if progress.stored {
+                return Ok(());
+            }
+            offset = progress.received.min(blob.size);
+            bytes = blob.read(offset, PIECE.min(blob.size - offset)).await?;
+        }
+        Err(self.garbled("the upload makes no progress"))
+    }
+
+    /// Appends to `path` what it lacks of the blob, and checks the whole.
+    pub async fn download(&self, digest: Digest, path: &Path) -> Result<(), Error> {
+        let mut file = tokio::fs::File::options().create(true).append(true).open(path).await?;
+        // Asking again for the last byte keeps the range valid when the file is already whole.
+        let keep = file.metadata().await?.len().saturating_sub(1);
+        let mut request = self.request(Method::GET, &format!("blobs/{digest}"));
+        if keep > 0 {
+            request = request.header(header::RANGE, format!("bytes={keep}-"));
+        }
+        let sent = timeout(TRANSFER_TIMEOUT, self.send(request)).await;
+        let mut response = sent.map_err(|late| unreachable(&self.url, &late))??;
+        file.set_len(if response.status() == StatusCode::PARTIAL_CONTENT { keep } else { 0 })
+            .await?;
+        while let Some(chunk) = self.in_time(response.chunk()).await? {
+            file.write_all(&chunk).await?;
+            // A write still under way after a failure would land behind those of the next try.
+            file.flush().await?;
+        }
+        let written = path.to_owned();
+        let check = spawn_blocking(move || digest::measure(File::open(written)?));
+        if check.await.map_err(io::Error::from)??.0 == digest {
+            return Ok(());
+        }
+        tokio::fs::remove_file(path).await?;
+        Err(Error::Damaged(format!("the blob {digest} arrived damaged")))
+    }
+}

@@ -1,0 +1,54 @@
+//! Files that appear whole or not at all.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+/// Starts the names of files that are not yet published.
+pub const UNPUBLISHED: &str = ".part-";
+
+/// Makes a folder, and any above it, for this user alone.
+pub fn private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// A private file beside `path`, which is removed unless it is published.
+pub fn draft(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new().prefix(UNPUBLISHED).tempfile_in(folder_of(path))
+}
+
+/// Puts a draft in place so that it survives a power cut.
+pub fn publish(draft: NamedTempFile, path: &Path) -> io::Result<()> {
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    sync_folder(folder_of(path))
+}
+
+pub fn write(path: &Path, bytes: impl AsRef<[u8]>) -> io::Result<()> {
+    let mut file = draft(path)?;
+    file.write_all(bytes.as_ref())?;
+    publish(file, path)
+}
+
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    match File::open(path)?.sync_all() {
+        // Some network file systems cannot sync a folder.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Removes a file that may already be gone.
+pub fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

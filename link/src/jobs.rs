@@ -1,0 +1,126 @@
+//! What the API says about jobs and their results.
+
+use std::collections::BTreeMap;
+
+use gleaner_workunits::files::Manifest;
+use gleaner_workunits::ids::{JobId, Name, UnitIndex};
+use gleaner_workunits::lifecycle::{JobState, UnitState};
+use gleaner_workunits::output::Streams;
+use gleaner_workunits::quantity::Span;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Submitted {
+    pub id: JobId,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct JobStatus {
+    pub id: JobId,
+    pub name: String,
+    pub project: Name,
+    pub state: JobState,
+    pub units: UnitCounts,
+    /// How many done or failed units ended with each code.
+    pub exit_codes: BTreeMap<i32, i64>,
+    pub stopped_by: Option<UnitIndex>,
+    /// Why units wait, in words.
+    pub waiting_reasons: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnitCounts {
+    pub total: i64,
+    pub waiting: i64,
+    pub running: i64,
+    pub done: i64,
+    pub failed: i64,
+    pub cancelled: i64,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct StatusQuery {
+    /// How long the server may wait for the job to end before it answers.
+    pub wait: Option<Span>,
+}
+
+/// Part of a list. Pass `cursor` as `after` to get what follows; an empty page is the end so far.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    pub cursor: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct PageQuery {
+    pub after: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ResultsQuery {
+    pub after: Option<String>,
+    #[serde(default)]
+    pub order: Order,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Order {
+    #[default]
+    Commit,
+    Index,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct UnitResult {
+    pub index: UnitIndex,
+    pub params: BTreeMap<String, String>,
+    pub state: UnitState,
+    pub reason: Option<String>,
+    pub exit_code: Option<i32>,
+    pub stdout: String,
+    pub stdout_truncated: bool,
+    /// Program starts.
+    pub attempts: i64,
+    /// Starts from a checkpoint.
+    pub resumes: i64,
+    pub clusters: Vec<Name>,
+    pub cpu_seconds: f64,
+    pub outputs: Manifest,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct AttemptsQuery {
+    pub after: Option<String>,
+    pub unit: Option<UnitIndex>,
+    #[serde(default)]
+    pub select: Selection,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Selection {
+    /// By unit, then by attempt.
+    #[default]
+    All,
+    /// In the order they ended.
+    Ended,
+    Running,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AttemptLog {
+    pub index: UnitIndex,
+    /// Orders a unit's attempts.
+    pub number: u32,
+    pub cluster: Name,
+    pub node: String,
+    pub resumed: bool,
+    /// How it ended, in words; absent while it runs.
+    pub outcome: Option<String>,
+    /// It gave a result or a checkpoint.
+    pub kept: bool,
+    pub seconds: f64,
+    #[serde(flatten)]
+    pub streams: Streams,
+}

@@ -1,0 +1,116 @@
+//! What travels between Gleaner's parts: messages, the HTTP client and the spool.
+//!
+//! This crate is internal. The product's interface is its commands, files and HTTP API.
+
+pub mod client;
+pub mod cluster;
+pub mod durable;
+pub mod jobs;
+pub mod pulse;
+pub mod spool;
+pub mod work;
+
+use std::fmt;
+use std::path::Path;
+
+use gleaner_workunits::ids::{InstallationId, Name};
+use gleaner_workunits::{Invalid, invalid};
+use serde::{Deserialize, Serialize};
+
+/// The version of the messages of workers and scavengers.
+pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL_HEADER: &str = "gleaner-protocol";
+
+/// A secret. It has no `Display`, and its `Debug` hides it, so that it stays out of logs.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Token(String);
+
+impl Token {
+    pub fn new(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(invalid!(
+                "a token is one word of letters and digits, with nothing around it"
+            ));
+        }
+        Ok(Self(text.to_owned()))
+    }
+
+    pub fn random() -> Self {
+        Self(format!("gl_{}", gleaner_workunits::ids::random_hex(24)))
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| invalid!("cannot read the token file {}: {error}", path.display()))?;
+        Self::new(&text).map_err(|error| error.within(path.display()))
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Admin,
+    /// A scavenger and its workers: may lease and report, and nothing else.
+    Cluster,
+}
+
+/// Who the server is, and who it takes the caller for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub installation: InstallationId,
+    pub version: String,
+    pub protocol: u32,
+    pub name: Name,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NewAccount {
+    pub name: Name,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Credentials {
+    pub name: Name,
+    pub token: Token,
+}
+
+/// A path on the server that logs a browser in, once.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LoginLink {
+    pub path: String,
+}
+
+/// A piece of a large upload.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Piece {
+    pub offset: u64,
+    /// Of the whole blob.
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UploadProgress {
+    pub received: u64,
+    pub stored: bool,
+}
+
+/// An error, as `application/problem+json`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Problem {
+    pub title: String,
+    pub status: u16,
+    pub detail: String,
+}

@@ -1,0 +1,160 @@
+//! Messages between a worker and the server. Each can be sent twice without harm.
+
+use std::sync::Arc;
+
+use gleaner_workunits::files::Manifest;
+use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name, UnitIndex, WorkerId};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::output::Streams;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
+use serde::{Deserialize, Serialize};
+
+/// The most units that one request is given.
+pub const MAX_LEASES: u32 = 1024;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sender {
+    pub installation: InstallationId,
+    pub worker: WorkerId,
+    pub node: String,
+    /// The tag of the placeholder that the worker runs in.
+    pub placeholder: Option<Name>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LeaseRequest {
+    pub sender: Sender,
+    /// Grows with each new request. A repeated request gets the leases of the first.
+    pub sequence: u32,
+    /// Every lease the worker knows of. The server takes back those that it never heard of.
+    pub holding: Vec<AttemptId>,
+    pub offer: Offer,
+    /// How long the server may wait for work to appear.
+    pub wait: Span,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub capacity: Resources,
+    pub free: Resources,
+    pub loads: Vec<Load>,
+    /// The projects that the worker accepts; absent means all.
+    pub projects: Option<Vec<Name>>,
+    /// Absent for a worker with no time limit.
+    pub time: Option<TimeOffer>,
+}
+
+/// How much of one job a worker has in hand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub job: JobId,
+    /// Running or queued.
+    pub units: u32,
+    /// How many more it would queue, because they are so short that slots would wait for them.
+    pub ahead: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimeOffer {
+    pub left: Span,
+    /// The working time of the longest placeholder on this cluster.
+    pub longest: Span,
+}
+
+impl TimeOffer {
+    /// Whether no placeholder on this cluster would give much more than `time`.
+    pub fn is_about_longest(self, time: Span) -> bool {
+        time.duration() * 4 >= self.longest.duration() * 3
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct LeaseReply {
+    pub batches: Vec<Batch>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Batch {
+    pub job: JobId,
+    pub spec: Arc<JobSpec>,
+    pub leases: Vec<Lease>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub attempt: AttemptId,
+    pub index: UnitIndex,
+    pub checkpoint: Option<Manifest>,
+}
+
+/// News from a worker. Even an empty report extends all its leases.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub sender: Sender,
+    pub events: Vec<Event>,
+    /// The leases it still works on.
+    pub holding: Vec<AttemptId>,
+    /// The worker is leaving: whatever it has not ended goes back, through no fault of the unit.
+    pub farewell: bool,
+}
+
+/// All that is new about one attempt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub attempt: AttemptId,
+    /// The program has been started.
+    pub started: bool,
+    pub streams: Option<Streams>,
+    pub save: Option<Save>,
+    pub end: Option<End>,
+}
+
+impl Event {
+    pub fn new(attempt: AttemptId) -> Self {
+        Self { attempt, started: false, streams: None, save: None, end: None }
+    }
+
+    pub fn started(attempt: AttemptId) -> Self {
+        Self { started: true, ..Self::new(attempt) }
+    }
+
+    /// The end of an attempt whose program never ran.
+    pub fn unstarted(attempt: AttemptId, ending: Ending) -> Self {
+        let end = End { ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
+        Self { end: Some(end), ..Self::new(attempt) }
+    }
+
+    /// The files of the result, if this is one.
+    pub fn outputs(&self) -> Option<&Manifest> {
+        match &self.end.as_ref()?.ending {
+            Ending::Finished { outputs } => Some(outputs),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Save {
+    /// From 1, within the attempt.
+    pub sequence: u32,
+    pub files: Manifest,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct End {
+    pub ending: Ending,
+    pub exit_code: Option<i32>,
+    pub time: Span,
+    pub cpu: Span,
+}
+
+/// Sent only once the report is committed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    /// Attempts to call off, since their units are settled or cancelled.
+    pub revoked: Vec<AttemptId>,
+    /// How soon to report again, even with no news.
+    pub heartbeat: Span,
+}

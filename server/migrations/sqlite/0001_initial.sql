@@ -1,0 +1,151 @@
+-- Times are milliseconds. `*_at` columns are Unix time; `*_tick` columns are on the lease clock.
+
+CREATE TABLE installation (
+    id TEXT NOT NULL,
+    -- The lease clock runs only while a server does, so downtime expires no lease.
+    tick BIGINT NOT NULL,
+    ticked_at BIGINT NOT NULL
+);
+
+CREATE TABLE accounts (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind TEXT NOT NULL,
+    name TEXT NOT NULL,
+    role TEXT NOT NULL,
+    UNIQUE (kind, name)
+);
+
+CREATE TABLE tokens (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    sha256 TEXT NOT NULL UNIQUE,
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    purpose TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT
+);
+
+CREATE TABLE projects (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL UNIQUE
+);
+
+CREATE TABLE cluster_reports (
+    account_id BIGINT PRIMARY KEY REFERENCES accounts (id),
+    projects TEXT NOT NULL,
+    profile TEXT NOT NULL,
+    seen_at BIGINT NOT NULL
+);
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    project_id BIGINT NOT NULL REFERENCES projects (id),
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    idempotency_key TEXT,
+    created_at BIGINT NOT NULL,
+    priority BIGINT NOT NULL,
+    spec_sha256 TEXT NOT NULL,
+    -- Counters, so that nothing ever counts a job's units.
+    progress TEXT NOT NULL,
+    has_waiting BIGINT NOT NULL,
+    UNIQUE (account_id, idempotency_key)
+);
+CREATE INDEX jobs_waiting ON jobs (priority DESC, id) WHERE has_waiting = 1;
+
+CREATE TABLE job_specs (
+    job_id BIGINT PRIMARY KEY REFERENCES jobs (id),
+    spec TEXT NOT NULL
+);
+
+-- A unit gets its row when it is first leased.
+CREATE TABLE units (
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    unit_index BIGINT NOT NULL,
+    life TEXT NOT NULL,
+    tally TEXT NOT NULL,
+    -- Its place among the job's results, while it is done or failed.
+    settled BIGINT,
+    -- Copies of parts of `life`, for queries.
+    state TEXT NOT NULL,
+    decided_by BIGINT,
+    resumable BIGINT NOT NULL,
+    suspect BIGINT NOT NULL,
+    min_time BIGINT NOT NULL,
+    PRIMARY KEY (job_id, unit_index)
+);
+CREATE INDEX units_waiting ON units (job_id, resumable DESC, unit_index) WHERE state = 'waiting';
+CREATE UNIQUE INDEX units_settled ON units (job_id, settled) WHERE settled IS NOT NULL;
+
+CREATE TABLE workers (
+    id TEXT PRIMARY KEY,
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    placeholder TEXT,
+    state TEXT NOT NULL,
+    capacity TEXT NOT NULL,
+    lease_sequence BIGINT NOT NULL,
+    worked BIGINT NOT NULL,
+    -- When all its leases expire: a heartbeat costs one write, however many it holds.
+    expiry_tick BIGINT NOT NULL
+);
+CREATE INDEX workers_expiry ON workers (state, expiry_tick);
+CREATE INDEX workers_placeholder ON workers (account_id, placeholder);
+
+-- Every attempt keeps its own result; `units.decided_by` chooses one.
+CREATE TABLE attempts (
+    id TEXT PRIMARY KEY,
+    job_id BIGINT NOT NULL,
+    unit_index BIGINT NOT NULL,
+    number BIGINT NOT NULL,
+    worker_id TEXT NOT NULL,
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    cluster TEXT NOT NULL,
+    node TEXT NOT NULL,
+    lease_sequence BIGINT NOT NULL,
+    resumed_from TEXT NOT NULL,
+    started BIGINT NOT NULL,
+    saved BIGINT NOT NULL,
+    -- When it was leased or last saved.
+    safe_tick BIGINT NOT NULL,
+    -- Its place among the job's ended attempts. Both columns are null while it is open.
+    ended BIGINT,
+    outcome TEXT,
+    stdout_head BLOB,
+    stdout_skipped BIGINT,
+    stdout_tail BLOB,
+    stderr_head BLOB,
+    stderr_skipped BIGINT,
+    stderr_tail BLOB,
+    UNIQUE (job_id, unit_index, number),
+    FOREIGN KEY (job_id, unit_index) REFERENCES units (job_id, unit_index)
+);
+CREATE INDEX attempts_open_by_worker ON attempts (worker_id) WHERE ended IS NULL;
+CREATE INDEX attempts_ended ON attempts (job_id, ended, unit_index, number);
+
+-- Where a job's program cannot start. `place` is a node, or a stand-alone worker's id.
+CREATE TABLE set_asides (
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    cluster TEXT NOT NULL,
+    place TEXT NOT NULL,
+    node TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    PRIMARY KEY (job_id, cluster, place)
+);
+
+-- An account may refer only to blobs that it has shown it has: knowing a digest is not enough.
+CREATE TABLE blob_uploads (
+    sha256 TEXT NOT NULL,
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    size BIGINT NOT NULL,
+    uploaded_at BIGINT NOT NULL,
+    PRIMARY KEY (sha256, account_id)
+);
+
+-- What refers to each blob. A job's own files have the unit index -1.
+CREATE TABLE blob_uses (
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    unit_index BIGINT NOT NULL,
+    purpose TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    PRIMARY KEY (job_id, unit_index, purpose, sha256)
+);
+CREATE INDEX blob_uses_by_blob ON blob_uses (sha256, purpose);

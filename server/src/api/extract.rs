@@ -1,0 +1,52 @@
+//! Reads requests. Unlike axum's own extractors, these refuse with `application/problem+json`.
+
+use axum::body::Bytes;
+use axum::extract::{self, FromRequest, FromRequestParts, Request};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, header};
+use gleaner_link::Token;
+use gleaner_workunits::{invalid, toml_file};
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<Token> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    Token::new(token).ok().filter(|_| scheme.eq_ignore_ascii_case("bearer"))
+}
+
+/// A JSON body, whatever content type it claims: `curl --data` claims another.
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        let bytes = Bytes::from_request(request, state).await;
+        let bytes = bytes.map_err(|refusal| Error::Http(refusal.status(), refusal.body_text()))?;
+        let value = serde_json::from_slice(&bytes).map_err(|error| {
+            invalid!("the request cannot be read: {}", toml_file::reword(&error.to_string()))
+        });
+        Ok(Self(value?))
+    }
+}
+
+macro_rules! wrap_extractor {
+    ($name:ident) => {
+        pub struct $name<T>(pub T);
+
+        impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for $name<T> {
+            type Rejection = Error;
+
+            async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+                match extract::$name::from_request_parts(parts, state).await {
+                    Ok(extract::$name(value)) => Ok(Self(value)),
+                    Err(refusal) => Err(Error::Http(refusal.status(), refusal.body_text())),
+                }
+            }
+        }
+    };
+}
+
+wrap_extractor!(Path);
+wrap_extractor!(Query);

@@ -1,0 +1,116 @@
+//! The project server: `api` and `web` over `service`, over `store` and `blobs`.
+//! Its decisions are the pure functions of `rules`.
+//!
+//! This crate is internal. The product's interface is its commands, files and HTTP API.
+
+mod api;
+mod blobs;
+mod error;
+mod model;
+mod rules;
+mod service;
+mod store;
+mod web;
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use gleaner_link::durable;
+use gleaner_workunits::invalid;
+use gleaner_workunits::quantity::Span;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::blobs::BlobFolder;
+pub use crate::error::Error;
+use crate::service::Service;
+use crate::store::Store;
+
+pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    pub data: PathBuf,
+    pub listen: String,
+    /// How long a silent worker keeps its leases.
+    pub lease_time: Span,
+}
+
+pub fn admin_token_file(data: &Path) -> PathBuf {
+    data.join("admin.token")
+}
+
+/// A server that has its port and its data, and does not yet answer.
+pub struct Server {
+    service: Arc<Service>,
+    listener: TcpListener,
+    _folder_lock: File,
+}
+
+impl Server {
+    pub async fn open(options: &Options) -> Result<Self, Error> {
+        let Options { data, listen, lease_time } = options;
+        if *lease_time < Span::from_secs(1) {
+            return Err(invalid!("the lease time must be at least 1s").into());
+        }
+        let listener = TcpListener::bind(listen)
+            .await
+            .map_err(|error| invalid!("cannot listen on {listen}: {error}"))?;
+        let folder_lock = lock_folder(data)
+            .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
+        let store = Store::open(&data.join("gleaner.db")).await?;
+        let blobs = BlobFolder::open(data.join("blobs"))?;
+        let service = Arc::new(Service::open(store, blobs, *lease_time).await?);
+        let token_file = admin_token_file(data);
+        if !token_file.try_exists()? {
+            let token = service.issue_admin_token().await?;
+            durable::write(&token_file, format!("{}\n", token.expose()))?;
+        }
+        Ok(Self { service, listener, _folder_lock: folder_lock })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Takes back every lease, for a caller who knows that no earlier worker is still alive.
+    pub async fn dismiss_workers(&self) -> Result<(), Error> {
+        self.service.dismiss_workers().await
+    }
+
+    pub async fn serve(self, shutdown: CancellationToken) -> Result<(), Error> {
+        let Self { service, listener, _folder_lock } = self;
+        let routes = web::routes().nest("/api/v1", api::routes(&service));
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let serving = axum::serve(listener, routes.with_state(service.clone()))
+            .with_graceful_shutdown(shutdown.clone().cancelled_owned());
+        let closing = async {
+            shutdown.cancelled().await;
+            service.end_long_polls();
+            tokio::time::sleep(SHUTDOWN_GRACE).await;
+        };
+        tokio::select! {
+            outcome = serving => outcome?,
+            () = service.expire_leases() => {}
+            () = closing => {}
+        }
+        service.close().await;
+        Ok(())
+    }
+}
+
+fn lock_folder(data: &Path) -> io::Result<File> {
+    durable::private_folder(data)?;
+    let file = File::options().create(true).append(true).open(data.join("server.lock"))?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(io::Error::other("another Gleaner has it open")),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}

@@ -1,0 +1,5 @@
+//! The server's decisions, as pure functions.
+
+pub mod allotment;
+pub mod ledger;
+pub mod waiting;

@@ -1,0 +1,108 @@
+//! Answers a scavenger: what waits for its cluster, and how its placeholders are doing.
+
+use std::collections::BTreeMap;
+
+use gleaner_link::Role;
+use gleaner_link::cluster::{
+    ClusterReport, Demand, PlaceholderPhase, PlaceholderWork, WaitingUnits,
+};
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+
+use super::Service;
+use super::leases::places_to_avoid;
+use super::shift::Shift;
+use crate::error::{Error, Result};
+use crate::model::{Account, Worker, WorkerState, now, span};
+
+impl Service {
+    pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
+        if caller.role != Role::Cluster {
+            return Err(Error::Forbidden(
+                "a scavenger needs the token that `gleaner cluster add` gives",
+            ));
+        }
+        self.shift(move |shift| {
+            Box::pin(async move {
+                shift.db.put_cluster_report(&caller, &report, now()).await?;
+                let mut placeholders = BTreeMap::new();
+                for (tag, phase) in report.placeholders {
+                    let work = shift.follow_placeholder(&caller, &tag, phase).await?;
+                    placeholders.insert(tag, work);
+                }
+                shift.write_jobs().await?;
+                let waiting = shift.waiting_for(&caller.name, &report.projects).await?;
+                Ok(Demand { waiting, placeholders })
+            })
+        })
+        .await
+    }
+}
+
+impl Shift<'_> {
+    async fn follow_placeholder(
+        &mut self,
+        cluster: &Account,
+        tag: &Name,
+        phase: PlaceholderPhase,
+    ) -> Result<PlaceholderWork> {
+        let settled = matches!(phase, PlaceholderPhase::Yielded | PlaceholderPhase::Ended);
+        let (mut work, mut unsaved) =
+            (PlaceholderWork { settled, ..PlaceholderWork::default() }, 0i64);
+        for worker in self.db.workers_in(cluster.id, tag).await? {
+            work.arrived = true;
+            work.worked |= worker.worked;
+            match phase {
+                PlaceholderPhase::Live => {
+                    for open in self.db.open_attempts(worker.id).await? {
+                        let cores = self.db.job(open.attempt.job).await?.spec.needs.cores;
+                        let time = self.tick - open.attempt.safe_tick;
+                        unsaved = unsaved.saturating_add(time.saturating_mul(cores.into()));
+                        work.units += 1;
+                    }
+                }
+                PlaceholderPhase::HandingOver => {
+                    self.db.put_worker(&Worker { expiry_tick: self.expiry(), ..worker }).await?;
+                }
+                PlaceholderPhase::Yielded => {
+                    self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
+                }
+                PlaceholderPhase::Ended => {
+                    self.dismiss(worker, WorkerState::Left, &Ending::Lost).await?
+                }
+            }
+        }
+        Ok(PlaceholderWork { unsaved: span(unsaved), ..work })
+    }
+
+    async fn waiting_for(
+        &mut self,
+        cluster: &Name,
+        projects: &[Name],
+    ) -> Result<Vec<WaitingUnits>> {
+        let mut waiting = Vec::new();
+        for job in self.db.jobs_with_waiting_units().await? {
+            if !projects.contains(&job.spec.project) || !job.spec.needs.allows(cluster) {
+                continue;
+            }
+            let Some(avoid) = places_to_avoid(self.db, job.id, cluster).await? else {
+                continue;
+            };
+            let (overlong, longest) = self.db.overlong_units(job.id).await?;
+            let ordinary = job.progress.counts().waiting - overlong;
+            for (count, wanted_time) in [(overlong, longest), (ordinary, Span::ZERO)] {
+                if count > 0 {
+                    waiting.push(WaitingUnits {
+                        count: count.cast_unsigned(),
+                        need: job.spec.needs.resources(),
+                        expected_time: job.spec.unbroken_time(),
+                        wanted_time,
+                        avoid: avoid.clone(),
+                    });
+                }
+            }
+        }
+        Ok(waiting)
+    }
+}

@@ -1,0 +1,141 @@
+//! Takes in what workers report: starts, output, checkpoints and results.
+
+use std::collections::HashSet;
+
+use gleaner_link::work::{Event, Receipt, Report, Sender};
+use gleaner_workunits::files::{MAX_FILES, Manifest};
+use gleaner_workunits::ids::AttemptId;
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+
+use super::Service;
+use super::leases::place;
+use super::shift::Shift;
+use crate::error::Result;
+use crate::model::{Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now};
+
+const HEARTBEATS_PER_LEASE: u32 = 12;
+const LONGEST_HEARTBEAT: Span = Span::from_secs(5);
+/// After this a node is tried again, so that a mended one needs no word from anybody.
+const SET_ASIDE_TIME: Span = Span::from_secs(600);
+
+impl Service {
+    pub async fn report(&self, caller: Account, report: Report) -> Result<Receipt> {
+        self.check_installation(&report.sender)?;
+        let revoked = self.shift(move |shift| Box::pin(shift.take_report(caller, report))).await?;
+        Ok(Receipt { revoked, heartbeat: self.heartbeat() })
+    }
+
+    pub(super) fn heartbeat(&self) -> Span {
+        LONGEST_HEARTBEAT.min((self.lease_time.duration() / HEARTBEATS_PER_LEASE).into())
+    }
+}
+
+impl Shift<'_> {
+    async fn take_report(&mut self, caller: Account, report: Report) -> Result<Vec<AttemptId>> {
+        let Report { sender, events, mut holding, farewell } = report;
+        let (worker, earlier) = self.greet(&caller, &sender).await?;
+        if earlier == WorkerState::Lost {
+            self.reinstate(&worker, &holding).await?;
+        }
+        for event in events {
+            self.take_event(&worker, &sender, event).await?;
+        }
+        if farewell {
+            self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
+            return Ok(holding);
+        }
+        self.db.put_worker(&worker).await?;
+
+        let open = self.db.open_attempts(worker.id).await?.into_iter();
+        let wanted: HashSet<_> =
+            open.filter(|open| !open.pointless).map(|open| open.attempt.id).collect();
+        holding.retain(|id| !wanted.contains(id));
+        Ok(holding)
+    }
+
+    async fn take_event(&mut self, worker: &Worker, sender: &Sender, event: Event) -> Result<()> {
+        let attempt = self.attempt_of(worker, event.attempt).await?;
+        let still_open =
+            |attempt: &Attempt| attempt.outcome.as_ref().is_none_or(|end| end.presumed);
+        let Some(attempt) = attempt.filter(still_open) else {
+            return Ok(());
+        };
+        let Event { started, streams, mut save, mut end, .. } = event;
+        if let Some(checkpoint) = &save
+            && !self.has_files(&attempt, &checkpoint.files).await?
+        {
+            tracing::warn!("job {}: dropped a checkpoint whose files did not arrive", attempt.job);
+            save = None;
+        }
+        if let Some(end) = &mut end {
+            self.act_on_ending(&attempt, sender, &mut end.ending).await?;
+        }
+        if let Some(streams) = streams.filter(|streams| streams.kept() > 0) {
+            self.db.put_streams(attempt.id, &streams).await?;
+        }
+        let tick = self.tick;
+        self.amend(attempt, |entry| {
+            if started {
+                entry.start();
+            }
+            if let Some(save) = save {
+                entry.save(save, tick);
+            }
+            if let Some(end) = end {
+                entry.end(end);
+            }
+        })
+        .await
+    }
+
+    /// Secures a result's files or sets a bad node aside. A result without its files is none.
+    async fn act_on_ending(
+        &mut self,
+        attempt: &Attempt,
+        sender: &Sender,
+        ending: &mut Ending,
+    ) -> Result<()> {
+        if let Ending::Finished { outputs } = ending {
+            if self.has_files(attempt, outputs).await? {
+                let blobs = outputs.iter().map(|file| file.sha256).collect();
+                return self
+                    .db
+                    .use_blobs(attempt.job, Some(attempt.index), BlobPurpose::Result, blobs)
+                    .await;
+            }
+            *ending =
+                Ending::NodeFault { reason: "its output files did not reach the server".into() };
+        }
+        if let Ending::NodeFault { reason } = ending {
+            let aside = SetAside {
+                cluster: attempt.cluster.clone(),
+                place: place(sender),
+                node: attempt.node.clone(),
+                reason: reason.clone(),
+            };
+            self.db.set_aside(attempt.job, &aside, now() + millis(SET_ASIDE_TIME)).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether each file was uploaded by the attempt's account, or is in one of the unit's checkpoints.
+    async fn has_files(&mut self, attempt: &Attempt, files: &Manifest) -> Result<bool> {
+        if files.len() > MAX_FILES {
+            return Ok(false);
+        }
+        let mut not_uploaded = HashSet::new();
+        for file in files {
+            if self.db.uploaded_size(attempt.account, file.sha256).await? != Some(file.size) {
+                not_uploaded.insert((file.sha256, file.size));
+            }
+        }
+        if !not_uploaded.is_empty() {
+            let unit = self.db.unit(attempt.job, attempt.index).await?;
+            for file in unit.life.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files) {
+                not_uploaded.remove(&(file.sha256, file.size));
+            }
+        }
+        Ok(not_uploaded.is_empty())
+    }
+}

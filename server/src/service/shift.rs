@@ -1,0 +1,161 @@
+//! One write transaction's work on leases: it loads records, has the ledger change them, and
+//! writes each job's counters once at the end.
+
+use std::collections::HashMap;
+
+use futures_util::future::BoxFuture;
+use gleaner_link::work::Sender;
+use gleaner_workunits::ids::{AttemptId, JobId, WorkerId};
+use gleaner_workunits::lifecycle::{Ending, UnitState};
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
+
+use super::Service;
+use crate::error::{Error, Result};
+use crate::model::{Account, Attempt, BlobPurpose, Job, Worker, WorkerState, millis};
+use crate::rules::ledger::Entry;
+use crate::store::Db;
+
+pub struct Shift<'a> {
+    pub db: &'a mut Db,
+    /// The lease clock.
+    pub tick: i64,
+    lease_time: Span,
+    changed_jobs: HashMap<JobId, Job>,
+    requeued: bool,
+}
+
+impl Service {
+    /// Runs `work` in a write transaction, and then wakes the long polls that it concerns.
+    pub(super) async fn shift<T: Send + 'static>(
+        &self,
+        work: impl for<'a> FnOnce(&'a mut Shift<'_>) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let lease_time = self.lease_time;
+        let committed = self.store.write(move |db| {
+            Box::pin(async move {
+                let (tick, _) = db.clock().await?;
+                let changed_jobs = HashMap::new();
+                let mut shift = Shift { db, tick, lease_time, changed_jobs, requeued: false };
+                let value = work(&mut shift).await?;
+                let job_ended =
+                    shift.changed_jobs.values().any(|job| job.progress.state().is_over());
+                shift.write_jobs().await?;
+                Ok((value, shift.requeued, job_ended))
+            })
+        });
+        let (value, requeued, job_ended) = committed.await?;
+        self.new_work.send_if_modified(|()| requeued);
+        self.job_ended.send_if_modified(|()| job_ended);
+        Ok(value)
+    }
+
+    pub(super) fn check_installation(&self, sender: &Sender) -> Result<()> {
+        if sender.installation == self.installation {
+            return Ok(());
+        }
+        Err(Error::Conflict(
+            "the message is for another installation: the server now has other data".into(),
+        ))
+    }
+}
+
+impl Shift<'_> {
+    pub async fn write_jobs(&mut self) -> Result<()> {
+        for job in std::mem::take(&mut self.changed_jobs).into_values() {
+            self.db.put_progress(&job).await?;
+        }
+        Ok(())
+    }
+
+    pub fn expiry(&self) -> i64 {
+        self.tick + millis(self.lease_time)
+    }
+
+    /// The sender's record with its leases extended, and the state it was in. It is not yet written.
+    pub async fn greet(
+        &mut self,
+        caller: &Account,
+        sender: &Sender,
+    ) -> Result<(Worker, WorkerState)> {
+        let mut worker = self.db.worker(sender.worker).await?.unwrap_or_else(|| Worker {
+            id: sender.worker,
+            account: caller.id,
+            placeholder: sender.placeholder.clone(),
+            state: WorkerState::Active,
+            capacity: Resources::default(),
+            lease_sequence: 0,
+            worked: false,
+            expiry_tick: 0,
+        });
+        if worker.account != caller.id {
+            return Err(Error::Forbidden("the worker belongs to another account"));
+        }
+        let earlier = worker.state;
+        if earlier == WorkerState::Lost {
+            worker.state = WorkerState::Active;
+        }
+        worker.expiry_tick = self.expiry();
+        Ok((worker, earlier))
+    }
+
+    /// An attempt, if it is this worker's own.
+    pub async fn attempt_of(&mut self, worker: &Worker, id: AttemptId) -> Result<Option<Attempt>> {
+        let own =
+            |attempt: &Attempt| attempt.worker == worker.id && attempt.account == worker.account;
+        Ok(self.db.attempt(id).await?.filter(own))
+    }
+
+    pub async fn amend(
+        &mut self,
+        mut attempt: Attempt,
+        change: impl FnOnce(&mut Entry),
+    ) -> Result<()> {
+        let mut job = match self.changed_jobs.remove(&attempt.job) {
+            Some(job) => job,
+            None => self.db.job(attempt.job).await?,
+        };
+        let mut unit = self.db.unit(attempt.job, attempt.index).await?;
+        let before = unit.life.clone();
+        change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
+        self.changed_jobs.insert(job.id, job);
+        self.requeued |= unit.life.state() == UnitState::Waiting;
+
+        if unit.life.checkpoints() != before.checkpoints() {
+            let files = unit.life.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files);
+            let blobs = files.map(|file| file.sha256).collect();
+            self.db.release_checkpoint_blobs(unit.job, unit.index).await?;
+            self.db.use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, blobs).await?;
+        }
+        self.db.put_unit(&unit).await?;
+        self.db.put_attempt(&attempt).await
+    }
+
+    /// Gives a worker that was taken for lost its attempts again.
+    pub async fn reinstate(&mut self, worker: &Worker, holding: &[AttemptId]) -> Result<()> {
+        for &id in holding {
+            if let Some(attempt) = self.attempt_of(worker, id).await? {
+                self.amend(attempt, |entry| entry.reopen()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends what a worker that is gone still holds.
+    pub async fn release(&mut self, worker: WorkerId, ending: &Ending) -> Result<()> {
+        for open in self.db.open_attempts(worker).await? {
+            self.amend(open.attempt, |entry| entry.presume(ending.clone())).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn dismiss(
+        &mut self,
+        worker: Worker,
+        state: WorkerState,
+        ending: &Ending,
+    ) -> Result<()> {
+        self.release(worker.id, ending).await?;
+        self.db.put_worker(&Worker { state, ..worker }).await
+    }
+}

@@ -1,0 +1,174 @@
+//! Attempts, with their outcomes and output.
+
+use futures_util::TryStreamExt;
+use gleaner_link::jobs::Selection;
+use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
+use gleaner_workunits::output::Streams;
+use sqlx::query;
+
+use super::columns::{Columns, json};
+use super::{Db, PAGE_BYTES, Row};
+use crate::error::Result;
+use crate::model::{Attempt, Progress};
+
+/// An attempt that a worker holds, with the state of what it works on.
+pub struct OpenAttempt {
+    pub attempt: Attempt,
+    /// Its unit is done, or its job is cancelled.
+    pub pointless: bool,
+    pub suspect: bool,
+}
+
+/// A place in a list of attempts: a unit and an attempt's number, or a place among the ended.
+pub type AttemptCursor = (i64, i64);
+
+macro_rules! attempt_columns {
+    () => {
+        "a.id, a.job_id, a.unit_index, a.number, a.worker_id, a.account_id, a.cluster, a.node,
+         a.lease_sequence, a.resumed_from, a.started, a.saved, a.safe_tick, a.ended, a.outcome"
+    };
+}
+
+fn attempt(row: &Row) -> Result<Attempt> {
+    Ok(Attempt {
+        id: row.word("id")?,
+        job: JobId(row.integer("job_id")?),
+        index: UnitIndex(row.integer("unit_index")?),
+        number: row.count("number")?,
+        worker: row.word("worker_id")?,
+        account: row.integer("account_id")?,
+        cluster: row.word("cluster")?,
+        node: row.word("node")?,
+        lease_sequence: row.count("lease_sequence")?,
+        resumed_from: row.json("resumed_from")?,
+        started: row.flag("started")?,
+        saved: row.flag("saved")?,
+        safe_tick: row.integer("safe_tick")?,
+        ended: row.optional_integer("ended")?,
+        outcome: row.json("outcome")?,
+    })
+}
+
+impl Db {
+    pub async fn attempt(&mut self, id: AttemptId) -> Result<Option<Attempt>> {
+        let row = query(concat!("SELECT ", attempt_columns!(), " FROM attempts a WHERE id = $1"))
+            .bind(id.to_string())
+            .fetch_optional(&mut *self.connection)
+            .await?;
+        row.as_ref().map(attempt).transpose()
+    }
+
+    pub async fn open_attempts(&mut self, worker: WorkerId) -> Result<Vec<OpenAttempt>> {
+        let rows = query(concat!(
+            "SELECT ",
+            attempt_columns!(),
+            ", u.state, u.suspect, j.progress FROM attempts a
+             JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
+             JOIN jobs j ON j.id = a.job_id
+             WHERE a.worker_id = $1 AND a.ended IS NULL"
+        ))
+        .bind(worker.to_string())
+        .fetch_all(&mut *self.connection)
+        .await?;
+        let open = |row: &Row| {
+            let done = row.optional_text("state")? == Some("done");
+            let pointless = done || row.json::<Progress>("progress")?.cancelled;
+            Ok(OpenAttempt { attempt: attempt(row)?, pointless, suspect: row.flag("suspect")? })
+        };
+        rows.iter().map(open).collect()
+    }
+
+    pub async fn put_attempt(&mut self, attempt: &Attempt) -> Result<()> {
+        query(
+            "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster,
+                 node, lease_sequence, resumed_from, started, saved, safe_tick, ended, outcome)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+             ON CONFLICT (id) DO UPDATE
+             SET started = $11, saved = $12, safe_tick = $13, ended = $14, outcome = $15",
+        )
+        .bind(attempt.id.to_string())
+        .bind(attempt.job.0)
+        .bind(attempt.index.0)
+        .bind(i64::from(attempt.number))
+        .bind(attempt.worker.to_string())
+        .bind(attempt.account)
+        .bind(attempt.cluster.as_str())
+        .bind(&attempt.node)
+        .bind(i64::from(attempt.lease_sequence))
+        .bind(json(&attempt.resumed_from)?)
+        .bind(i64::from(attempt.started))
+        .bind(i64::from(attempt.saved))
+        .bind(attempt.safe_tick)
+        .bind(attempt.ended)
+        .bind(attempt.outcome.as_ref().map(json).transpose()?)
+        .execute(&mut *self.connection)
+        .await?;
+        Ok(())
+    }
+
+    pub async fn put_streams(&mut self, id: AttemptId, streams: &Streams) -> Result<()> {
+        let mut update = query(
+            "UPDATE attempts SET stdout_head = $2, stdout_skipped = $3, stdout_tail = $4,
+                                 stderr_head = $5, stderr_skipped = $6, stderr_tail = $7
+             WHERE id = $1",
+        )
+        .bind(id.to_string());
+        for output in [&streams.stdout, &streams.stderr] {
+            update =
+                update.bind(&output.head).bind(output.skipped.cast_signed()).bind(&output.tail);
+        }
+        update.execute(&mut *self.connection).await?;
+        Ok(())
+    }
+
+    pub async fn has_started_on(&mut self, job: JobId, cluster: &Name) -> Result<bool> {
+        let row = query(
+            "SELECT 1 FROM attempts WHERE job_id = $1 AND cluster = $2 AND started = 1 LIMIT 1",
+        )
+        .bind(job.0)
+        .bind(cluster.as_str())
+        .fetch_optional(&mut *self.connection)
+        .await?;
+        Ok(row.is_some())
+    }
+
+    pub async fn logs(
+        &mut self,
+        job: JobId,
+        unit: Option<UnitIndex>,
+        select: Selection,
+        after: AttemptCursor,
+        limit: i64,
+    ) -> Result<Vec<(Attempt, Streams)>> {
+        macro_rules! logs {
+            ($rest:literal) => {
+                query(concat!(
+                    "SELECT * FROM attempts WHERE job_id = $1 AND unit_index BETWEEN $2 AND $3 AND ",
+                    $rest,
+                    " LIMIT $6"
+                ))
+            };
+        }
+        let select = match select {
+            Selection::All => logs!("(unit_index, number) > ($4, $5) ORDER BY unit_index, number"),
+            Selection::Ended => logs!("(ended, number) > ($4, $5) ORDER BY ended"),
+            Selection::Running => {
+                logs!(
+                    "ended IS NULL AND (unit_index, number) > ($4, $5) ORDER BY unit_index, number"
+                )
+            }
+        };
+        let (first, last) = unit.map_or((0, i64::MAX), |unit| (unit.0, unit.0));
+        let select = select.bind(job.0).bind(first).bind(last).bind(after.0).bind(after.1);
+        let mut rows = select.bind(limit).fetch(&mut *self.connection);
+        let (mut logs, mut bytes) = (Vec::new(), 0);
+        while bytes < PAGE_BYTES
+            && let Some(row) = rows.try_next().await?
+        {
+            let streams = Streams { stdout: row.output("stdout")?, stderr: row.output("stderr")? };
+            bytes += streams.kept() + row.optional_text("outcome")?.map_or(0, str::len);
+            logs.push((attempt(&row)?, streams));
+        }
+        Ok(logs)
+    }
+}

@@ -1,0 +1,135 @@
+//! Jobs and their counters.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::JobId;
+use gleaner_workunits::job::JobSpec;
+use sqlx::query;
+
+use super::columns::{Columns, json};
+use super::{Db, Row};
+use crate::error::{Error, Result};
+use crate::model::{Account, Job, Progress};
+
+const CACHED_SPECS: usize = 1024;
+/// The most jobs that compete for workers at one time. Others follow as these run out.
+const COMPETING_JOBS: i64 = 10_000;
+
+/// Parsed specs by their digest, which unlike a job's id can never come to mean another spec.
+#[derive(Default)]
+pub struct SpecCache(Mutex<HashMap<Digest, Arc<JobSpec>>>);
+
+impl SpecCache {
+    fn entries(&self) -> MutexGuard<'_, HashMap<Digest, Arc<JobSpec>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn insert(&self, digest: Digest, spec: Arc<JobSpec>) {
+        let mut entries = self.entries();
+        if entries.len() >= CACHED_SPECS {
+            entries.clear();
+        }
+        entries.insert(digest, spec);
+    }
+}
+
+impl Db {
+    pub async fn add_job(
+        &mut self,
+        spec: &JobSpec,
+        project: i64,
+        author: &Account,
+        key: Option<&str>,
+        now: i64,
+    ) -> Result<JobId> {
+        let text = json(spec)?;
+        let id = query(
+            "INSERT INTO jobs (project_id, account_id, idempotency_key, created_at, priority,
+                               spec_sha256, progress, has_waiting)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 1) RETURNING id",
+        )
+        .bind(project)
+        .bind(author.id)
+        .bind(key)
+        .bind(now)
+        .bind(i64::from(spec.priority))
+        .bind(Digest::of(&text).to_string())
+        .bind(json(&Progress { total: spec.split.range.count(), ..Progress::default() })?)
+        .fetch_one(&mut *self.connection)
+        .await?
+        .integer("id")?;
+        query("INSERT INTO job_specs (job_id, spec) VALUES ($1, $2)")
+            .bind(id)
+            .bind(text)
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(JobId(id))
+    }
+
+    pub async fn put_progress(&mut self, job: &Job) -> Result<()> {
+        query("UPDATE jobs SET progress = $1, has_waiting = $2 WHERE id = $3")
+            .bind(json(&job.progress)?)
+            .bind(i64::from(job.progress.counts().waiting > 0))
+            .bind(job.id.0)
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn job(&mut self, id: JobId) -> Result<Job> {
+        let select = query("SELECT * FROM jobs WHERE id = $1").bind(id.0);
+        let rows = select.fetch_all(&mut *self.connection).await?;
+        self.with_specs(rows).await?.pop().ok_or_else(|| Error::NotFound(format!("job {id}")))
+    }
+
+    pub async fn job_with_key(&mut self, author: &Account, key: &str) -> Result<Option<Job>> {
+        let rows = query("SELECT * FROM jobs WHERE account_id = $1 AND idempotency_key = $2")
+            .bind(author.id)
+            .bind(key)
+            .fetch_all(&mut *self.connection)
+            .await?;
+        Ok(self.with_specs(rows).await?.pop())
+    }
+
+    /// Newest first.
+    pub async fn jobs_before(&mut self, id: i64, limit: i64) -> Result<Vec<Job>> {
+        let rows = query("SELECT * FROM jobs WHERE id < $1 ORDER BY id DESC LIMIT $2")
+            .bind(id)
+            .bind(limit)
+            .fetch_all(&mut *self.connection)
+            .await?;
+        self.with_specs(rows).await
+    }
+
+    /// In the order in which they get workers.
+    pub async fn jobs_with_waiting_units(&mut self) -> Result<Vec<Job>> {
+        let rows =
+            query("SELECT * FROM jobs WHERE has_waiting = 1 ORDER BY priority DESC, id LIMIT $1")
+                .bind(COMPETING_JOBS)
+                .fetch_all(&mut *self.connection)
+                .await?;
+        self.with_specs(rows).await
+    }
+
+    async fn with_specs(&mut self, rows: Vec<Row>) -> Result<Vec<Job>> {
+        let mut jobs = Vec::with_capacity(rows.len());
+        for row in rows {
+            let id = JobId(row.integer("id")?);
+            let spec = self.spec(id, row.word("spec_sha256")?).await?;
+            jobs.push(Job { id, spec, progress: row.json("progress")? });
+        }
+        Ok(jobs)
+    }
+
+    async fn spec(&mut self, job: JobId, digest: Digest) -> Result<Arc<JobSpec>> {
+        if let Some(spec) = self.specs.entries().get(&digest) {
+            return Ok(spec.clone());
+        }
+        let select = query("SELECT spec FROM job_specs WHERE job_id = $1").bind(job.0);
+        let spec: Arc<JobSpec> = select.fetch_one(&mut *self.connection).await?.json("spec")?;
+        self.specs.insert(digest, spec.clone());
+        Ok(spec)
+    }
+}

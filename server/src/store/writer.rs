@@ -1,0 +1,127 @@
+//! Group commit: one task runs the writes of many requests in one transaction, each within its
+//! own savepoint, and answers them all after one sync.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Db, Pool, SpecCache};
+use crate::error::{Error, Result};
+
+const QUEUE: usize = 1024;
+const GROUP: usize = 128;
+
+/// Answers a request, given the cause if its group could not be committed.
+type Reply = Box<dyn FnOnce(Option<&Error>) + Send>;
+/// Runs a request's writes, and says whether to keep them.
+type Change = Box<dyn for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, (bool, Reply)> + Send>;
+
+pub struct Writer {
+    queue: mpsc::Sender<Change>,
+}
+
+impl Writer {
+    pub fn start(pool: Pool, specs: Arc<SpecCache>) -> Self {
+        let (queue, mut changes) = mpsc::channel(QUEUE);
+        tokio::spawn(async move {
+            let mut group = Vec::new();
+            while changes.recv_many(&mut group, GROUP).await > 0 {
+                let mut replies = Vec::new();
+                let group = std::mem::take(&mut group);
+                let failure = commit(&pool, &specs, group, &mut replies).await.err();
+                if let Some(error) = &failure {
+                    tracing::error!("{error}");
+                }
+                replies.into_iter().for_each(|reply| reply(failure.as_ref()));
+            }
+        });
+        Self { queue }
+    }
+
+    pub async fn submit<T: Send + 'static>(
+        &self,
+        change: impl for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        let change: Change = Box::new(move |db| {
+            Box::pin(async move {
+                let outcome = change(db).await;
+                let keep = outcome.is_ok();
+                let reply: Reply = Box::new(move |failure| {
+                    let outcome = match failure {
+                        Some(error) if keep => Err(Error::Database(format!("not saved: {error}"))),
+                        _ => outcome,
+                    };
+                    // The request may have been dropped meanwhile.
+                    let _ = answer.send(outcome);
+                });
+                (keep, reply)
+            })
+        });
+        let unsaved = || Error::Database("the change was not saved; see the server's log".into());
+        self.queue.send(change).await.map_err(|_| unsaved())?;
+        answered.await.map_err(|_| unsaved())?
+    }
+}
+
+async fn commit(
+    pool: &Pool,
+    specs: &Arc<SpecCache>,
+    group: Vec<Change>,
+    replies: &mut Vec<Reply>,
+) -> Result<()> {
+    let mut db = Db { connection: pool.acquire().await?, specs: specs.clone() };
+    let outcome = async {
+        db.command("BEGIN IMMEDIATE").await?;
+        for change in group {
+            db.command("SAVEPOINT change").await?;
+            let (keep, reply) = change(&mut db).await;
+            replies.push(reply);
+            if !keep {
+                db.command("ROLLBACK TO change").await?;
+            }
+            db.command("RELEASE change").await?;
+        }
+        db.command("COMMIT").await
+    };
+    let outcome = outcome.await;
+    if outcome.is_err() && db.command("ROLLBACK").await.is_err() {
+        db.connection.close_on_drop();
+    }
+    outcome
+}
+
+impl Db {
+    async fn command(&mut self, sql: &'static str) -> Result<()> {
+        sqlx::query(sql).execute(&mut *self.connection).await?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use gleaner_link::Role;
+
+    use crate::error::Error;
+    use crate::store::Store;
+
+    #[tokio::test]
+    async fn a_failed_change_is_undone_and_its_group_is_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("db")).await.unwrap();
+        let add = |name: &'static str| {
+            store.write(move |db| {
+                Box::pin(async move {
+                    db.add_account(&name.parse().unwrap(), Role::Cluster).await?;
+                    if name == "b" { Err(Error::Forbidden("no")) } else { Ok(()) }
+                })
+            })
+        };
+        let outcomes = join_all(["a", "b", "c"].map(add)).await;
+        assert!(matches!(outcomes[..], [Ok(()), Err(Error::Forbidden(_)), Ok(())]));
+        let clusters = store.read().await.unwrap().clusters(0).await.unwrap();
+        assert_eq!(clusters.iter().map(|c| c.name.as_str()).collect::<Vec<_>>(), ["a", "c"]);
+    }
+}

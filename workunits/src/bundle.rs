@@ -1,0 +1,209 @@
+//! A job's files as one tar.gz.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use flate2::Compression;
+use flate2::read::MultiGzDecoder;
+use flate2::write::GzEncoder;
+use tar::{Archive, Entry, EntryType, Header};
+
+use crate::files::InnerPath;
+use crate::pattern::{Found, Kind, unreadable};
+use crate::quantity::Size;
+use crate::{Invalid, invalid};
+
+pub const MAX_UNPACKED: Size = Size::gibibytes(256);
+pub const MAX_ENTRIES: usize = 1_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Refused(#[from] Invalid),
+    #[error("cannot write the job's files: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// Packs `found`. Times and owners are left out, so the same files always give the same digest.
+/// `program` is made executable, since archives and Windows drop the bit.
+pub fn pack(
+    root: &Path,
+    found: &Found,
+    program: Option<&InnerPath>,
+    to: impl Write,
+) -> Result<(), Error> {
+    let mut archive = tar::Builder::new(GzEncoder::new(to, Compression::fast()));
+    for (path, kind) in found {
+        let mut header = Header::new_gnu();
+        header.set_mode(0o755);
+        header.set_size(0);
+        if *kind == Kind::Folder {
+            header.set_entry_type(EntryType::Directory);
+            archive.append_data(&mut header, path, io::empty())?;
+            continue;
+        }
+        let file = File::open(root.join(path)).map_err(|e| unreadable(path.as_ref(), &e))?;
+        let metadata = file.metadata()?;
+        if metadata.permissions().mode() & 0o100 == 0 && Some(path) != program {
+            header.set_mode(0o644);
+        }
+        header.set_size(metadata.len());
+        let mut content = file.take(metadata.len());
+        archive.append_data(&mut header, path, &mut content)?;
+        if content.limit() > 0 || content.get_ref().metadata()?.len() != metadata.len() {
+            return Err(invalid!("{:?} changed while it was being read", path.as_str()).into());
+        }
+    }
+    archive.into_inner()?.finish()?.flush()?;
+    Ok(())
+}
+
+/// Lists a bundle's paths, and refuses one that could write or point outside its folder.
+pub fn inspect(bundle: impl Read) -> Result<HashSet<InnerPath>, Error> {
+    walk(bundle, |_| Ok(()))
+}
+
+/// Unpacks into an empty folder, with the checks of [`inspect`].
+pub fn unpack(bundle: impl Read, into: &Path) -> Result<(), Error> {
+    let extract = |entry: &mut Entry<'_, _>| {
+        if entry.header().entry_type().is_dir() {
+            // The archive's own mode could make the folder impossible to fill or remove.
+            return std::fs::create_dir_all(into.join(entry.path()?));
+        }
+        entry.unpack_in(into).map(drop)
+    };
+    walk(bundle, extract).map(drop)
+}
+
+fn walk<R: Read>(
+    bundle: R,
+    mut visit: impl FnMut(&mut Entry<'_, MultiGzDecoder<R>>) -> io::Result<()>,
+) -> Result<HashSet<InnerPath>, Error> {
+    let mut archive = Archive::new(MultiGzDecoder::new(bundle));
+    let mut seen = Seen::default();
+    for entry in archive.entries().map_err(damaged)? {
+        let mut entry = entry.map_err(damaged)?;
+        if entry.header().entry_type() != EntryType::XGlobalHeader {
+            seen.admit(&entry).map_err(|error| error.within("the bundle is refused"))?;
+            visit(&mut entry)?;
+        }
+    }
+    // The gzip checksum comes after the archive's last entry.
+    io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink()).map_err(damaged)?;
+    Ok(seen.paths)
+}
+
+fn damaged(error: io::Error) -> Invalid {
+    invalid!("the bundle is not a whole tar.gz file: {error}")
+}
+
+#[derive(Default)]
+struct Seen {
+    paths: HashSet<InnerPath>,
+    links: HashSet<PathBuf>,
+    bytes: u64,
+}
+
+impl Seen {
+    fn admit(&mut self, entry: &Entry<'_, impl Read>) -> Result<(), Invalid> {
+        let inner = InnerPath::from_path(&entry.path().map_err(damaged)?)?;
+        let path: &Path = inner.as_ref();
+        if let Some(link) = path.ancestors().find(|folder| self.links.contains(*folder)) {
+            return Err(invalid!("{path:?} would be written through the link {link:?}"));
+        }
+        let target = entry.link_name().map_err(damaged)?.unwrap_or_default();
+        let inside = match entry.header().entry_type() {
+            EntryType::Regular | EntryType::Directory | EntryType::GNUSparse => true,
+            EntryType::Symlink => {
+                self.links.insert(path.to_owned());
+                link_stays_inside(path, &target)
+            }
+            EntryType::Link => InnerPath::from_path(&target)
+                .is_ok_and(|to| self.paths.contains(&to) && !self.links.contains(to.as_ref())),
+            _ => return Err(invalid!("{path:?} is not a file, folder or link")),
+        };
+        if !inside {
+            return Err(invalid!("{path:?} is a link that points outside it, to {target:?}"));
+        }
+        self.bytes = self.bytes.saturating_add(entry.size());
+        self.paths.insert(inner);
+        if self.bytes > MAX_UNPACKED.0 || self.paths.len() > MAX_ENTRIES {
+            return Err(invalid!("it unpacks to over {MAX_UNPACKED} or {MAX_ENTRIES} files"));
+        }
+        Ok(())
+    }
+}
+
+/// `..` is allowed only at the front, where it climbs real folders. After a name it could climb
+/// out of another link.
+fn link_stays_inside(link: &Path, target: &Path) -> bool {
+    let steps = || target.components().filter(|step| *step != Component::CurDir);
+    let climbs = steps().take_while(|step| *step == Component::ParentDir).count();
+    climbs < link.components().count()
+        && steps().skip(climbs).all(|step| matches!(step, Component::Normal(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::pattern::Pattern;
+
+    fn handmade(entries: &[(&str, EntryType, &str)]) -> Vec<u8> {
+        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
+        for (name, kind, target) in entries {
+            let mut header = Header::new_old();
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.set_link_name_literal(target).unwrap();
+            header.set_entry_type(*kind);
+            header.set_size(0);
+            header.set_cksum();
+            archive.append(&header, io::empty()).unwrap();
+        }
+        archive.into_inner().unwrap().finish().unwrap()
+    }
+
+    fn packed(root: &Path) -> Vec<u8> {
+        let found = ".".parse::<Pattern>().unwrap().find(root, None).unwrap();
+        let mut bytes = Vec::new();
+        pack(root, &found, Some(&"run".parse().unwrap()), &mut bytes).unwrap();
+        bytes
+    }
+
+    #[test]
+    fn files_come_back_and_pack_to_the_same_bytes() {
+        let (source, copy) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        fs::create_dir(source.path().join("empty")).unwrap();
+        fs::write(source.path().join("run"), "#!/bin/sh").unwrap();
+        let bytes = packed(source.path());
+        unpack(&bytes[..], copy.path()).unwrap();
+        assert_eq!(fs::read(copy.path().join("run")).unwrap(), b"#!/bin/sh");
+        assert_ne!(copy.path().join("run").metadata().unwrap().permissions().mode() & 0o100, 0);
+        assert_eq!(packed(copy.path()), bytes);
+        assert!(inspect(&bytes[..bytes.len() - 4]).is_err());
+    }
+
+    #[test]
+    fn nothing_may_reach_outside() {
+        use EntryType::{Fifo, Link, Regular, Symlink};
+        let cases: [(&[_], _); 8] = [
+            (&[("../x", Regular, "")], "`..`"),
+            (&[("/x", Regular, "")], "absolute"),
+            (&[("x", Symlink, "/etc")], "outside"),
+            (&[("a/x", Symlink, "../../y")], "outside"),
+            (&[("a", Symlink, "."), ("x", Symlink, "a/..")], "outside"),
+            (&[("a", Symlink, "."), ("a/x", Symlink, "..")], "through the link"),
+            (&[("a/l", Symlink, ".."), ("x", Link, "a/l")], "outside"),
+            (&[("x", Fifo, "")], "not a file"),
+        ];
+        for (entries, cause) in cases {
+            let error = inspect(&handmade(entries)[..]).unwrap_err().to_string();
+            assert!(error.contains(cause), "{entries:?}: {error}");
+        }
+        assert!(inspect(&handmade(&[("a/x", Symlink, "../y")])[..]).is_ok());
+    }
+}

@@ -1,0 +1,90 @@
+//! The files of a unit's folder, as they travel.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::digest::Digest;
+use crate::{Invalid, invalid, serde_as_text};
+
+/// The most files in one checkpoint or result.
+pub const MAX_FILES: usize = 10_000;
+
+/// A path that cannot leave the folder it is joined to.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct InnerPath(String);
+
+impl InnerPath {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The folder itself, written `.`.
+    pub fn is_root(&self) -> bool {
+        self.0 == "."
+    }
+
+    pub fn from_path(path: &Path) -> Result<Self, Invalid> {
+        path.to_str().ok_or_else(|| invalid!("the file name {path:?} is not UTF-8"))?.parse()
+    }
+}
+
+impl AsRef<Path> for InnerPath {
+    fn as_ref(&self) -> &Path {
+        Path::new(&self.0)
+    }
+}
+
+impl FromStr for InnerPath {
+    type Err = Invalid;
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let parts: Vec<&str> = text.split('/').filter(|part| !["", "."].contains(part)).collect();
+        if text.starts_with('/') {
+            Err(invalid!("the path {text:?} is absolute; it must be relative to the folder"))
+        } else if parts.contains(&"..") {
+            Err(invalid!("the path {text:?} goes outside its folder with `..`"))
+        } else if text.is_empty() || text.len() > 1024 || text.contains('\0') {
+            Err(invalid!("the path {text:?} is empty, too long or holds a NUL"))
+        } else if parts.is_empty() {
+            Ok(Self(".".into()))
+        } else {
+            Ok(Self(parts.join("/")))
+        }
+    }
+}
+
+impl fmt::Display for InnerPath {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+serde_as_text!(InnerPath, "a relative path");
+
+/// One file of a checkpoint or result. Each is a blob of its own, so only what changed travels.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredFile {
+    pub path: InnerPath,
+    pub sha256: Digest,
+    pub size: u64,
+    pub executable: bool,
+}
+
+/// The files of one checkpoint or result, in path order.
+pub type Manifest = Vec<StoredFile>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_are_tidied_and_stay_inside() {
+        assert_eq!("./a//b/".parse::<InnerPath>().unwrap().as_str(), "a/b");
+        assert!("./".parse::<InnerPath>().unwrap().is_root());
+        for text in ["/etc/passwd", "a/../../b", "..", "", "a\0"] {
+            assert!(text.parse::<InnerPath>().is_err(), "{text:?}");
+        }
+    }
+}

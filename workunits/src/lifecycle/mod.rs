@@ -1,0 +1,297 @@
+//! The life cycle of a unit, as a state machine with no I/O and no clock.
+
+#[cfg(test)]
+mod tests;
+
+use serde::{Deserialize, Serialize};
+
+use crate::files::Manifest;
+use crate::quantity::Span;
+
+/// A resumed attempt that fails within this time casts doubt on its checkpoint.
+const AT_ONCE: Span = Span::from_secs(30);
+/// The newest checkpoint, and one to fall back on.
+const CHECKPOINTS_KEPT: usize = 2;
+const MAX_FALLBACKS: u32 = 4;
+const MAX_OVERRUNS: u32 = 3;
+const MAX_IDLE_RERUNS: u32 = 10;
+/// Losses in a row after which a unit shares no worker with another such unit, so that one unit
+/// that takes workers down cannot drag the same neighbours to [`MAX_LOSSES`].
+const SUSPECT_LOSSES: u32 = 3;
+const MAX_LOSSES: u32 = 10;
+
+/// Declares an enum of states that are stored and shown as fixed words.
+macro_rules! states {
+    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $state:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$attribute])* #[serde(rename = $word)] $state,)*
+        }
+
+        impl $name {
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$state => $word,)*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = crate::Invalid;
+            fn from_str(text: &str) -> Result<Self, crate::Invalid> {
+                match text {
+                    $($word => Ok(Self::$state),)*
+                    _ => Err(crate::invalid!("{text:?} is not one of: {}", [$($word),*].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+states!(JobState {
+    #[default]
+    Waiting = "waiting",
+    Running = "running",
+    Done = "done",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});
+
+impl JobState {
+    pub fn is_over(self) -> bool {
+        matches!(self, Self::Done | Self::Failed | Self::Cancelled)
+    }
+}
+
+states!(UnitState {
+    #[default]
+    Waiting = "waiting",
+    Running = "running",
+    Done = "done",
+    Failed = "failed",
+});
+
+/// How an attempt ended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Ending {
+    /// The program ran to its end undisturbed, with a success code.
+    Finished {
+        outputs: Manifest,
+    },
+    Failed {
+        reason: String,
+    },
+    /// The program saved and asked to be run again.
+    RunAgain,
+    /// The worker was asked to leave.
+    Yielded,
+    /// The placeholder ran out of time. `longest`: no placeholder there would give much more.
+    OutOfTime {
+        longest: bool,
+    },
+    /// The node is at fault: the program cannot start there, or its disk is full.
+    NodeFault {
+        reason: String,
+    },
+    /// The worker gave the lease back unused.
+    Returned,
+    /// The server called the attempt off.
+    Revoked,
+    /// The worker vanished without a word.
+    Lost,
+}
+
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Finished { .. } => f.write_str("finished"),
+            Self::Failed { reason } => write!(f, "failed: {reason}"),
+            Self::RunAgain => f.write_str("asked to be run again"),
+            Self::Yielded => f.write_str("interrupted to give the node back"),
+            Self::OutOfTime { .. } => f.write_str("interrupted at the placeholder's time limit"),
+            Self::NodeFault { reason } => write!(f, "could not run there: {reason}"),
+            Self::Returned => f.write_str("not started"),
+            Self::Revoked => f.write_str("called off"),
+            Self::Lost => f.write_str("lost with its worker"),
+        }
+    }
+}
+
+/// Orders a unit's checkpoints: by attempt, then within the attempt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SaveOrder {
+    pub attempt: u32,
+    pub sequence: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub order: SaveOrder,
+    pub files: Manifest,
+}
+
+/// What the life cycle needs to know of the attempt that ends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Run {
+    pub number: u32,
+    pub resumed_from: Option<SaveOrder>,
+    pub time: Span,
+}
+
+/// Setbacks since the unit last made progress.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+struct Stalls {
+    losses: u32,
+    overruns: u32,
+    idle_reruns: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Unit {
+    state: UnitState,
+    /// Why it failed.
+    reason: Option<String>,
+    /// The number of its newest attempt.
+    latest: u32,
+    /// The attempt whose result or failure stands for the unit.
+    decided_by: Option<u32>,
+    /// Oldest first.
+    checkpoints: Vec<Checkpoint>,
+    last_save: SaveOrder,
+    /// The least time worth giving it, learned from placeholders that were too short.
+    min_time: Span,
+    failures: u32,
+    fallbacks: u32,
+    stalls: Stalls,
+}
+
+impl Unit {
+    pub fn state(&self) -> UnitState {
+        self.state
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref()
+    }
+
+    pub fn decided_by(&self) -> Option<u32> {
+        self.decided_by
+    }
+
+    pub fn checkpoints(&self) -> &[Checkpoint] {
+        &self.checkpoints
+    }
+
+    pub fn min_time(&self) -> Span {
+        self.min_time
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.stalls.losses >= SUSPECT_LOSSES
+    }
+
+    /// Starts the next attempt, from the newest checkpoint.
+    pub fn lease(&mut self) -> Run {
+        self.state = UnitState::Running;
+        self.latest += 1;
+        let resumed_from = self.checkpoints.last().map(|checkpoint| checkpoint.order);
+        Run { number: self.latest, resumed_from, time: Span::ZERO }
+    }
+
+    /// Keeps a checkpoint, even a late one, unless a newer one was saved. Says whether it did.
+    pub fn save(&mut self, checkpoint: Checkpoint) -> bool {
+        if checkpoint.order <= self.last_save || self.state == UnitState::Done {
+            return false;
+        }
+        self.last_save = checkpoint.order;
+        self.stalls = Stalls::default();
+        self.checkpoints.push(checkpoint);
+        self.checkpoints.drain(..self.checkpoints.len().saturating_sub(CHECKPOINTS_KEPT));
+        true
+    }
+
+    /// The worker of a lost attempt is heard from again. Says whether it gets its lease back.
+    pub fn found(&mut self, number: u32) -> bool {
+        self.stalls.losses = self.stalls.losses.saturating_sub(1);
+        let unclaimed = self.state == UnitState::Waiting && self.latest == number;
+        if unclaimed {
+            self.state = UnitState::Running;
+        }
+        unclaimed
+    }
+
+    pub fn end(&mut self, run: Run, ending: &Ending, retries: u32) {
+        let current = self.state == UnitState::Running && self.latest == run.number;
+        let progressed = self.last_save.attempt == run.number;
+        match ending {
+            Ending::Finished { .. } if self.state != UnitState::Done => self.finish(run),
+            _ if !current => {}
+            Ending::Failed { reason } => self.retry_or_fail(run, reason, retries),
+            Ending::Lost => {
+                self.stalls.losses += 1;
+                self.wait_or_fail(run, self.stalls.losses >= MAX_LOSSES, || {
+                    format!("its worker vanished {MAX_LOSSES} times in a row while it ran")
+                });
+            }
+            Ending::OutOfTime { longest } if !progressed => {
+                self.min_time = self.min_time.max((run.time.duration() * 2).into());
+                self.stalls.overruns += u32::from(*longest);
+                self.wait_or_fail(run, self.stalls.overruns >= MAX_OVERRUNS, || {
+                    format!(
+                        "it outlasted the longest placeholder {MAX_OVERRUNS} times with no new \
+                         checkpoint; make it checkpoint, or raise `max_placeholder_time`"
+                    )
+                });
+            }
+            Ending::RunAgain if !progressed => {
+                self.stalls.idle_reruns += 1;
+                self.wait_or_fail(run, self.stalls.idle_reruns >= MAX_IDLE_RERUNS, || {
+                    format!(
+                        "it asked to be run again {MAX_IDLE_RERUNS} times with no new checkpoint"
+                    )
+                });
+            }
+            _ => self.state = UnitState::Waiting,
+        }
+    }
+
+    fn finish(&mut self, run: Run) {
+        self.state = UnitState::Done;
+        self.decided_by = Some(run.number);
+        self.reason = None;
+        self.checkpoints.clear();
+    }
+
+    fn retry_or_fail(&mut self, run: Run, reason: &str, retries: u32) {
+        let at_once = run.time < AT_ONCE && self.last_save.attempt != run.number;
+        let doubted = run.resumed_from.filter(|_| at_once);
+        self.checkpoints.retain(|checkpoint| Some(checkpoint.order) != doubted);
+        // Bounded, or a program that can save but never resume would go round for ever.
+        if doubted.is_some() && self.fallbacks < MAX_FALLBACKS {
+            self.fallbacks += 1;
+        } else {
+            self.failures += 1;
+        }
+        self.wait_or_fail(run, self.failures > retries, || reason.to_owned());
+    }
+
+    fn wait_or_fail(&mut self, run: Run, fail: bool, reason: impl FnOnce() -> String) {
+        if fail {
+            self.state = UnitState::Failed;
+            self.decided_by = Some(run.number);
+            self.reason = Some(reason());
+        } else {
+            self.state = UnitState::Waiting;
+        }
+    }
+}

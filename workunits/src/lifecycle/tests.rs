@@ -1,0 +1,130 @@
+use super::*;
+
+fn failed() -> Ending {
+    Ending::Failed { reason: "exit code 1".into() }
+}
+
+fn finished() -> Ending {
+    Ending::Finished { outputs: Vec::new() }
+}
+
+fn checkpoint(run: Run, sequence: u32) -> Checkpoint {
+    Checkpoint { order: SaveOrder { attempt: run.number, sequence }, files: Vec::new() }
+}
+
+/// How many attempts end this way before the unit fails.
+fn attempts_until_failure(ending: &Ending, save_each_time: bool) -> Option<u32> {
+    let mut unit = Unit::default();
+    (1..=1000).find(|_| {
+        let run = unit.lease();
+        if save_each_time {
+            unit.save(checkpoint(run, 1));
+        }
+        unit.end(run, ending, 2);
+        unit.state() == UnitState::Failed
+    })
+}
+
+#[test]
+fn failures_use_retries() {
+    assert_eq!(attempts_until_failure(&failed(), false), Some(3));
+    assert_eq!(attempts_until_failure(&failed(), true), Some(3));
+}
+
+#[test]
+fn yields_and_bad_nodes_never_fail_a_unit() {
+    let fault = Ending::NodeFault { reason: "no such file".into() };
+    for ending in [Ending::Yielded, Ending::OutOfTime { longest: false }, Ending::Returned, fault] {
+        assert_eq!(attempts_until_failure(&ending, false), None, "{ending}");
+    }
+}
+
+#[test]
+fn only_setbacks_without_progress_add_up() {
+    let cases =
+        [(Ending::Lost, 10), (Ending::OutOfTime { longest: true }, 3), (Ending::RunAgain, 10)];
+    for (ending, limit) in cases {
+        assert_eq!(attempts_until_failure(&ending, false), Some(limit), "{ending}");
+        assert_eq!(attempts_until_failure(&ending, true), None, "{ending}");
+    }
+}
+
+#[test]
+fn a_unit_that_ran_out_of_time_asks_for_more() {
+    let mut unit = Unit::default();
+    let run = Run { time: Span::from_secs(600), ..unit.lease() };
+    unit.end(run, &Ending::OutOfTime { longest: false }, 0);
+    assert_eq!(unit.min_time(), Span::from_secs(1200));
+}
+
+#[test]
+fn the_first_result_wins_even_from_an_expired_lease() {
+    let mut unit = Unit::default();
+    let first = unit.lease();
+    unit.end(first, &Ending::Lost, 0);
+    let second = unit.lease();
+    unit.end(first, &finished(), 0);
+    unit.end(second, &finished(), 0);
+    assert_eq!((unit.state(), unit.decided_by()), (UnitState::Done, Some(first.number)));
+}
+
+#[test]
+fn a_late_failure_leaves_the_newer_attempt_alone() {
+    let mut unit = Unit::default();
+    let first = unit.lease();
+    unit.end(first, &Ending::Lost, 0);
+    unit.lease();
+    assert!(!unit.found(first.number));
+    unit.end(first, &failed(), 0);
+    assert_eq!(unit.state(), UnitState::Running);
+}
+
+#[test]
+fn a_late_checkpoint_counts_unless_a_newer_attempt_has_saved() {
+    let mut unit = Unit::default();
+    let first = unit.lease();
+    unit.end(first, &Ending::Lost, 0);
+    let second = unit.lease();
+    assert!(unit.save(checkpoint(first, 1)));
+    assert!(!unit.save(checkpoint(first, 1)));
+    assert!(unit.save(checkpoint(second, 1)));
+    assert!(!unit.save(checkpoint(first, 2)));
+}
+
+#[test]
+fn a_bad_checkpoint_gives_way_to_the_one_before_and_then_the_beginning() {
+    let mut unit = Unit::default();
+    let first = unit.lease();
+    for sequence in 1..=3 {
+        unit.save(checkpoint(first, sequence));
+    }
+    unit.end(first, &Ending::Yielded, 0);
+    let tried: Vec<_> = (0..3)
+        .map(|_| {
+            assert_eq!(unit.state(), UnitState::Waiting);
+            let run = unit.lease();
+            unit.end(run, &failed(), 0);
+            run.resumed_from.map(|order| order.sequence)
+        })
+        .collect();
+    assert_eq!(tried, [Some(3), Some(2), None]);
+    assert_eq!(unit.state(), UnitState::Failed);
+}
+
+#[test]
+fn a_program_that_can_never_resume_fails_in_the_end() {
+    let mut unit = Unit::default();
+    for _ in 0..100 {
+        let run = unit.lease();
+        if run.resumed_from.is_some() {
+            unit.end(run, &failed(), 2);
+        } else {
+            unit.save(checkpoint(run, 1));
+            unit.end(run, &Ending::RunAgain, 2);
+        }
+        if unit.state() == UnitState::Failed {
+            break;
+        }
+    }
+    assert_eq!(unit.reason(), Some("exit code 1"));
+}

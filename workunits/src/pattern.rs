@@ -1,0 +1,181 @@
+//! Finds the files that `files`, `outputs` and `checkpoint.files` name.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use globset::{GlobBuilder, GlobMatcher};
+use walkdir::{DirEntry, WalkDir};
+
+use crate::files::InnerPath;
+use crate::{Invalid, invalid, serde_as_text};
+
+/// A path inside a folder, with the shell's wildcards. Matching a folder matches all it holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pattern(InnerPath);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Folder,
+}
+
+pub type Found = BTreeMap<InnerPath, Kind>;
+
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+impl Pattern {
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
+    pub fn has_wildcard(&self) -> bool {
+        self.as_str().contains(WILDCARDS)
+    }
+
+    fn matcher(&self) -> Result<GlobMatcher, Invalid> {
+        let literal_braces = self.as_str().replace('{', "[{]").replace('}', "[}]");
+        let glob = GlobBuilder::new(&literal_braces)
+            .literal_separator(true)
+            .backslash_escape(false)
+            .build()
+            .map_err(|error| invalid!("{:?}: {}", self.as_str(), error.kind()))?;
+        Ok(glob.compile_matcher())
+    }
+
+    /// What matches under `root`, less anything under `skip`. A link counts as what it points to,
+    /// which must be inside `root`.
+    pub fn find(&self, root: &Path, skip: Option<&Path>) -> Result<Found, Invalid> {
+        let root = root.canonicalize().map_err(|error| unreadable(root, &error))?;
+        let mut found = Found::new();
+        for top in self.matching_paths(&root)? {
+            stays_inside(&root, &top)?;
+            let walk = WalkDir::new(top).follow_links(true).into_iter();
+            for entry in walk.filter_entry(|entry| Some(entry.path()) != skip) {
+                let entry = entry.map_err(|error| invalid!("{error}"))?;
+                if entry.path_is_symlink() {
+                    stays_inside(&root, entry.path())?;
+                }
+                if let Some(kind) = kind_of(&entry).filter(|_| entry.path() != root) {
+                    found.insert(InnerPath::from_path(relative(&root, entry.path()))?, kind);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn matching_paths(&self, root: &Path) -> Result<Vec<PathBuf>, Invalid> {
+        let literal = if self.0.is_root() { root.to_owned() } else { root.join(&self.0) };
+        if literal.symlink_metadata().is_ok() {
+            return Ok(vec![literal]);
+        }
+        let parts: Vec<&str> = self.as_str().split('/').collect();
+        let fixed = parts.iter().take_while(|part| !part.contains(WILDCARDS)).count();
+        let start = root.join(parts[..fixed].join("/"));
+        if !start.is_dir() {
+            return Ok(Vec::new());
+        }
+        let depth = if self.as_str().contains("**") { usize::MAX } else { parts.len() - fixed };
+        let matcher = self.matcher()?;
+        let mut paths = Vec::new();
+        for entry in WalkDir::new(start).min_depth(1).max_depth(depth) {
+            let entry = entry.map_err(|error| invalid!("{error}"))?;
+            if matcher.is_match(relative(root, entry.path())) {
+                paths.push(entry.into_path());
+            }
+        }
+        Ok(paths)
+    }
+}
+
+/// Pipes, sockets and devices hold no data to copy, and opening a pipe would block.
+fn kind_of(entry: &DirEntry) -> Option<Kind> {
+    let kind = entry.file_type();
+    kind.is_file().then_some(Kind::File).or(kind.is_dir().then_some(Kind::Folder))
+}
+
+fn relative<'a>(root: &Path, path: &'a Path) -> &'a Path {
+    path.strip_prefix(root).unwrap_or(path)
+}
+
+fn stays_inside(root: &Path, path: &Path) -> Result<(), Invalid> {
+    let shown = relative(root, path);
+    let target = path.canonicalize().map_err(|error| unreadable(shown, &error))?;
+    if target.starts_with(root) {
+        return Ok(());
+    }
+    Err(invalid!(
+        "{shown:?} is a link that points outside the folder, to {target:?}; put a copy there instead"
+    ))
+}
+
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Invalid {
+    invalid!("cannot read {path:?}: {error}")
+}
+
+impl FromStr for Pattern {
+    type Err = Invalid;
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let pattern = Self(text.parse()?);
+        if pattern.has_wildcard() {
+            pattern.matcher()?;
+        }
+        Ok(pattern)
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+serde_as_text!(Pattern, "a relative path, which may hold wildcards");
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    fn folder() -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("data/deep")).unwrap();
+        for name in ["a.csv", "b[1].txt", "data/c.csv", "data/deep/d.csv"] {
+            fs::write(root.path().join(name), name).unwrap();
+        }
+        root
+    }
+
+    fn files(root: &Path, pattern: &str) -> Result<Vec<String>, Invalid> {
+        let found = pattern.parse::<Pattern>()?.find(root, None)?;
+        Ok(found.iter().filter(|f| *f.1 == Kind::File).map(|f| f.0.to_string()).collect())
+    }
+
+    #[test]
+    fn wildcards_work_as_in_a_shell() {
+        let root = folder();
+        let find = |pattern| files(root.path(), pattern).unwrap();
+        assert_eq!(find("*.csv"), ["a.csv"]);
+        assert_eq!(find("data/"), ["data/c.csv", "data/deep/d.csv"]);
+        assert_eq!(find("*/d*"), ["data/deep/d.csv"]);
+        assert_eq!(find("**/*.csv"), ["a.csv", "data/c.csv", "data/deep/d.csv"]);
+        assert_eq!(find("b[1].txt"), ["b[1].txt"]);
+        assert_eq!(find(".").len(), 4);
+        assert!(find("none").is_empty() && find("none/*").is_empty());
+    }
+
+    #[test]
+    fn links_may_not_point_outside() {
+        let (root, outside) = (folder(), folder());
+        symlink("../a.csv", root.path().join("data/inner")).unwrap();
+        assert!(files(root.path(), "data").unwrap().contains(&"data/inner".to_owned()));
+        symlink(outside.path(), root.path().join("data/outer")).unwrap();
+        for pattern in ["data", "data/outer/a.csv", "data/outer/*.csv"] {
+            assert!(files(root.path(), pattern).unwrap_err().0.contains("outside"), "{pattern}");
+        }
+    }
+}

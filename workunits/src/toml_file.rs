@@ -1,0 +1,103 @@
+//! Reads the TOML files that people write, with errors that give the line and the likely fix.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use crate::{Invalid, invalid};
+
+const MAX_BYTES: u64 = 1 << 20;
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| invalid!("cannot read {}: {error}", path.display()))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(invalid!("{} is over 1 MiB: is it the right file?", path.display()));
+    }
+    decode(&bytes).and_then(|text| parse(&text)).map_err(|error| error.within(path.display()))
+}
+
+pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
+    toml::from_str(text).map_err(|error| {
+        let message = reword(error.message());
+        match error.span().filter(|span| span.end > 0 && span.len() < text.trim_end().len()) {
+            Some(span) => invalid!("line {}: {message}", line_at(text.as_bytes(), span.start)),
+            None => Invalid(message),
+        }
+    })
+}
+
+/// Accepts what Windows editors write: a byte-order mark, UTF-16 and CRLF.
+fn decode(bytes: &[u8]) -> Result<String, Invalid> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| invalid!("the file is damaged UTF-16"))
+    };
+    let text = match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
+            let line = line_at(bytes, error.valid_up_to());
+            invalid!("line {line}: the text is not UTF-8; save the file as UTF-8")
+        })?,
+    };
+    // A CR left inside a multi-line string would reach the program.
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// Turns serde's words for keys into ours, and names the nearest known key.
+pub fn reword(message: &str) -> String {
+    if let Some(key) = message.strip_prefix("missing field ") {
+        return format!("the key {key} is missing");
+    }
+    let Some(rest) = message.strip_prefix("unknown field ") else {
+        return message.to_owned();
+    };
+    let mut quoted = rest.split('`').skip(1).step_by(2);
+    let typed = quoted.next().unwrap_or_default();
+    match quoted.min_by_key(|known| strsim::damerau_levenshtein(&typed.to_lowercase(), known)) {
+        Some(nearest) => format!("unknown key `{typed}`; the nearest known key is `{nearest}`"),
+        None => format!("unknown key `{typed}`"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Sample {
+        name: String,
+        retries: Option<u32>,
+    }
+
+    #[test]
+    fn an_unknown_key_gets_its_line_and_the_nearest_key() {
+        let error = parse::<Sample>("name = 'a'\n\nretrys = 1\n").unwrap_err();
+        assert_eq!(error.0, "line 3: unknown key `retrys`; the nearest known key is `retries`");
+    }
+
+    #[test]
+    fn a_missing_key_is_named() {
+        assert_eq!(parse::<Sample>("retries = 1\n").unwrap_err().0, "the key `name` is missing");
+    }
+
+    #[test]
+    fn windows_files_read_like_clean_ones() {
+        let clean = "name = '''\né\nb'''\n";
+        let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(decode(windows.as_bytes()).unwrap(), clean);
+        assert_eq!(decode(&utf16).unwrap(), clean);
+        assert!(decode(b"\n# caf\xe9").unwrap_err().0.starts_with("line 2"));
+    }
+}
