@@ -1,1 +1,145 @@
+//! Runs units on one node: slots, process supervision, checkpoints and a cache.
+//!
+//! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+mod attempt;
+mod cache;
+mod courier;
+mod departure;
+mod dispatch;
+mod environment;
+pub mod grant;
+pub mod keeper;
+mod outbox;
+mod scratch;
+mod slots;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gleaner_link::client::{self, Client};
+use gleaner_link::spool::Spool;
+use gleaner_link::work::{Sender, TimeOffer};
+use gleaner_workunits::ids::{Name, WorkerId};
+use tokio::time::{Instant, timeout_at};
+
+use crate::cache::Cache;
+pub use crate::departure::{Cause, Departure};
+use crate::grant::Grant;
+use crate::keeper::Keepers;
+use crate::outbox::Outbox;
+use crate::scratch::Scratch;
+
+/// How long after `grace` the worker may take to be gone.
+const CLEAN_UP: Duration = Duration::from_millis(1900);
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub grant: Grant,
+    pub node: String,
+    pub scratch: PathBuf,
+    /// How long a program has to save and exit.
+    pub grace: Duration,
+    /// The projects whose units may run; absent means all.
+    pub projects: Option<Vec<Name>>,
+    /// A batch system signals all of a job's processes at once, so an exit proves nothing yet.
+    pub in_batch_job: bool,
+    pub placeholder: Option<Placeholder>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Placeholder {
+    pub tag: Name,
+    /// When the worker must begin to leave.
+    pub deadline: Instant,
+    /// The working time of the cluster's longest placeholder.
+    pub longest: Duration,
+    pub spool: Spool,
+    /// The file with the scavenger's counter.
+    pub heartbeat: PathBuf,
+    pub heartbeat_timeout: Duration,
+}
+
+impl Placeholder {
+    fn time_offer(&self) -> TimeOffer {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        TimeOffer { left: left.into(), longest: self.longest.into() }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Server(#[from] client::Error),
+    #[error("{0}")]
+    TurnedAway(String),
+    #[error("cannot use the scratch folder {0}: {1}")]
+    Scratch(PathBuf, std::io::Error),
+    #[error("cannot start a process to run units: {0}")]
+    Keeper(std::io::Error),
+}
+
+/// What the parts of one worker share.
+struct Worker {
+    settings: Settings,
+    client: Client,
+    sender: Sender,
+    departure: Departure,
+    scratch: Scratch,
+    keepers: Keepers,
+    cache: Cache,
+    outbox: Outbox,
+}
+
+/// Runs units until something makes the worker leave, and says what did.
+pub async fn run(settings: Settings, client: Client, departure: Departure) -> Result<Cause, Error> {
+    // A person would rather hear at once that the address is wrong.
+    let patience = Duration::from_secs(if settings.placeholder.is_some() { 30 } else { 0 });
+    let identity = tokio::select! {
+        identity = client::persist(patience, || client.identity()) => identity?,
+        leave = departure.begun() => return Ok(leave.cause),
+    };
+    let sender = Sender {
+        installation: identity.installation,
+        worker: WorkerId::random(),
+        node: settings.node.clone(),
+        placeholder: settings.placeholder.as_ref().map(|placeholder| placeholder.tag.clone()),
+    };
+    let scratch = Scratch::create(&settings.scratch)
+        .map_err(|error| Error::Scratch(settings.scratch.clone(), error))?;
+    let environment = environment::for_units(std::env::vars_os(), client.token());
+    let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
+    let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
+    tracing::info!("working on {} with {}", settings.node, settings.grant.resources());
+
+    let worker =
+        Arc::new(Worker { settings, client, sender, departure, scratch, keepers, cache, outbox });
+    if let Some(placeholder) = worker.settings.placeholder.clone() {
+        tokio::spawn(worker.departure.clone().watch(placeholder));
+    }
+    let dispatching = tokio::spawn(dispatch::run(worker.clone()));
+    let leave = courier::run(&worker).await;
+    dispatching.abort();
+    let _ = dispatching.await;
+
+    let gone_by = (leave.at + worker.settings.grace + CLEAN_UP).max(Instant::now() + CLEAN_UP / 8);
+    // Past that time the keepers finish by themselves.
+    let _ = timeout_at(gone_by, worker.keepers.dismiss()).await;
+    match leave.cause {
+        Cause::TurnedAway(reason) => Err(Error::TurnedAway(reason)),
+        cause => Ok(cause),
+    }
+}
+
+/// For locks that guard plain data, which a panic elsewhere leaves usable.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Runs file work off the runtime's threads.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

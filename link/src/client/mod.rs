@@ -125,6 +125,10 @@ impl Client {
         &self.url
     }
 
+    pub fn token(&self) -> &Token {
+        &self.token
+    }
+
     pub async fn identity(&self) -> Result<Identity, Error> {
         self.json(self.call(Method::GET, "identity")).await
     }

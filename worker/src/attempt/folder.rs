@@ -1,0 +1,192 @@
+//! An attempt's working folder: filling it, and copying files out of it.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use gleaner_link::client::{self, BlobSource};
+use gleaner_link::durable;
+use gleaner_link::work::Lease;
+use gleaner_workunits::files::{MAX_FILES, Manifest, StoredFile};
+use gleaner_workunits::ids::AttemptId;
+use gleaner_workunits::job::{Invocation, JobSpec};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::pattern::{Found, Kind, Pattern};
+use gleaner_workunits::{Invalid, digest, invalid};
+use tempfile::NamedTempFile;
+use tokio_util::sync::CancellationToken;
+
+use crate::outbox::Staged;
+use crate::{Worker, blocking, cache, scratch};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CopyError {
+    /// The program left something that cannot be brought back.
+    #[error(transparent)]
+    Program(#[from] Invalid),
+    #[error("cannot copy its files: {0}")]
+    Node(#[from] io::Error),
+}
+
+impl From<CopyError> for Ending {
+    fn from(error: CopyError) -> Self {
+        let reason = error.to_string();
+        match error {
+            CopyError::Program(_) => Self::Failed { reason },
+            CopyError::Node(_) => Self::NodeFault { reason },
+        }
+    }
+}
+
+type Copied = (Manifest, Vec<Staged>);
+
+#[derive(Debug, Clone)]
+pub struct Folder {
+    path: PathBuf,
+    staging: PathBuf,
+}
+
+impl Folder {
+    pub fn new(root: &Path, attempt: AttemptId) -> Self {
+        Self { path: root.join(attempt.to_string()), staging: root.to_owned() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Beside the folder, where no wildcard in `outputs` finds it.
+    pub fn progress_file(&self) -> PathBuf {
+        self.path.with_extension("progress")
+    }
+
+    pub async fn remove(self) {
+        let removed = blocking(move || {
+            scratch::remove_tree(&self.path);
+            durable::remove(&self.progress_file())
+        });
+        let _ = removed.await;
+    }
+
+    /// Lays out the job's files, and the checkpoint's over them.
+    pub async fn prepare(
+        &self,
+        worker: &Worker,
+        spec: &JobSpec,
+        lease: &Lease,
+    ) -> Result<(), Ending> {
+        self.lay_out(worker, spec).await.map_err(|error| obstacle("the job's files", &error))?;
+        for file in lease.checkpoint.iter().flatten() {
+            self.restore(worker, file).await.map_err(|error| match error.is_bad_blob() {
+                // As for a program that cannot read it, the checkpoint before is tried.
+                true => Ending::Failed { reason: format!("its checkpoint is unusable: {error}") },
+                false => obstacle("its checkpoint", &error),
+            })?;
+        }
+        Ok(())
+    }
+
+    async fn lay_out(&self, worker: &Worker, spec: &JobSpec) -> Result<(), client::Error> {
+        // A cleaner of old files may have taken the folder of a worker that sat idle.
+        durable::private_folder(&self.path)?;
+        for &bundle in &spec.files {
+            let (unpacked, path) =
+                (worker.cache.get(&worker.client, bundle).await?, self.path.clone());
+            blocking(move || unpacked.copy_into(&path)).await?;
+        }
+        Ok(())
+    }
+
+    async fn restore(&self, worker: &Worker, file: &StoredFile) -> Result<(), client::Error> {
+        let path = self.path.join(&file.path);
+        fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
+        durable::remove(&path)?;
+        cache::fetch(&worker.client, file.sha256, &path).await?;
+        Ok(fs::set_permissions(
+            &path,
+            Permissions::from_mode(if file.executable { 0o755 } else { 0o644 }),
+        )?)
+    }
+
+    pub async fn copy_outputs(&self, outputs: &[Pattern]) -> Result<Copied, CopyError> {
+        if outputs.is_empty() {
+            return Ok(Copied::default());
+        }
+        let outputs = outputs.to_vec();
+        self.copying(move |folder, abandon| folder.stage(&folder.find(&outputs, true)?, abandon))
+            .await
+    }
+
+    /// `None` if the program has saved nothing yet: outputs alone would be no place to continue from.
+    pub async fn copy_checkpoint(
+        &self,
+        invocation: &Invocation,
+    ) -> Result<Option<Copied>, CopyError> {
+        let Invocation { checkpoint_files, outputs, .. } = invocation.clone();
+        self.copying(move |folder, abandon| {
+            let mut files = folder.find(&checkpoint_files, false)?;
+            if files.is_empty() && !checkpoint_files.is_empty() {
+                return Ok(None);
+            }
+            files.append(&mut folder.find(&outputs, false)?);
+            (!files.is_empty()).then(|| folder.stage(&files, abandon)).transpose()
+        })
+        .await
+    }
+
+    /// Runs a copy that is abandoned when this future is dropped.
+    async fn copying<T: Send + 'static>(
+        &self,
+        copy: impl FnOnce(&Self, &CancellationToken) -> Result<T, CopyError> + Send + 'static,
+    ) -> Result<T, CopyError> {
+        let (folder, abandon) = (self.clone(), CancellationToken::new());
+        let _abandon_on_drop = abandon.clone().drop_guard();
+        blocking(move || Ok(copy(&folder, &abandon))).await?
+    }
+
+    fn find(&self, patterns: &[Pattern], required: bool) -> Result<Found, Invalid> {
+        let mut files = Found::new();
+        for pattern in patterns {
+            let found = pattern.find(&self.path, None)?;
+            if required && found.is_empty() && !pattern.has_wildcard() {
+                return Err(invalid!("the output {:?} was not written", pattern.as_str()));
+            }
+            files.extend(found.into_iter().filter(|(_, kind)| *kind == Kind::File));
+        }
+        Ok(files)
+    }
+
+    fn stage(&self, files: &Found, abandon: &CancellationToken) -> Result<Copied, CopyError> {
+        if files.len() > MAX_FILES {
+            return Err(invalid!(
+                "it has over {MAX_FILES} files to bring back; pack them into one"
+            )
+            .into());
+        }
+        let mut copied = Copied::default();
+        for path in files.keys() {
+            let original = File::open(self.path.join(path));
+            let original =
+                original.map_err(|error| invalid!("cannot read {:?}: {error}", path.as_str()))?;
+            let executable = original.metadata()?.permissions().mode() & 0o100 != 0;
+            let mut copy = NamedTempFile::new_in(&self.staging)?;
+            let (sha256, size) = digest::copy(original, &mut copy, || abandon.is_cancelled())?;
+            let source =
+                BlobSource { digest: sha256, size, path: copy.path().to_owned(), offset: 0 };
+            copied.0.push(StoredFile { path: path.clone(), sha256, size, executable });
+            copied.1.push(Staged { source, _file: Arc::new(copy.into_temp_path()) });
+        }
+        Ok(copied)
+    }
+}
+
+fn obstacle(what: &str, error: &client::Error) -> Ending {
+    if error.is_bad_blob() || matches!(error, client::Error::Local(_)) {
+        return Ending::NodeFault { reason: format!("cannot lay out {what}: {error}") };
+    }
+    // The server is away, or has taken the lease back.
+    tracing::warn!("cannot fetch {what}: {error}");
+    Ending::Returned
+}

@@ -1,0 +1,254 @@
+//! One attempt, from an empty folder to its last event.
+
+mod folder;
+mod supervision;
+mod verdict;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gleaner_link::work::{End, Event, Lease, Save};
+use gleaner_workunits::files::Manifest;
+use gleaner_workunits::ids::JobId;
+use gleaner_workunits::job::{Invocation, JobSpec, StopSignal};
+use gleaner_workunits::lifecycle::Ending;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use self::folder::{CopyError, Folder};
+use self::supervision::{Supervision, Watched};
+use self::verdict::{Interruption, Verdict};
+use crate::Worker;
+use crate::departure::Cause;
+use crate::keeper::{Exit, Launch, Remains};
+use crate::outbox::Staged;
+
+/// How long an exit inside a batch job waits for a signal that would explain it.
+const HOLD: Duration = Duration::from_secs(2);
+
+pub struct Assignment {
+    pub job: JobId,
+    pub spec: Arc<JobSpec>,
+    pub lease: Lease,
+}
+
+/// Dropping it frees the slot.
+pub struct Slot {
+    pub gpus: Vec<String>,
+    pub _occupied: oneshot::Sender<()>,
+}
+
+struct Attempt<'a> {
+    worker: &'a Worker,
+    spec: &'a JobSpec,
+    lease: &'a Lease,
+    invocation: Invocation,
+    folder: &'a Folder,
+    revoked: CancellationToken,
+    /// The checkpoint that the server has, or is being sent.
+    saved: Manifest,
+    saves: u32,
+}
+
+pub async fn run(
+    worker: Arc<Worker>,
+    assignment: Assignment,
+    slot: Slot,
+    revoked: CancellationToken,
+) {
+    let Assignment { spec, lease, .. } = &assignment;
+    let folder = Folder::new(worker.scratch.root(), lease.attempt);
+    let (event, blobs) = match spec.invocation(lease.index) {
+        Ok(invocation) => {
+            let saved = lease.checkpoint.clone().unwrap_or_default();
+            let (worker, folder) = (&*worker, &folder);
+            Attempt { worker, spec, lease, invocation, folder, revoked, saved, saves: 0 }
+                .run(slot)
+                .await
+        }
+        Err(error) => {
+            (Event::unstarted(lease.attempt, Ending::Failed { reason: error.0 }), Vec::new())
+        }
+    };
+    worker.outbox.post(event, blobs);
+    folder.remove().await;
+}
+
+impl Attempt<'_> {
+    async fn run(mut self, slot: Slot) -> (Event, Vec<Staged>) {
+        let id = self.lease.attempt;
+        let unstarted = |ending| (Event::unstarted(id, ending), Vec::new());
+        let prepared = tokio::select! {
+            biased;
+            _ = self.worker.departure.begun() => Err(Ending::Returned),
+            () = self.revoked.cancelled() => Err(Ending::Revoked),
+            prepared = self.folder.prepare(self.worker, self.spec, self.lease) => prepared,
+        };
+        if let Err(ending) = prepared {
+            return unstarted(ending);
+        }
+
+        let started = Instant::now();
+        let watched = self.supervise(self.launch(&slot)).await;
+        let time = started.elapsed();
+        drop(slot);
+        match watched {
+            Ok(Watched::NotStarted { errno, message }) => {
+                let exists = self.folder.path().join(self.spec.program()).is_file();
+                unstarted(verdict::of_failed_start(
+                    self.spec,
+                    &self.invocation,
+                    errno,
+                    &message,
+                    exists,
+                ))
+            }
+            Ok(Watched::Ended { remains, exited_at, asked }) => {
+                let interruption = self.interruption(exited_at, asked).await;
+                self.conclude(remains, interruption, time).await
+            }
+            Ok(Watched::Revoked(remains)) => {
+                (self.last_event(Ending::Revoked, remains, time), Vec::new())
+            }
+            Err(error) => {
+                tracing::warn!("lost the keeper of unit {}: {error}", self.lease.index);
+                let stopped = self.interruption(Instant::now(), false).await.is_some();
+                unstarted(if stopped { Ending::Yielded } else { Ending::Lost })
+            }
+        }
+    }
+
+    async fn supervise(&mut self, launch: Launch) -> io::Result<Watched> {
+        let mut keeper = match self.worker.keepers.take().await {
+            Ok(keeper) => keeper,
+            Err(error) => {
+                return Ok(Watched::NotStarted { errno: None, message: error.to_string() });
+            }
+        };
+        let watched = Supervision::new(self, &mut keeper).run(launch).await?;
+        self.worker.keepers.put_back(keeper);
+        Ok(watched)
+    }
+
+    fn launch(&self, slot: &Slot) -> Launch {
+        let folder = self.folder.path().to_string_lossy().into_owned();
+        let own = [
+            ("GLEANER_INDEX", self.lease.index.to_string()),
+            ("GLEANER_CORES", self.spec.needs.cores.to_string()),
+            ("GLEANER_RESUMED", u8::from(self.lease.checkpoint.is_some()).to_string()),
+            ("GLEANER_PROGRESS", self.folder.progress_file().to_string_lossy().into_owned()),
+            ("CUDA_VISIBLE_DEVICES", slot.gpus.join(",")),
+            ("PWD", folder.clone()),
+        ];
+        let own = own.into_iter().map(|(name, value)| (name.to_owned(), value));
+        Launch {
+            command: self.invocation.command.clone(),
+            env: self.invocation.env.iter().cloned().chain(own).collect(),
+            folder,
+            ignore_term: self
+                .spec
+                .checkpoint
+                .as_ref()
+                .is_some_and(|c| c.signal != StopSignal::Term),
+        }
+    }
+
+    /// Whether an exit may be the answer to a stop. A program can get the batch system's signal,
+    /// save and exit 0 before the worker gets its own, so an exit is held for a while.
+    async fn interruption(&self, exited_at: Instant, asked: bool) -> Option<Interruption> {
+        if asked {
+            return Some(Interruption::Asked);
+        }
+        let held = async {
+            if self.worker.settings.in_batch_job {
+                sleep_until(exited_at + HOLD).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            signalled = self.worker.departure.signalled() => {
+                Some(Interruption::SignalAfter(signalled.saturating_duration_since(exited_at)))
+            }
+            () = held => None,
+        }
+    }
+
+    async fn conclude(
+        &mut self,
+        remains: Remains,
+        interruption: Option<Interruption>,
+        time: Duration,
+    ) -> (Event, Vec<Staged>) {
+        let (ending, copy) = match verdict::of_exit(self.spec, &remains, interruption) {
+            Verdict::Finished => {
+                let (ending, blobs) = match self.folder.copy_outputs(&self.invocation.outputs).await
+                {
+                    Ok((outputs, blobs)) => (Ending::Finished { outputs }, blobs),
+                    Err(error) => (error.into(), Vec::new()),
+                };
+                return (self.last_event(ending, remains, time), blobs);
+            }
+            Verdict::Interrupted { copy } => (self.stop_ending(time).await, copy),
+            Verdict::RunAgain => (Ending::RunAgain, true),
+            Verdict::Other(ending) => (ending, false),
+        };
+        let copied = if copy { self.copy_checkpoint().await } else { Ok(None) };
+        let (ending, copied) = match copied {
+            Ok(copied) => (ending, copied),
+            Err(error) if ending == Ending::RunAgain => (error.into(), None),
+            Err(error) => {
+                tracing::warn!("unit {}: no last checkpoint: {error}", self.lease.index);
+                (ending, None)
+            }
+        };
+        let (save, blobs) = copied.and_then(|copied| self.changes(copied)).unzip();
+        (Event { save, ..self.last_event(ending, remains, time) }, blobs.unwrap_or_default())
+    }
+
+    async fn stop_ending(&self, time: Duration) -> Ending {
+        match (self.worker.departure.begun().await.cause, &self.worker.settings.placeholder) {
+            (Cause::Deadline, Some(placeholder)) => Ending::OutOfTime {
+                longest: placeholder.time_offer().is_about_longest(time.into()),
+            },
+            _ => Ending::Yielded,
+        }
+    }
+
+    async fn copy_checkpoint(&self) -> Result<Option<(Manifest, Vec<Staged>)>, CopyError> {
+        match self.spec.checkpoint {
+            Some(_) => self.folder.copy_checkpoint(&self.invocation).await,
+            None => Ok(None),
+        }
+    }
+
+    /// A copy as the next checkpoint, with only the files that changed. `None` if none did.
+    fn changes(
+        &mut self,
+        (files, mut blobs): (Manifest, Vec<Staged>),
+    ) -> Option<(Save, Vec<Staged>)> {
+        if files == self.saved {
+            return None;
+        }
+        let earlier = std::mem::replace(&mut self.saved, files.clone());
+        let earlier: std::collections::HashSet<_> =
+            earlier.iter().map(|file| file.sha256).collect();
+        blobs.retain(|blob| !earlier.contains(&blob.source.digest));
+        self.saves += 1;
+        Some((Save { sequence: self.saves, files }, blobs))
+    }
+
+    fn last_event(&self, ending: Ending, remains: Remains, time: Duration) -> Event {
+        let exit_code = match remains.exit {
+            Exit::Code(code) => Some(code),
+            Exit::Signal(_) => None,
+        };
+        let end = End { ending, exit_code, time: time.into(), cpu: remains.cpu };
+        Event {
+            streams: Some(remains.streams),
+            end: Some(end),
+            ..Event::started(self.lease.attempt)
+        }
+    }
+}

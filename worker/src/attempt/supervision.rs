@@ -1,0 +1,185 @@
+//! Watches a running program: copies its checkpoints, passes on its output, and stops it.
+
+use std::io;
+use std::time::Duration;
+
+use gleaner_link::work::Event;
+use gleaner_workunits::output::Streams;
+use tokio::time::{Instant, sleep_until};
+
+use super::{Attempt, HOLD};
+use crate::keeper::{Keeper, Launch, Notice, Order, Remains};
+
+/// A unit that ends sooner reports its start with its end.
+const FIRST_PEEK: Duration = Duration::from_millis(200);
+const PEEK_EVERY: Duration = Duration::from_secs(3);
+/// How soon a copy that could not be taken is tried again.
+const COPY_RETRY: Duration = Duration::from_secs(5);
+
+pub enum Watched {
+    NotStarted {
+        errno: Option<i32>,
+        message: String,
+    },
+    /// `asked`: the worker had told it to stop.
+    Ended {
+        remains: Remains,
+        exited_at: Instant,
+        asked: bool,
+    },
+    Revoked(Remains),
+}
+
+pub struct Supervision<'a, 'b> {
+    attempt: &'a mut Attempt<'b>,
+    keeper: &'a mut Keeper,
+    /// When the main process exited.
+    exited_at: Option<Instant>,
+    kill_at: Option<Instant>,
+    asked: bool,
+    revoked: bool,
+    /// How much of the output has been passed on.
+    shown: Option<(u64, u64)>,
+    outcome: Option<Watched>,
+}
+
+async fn at(instant: Option<Instant>) {
+    match instant {
+        Some(instant) => sleep_until(instant).await,
+        None => std::future::pending().await,
+    }
+}
+
+impl<'a, 'b> Supervision<'a, 'b> {
+    pub(super) fn new(attempt: &'a mut Attempt<'b>, keeper: &'a mut Keeper) -> Self {
+        Self {
+            attempt,
+            keeper,
+            exited_at: None,
+            kill_at: None,
+            asked: false,
+            revoked: false,
+            shown: None,
+            outcome: None,
+        }
+    }
+
+    /// Returns when the whole process tree is gone.
+    pub async fn run(mut self, launch: Launch) -> io::Result<Watched> {
+        self.keeper.send(&Order::Launch(launch)).await?;
+        let (worker, revoked) = (self.attempt.worker, self.attempt.revoked.clone());
+        let copy_every = self.attempt.spec.checkpoint.as_ref().map(|c| c.copy_every.duration());
+        let mut copy_at = copy_every.map(|period| Instant::now() + period);
+        let mut peek_at = Instant::now() + FIRST_PEEK;
+        loop {
+            if let Some(outcome) = self.outcome.take() {
+                return Ok(outcome);
+            }
+            let undisturbed = !self.asked && !self.revoked && self.exited_at.is_none();
+            tokio::select! {
+                biased;
+                notice = self.keeper.notice() => drop(self.take(notice?)),
+                () = at(self.kill_at) => {
+                    self.kill_at = None;
+                    self.keeper.send(&Order::Kill).await?;
+                }
+                leave = worker.departure.begun(), if !self.asked => self.stop(leave.at).await?,
+                () = revoked.cancelled(), if !self.revoked => {
+                    (self.revoked, self.kill_at) = (true, Some(Instant::now()));
+                }
+                () = sleep_until(peek_at), if undisturbed => {
+                    self.keeper.send(&Order::Peek).await?;
+                    peek_at = Instant::now() + PEEK_EVERY;
+                }
+                () = at(copy_at), if undisturbed => {
+                    let copied = self.copy().await?;
+                    let pause = |period: Duration| if copied { period } else { period.min(COPY_RETRY) };
+                    copy_at = copy_every.map(|period| Instant::now() + pause(period));
+                }
+            }
+        }
+    }
+
+    /// Acts on a notice, and passes on the answer to a freeze or thaw.
+    fn take(&mut self, notice: Notice) -> Option<bool> {
+        match notice {
+            Notice::Still(still) => return Some(still),
+            Notice::Latest(streams) => self.show(streams),
+            Notice::NotStarted { errno, message } => {
+                self.outcome = Some(Watched::NotStarted { errno, message })
+            }
+            Notice::MainExited => {
+                // A wrapper script dies of a stop at once, while the real program is still saving.
+                self.exited_at = Some(Instant::now());
+                self.kill_at.get_or_insert(Instant::now() + HOLD);
+            }
+            Notice::Gone(remains) if self.revoked => self.outcome = Some(Watched::Revoked(remains)),
+            Notice::Gone(remains) => {
+                let exited_at = self.exited_at.unwrap_or_else(Instant::now);
+                self.outcome = Some(Watched::Ended { remains, exited_at, asked: self.asked });
+            }
+        }
+        None
+    }
+
+    fn show(&mut self, streams: Streams) {
+        let written = Some((streams.stdout.written(), streams.stderr.written()));
+        if std::mem::replace(&mut self.shown, written) != written {
+            let event =
+                Event { streams: Some(streams), ..Event::started(self.attempt.lease.attempt) };
+            self.attempt.worker.outbox.post(event, Vec::new());
+        }
+    }
+
+    async fn stop(&mut self, since: Instant) -> io::Result<()> {
+        self.asked = true;
+        self.kill_at = Some(since + self.attempt.worker.settings.grace);
+        let how = self.attempt.spec.checkpoint.clone().unwrap_or_default();
+        self.keeper.send(&Order::Ask { signal: how.signal, target: how.signal_to }).await
+    }
+
+    /// Says whether the files were seen at rest.
+    async fn copy(&mut self) -> io::Result<bool> {
+        let (worker, attempt) = (self.attempt.worker, self.attempt.lease.attempt);
+        // Replacing a checkpoint that is still on its way could keep any from ever arriving.
+        if worker.outbox.has_unsent_save(attempt) {
+            return Ok(false);
+        }
+        let mut copied = None;
+        if self.confirm(&Order::Freeze).await? {
+            copied = tokio::select! {
+                copied = self.attempt.copy_checkpoint() => Some(copied),
+                _ = worker.departure.begun() => None,
+            };
+        }
+        // Slurm thaws a job when it cancels it, which may have been during the copy.
+        let at_rest = self.confirm(&Order::Thaw).await? && !worker.departure.has_begun();
+        match copied.filter(|_| at_rest) {
+            None => return Ok(false),
+            Some(Err(error)) => {
+                tracing::warn!("unit {}: no checkpoint: {error}", self.attempt.lease.index)
+            }
+            Some(Ok(copied)) => {
+                if let Some((save, blobs)) = copied.and_then(|copied| self.attempt.changes(copied))
+                {
+                    worker
+                        .outbox
+                        .post(Event { save: Some(save), ..Event::started(attempt) }, blobs);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends a freeze or thaw, and says whether the running program was still.
+    async fn confirm(&mut self, order: &Order) -> io::Result<bool> {
+        self.keeper.send(order).await?;
+        while self.outcome.is_none() {
+            let notice = self.keeper.notice().await?;
+            if let Some(still) = self.take(notice) {
+                return Ok(still && self.exited_at.is_none());
+            }
+        }
+        Ok(false)
+    }
+}

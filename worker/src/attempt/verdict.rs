@@ -1,0 +1,147 @@
+//! What a program's exit means.
+
+use std::time::Duration;
+
+use gleaner_workunits::job::{Invocation, JobSpec, RUN_AGAIN};
+use gleaner_workunits::lifecycle::Ending;
+use nix::errno::Errno;
+use nix::sys::signal::Signal;
+
+use crate::keeper::{Exit, Remains};
+
+/// A batch system signals a job's processes within moments of each other.
+const SAME_SIGNAL: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interruption {
+    /// The worker asked the program to stop.
+    Asked,
+    /// The worker got a signal this long after the program's exit.
+    SignalAfter(Duration),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Verdict {
+    Finished,
+    RunAgain,
+    /// `copy`: its files are a place to continue from.
+    Interrupted {
+        copy: bool,
+    },
+    Other(Ending),
+}
+
+/// An interrupted program has not finished, whatever its exit code.
+pub fn of_exit(spec: &JobSpec, remains: &Remains, interruption: Option<Interruption>) -> Verdict {
+    if let Some(interruption) = interruption {
+        let killed = remains.killed || remains.exit == Exit::Signal(Signal::SIGKILL as i32);
+        // An exit well before the signal was probably a real end, and running the program on from
+        // there could repeat its last step. The checkpoint before is safe either way.
+        let answered = !matches!(interruption, Interruption::SignalAfter(gap) if gap > SAME_SIGNAL);
+        let said_saved = remains.exit == Exit::Code(RUN_AGAIN);
+        return Verdict::Interrupted { copy: !killed && (answered || said_saved) };
+    }
+    let failed = |reason| Verdict::Other(Ending::Failed { reason });
+    match remains.exit {
+        Exit::Code(code) if spec.success.contains(&code) => Verdict::Finished,
+        Exit::Code(RUN_AGAIN) => Verdict::RunAgain,
+        Exit::Code(code) => match loader_complaint(remains) {
+            Some(reason) => Verdict::Other(Ending::NodeFault { reason }),
+            None => failed(format!("exit code {code}")),
+        },
+        Exit::Signal(number) => match Signal::try_from(number) {
+            Ok(signal) => failed(format!("killed by {signal}")),
+            Err(_) => failed("killed by a signal".into()),
+        },
+    }
+}
+
+/// The dynamic loader fails after `exec` has succeeded, so only its words show that the program
+/// never ran.
+fn loader_complaint(remains: &Remains) -> Option<String> {
+    let stderr = remains.streams.stderr.text();
+    let first = stderr.lines().next().filter(|_| remains.streams.stdout.written() == 0)?;
+    let no_library = first.contains("error while loading shared libraries");
+    let old_library = first.contains(": version `") && first.contains("not found (required by");
+    (no_library || old_library).then(|| first.chars().take(500).collect())
+}
+
+/// `exists`: the program's file is there, though it could not be started.
+pub fn of_failed_start(
+    spec: &JobSpec,
+    invocation: &Invocation,
+    errno: Option<i32>,
+    message: &str,
+    exists: bool,
+) -> Ending {
+    let errno = errno.map(Errno::from_raw);
+    let cause = match errno {
+        Some(Errno::ENOENT) if exists => {
+            "its interpreter is missing; check its `#!` line, also for Windows line ends"
+        }
+        Some(Errno::ENOENT) => "there is no such program",
+        Some(Errno::ENOEXEC) => "it is for another processor, or is a script with no `#!` line",
+        _ => message,
+    };
+    let program = invocation.command.first().map_or("", String::as_str);
+    let reason = format!("cannot start {program:?}: {cause}");
+    if spec.program_varies() || errno == Some(Errno::E2BIG) {
+        Ending::Failed { reason }
+    } else {
+        Ending::NodeFault { reason }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gleaner_workunits::ids::UnitIndex;
+    use gleaner_workunits::output::Streams;
+
+    use super::*;
+
+    fn spec(program: &str) -> JobSpec {
+        JobSpec::new(vec![program.into()], "1".parse().unwrap())
+    }
+
+    fn remains(exit: Exit, killed: bool) -> Remains {
+        Remains { exit, killed, cpu: Default::default(), streams: Streams::default() }
+    }
+
+    #[test]
+    fn success_counts_only_undisturbed() {
+        let after = |millis| Some(Interruption::SignalAfter(Duration::from_millis(millis)));
+        let cases = [
+            (false, None, Verdict::Finished),
+            (false, Some(Interruption::Asked), Verdict::Interrupted { copy: true }),
+            (true, Some(Interruption::Asked), Verdict::Interrupted { copy: false }),
+            (false, after(10), Verdict::Interrupted { copy: true }),
+            (false, after(1500), Verdict::Interrupted { copy: false }),
+        ];
+        for (killed, interruption, verdict) in cases {
+            assert_eq!(of_exit(&spec("a"), &remains(Exit::Code(0), killed), interruption), verdict);
+        }
+    }
+
+    #[test]
+    fn a_missing_library_is_the_nodes_fault() {
+        let mut remains = remains(Exit::Code(127), false);
+        let verdict = |remains: &Remains| of_exit(&spec("a"), remains, None);
+        assert_eq!(
+            verdict(&remains),
+            Verdict::Other(Ending::Failed { reason: "exit code 127".into() })
+        );
+        remains.streams.stderr.head =
+            b"./a: error while loading shared libraries: libm.so.9\n".to_vec();
+        assert!(matches!(verdict(&remains), Verdict::Other(Ending::NodeFault { .. })));
+    }
+
+    #[test]
+    fn one_units_missing_program_bans_no_node() {
+        let ending = |program| {
+            let (spec, missing) = (spec(program), Some(Errno::ENOENT as i32));
+            of_failed_start(&spec, &spec.invocation(UnitIndex(1)).unwrap(), missing, "", false)
+        };
+        assert!(matches!(ending("solver"), Ending::NodeFault { .. }));
+        assert!(matches!(ending("./case{index}"), Ending::Failed { .. }));
+    }
+}

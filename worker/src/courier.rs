@@ -1,0 +1,152 @@
+//! Empties the outbox: to the server while the worker stays, and into the spool when it leaves.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use gleaner_link::client;
+use gleaner_link::spool::Spool;
+use gleaner_link::work::Report;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::departure::{Cause, Leave};
+use crate::outbox::Entry;
+use crate::{Worker, blocking};
+
+/// Lets the results of very short units gather, so that they share a request.
+const PACE: Duration = Duration::from_millis(10);
+/// How long after `grace` copies to the spool may go on.
+const SPOOL_TIME: Duration = Duration::from_millis(1500);
+/// How long after `grace` a worker that nobody is waiting for goes on sending.
+const LINGER: Duration = Duration::from_secs(20);
+
+/// Returns when the worker has left.
+pub async fn run(worker: &Worker) -> Leave {
+    let Worker { departure, settings, .. } = worker;
+    let spool = settings.placeholder.as_ref().map(|placeholder| &placeholder.spool);
+    let sending = async {
+        let uploads = || upload(worker);
+        tokio::join!(report(worker), uploads(), uploads(), uploads(), uploads())
+    };
+    let sent_all = async {
+        let leave = departure.begun().await;
+        let until = leave.at + settings.grace + LINGER;
+        let direct = timeout_at(until, say_farewell(worker));
+        match (&leave.cause, &settings.placeholder) {
+            // An owner never waits for the wide-area network.
+            (Cause::Signal | Cause::Deadline, Some(_)) | (Cause::TurnedAway(_), _) => false,
+            (_, Some(placeholder)) => tokio::select! {
+                outcome = direct => outcome.unwrap_or(false),
+                _ = departure.signalled() => false,
+                () = tokio::time::sleep_until(placeholder.deadline) => false,
+            },
+            (_, None) => direct.await.unwrap_or(false),
+        }
+    };
+    let sent_all = tokio::select! {
+        (never, ..) = sending => match never {},
+        sent_all = sent_all => sent_all,
+    };
+
+    let leave = departure.begun().await;
+    match spool {
+        _ if sent_all => {}
+        Some(spool) => {
+            let until = (leave.at + settings.grace).max(Instant::now()) + SPOOL_TIME;
+            if timeout_at(until, hand_over(worker, spool, until)).await.is_err() {
+                tracing::warn!("out of time; some units continue from an earlier checkpoint");
+            }
+        }
+        None if worker.outbox.is_empty() => {}
+        None => tracing::warn!("some work could not be sent, and will be done again"),
+    }
+    leave
+}
+
+fn report_of(worker: &Worker, batch: &[Entry], farewell: bool) -> Report {
+    let events = batch.iter().map(|entry| entry.event.clone()).collect();
+    Report { sender: worker.sender.clone(), events, holding: worker.outbox.holding(), farewell }
+}
+
+async fn report(worker: &Worker) -> Infallible {
+    let mut heartbeat = Duration::ZERO;
+    loop {
+        let batch = timeout(heartbeat, worker.outbox.batch(|entry| entry.blobs.is_empty())).await;
+        let batch = batch.unwrap_or_default();
+        let report = report_of(worker, &batch, false);
+        match client::persist(Duration::MAX, || worker.client.report(&report)).await {
+            Ok(receipt) => {
+                worker.outbox.delivered(&batch);
+                worker.outbox.revoke(receipt.revoked);
+                heartbeat = receipt.heartbeat.duration();
+            }
+            Err(error) => {
+                worker.departure.begin(Cause::TurnedAway(error.to_string()));
+                heartbeat = LINGER;
+                sleep(LINGER).await;
+            }
+        }
+        sleep(PACE).await;
+    }
+}
+
+async fn upload(worker: &Worker) -> Infallible {
+    loop {
+        let blob = worker.outbox.claim_blob().await;
+        let failure =
+            match client::persist(Duration::MAX, || worker.client.upload(&blob.source)).await {
+                Ok(()) => None,
+                // The file is not at fault, and stays for the spool.
+                Err(error @ client::Error::Refused { status: 401, .. }) => {
+                    worker.departure.begin(Cause::TurnedAway(error.to_string()));
+                    continue;
+                }
+                Err(error) => Some(format!("a file could not be uploaded: {error}")),
+            };
+        failure.iter().for_each(|failure| tracing::warn!("{failure}"));
+        worker.outbox.release_blob(blob.source.digest, failure.as_deref());
+    }
+}
+
+async fn say_farewell(worker: &Worker) -> bool {
+    worker.outbox.emptied().await;
+    worker.client.report(&report_of(worker, &[], true)).await.is_ok()
+}
+
+/// Writes parcels as the attempts end, so that a slow one cannot cost the others their work.
+async fn hand_over(worker: &Worker, spool: &Spool, until: Instant) {
+    for sequence in 0.. {
+        let mut batch = tokio::select! {
+            batch = worker.outbox.batch(|entry| entry.event.end.is_some()) => batch,
+            () = worker.outbox.emptied() => Vec::new(),
+        };
+        keep_smallest(&mut batch);
+        worker.outbox.delivered(&batch);
+        let farewell = worker.outbox.is_empty();
+        let report = Report { holding: Vec::new(), ..report_of(worker, &batch, farewell) };
+        let spool = spool.clone();
+        let put = blocking(move || {
+            let blobs: Vec<_> =
+                batch.iter().flat_map(|e| &e.blobs).map(|b| b.source.clone()).collect();
+            spool.put(sequence, report, &blobs, || Instant::now() >= until)
+        });
+        if let Err(error) = put.await {
+            tracing::error!("cannot write to the spool, so some work will be done again: {error}");
+        }
+        if farewell {
+            return;
+        }
+    }
+}
+
+/// Cuts a batch down to what is quick to write, since an unfinished parcel is lost whole.
+fn keep_smallest(batch: &mut Vec<Entry>) {
+    const PARCEL_BYTES: u64 = 64 << 20;
+    let size = |entry: &Entry| entry.blobs.iter().map(|blob| blob.source.size).sum::<u64>();
+    batch.sort_by_key(size);
+    let totals = batch.iter().scan(0, |total, entry| {
+        *total += size(entry);
+        Some(*total)
+    });
+    let quick = totals.take_while(|&total| total <= PARCEL_BYTES).count();
+    batch.truncate(quick.max(1));
+}

@@ -1,0 +1,137 @@
+//! Why and when a worker leaves.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gleaner_link::pulse::Pulse;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::Placeholder;
+
+/// What batch systems and people send to end a job or to warn of its end.
+const STOP_SIGNALS: [i32; 5] = [SIGTERM, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU];
+const HEARTBEAT_READINGS: u32 = 12;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cause {
+    Signal,
+    Deadline,
+    /// The scavenger's heartbeat has stopped, so nobody would notice a waiting owner.
+    Orphaned,
+    NoWork,
+    TurnedAway(String),
+}
+
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Signal => "it was asked to stop",
+            Self::Deadline => "its time limit is near",
+            Self::Orphaned => "the scavenger's heartbeat has stopped",
+            Self::NoWork => "there is no work for it",
+            Self::TurnedAway(reason) => reason,
+        })
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Leave {
+    pub cause: Cause,
+    pub at: Instant,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Departure {
+    leave: watch::Sender<Option<Leave>>,
+    /// When a signal came from outside, which the programs may have got too.
+    signalled: watch::Sender<Option<Instant>>,
+    /// Set within the signal handler, before any task can learn of the signal.
+    raised: Arc<AtomicBool>,
+}
+
+async fn first<T: Clone>(sender: &watch::Sender<Option<T>>) -> T {
+    let mut values = sender.subscribe();
+    loop {
+        if let Some(value) = values.borrow_and_update().clone() {
+            return value;
+        }
+        // The sender is borrowed, so the channel stays open.
+        let _ = values.changed().await;
+    }
+}
+
+fn set_once<T>(sender: &watch::Sender<Option<T>>, value: T) -> bool {
+    sender.send_if_modified(|slot| slot.is_none() && slot.replace(value).is_none())
+}
+
+impl Departure {
+    /// A departure that the process's stop signals begin.
+    pub fn on_signals() -> io::Result<Self> {
+        let departure = Self::default();
+        for number in STOP_SIGNALS {
+            signal_hook::flag::register(number, departure.raised.clone())?;
+            let (mut signals, departure) =
+                (signal(SignalKind::from_raw(number))?, departure.clone());
+            tokio::spawn(async move {
+                signals.recv().await;
+                departure.note_signal();
+            });
+        }
+        Ok(departure)
+    }
+
+    fn note_signal(&self) {
+        set_once(&self.signalled, Instant::now());
+        self.begin(Cause::Signal);
+    }
+
+    /// The first cause stands.
+    pub fn begin(&self, cause: Cause) {
+        if set_once(&self.leave, Leave { cause: cause.clone(), at: Instant::now() }) {
+            tracing::info!("leaving: {cause}");
+        }
+    }
+
+    pub(crate) async fn begun(&self) -> Leave {
+        first(&self.leave).await
+    }
+
+    pub(crate) async fn signalled(&self) -> Instant {
+        if self.raised.load(Ordering::SeqCst) {
+            self.note_signal();
+        }
+        first(&self.signalled).await
+    }
+
+    pub(crate) fn has_begun(&self) -> bool {
+        self.raised.load(Ordering::SeqCst) || self.leave.borrow().is_some()
+    }
+
+    /// Begins the departure at the placeholder's deadline, or when the scavenger falls silent.
+    pub(crate) async fn watch(self, placeholder: Placeholder) {
+        let orphaned = async {
+            let period = placeholder.heartbeat_timeout / HEARTBEAT_READINGS;
+            let mut pulse = Pulse::new(std::time::Instant::now());
+            loop {
+                // A shared file system that hangs must not keep the worker here.
+                let reading = timeout(period, tokio::fs::read(&placeholder.heartbeat)).await;
+                let reading = reading.ok().and_then(Result::ok);
+                if pulse.silence(reading, std::time::Instant::now())
+                    >= placeholder.heartbeat_timeout
+                {
+                    return;
+                }
+                sleep(period).await;
+            }
+        };
+        tokio::select! {
+            () = sleep_until(placeholder.deadline) => self.begin(Cause::Deadline),
+            () = orphaned => self.begin(Cause::Orphaned),
+            _ = self.begun() => {}
+        }
+    }
+}

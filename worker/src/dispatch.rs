@@ -1,0 +1,259 @@
+//! Asks for units, and starts them as slots come free.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::future::{Future, pending};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gleaner_link::client;
+use gleaner_link::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer};
+use gleaner_workunits::ids::{AttemptId, JobId};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio_util::sync::CancellationToken;
+
+use crate::attempt::{self, Assignment};
+use crate::departure::Cause;
+use crate::grant::Grant;
+use crate::slots::Slots;
+use crate::{Placeholder, Worker};
+
+const LONG_POLL: Span = Span::from_secs(20);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The worker queues as many short units as it has run in this time.
+const AHEAD: Duration = Duration::from_millis(500);
+/// A queued unit that has not started by now goes back, so that another worker can have it.
+const QUEUE_TIME: Duration = Duration::from_secs(2);
+/// How long a placeholder is kept with nothing to do.
+const IDLE_TIME: Duration = Duration::from_secs(15);
+
+struct Question {
+    answer: Pin<Box<dyn Future<Output = Result<LeaseReply, client::Error>> + Send>>,
+    /// A long poll is dropped when the offer changes; an answer on its way never is.
+    long_poll: bool,
+}
+
+struct Running {
+    job: JobId,
+    slot: Grant,
+    since: Instant,
+    revoke: CancellationToken,
+}
+
+struct Dispatcher {
+    worker: Arc<Worker>,
+    slots: Slots,
+    queue: VecDeque<(Assignment, Instant)>,
+    running: HashMap<AttemptId, Running>,
+    /// Dropping these ends the attempts and their programs.
+    attempts: JoinSet<()>,
+    vacated: JoinSet<AttemptId>,
+    short_units: VecDeque<(Instant, JobId)>,
+    sequence: u32,
+    /// The last answer was empty, and the offer has not changed since.
+    dry: bool,
+    failing: bool,
+    busy_at: Instant,
+}
+
+pub async fn run(worker: Arc<Worker>) {
+    let mut dispatcher = Dispatcher {
+        slots: Slots::new(worker.settings.grant.clone()),
+        worker: worker.clone(),
+        queue: VecDeque::new(),
+        running: HashMap::new(),
+        attempts: JoinSet::new(),
+        vacated: JoinSet::new(),
+        short_units: VecDeque::new(),
+        sequence: 0,
+        dry: false,
+        failing: false,
+        busy_at: Instant::now(),
+    };
+    let mut question: Option<Question> = None;
+    let mut ticks = interval(AHEAD);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    loop {
+        if question.is_none() && dispatcher.wants_work() {
+            question = Some(dispatcher.ask());
+        }
+        let answer = async {
+            match &mut question {
+                Some(question) => question.answer.as_mut().await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = worker.departure.begun() => break,
+            answer = answer => {
+                question = None;
+                dispatcher.accept(answer);
+            }
+            revoked = worker.outbox.revoked() => dispatcher.revoke(&revoked),
+            _ = ticks.tick() => dispatcher.tidy(),
+            Some(Ok(attempt)) = dispatcher.vacated.join_next() => {
+                question.take_if(|question| question.long_poll);
+                dispatcher.vacate(attempt);
+            }
+        }
+        dispatcher.start_queued();
+    }
+    drop(question);
+    dispatcher.give_back(|_| true, &Ending::Returned);
+    while dispatcher.attempts.join_next().await.is_some() {}
+}
+
+impl Dispatcher {
+    fn wants_work(&self) -> bool {
+        let has_room = self.queue.is_empty() && self.slots.free().cores > 0;
+        let runs_low = self.queue.len() < self.short_units.len() / 2;
+        (has_room || runs_low) && !self.worker.outbox.is_full()
+    }
+
+    fn offer(&self) -> Offer {
+        let mut loads: BTreeMap<JobId, Load> = BTreeMap::new();
+        let mut add = |job, units, ahead| {
+            let load = loads.entry(job).or_insert(Load { job, units: 0, ahead: 0 });
+            (load.units, load.ahead) = (load.units + units, load.ahead + ahead);
+        };
+        self.running.values().for_each(|running| add(running.job, 1, 0));
+        self.queue.iter().for_each(|(queued, _)| add(queued.job, 1, 0));
+        self.short_units.iter().for_each(|&(_, job)| add(job, 0, 1));
+        let settings = &self.worker.settings;
+        let queued = self.queue.iter().map(|(queued, _)| queued.spec.needs.resources());
+        Offer {
+            capacity: settings.grant.resources(),
+            free: queued.fold(self.slots.free(), |free, need| free.less(need, 1)),
+            loads: loads.into_values().collect(),
+            projects: settings.projects.clone(),
+            time: settings.placeholder.as_ref().map(Placeholder::time_offer),
+        }
+    }
+
+    fn ask(&mut self) -> Question {
+        self.sequence += 1;
+        let request = LeaseRequest {
+            sender: self.worker.sender.clone(),
+            sequence: self.sequence,
+            holding: self.worker.outbox.holding(),
+            offer: self.offer(),
+            wait: if self.dry { LONG_POLL } else { Span::ZERO },
+        };
+        let client = self.worker.client.clone();
+        let answer = Box::pin(async move {
+            let asked = Instant::now();
+            let answer = client.lease(&request).await;
+            // A long poll that comes back early and empty must not become a busy loop.
+            if answer
+                .as_ref()
+                .map_or(true, |reply| reply.batches.is_empty() && request.wait > Span::ZERO)
+            {
+                sleep(RETRY_PAUSE.saturating_sub(asked.elapsed())).await;
+            }
+            answer
+        });
+        Question { answer, long_poll: self.dry }
+    }
+
+    fn accept(&mut self, answer: Result<LeaseReply, client::Error>) {
+        match answer {
+            Ok(reply) => {
+                (self.dry, self.failing) = (reply.batches.is_empty(), false);
+                reply.batches.into_iter().for_each(|batch| self.enqueue(batch));
+            }
+            Err(error) if error.is_transient() => {
+                if !std::mem::replace(&mut self.failing, true) {
+                    tracing::warn!("cannot get units: {error}");
+                }
+            }
+            Err(error) => self.worker.departure.begin(Cause::TurnedAway(error.to_string())),
+        }
+    }
+
+    fn enqueue(&mut self, Batch { job, spec, leases }: Batch) {
+        let Worker { settings, outbox, .. } = &*self.worker;
+        let accepted = settings.projects.as_ref().is_none_or(|all| all.contains(&spec.project));
+        for lease in leases.into_iter().filter(|lease| outbox.open(lease.attempt)) {
+            if accepted {
+                self.queue
+                    .push_back((Assignment { job, spec: spec.clone(), lease }, Instant::now()));
+            } else {
+                let reason = format!("the cluster does not accept the project {}", spec.project);
+                outbox.post(
+                    Event::unstarted(lease.attempt, Ending::NodeFault { reason }),
+                    Vec::new(),
+                );
+            }
+        }
+    }
+
+    fn start_queued(&mut self) {
+        while let Some((next, _)) = self.queue.front()
+            && let Some(slot) = self.slots.take(next.spec.needs.resources())
+            && let Some((assignment, _)) = self.queue.pop_front()
+        {
+            let (attempt, job) = (assignment.lease.attempt, assignment.job);
+            let (revoke, (occupied, vacated)) = (CancellationToken::new(), oneshot::channel());
+            let lent = attempt::Slot { gpus: slot.gpus.clone(), _occupied: occupied };
+            self.attempts.spawn(attempt::run(
+                self.worker.clone(),
+                assignment,
+                lent,
+                revoke.clone(),
+            ));
+            self.vacated.spawn(async move {
+                let _ = vacated.await;
+                attempt
+            });
+            self.running.insert(attempt, Running { job, slot, since: Instant::now(), revoke });
+        }
+    }
+
+    fn vacate(&mut self, attempt: AttemptId) {
+        if let Some(Running { job, slot, since, .. }) = self.running.remove(&attempt) {
+            self.slots.give_back(slot);
+            if since.elapsed() < AHEAD {
+                self.short_units.push_back((Instant::now(), job));
+            }
+        }
+        (self.dry, self.busy_at) = (false, Instant::now());
+        self.forget_the_past();
+    }
+
+    fn forget_the_past(&mut self) {
+        while self.short_units.pop_front_if(|(ended, _)| ended.elapsed() > AHEAD).is_some() {}
+        while self.attempts.try_join_next().is_some() {}
+    }
+
+    fn revoke(&mut self, attempts: &[AttemptId]) {
+        let running = attempts.iter().filter_map(|attempt| self.running.get(attempt));
+        running.for_each(|running| running.revoke.cancel());
+        self.give_back(|(queued, _)| attempts.contains(&queued.lease.attempt), &Ending::Revoked);
+    }
+
+    fn give_back(&mut self, select: impl Fn(&(Assignment, Instant)) -> bool, ending: &Ending) {
+        let outbox = &self.worker.outbox;
+        self.queue.retain(|queued| {
+            let selected = select(queued);
+            if selected {
+                outbox.post(Event::unstarted(queued.0.lease.attempt, ending.clone()), Vec::new());
+            }
+            !selected
+        });
+    }
+
+    fn tidy(&mut self) {
+        self.forget_the_past();
+        self.give_back(|(_, since)| since.elapsed() > QUEUE_TIME, &Ending::Returned);
+        if !self.attempts.is_empty() {
+            self.busy_at = Instant::now();
+        } else if self.worker.settings.placeholder.is_some() && self.busy_at.elapsed() > IDLE_TIME {
+            self.worker.departure.begin(Cause::NoWork);
+        }
+    }
+}

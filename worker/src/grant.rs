@@ -1,0 +1,145 @@
+//! Finds what this worker may use: no more than its batch job, affinity mask and cgroup allow.
+
+use std::fs;
+use std::path::Path;
+
+use gleaner_workunits::quantity::Size;
+use gleaner_workunits::resources::Resources;
+use nix::unistd::{SysconfVar, sysconf};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Grant {
+    pub cores: u32,
+    pub memory: Size,
+    /// As `CUDA_VISIBLE_DEVICES` names them.
+    pub gpus: Vec<String>,
+}
+
+/// What the kernel says.
+#[derive(Debug, Clone, Copy)]
+struct Machine {
+    online_cores: u32,
+    /// Within the affinity mask and the cgroup's quota.
+    usable_cores: u32,
+    memory: Size,
+    gpus: usize,
+}
+
+impl Grant {
+    pub fn detect() -> Self {
+        Self::within(Machine::detect(), &|name| std::env::var(name).ok())
+    }
+
+    pub fn resources(&self) -> Resources {
+        let gpus = u32::try_from(self.gpus.len()).unwrap_or(u32::MAX);
+        Resources { cores: self.cores, memory: self.memory, gpus }
+    }
+
+    fn within(machine: Machine, variable: &dyn Fn(&str) -> Option<String>) -> Self {
+        let number = |name: &str| variable(name)?.parse::<u32>().ok().filter(|&number| number > 0);
+        let confined = machine.usable_cores < machine.online_cores;
+        let cores =
+            match ["SLURM_CPUS_ON_NODE", "NCPUS", "PBS_NUM_PPN"].into_iter().find_map(number) {
+                Some(granted) if confined => granted.min(machine.usable_cores),
+                granted => granted.unwrap_or(machine.usable_cores),
+            };
+        let per_core = number("SLURM_MEM_PER_CPU").map(|each| each.saturating_mul(cores));
+        let granted =
+            number("SLURM_MEM_PER_NODE").or(per_core).map(|mib| Size::mebibytes(mib.into()));
+        let gpus = match variable("CUDA_VISIBLE_DEVICES") {
+            Some(list) => visible_gpus(&list),
+            None if is_batch_job(variable) => Vec::new(),
+            None => (0..machine.gpus).map(|gpu| gpu.to_string()).collect(),
+        };
+        Self { cores, memory: granted.unwrap_or(machine.memory).min(machine.memory), gpus }
+    }
+}
+
+pub fn in_batch_job() -> bool {
+    is_batch_job(&|name| std::env::var(name).ok())
+}
+
+fn is_batch_job(variable: &dyn Fn(&str) -> Option<String>) -> bool {
+    ["SLURM_JOB_ID", "PBS_JOBID"].into_iter().any(|name| variable(name).is_some())
+}
+
+/// CUDA stops at the first entry that names no device, such as `-1` or `NoDevFiles`.
+fn visible_gpus(list: &str) -> Vec<String> {
+    let names_device = |entry: &&str| {
+        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
+    };
+    list.split(',').map(str::trim).take_while(names_device).map(str::to_owned).collect()
+}
+
+impl Machine {
+    fn detect() -> Self {
+        let system =
+            |name| sysconf(name).ok().flatten().and_then(|value| u64::try_from(value).ok());
+        let usable = std::thread::available_parallelism().map_or(1, usize::from);
+        let usable_cores = u32::try_from(usable).unwrap_or(u32::MAX);
+        let online = system(SysconfVar::_NPROCESSORS_ONLN).and_then(|cores| cores.try_into().ok());
+        let pages = system(SysconfVar::_PHYS_PAGES).zip(system(SysconfVar::PAGE_SIZE));
+        let installed = pages.map_or(0, |(count, size)| count.saturating_mul(size));
+        let own_groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let limit = cgroup_memory(Path::new("/sys/fs/cgroup"), &own_groups).unwrap_or(u64::MAX);
+        Self {
+            online_cores: online.unwrap_or(usable_cores),
+            usable_cores,
+            memory: Size::mebibytes(installed.min(limit) >> 20),
+            gpus: fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count),
+        }
+    }
+}
+
+/// The lowest limit on this process's cgroups and those above them, in version 1 or 2.
+fn cgroup_memory(mount: &Path, own_groups: &str) -> Option<u64> {
+    let limits = own_groups.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (tree, file) = match controllers {
+            "" => ("", "memory.max"),
+            "memory" => ("memory", "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let read = |group: &Path| fs::read_to_string(mount.join(tree).join(group).join(file)).ok();
+        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+    });
+    limits.min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grant(usable_cores: u32, variables: &[(&str, &str)]) -> (u32, u64, String) {
+        let machine =
+            Machine { online_cores: 64, usable_cores, memory: Size::mebibytes(9000), gpus: 2 };
+        let variable = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
+        let grant = Grant::within(machine, &variable);
+        (grant.cores, grant.memory.0 >> 20, grant.gpus.join(","))
+    }
+
+    #[test]
+    fn a_worker_by_itself_has_the_machine() {
+        assert_eq!(grant(64, &[]), (64, 9000, "0,1".into()));
+        assert_eq!(grant(3, &[("CUDA_VISIBLE_DEVICES", "-1")]), (3, 9000, String::new()));
+    }
+
+    #[test]
+    fn a_batch_job_has_only_what_it_was_granted() {
+        let job =
+            [("SLURM_JOB_ID", "7"), ("SLURM_CPUS_ON_NODE", "8"), ("SLURM_MEM_PER_CPU", "100")];
+        assert_eq!(grant(64, &job), (8, 800, String::new()));
+        assert_eq!(grant(4, &job), (4, 400, String::new()));
+        assert_eq!(grant(64, &[("PBS_JOBID", "7"), ("CUDA_VISIBLE_DEVICES", "1")]).2, "1");
+    }
+
+    #[test]
+    fn a_limit_on_any_cgroup_above_counts() {
+        let mount = tempfile::tempdir().unwrap();
+        fs::create_dir_all(mount.path().join("job/step")).unwrap();
+        fs::write(mount.path().join("job/memory.max"), "4096\n").unwrap();
+        fs::write(mount.path().join("job/step/memory.max"), "max\n").unwrap();
+        assert_eq!(cgroup_memory(mount.path(), "0::/job/step\n"), Some(4096));
+        assert_eq!(cgroup_memory(mount.path(), "0::/\n"), None);
+    }
+}

@@ -1,0 +1,299 @@
+//! The keeper process: one thread and one `poll`.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use gleaner_workunits::job::{SignalTarget, StopSignal};
+use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
+use nix::sys::time::TimeValLike;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+use super::protocol::{self, Exit, Launch, Notice, Order, Remains};
+use super::tree;
+use crate::scratch;
+
+pub const NAME: &CStr = c"unit-keeper";
+const LATEST_BYTES: usize = 16 << 10;
+/// While killing, how often to look for processes that were forked meanwhile.
+const KILL_ROUND_MS: u16 = 10;
+/// A pipe holds at most a mebibyte, so this many reads empty it.
+const READS_PER_ROUND: usize = 17;
+
+/// Serves the worker on standard input and output, and cleans up when it has gone.
+pub fn keep() -> io::Result<()> {
+    nix::sys::prctl::set_child_subreaper(true)?;
+    nix::sys::prctl::set_name(NAME)?;
+    // A batch system signals the keeper too. A handler, unlike an ignore, is not passed on.
+    use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
+    for signal in [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU] {
+        shrug_off(signal, false)?;
+    }
+    let (child_exits, wake) = UnixStream::pair()?;
+    child_exits.set_nonblocking(true)?;
+    signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, wake)?;
+
+    let mut keeper = Keeper {
+        orders: File::from(io::stdin().as_fd().try_clone_to_owned()?),
+        notices: File::from(io::stdout().as_fd().try_clone_to_owned()?),
+        child_exits,
+        unread: Vec::new(),
+        buffer: vec![0; 64 << 10],
+        root: None,
+        program: None,
+    };
+    let failure = keeper.serve().err();
+    if keeper.program.is_some() {
+        tree::kill_all_except(&Default::default());
+    }
+    if let Some(root) = keeper.root {
+        scratch::remove_tree(&root);
+    }
+    failure.filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
+}
+
+/// Makes the signal harmless to the keeper; with `inherit`, also to the programs that it starts.
+#[expect(unsafe_code, reason = "there is no safe way to ignore a signal")]
+fn shrug_off(signal: Signal, inherit: bool) -> io::Result<()> {
+    extern "C" fn nothing(_: i32) {}
+    let handler = if inherit { SigHandler::SigIgn } else { SigHandler::Handler(nothing) };
+    // SAFETY: the handler does nothing, and the one that it replaces is never called.
+    unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) }?;
+    Ok(())
+}
+
+struct Keeper {
+    orders: File,
+    notices: File,
+    child_exits: UnixStream,
+    unread: Vec<u8>,
+    buffer: Vec<u8>,
+    root: Option<PathBuf>,
+    program: Option<Program>,
+}
+
+struct Program {
+    main: Pid,
+    exit: Option<Exit>,
+    killing: bool,
+    cpu_before: Duration,
+    stdout: Stream,
+    stderr: Stream,
+}
+
+struct Stream {
+    pipe: Option<PipeReader>,
+    capture: Capture,
+}
+
+impl Keeper {
+    fn serve(&mut self) -> io::Result<()> {
+        loop {
+            let has_orders = self.wait()?;
+            // Before any order, so that a program that has exited is not taken for one that was stopped.
+            self.tend_program()?;
+            if has_orders {
+                let count = self.orders.read(&mut self.buffer)?;
+                if count == 0 {
+                    return Ok(());
+                }
+                self.unread.extend_from_slice(&self.buffer[..count]);
+                while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                    let order = serde_json::from_slice(self.unread.drain(..=end).as_slice())?;
+                    self.obey(order)?;
+                }
+            }
+        }
+    }
+
+    /// Sleeps until something happens, and says whether there are orders to read.
+    fn wait(&self) -> io::Result<bool> {
+        let streams = self.program.iter().flat_map(|program| [&program.stdout, &program.stderr]);
+        let pipes = streams.filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
+        let watched = [self.orders.as_fd(), self.child_exits.as_fd()].into_iter().chain(pipes);
+        let mut watched: Vec<_> =
+            watched.map(|fd: BorrowedFd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let killing = self.program.as_ref().is_some_and(|program| program.killing);
+        match poll(&mut watched, if killing { KILL_ROUND_MS.into() } else { PollTimeout::NONE }) {
+            Ok(_) => Ok(watched[0].any().unwrap_or(true)),
+            Err(Errno::EINTR) => Ok(false),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn tell(&mut self, notice: &Notice) -> io::Result<()> {
+        self.notices.write_all(&protocol::line(notice)?)
+    }
+
+    fn tend_program(&mut self) -> io::Result<()> {
+        // The bytes only woke the keeper; `waitpid` says what happened.
+        let _ = self.child_exits.read(&mut self.buffer);
+        let Some(mut program) = self.program.take() else { return Ok(()) };
+        let was_running = program.exit.is_none();
+        let all_gone = program.reap();
+        program.stdout.drain(&mut self.buffer);
+        program.stderr.drain(&mut self.buffer);
+        if all_gone {
+            return self.tell(&Notice::Gone(program.remains()));
+        }
+        if program.killing {
+            tree::signal(Signal::SIGKILL);
+        }
+        let main_exited = was_running && program.exit.is_some();
+        self.program = Some(program);
+        if main_exited { self.tell(&Notice::MainExited) } else { Ok(()) }
+    }
+
+    fn obey(&mut self, order: Order) -> io::Result<()> {
+        match (order, &mut self.program) {
+            (Order::Serve { root }, _) => self.root = Some(root.into()),
+            (Order::Launch(launch), None) => match Program::launch(&launch) {
+                Ok(program) => self.program = Some(program),
+                Err(error) => {
+                    self.tell(&Notice::NotStarted {
+                        errno: error.raw_os_error(),
+                        message: error.to_string(),
+                    })?;
+                }
+            },
+            (Order::Launch(_), Some(_)) => {
+                return Err(io::Error::other("a program is running already"));
+            }
+            // The order crossed the notice that the program has gone.
+            (_, None) => {}
+            (Order::Ask { signal, target }, Some(program)) => program.ask(signal, target),
+            (Order::Kill, Some(program)) => {
+                program.killing = true;
+                tree::signal(Signal::SIGKILL);
+            }
+            (Order::Freeze, Some(_)) => self.tell(&Notice::Still(tree::freeze()))?,
+            (Order::Thaw, Some(_)) => {
+                let still = tree::all_still();
+                tree::signal(Signal::SIGCONT);
+                self.tell(&Notice::Still(still))?;
+            }
+            (Order::Peek, Some(Program { stdout, stderr, .. })) => {
+                let [stdout, stderr] =
+                    [stdout, stderr].map(|stream| stream.capture.latest(LATEST_BYTES));
+                self.tell(&Notice::Latest(Streams { stdout, stderr }))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Program {
+    /// Nothing here needs code to run in the child, so the standard library uses `posix_spawn`.
+    fn launch(launch: &Launch) -> io::Result<Self> {
+        let (program, arguments) =
+            launch.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let ((stdout, to_stdout), (stderr, to_stderr)) =
+            (Stream::new(STDOUT_END)?, Stream::new(STDERR_END)?);
+        let mut command = Command::new(program);
+        command.args(arguments).envs(launch.env.iter().cloned()).process_group(0);
+        command.stdin(Stdio::null()).stdout(to_stdout).stderr(to_stderr);
+        std::env::set_current_dir(&launch.folder)?;
+        shrug_off(Signal::SIGTERM, launch.ignore_term)?;
+
+        // A keeper being started may briefly hold the freshly copied program open for writing.
+        let mut tries = 0..100;
+        let child = loop {
+            match command.spawn() {
+                Err(error)
+                    if error.kind() == io::ErrorKind::ExecutableFileBusy
+                        && tries.next().is_some() =>
+                {
+                    sleep(Duration::from_millis(10));
+                }
+                outcome => break outcome?,
+            }
+        };
+        let main = Pid::from_raw(child.id().cast_signed());
+        Ok(Self { main, exit: None, killing: false, cpu_before: children_cpu(), stdout, stderr })
+    }
+
+    fn ask(&self, signal: StopSignal, target: SignalTarget) {
+        let signal = match signal {
+            StopSignal::Term => Signal::SIGTERM,
+            StopSignal::Int => Signal::SIGINT,
+            StopSignal::Hup => Signal::SIGHUP,
+            StopSignal::Quit => Signal::SIGQUIT,
+            StopSignal::Usr1 => Signal::SIGUSR1,
+            StopSignal::Usr2 => Signal::SIGUSR2,
+            StopSignal::Xcpu => Signal::SIGXCPU,
+        };
+        tree::signal(Signal::SIGCONT);
+        match target {
+            SignalTarget::All => tree::signal(signal),
+            SignalTarget::Main if self.exit.is_none() => drop(kill(self.main, signal)),
+            SignalTarget::Main => {}
+        }
+    }
+
+    /// Collects the processes that have exited, and says whether none is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, code)) => (pid, Exit::Code(code)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Exit::Signal(signal as i32)),
+                Ok(_) => return false,
+                Err(Errno::ECHILD) => return true,
+                // Reaped, but killed by a real-time signal, which has no name here.
+                Err(_) => continue,
+            };
+            if pid == self.main {
+                self.exit.get_or_insert(exit);
+            }
+        }
+    }
+
+    fn remains(self) -> Remains {
+        Remains {
+            exit: self.exit.unwrap_or(Exit::Signal(0)),
+            killed: self.killing,
+            cpu: children_cpu().saturating_sub(self.cpu_before).into(),
+            streams: Streams {
+                stdout: self.stdout.capture.finish(),
+                stderr: self.stderr.capture.finish(),
+            },
+        }
+    }
+}
+
+fn children_cpu() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN);
+    let micros =
+        usage.map_or(0, |usage| (usage.user_time() + usage.system_time()).num_microseconds());
+    Duration::from_micros(micros.cast_unsigned())
+}
+
+impl Stream {
+    fn new(end: usize) -> io::Result<(Self, io::PipeWriter)> {
+        let (reader, writer) = io::pipe()?;
+        fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok((Self { pipe: Some(reader), capture: Capture::new(end) }, writer))
+    }
+
+    fn drain(&mut self, buffer: &mut [u8]) {
+        for _ in 0..READS_PER_ROUND {
+            match self.pipe.as_mut().map(|pipe| pipe.read(buffer)) {
+                Some(Ok(0)) => self.pipe = None,
+                Some(Ok(count)) => self.capture.push(&buffer[..count]),
+                Some(Err(_)) | None => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What a worker and its keepers say to each other, as lines of JSON.
+
+use std::ffi::OsString;
+use std::io;
+
+use gleaner_workunits::job::{SignalTarget, StopSignal};
+use gleaner_workunits::output::Streams;
+use gleaner_workunits::quantity::Span;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Names the folder to remove when the worker has gone.
+    Serve {
+        root: OsString,
+    },
+    Launch(Launch),
+    /// Asks the program to save and exit.
+    Ask {
+        signal: StopSignal,
+        target: SignalTarget,
+    },
+    Kill,
+    Freeze,
+    Thaw,
+    Peek,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub command: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub folder: String,
+    pub ignore_term: bool,
+}
+
+/// After `NotStarted` or `Gone`, the keeper says nothing until its next launch.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    NotStarted {
+        errno: Option<i32>,
+        message: String,
+    },
+    /// The main process has exited, and others remain.
+    MainExited,
+    Gone(Remains),
+    /// After `Freeze`: every process has stopped. After `Thaw`: none had run meanwhile.
+    Still(bool),
+    Latest(Streams),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Remains {
+    pub exit: Exit,
+    /// The keeper had to kill some of the tree.
+    pub killed: bool,
+    pub cpu: Span,
+    pub streams: Streams,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+pub fn line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}

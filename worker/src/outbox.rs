@@ -1,0 +1,267 @@
+//! What the server has not yet acknowledged. An attempt has one entry, into which its news is
+//! merged, so the outbox cannot outgrow the leases.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use gleaner_link::client::BlobSource;
+use gleaner_link::work::Event;
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::AttemptId;
+use gleaner_workunits::lifecycle::Ending;
+use tempfile::TempPath;
+use tokio::sync::Notify;
+
+use crate::lock;
+
+/// Roughly the most that one report or parcel header holds.
+const BATCH_BYTES: usize = 8 << 20;
+const BYTES_PER_RECORD: usize = 1200;
+/// With this much unsent, the worker asks for no more units.
+const FULL_BYTES: usize = 64 << 20;
+const FULL_BLOB_BYTES: u64 = 4 << 30;
+
+/// A private copy of a file, removed when the last holder lets go.
+#[derive(Debug, Clone)]
+pub struct Staged {
+    pub source: BlobSource,
+    pub _file: Arc<TempPath>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub event: Event,
+    /// Those of the event's files that the server does not have yet.
+    pub blobs: Vec<Staged>,
+    version: u64,
+}
+
+impl Entry {
+    fn merge(&mut self, news: Event, blobs: Vec<Staged>) {
+        let event = &mut self.event;
+        event.started |= news.started;
+        event.streams = news.streams.or(event.streams.take());
+        event.end = news.end.or(event.end.take());
+        event.save = news.save.or(event.save.take());
+        if event.outputs().is_some() {
+            event.save = None;
+        }
+        self.blobs.extend(blobs);
+        self.keep_needed_blobs();
+        self.version += 1;
+    }
+
+    fn files(&self) -> impl Iterator<Item = Digest> {
+        let saved = self.event.save.as_ref().map(|save| &save.files);
+        saved.into_iter().chain(self.event.outputs()).flatten().map(|file| file.sha256)
+    }
+
+    fn keep_needed_blobs(&mut self) {
+        let mut needed: HashSet<Digest> = self.files().collect();
+        self.blobs.retain(|blob| needed.remove(&blob.source.digest));
+    }
+
+    fn weight(&self) -> usize {
+        let streams = self.event.streams.as_ref().map_or(0, |streams| streams.kept());
+        streams + BYTES_PER_RECORD * (1 + self.files().count())
+    }
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Leases whose end the server has not acknowledged.
+    open: HashSet<AttemptId>,
+    entries: HashMap<AttemptId, Entry>,
+    uploading: HashSet<Digest>,
+    revoked: Vec<AttemptId>,
+}
+
+#[derive(Debug, Default)]
+pub struct Outbox {
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+impl Outbox {
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.changed.notify_waiters();
+    }
+
+    async fn wait_for<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(value) = ready(&mut lock(&self.state)) {
+                return value;
+            }
+            changed.await;
+        }
+    }
+
+    /// Says whether the lease is new.
+    pub fn open(&self, attempt: AttemptId) -> bool {
+        lock(&self.state).open.insert(attempt)
+    }
+
+    pub fn holding(&self) -> Vec<AttemptId> {
+        lock(&self.state).open.iter().copied().collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.state).open.is_empty()
+    }
+
+    pub async fn emptied(&self) {
+        self.wait_for(|state| state.open.is_empty().then_some(())).await;
+    }
+
+    pub fn is_full(&self) -> bool {
+        let state = lock(&self.state);
+        let ended = || state.entries.values().filter(|entry| entry.event.end.is_some());
+        ended().map(Entry::weight).sum::<usize>() > FULL_BYTES
+            || ended().flat_map(|e| &e.blobs).map(|blob| blob.source.size).sum::<u64>()
+                > FULL_BLOB_BYTES
+    }
+
+    pub fn has_unsent_save(&self, attempt: AttemptId) -> bool {
+        lock(&self.state).entries.get(&attempt).is_some_and(|entry| entry.event.save.is_some())
+    }
+
+    pub fn post(&self, event: Event, blobs: Vec<Staged>) {
+        let empty = Entry { event: Event::new(event.attempt), blobs: Vec::new(), version: 0 };
+        self.change(|state| {
+            state.entries.entry(event.attempt).or_insert(empty).merge(event, blobs)
+        });
+    }
+
+    /// Waits for entries that `select` picks, and gives a batch of them.
+    pub async fn batch(&self, select: impl Fn(&Entry) -> bool) -> Vec<Entry> {
+        self.wait_for(|state| {
+            let mut bytes = 0;
+            let fits = |entry: &&Entry| {
+                let has_room = bytes < BATCH_BYTES;
+                bytes += entry.weight();
+                has_room
+            };
+            let batch = state.entries.values().filter(|entry| select(entry)).take_while(fits);
+            Some(batch.cloned().collect::<Vec<_>>()).filter(|batch| !batch.is_empty())
+        })
+        .await
+    }
+
+    /// Forgets entries that are safe elsewhere, unless news came meanwhile.
+    pub fn delivered(&self, batch: &[Entry]) {
+        self.change(|state| {
+            for sent in batch {
+                let attempt = sent.event.attempt;
+                if state.entries.get(&attempt).is_some_and(|entry| entry.version == sent.version) {
+                    state.entries.remove(&attempt);
+                    if sent.event.end.is_some() {
+                        state.open.remove(&attempt);
+                    }
+                }
+            }
+        });
+    }
+
+    /// Waits for a blob that no other uploader has.
+    pub async fn claim_blob(&self) -> Staged {
+        self.wait_for(|State { entries, uploading, .. }| {
+            let mut blobs = entries.values().flat_map(|entry| &entry.blobs);
+            blobs.find(|blob| uploading.insert(blob.source.digest)).cloned()
+        })
+        .await
+    }
+
+    /// Ends a claim. If the blob cannot be sent, what needs it is given up and will be redone.
+    pub fn release_blob(&self, digest: Digest, failure: Option<&str>) {
+        self.change(|state| {
+            state.uploading.remove(&digest);
+            for entry in state.entries.values_mut() {
+                let Some(at) = entry.blobs.iter().position(|blob| blob.source.digest == digest)
+                else {
+                    continue;
+                };
+                entry.blobs.swap_remove(at);
+                if let Some(reason) = failure {
+                    entry.event.save = None;
+                    if let Some(end) = &mut entry.event.end
+                        && matches!(end.ending, Ending::Finished { .. })
+                    {
+                        end.ending = Ending::NodeFault { reason: reason.to_owned() };
+                    }
+                    entry.keep_needed_blobs();
+                }
+            }
+        });
+    }
+
+    pub fn revoke(&self, attempts: Vec<AttemptId>) {
+        if !attempts.is_empty() {
+            self.change(|state| state.revoked = attempts);
+        }
+    }
+
+    /// Waits for attempts that the server has called off.
+    pub async fn revoked(&self) -> Vec<AttemptId> {
+        self.wait_for(|state| {
+            Some(std::mem::take(&mut state.revoked)).filter(|all| !all.is_empty())
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gleaner_link::work::Save;
+    use gleaner_workunits::files::StoredFile;
+
+    use super::*;
+
+    fn save(attempt: AttemptId, sequence: u32, contents: &[&str]) -> Event {
+        let file = |content: &&str| StoredFile {
+            path: content.parse().unwrap(),
+            sha256: Digest::of(content),
+            size: 1,
+            executable: false,
+        };
+        Event {
+            save: Some(Save { sequence, files: contents.iter().map(file).collect() }),
+            ..Event::new(attempt)
+        }
+    }
+
+    fn staged(content: &str) -> Staged {
+        let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let source = BlobSource {
+            digest: Digest::of(content),
+            size: 1,
+            path: file.to_path_buf(),
+            offset: 0,
+        };
+        Staged { source, _file: Arc::new(file) }
+    }
+
+    #[tokio::test]
+    async fn a_newer_checkpoint_keeps_the_unsent_files_it_shares() {
+        let (outbox, attempt) = (Outbox::default(), AttemptId::random());
+        outbox.post(save(attempt, 1, &["same", "old"]), vec![staged("same"), staged("old")]);
+        outbox.post(save(attempt, 2, &["same", "new"]), vec![staged("new")]);
+        let blobs = &outbox.batch(|_| true).await[0].blobs;
+        let digests: Vec<_> = blobs.iter().map(|blob| blob.source.digest).collect();
+        assert_eq!(digests, [Digest::of("same"), Digest::of("new")]);
+    }
+
+    #[tokio::test]
+    async fn news_that_comes_during_a_send_is_not_lost() {
+        let (outbox, attempt) = (Outbox::default(), AttemptId::random());
+        outbox.open(attempt);
+        outbox.post(Event::started(attempt), Vec::new());
+        let sent = outbox.batch(|_| true).await;
+        outbox.post(Event::unstarted(attempt, Ending::Yielded), Vec::new());
+        outbox.delivered(&sent);
+        assert_eq!(outbox.holding(), [attempt]);
+        outbox.delivered(&outbox.batch(|_| true).await);
+        assert!(outbox.is_empty());
+    }
+}

@@ -1,0 +1,89 @@
+//! The worker's own folder on the node.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use gleaner_link::durable;
+use gleaner_workunits::ids::random_hex;
+use nix::unistd::{gethostname, getuid};
+
+const LOCK: &str = "lock";
+
+/// Removed by the keepers when the worker goes, however it goes.
+#[derive(Debug)]
+pub struct Scratch {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl Scratch {
+    pub fn create(base: &Path) -> io::Result<Self> {
+        fs::create_dir_all(base)?;
+        let base = base.canonicalize()?;
+        let prefix = format!("gleaner-{}-", gethostname()?.to_string_lossy());
+        sweep(&base, &prefix);
+        let root = base.join(format!("{prefix}{}-{}", std::process::id(), random_hex(4)));
+        durable::private_folder(&root)?;
+        let lock = File::create(root.join(LOCK))?;
+        // Where locks do not work, the process id in the folder's name has to do.
+        let _ = lock.try_lock();
+        Ok(Self { root, _lock: lock })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+}
+
+/// Removes the folders of workers on this host that were killed together with their keepers.
+fn sweep(base: &Path, prefix: &str) {
+    let abandoned = |entry: &fs::DirEntry| -> Option<bool> {
+        let name = entry.file_name();
+        let (pid, _) = name.to_str()?.strip_prefix(prefix)?.split_once('-')?;
+        let dead = !Path::new("/proc").join(pid.parse::<u32>().ok()?.to_string()).exists();
+        let own =
+            entry.metadata().is_ok_and(|about| about.is_dir() && about.uid() == getuid().as_raw());
+        Some(dead && own && File::open(entry.path().join(LOCK)).ok()?.try_lock_shared().is_ok())
+    };
+    for entry in fs::read_dir(base).into_iter().flatten().flatten() {
+        if abandoned(&entry) == Some(true) {
+            remove_tree(&entry.path());
+        }
+    }
+}
+
+/// Removes a folder, also if a program made parts of it read-only or others remove it too.
+pub fn remove_tree(root: &Path) {
+    for _ in 0..5 {
+        if fs::remove_dir_all(root).is_ok() || !root.exists() {
+            return;
+        }
+        let mut folders = vec![root.to_owned()];
+        while let Some(folder) = folders.pop() {
+            let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
+            let inside = fs::read_dir(folder).into_iter().flatten().flatten();
+            let inside = inside.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            folders.extend(inside.map(|entry| entry.path()));
+        }
+    }
+    tracing::warn!("cannot remove {}", root.display());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_dead_workers_folder_is_swept() {
+        let base = tempfile::tempdir().unwrap();
+        let live = Scratch::create(base.path()).unwrap();
+        let host = gethostname().unwrap().into_string().unwrap();
+        let dead = base.path().join(format!("gleaner-{host}-{}-00", u32::MAX));
+        fs::create_dir(&dead).unwrap();
+        fs::write(dead.join(LOCK), "").unwrap();
+        Scratch::create(base.path()).unwrap();
+        assert!(live.root().exists() && !dead.exists());
+    }
+}
