@@ -1,0 +1,287 @@
+//! Puts what the commands printed together into a snapshot.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::jobs::{JobRow, JobState};
+use super::nodes::{NodeRow, PartitionRow};
+use super::reasons::{self, Shared};
+use super::{Settings, text};
+use crate::{
+    Capacity, Condition, Error, NAME_PREFIX, Node, NodeId, Obstacle, Partition, Placeholder,
+    PlaceholderState, PoolId, Queue, Request, RunningJob, Snapshot, WaitingJob,
+};
+
+/// What `scontrol show config` says.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Site {
+    hides_jobs: bool,
+    whole_nodes: bool,
+    counts_memory: bool,
+}
+
+impl Site {
+    pub fn parse(output: &[u8]) -> Result<Self, Error> {
+        let output = String::from_utf8_lossy(output).to_ascii_lowercase();
+        let value = |key: &str| {
+            let mut settings = output.lines().filter_map(|line| line.split_once('='));
+            settings.find(|(name, _)| name.trim() == key).map(|(_, value)| value)
+        };
+        let cause = "it does not say whether jobs are hidden".into();
+        let private =
+            value("privatedata").ok_or(Error::Unreadable { command: "scontrol", cause })?;
+        Ok(Self {
+            hides_jobs: private.contains("jobs"),
+            whole_nodes: value("selecttype").is_some_and(|plugin| plugin.contains("linear")),
+            counts_memory: value("selecttypeparameters")
+                .is_some_and(|list| list.contains("memory")),
+        })
+    }
+}
+
+pub struct Observed<'a> {
+    pub site: Site,
+    pub nodes: Vec<NodeRow>,
+    pub jobs: Vec<JobRow>,
+    pub exclusions: &'a HashMap<String, String>,
+}
+
+/// The nodes and partitions, to which the jobs refer.
+#[derive(Default)]
+struct Machine<'a> {
+    rows: Vec<&'a NodeRow>,
+    ids: HashMap<&'a str, NodeId>,
+    partitions: Vec<&'a PartitionRow>,
+    /// The partitions' nodes in the same order, and then the narrowed pools.
+    pools: Vec<Vec<NodeId>>,
+    narrowed: HashMap<(PoolId, Option<&'a str>, &'a str), PoolId>,
+}
+
+impl Observed<'_> {
+    pub fn snapshot(mut self, settings: &Settings, user: u32) -> Result<Snapshot, Error> {
+        self.jobs.sort_by_key(|job| (Reverse(job.priority), job.id.len(), job.id.clone()));
+        let mut machine = Machine::new(&self.nodes);
+        let own_name = format!("{NAME_PREFIX}{}", settings.tag_prefix);
+        let is_own =
+            |job: &&JobRow| job.user == user && job.in_folder && job.name.starts_with(&own_name);
+        let (own, others): (Vec<_>, Vec<_>) = self.jobs.iter().partition(is_own);
+        let accounts: HashSet<&str> = own.iter().map(|job| job.account.as_str()).collect();
+
+        let (mut running, mut waiting) = (Vec::new(), Vec::new());
+        let mut listed_use = vec![None; machine.rows.len()];
+        for job in others {
+            if job.state == JobState::Running {
+                let nodes = machine.find(&job.nodes)?;
+                for &node in &nodes {
+                    *listed_use[node].get_or_insert(0u32) +=
+                        job.size.cores.div_ceil(job.size.nodes).min(1 << 16);
+                }
+                running.push(RunningJob { nodes, time_left: job.time_left });
+            } else if job.state == JobState::Waiting && !job.is_a_placeholder() {
+                let shared = Shared {
+                    user: job.user == user,
+                    account: accounts.contains(job.account.as_str()),
+                };
+                let excluded = self.exclusions.get(&job.id).map_or("", String::as_str);
+                waiting.push(machine.waiting_job(job, self.site, shared, excluded));
+            }
+        }
+        let queue = match self.site.hides_jobs {
+            true => Queue::Unknown("Slurm hides other users' jobs here (PrivateData=jobs)".into()),
+            false => Queue::Listed { running, waiting },
+        };
+        Ok(Snapshot {
+            nodes: machine
+                .rows
+                .iter()
+                .zip(listed_use)
+                .map(|(row, cores)| node(row, cores, self.site))
+                .collect(),
+            partitions: machine.usable_partitions(settings)?,
+            placeholders: own
+                .into_iter()
+                .map(|job| machine.placeholder(job))
+                .collect::<Result<_, _>>()?,
+            pools: machine.pools,
+            queue,
+        })
+    }
+}
+
+/// `listed_cores` is what the listed owner jobs take of the node, if any is on it.
+fn node(row: &NodeRow, listed_cores: Option<u32>, site: Site) -> Node {
+    let allocated = row.allocated.cores > 0;
+    let (used, condition) = match listed_cores {
+        Some(_) if allocated => (row.allocated, row.condition),
+        // The job started between the two commands.
+        Some(cores) => (Capacity { cores: cores.max(1), ..Capacity::default() }, row.condition),
+        None if allocated && site.hides_jobs => (row.allocated, row.condition),
+        // A placeholder has it, or its job ended between the two commands.
+        None if allocated && row.condition == Condition::Up => {
+            (Capacity::default(), Condition::Clearing)
+        }
+        None => (Capacity::default(), row.condition),
+    };
+    Node { name: row.name.clone(), capacity: row.capacity, used, condition }
+}
+
+impl<'a> Machine<'a> {
+    fn new(rows: &'a [NodeRow]) -> Self {
+        let mut machine = Self::default();
+        for row in rows {
+            let node = *machine.ids.entry(&row.name).or_insert_with(|| {
+                machine.rows.push(row);
+                machine.rows.len() - 1
+            });
+            let pool = machine.partition(&row.partition.name).unwrap_or_else(|| {
+                machine.partitions.push(&row.partition);
+                machine.pools.push(Vec::new());
+                machine.pools.len() - 1
+            });
+            machine.pools[pool].push(node);
+        }
+        machine
+    }
+
+    fn partition(&self, name: &str) -> Option<PoolId> {
+        self.partitions.iter().position(|partition| partition.name == name)
+    }
+
+    /// Nodes that `sinfo` did not show are left out: nothing is taken there.
+    fn find(&self, list: &str) -> Result<Vec<NodeId>, Error> {
+        let unreadable =
+            || Error::Unreadable { command: "squeue", cause: format!("the node list {list:?}") };
+        let names = text::hosts(list).ok_or_else(unreadable)?;
+        Ok(names.iter().filter_map(|name| self.ids.get(name.as_str()).copied()).collect())
+    }
+
+    fn usable_partitions(&self, settings: &Settings) -> Result<Vec<Partition>, Error> {
+        let default =
+            self.partitions.iter().filter(|row| row.is_default).map(|row| row.name.clone());
+        let mut names = match (&settings.partitions[..], &settings.allowed_partitions) {
+            ([], None) => default.collect(),
+            ([], Some(allowed)) => {
+                allowed.iter().filter(|name| self.partition(name).is_some()).cloned().collect()
+            }
+            (named, _) => named.to_vec(),
+        };
+        names.retain(|name| {
+            settings.allowed_partitions.as_ref().is_none_or(|all| all.contains(name))
+        });
+        let misconfigured = |problem: String| {
+            let known: Vec<&str> = self.partitions.iter().map(|row| row.name.as_str()).collect();
+            Error::Misconfigured(format!(
+                "{problem}; set `submit.partitions` to some of: {}",
+                known.join(", ")
+            ))
+        };
+        if names.is_empty() && settings.allowed_partitions.is_none() {
+            return Err(misconfigured("the cluster has no default partition".into()));
+        }
+        let mut usable = Vec::new();
+        for name in names {
+            let pool = self
+                .partition(&name)
+                .ok_or_else(|| misconfigured(format!("there is no partition {name:?}")))?;
+            if self.partitions[pool].is_up {
+                usable.push(Partition { name, pool, max_time: self.partitions[pool].max_time });
+            }
+        }
+        Ok(usable)
+    }
+
+    fn placeholder(&self, job: &JobRow) -> Result<Placeholder, Error> {
+        let (state, nodes) = match job.state {
+            JobState::Waiting => (PlaceholderState::Waiting, &job.required),
+            JobState::Running => (PlaceholderState::Running, &job.nodes),
+            JobState::Ending => (PlaceholderState::Leaving, &job.nodes),
+        };
+        Ok(Placeholder {
+            id: job.id.clone(),
+            tag: job.name.strip_prefix(NAME_PREFIX).unwrap_or(&job.name).to_owned(),
+            state,
+            nodes: self.find(nodes)?,
+            time_left: job.time_left.unwrap_or(Duration::ZERO),
+        })
+    }
+
+    fn waiting_job(
+        &mut self,
+        job: &'a JobRow,
+        site: Site,
+        shared: Shared,
+        excluded: &'a str,
+    ) -> WaitingJob {
+        let partitions: Vec<PoolId> =
+            job.partitions.iter().filter_map(|name| self.partition(name)).collect();
+        let size = job.size;
+        let request = Request {
+            min_nodes: size.min_nodes,
+            max_nodes: (size.min_nodes == size.nodes).then_some(size.nodes),
+            cores: size.cores,
+            each: Capacity {
+                cores: size.min_cores_per_node,
+                memory_mib: if site.counts_memory {
+                    size.memory_mib / u64::from(size.nodes)
+                } else {
+                    0
+                },
+                gpus: size.gpus / size.nodes,
+            },
+            exclusive: size.exclusive
+                || site.whole_nodes
+                || partitions.iter().any(|&p| self.partitions[p].exclusive),
+        };
+        let features = job.features.as_deref();
+        WaitingJob {
+            id: job.tasks.map_or_else(
+                || job.id.clone(),
+                |(left, _)| format!("{} (array, {left} left)", job.id),
+            ),
+            copies: job.tasks.map_or(1, |(_, at_once)| at_once),
+            pools: partitions
+                .into_iter()
+                .map(|pool| self.narrow(pool, features, excluded))
+                .collect(),
+            required: self.find(&job.required).unwrap_or_default(),
+            request,
+            time_limit: job.time_left,
+            // Reserved nodes are closed to placeholders anyway.
+            obstacle: if job.has_reservation {
+                Obstacle::Other
+            } else {
+                reasons::obstacle(&job.reason, shared)
+            },
+        }
+    }
+
+    fn narrow(&mut self, pool: PoolId, features: Option<&'a str>, excluded: &'a str) -> PoolId {
+        if features.is_none() && excluded.is_empty() {
+            return pool;
+        }
+        if let Some(&known) = self.narrowed.get(&(pool, features, excluded)) {
+            return known;
+        }
+        let shunned: HashSet<NodeId> =
+            self.find(excluded).unwrap_or_default().into_iter().collect();
+        let suits = |node: &NodeId| {
+            !shunned.contains(node)
+                && features.is_none_or(|wanted| satisfies(&self.rows[*node].features, wanted))
+        };
+        self.pools.push(self.pools[pool].iter().copied().filter(suits).collect());
+        self.narrowed.insert((pool, features, excluded), self.pools.len() - 1);
+        self.pools.len() - 1
+    }
+}
+
+/// Understands `a&b` and `a|b`. Any node is taken to satisfy a more involved constraint.
+fn satisfies(features: &[String], constraint: &str) -> bool {
+    let has = |name: &str| features.iter().any(|feature| feature == name);
+    if constraint.contains(['[', '(', '*'])
+        || (constraint.contains('|') && constraint.contains(['&', ',']))
+    {
+        return true;
+    }
+    constraint.split('|').any(|all| all.split(['&', ',']).all(has))
+}

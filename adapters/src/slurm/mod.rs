@@ -1,0 +1,140 @@
+//! Slurm, through `sinfo`, `squeue`, `scontrol`, `sbatch` and `scancel`.
+
+mod assemble;
+mod jobs;
+mod nodes;
+mod reasons;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use self::assemble::{Observed, Site};
+use self::jobs::{JobRow, JobState};
+use crate::{BatchSystem, Error, NAME_PREFIX, Snapshot, Submission, command};
+
+pub const COMMANDS: [&str; 5] = ["sinfo", "squeue", "scontrol", "sbatch", "scancel"];
+
+/// Without it, `squeue` silently cuts an array's list of tasks short.
+const FULL_LISTS: (&str, &str) = ("SLURM_BITSTR_LEN", "0");
+/// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
+const LOWEST_PRIORITY: &str = "--nice=2147483645";
+const SITE_REFRESH: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// Starts the tag of each of this scavenger's placeholders.
+    pub tag_prefix: String,
+    /// Where placeholders start and write their logs.
+    pub folder: PathBuf,
+    /// Empty means the cluster's default partition.
+    pub partitions: Vec<String>,
+    /// All that the site allows, if it says.
+    pub allowed_partitions: Option<Vec<String>>,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub args: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Slurm {
+    settings: Settings,
+    user: u32,
+    site: Option<(Site, Instant)>,
+    /// The nodes that each waiting job excludes, which only a second `squeue` can tell.
+    exclusions: HashMap<String, String>,
+}
+
+async fn ask(program: &str, args: &[&str]) -> Result<Vec<u8>, Error> {
+    let args: Vec<String> = args.iter().map(|&arg| arg.to_owned()).collect();
+    command::run(program, &args, &[FULL_LISTS], "").await
+}
+
+impl Slurm {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            user: nix::unistd::getuid().as_raw(),
+            site: None,
+            exclusions: HashMap::new(),
+        }
+    }
+
+    async fn site(&mut self) -> Result<Site, Error> {
+        if let Some((site, read)) = self.site
+            && read.elapsed() < SITE_REFRESH
+        {
+            return Ok(site);
+        }
+        let site = Site::parse(&ask("scontrol", &["show", "config"]).await?)?;
+        self.site = Some((site, Instant::now()));
+        Ok(site)
+    }
+
+    /// Asks only when a job has joined the queue.
+    async fn update_exclusions(&mut self, jobs: &[JobRow]) -> Result<(), Error> {
+        let mut others =
+            jobs.iter().filter(|job| job.state == JobState::Waiting && !job.is_a_placeholder());
+        if others.any(|job| !self.exclusions.contains_key(&job.id)) {
+            let output =
+                ask("squeue", &["--all", "--noheader", "--states=PENDING", "--format=%A|%x"])
+                    .await?;
+            let output = String::from_utf8_lossy(&output);
+            let rows = output.lines().filter_map(|line| line.split_once('|'));
+            self.exclusions = rows.map(|(id, nodes)| (id.to_owned(), nodes.to_owned())).collect();
+        }
+        Ok(())
+    }
+
+    fn sbatch_args(&self, submission: &Submission) -> Vec<String> {
+        let Settings { folder, account, qos, args, .. } = &self.settings;
+        let Submission { tag, node, partition, time, .. } = submission;
+        let mut all = Vec::new();
+        all.extend(account.iter().map(|account| format!("--account={account}")));
+        all.extend(qos.iter().map(|qos| format!("--qos={qos}")));
+        if !args.iter().any(|arg| arg.starts_with("--mem")) {
+            all.push("--mem=0".into());
+        }
+        all.extend(args.iter().cloned());
+        // Last, so that no argument of the user's can undo what the scavenger relies on.
+        all.extend([
+            format!("--job-name={NAME_PREFIX}{tag}"),
+            format!("--chdir={}", folder.display()),
+            format!("--output={tag}.log"),
+            format!("--partition={partition}"),
+            format!("--nodelist={node}"),
+            format!("--time={}", time.as_secs() / 60),
+        ]);
+        all.extend(["--nodes=1", "--exclusive", "--no-requeue", LOWEST_PRIORITY].map(String::from));
+        all
+    }
+}
+
+impl BatchSystem for Slurm {
+    async fn poll(&mut self) -> Result<Snapshot, Error> {
+        let site = self.site().await?;
+        // Nodes first: the jobs are the newer reading, and settle any disagreement.
+        let nodes =
+            nodes::parse(&ask("sinfo", &["--all", "--noheader", "--Node", nodes::FORMAT]).await?)?;
+        let folder = self.settings.folder.to_string_lossy().into_owned();
+        let output = ask("squeue", &["--all", "--noheader", &jobs::format(&folder)]).await?;
+        let jobs = jobs::parse(&output, &folder)?;
+        self.update_exclusions(&jobs).await?;
+        let Self { settings, user, exclusions, .. } = self;
+        Observed { site, nodes, jobs, exclusions }.snapshot(settings, *user)
+    }
+
+    async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
+        command::run("sbatch", &self.sbatch_args(submission), &[], &submission.script)
+            .await
+            .map(drop)
+    }
+
+    /// A plain `scancel` is the fastest way found to pass a node on.
+    async fn cancel(&mut self, ids: &[String]) -> Result<(), Error> {
+        command::run("scancel", ids, &[], "").await.map(drop)
+    }
+}

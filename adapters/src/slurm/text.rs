@@ -1,0 +1,125 @@
+//! Slurm's small formats: host lists, times, sizes and array ranges.
+
+use std::time::Duration;
+
+const MAX_HOSTS: usize = 1 << 20;
+
+/// Splits at the commas that are outside brackets.
+fn top_level(list: &str) -> impl Iterator<Item = &str> {
+    let mut inside = false;
+    list.split(move |c| {
+        inside = (inside || c == '[' || c == '(') && c != ']' && c != ')';
+        c == ',' && !inside
+    })
+}
+
+/// Expands `n[01-03,7],rack[1-2]n[1-2]`. `None` if it is malformed or absurdly long.
+pub fn hosts(list: &str) -> Option<Vec<String>> {
+    let mut all = Vec::new();
+    for mut item in top_level(list).filter(|item| !["", "(null)"].contains(item)) {
+        let mut names = vec![String::new()];
+        while let Some((stem, rest)) = item.split_once('[') {
+            let (ranges, rest) = rest.split_once(']')?;
+            let numbers = numbers(ranges, (MAX_HOSTS - all.len()) / names.len())?;
+            let join = |name: &String| {
+                numbers.iter().map(|n| format!("{name}{stem}{n}")).collect::<Vec<_>>()
+            };
+            names = names.iter().flat_map(join).collect();
+            item = rest;
+        }
+        all.extend(names.into_iter().map(|name| name + item));
+        if all.len() >= MAX_HOSTS {
+            return None;
+        }
+    }
+    Some(all)
+}
+
+fn numbers(ranges: &str, most: usize) -> Option<Vec<String>> {
+    let mut all = Vec::new();
+    for range in ranges.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (width, first, last): (_, usize, usize) =
+            (first.len(), first.parse().ok()?, last.parse().ok()?);
+        if last.checked_sub(first)? >= most - all.len() || width > 20 {
+            return None;
+        }
+        all.extend((first..=last).map(|number| format!("{number:0width$}")));
+    }
+    Some(all)
+}
+
+/// Reads `[days-][hours:]minutes:seconds`. Words such as `UNLIMITED` and `NOT_SET` give `None`.
+pub fn time(text: &str) -> Option<Duration> {
+    if text == "INVALID" {
+        // What is left of a job that has overrun its limit.
+        return Some(Duration::ZERO);
+    }
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let mut seconds = u64::from(days.parse::<u32>().ok()?) * 86_400;
+    for (part, scale) in clock.rsplit(':').zip([1, 60, 3600]) {
+        seconds += u64::from(part.parse::<u32>().ok()?) * scale;
+    }
+    Some(Duration::from_secs(seconds))
+}
+
+/// Reads `500M` or `1.50G` as mebibytes.
+pub fn mebibytes(text: &str) -> Option<u64> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let scale = match &text[number.len()..] {
+        "K" => 1.0 / 1024.0,
+        "" | "M" => 1.0,
+        "G" => 1024.0,
+        "T" => 1024.0 * 1024.0,
+        _ => return None,
+    };
+    Some((number.parse::<f64>().ok()? * scale) as u64)
+}
+
+/// Counts the GPUs in `gpu:a100:2(S:0-1),gpu:1,mps:100`.
+pub fn gpus(gres: &str) -> u32 {
+    let count =
+        |item: &str| item.strip_prefix("gpu:")?.split('(').next()?.rsplit(':').next()?.parse().ok();
+    top_level(gres).filter_map(count).fold(0, u32::saturating_add)
+}
+
+/// How many tasks `1-5,9-20:2%4` has, and how many of them may run at once.
+pub fn array(tasks: &str) -> Option<(u32, u32)> {
+    let (ranges, throttle) =
+        tasks.split_once('%').map_or((tasks, None), |(r, t)| (r, t.parse().ok()));
+    let mut count = 0u32;
+    for range in ranges.split(',') {
+        let (bounds, step) = range.split_once(':').unwrap_or((range, "1"));
+        let (first, last) = bounds.split_once('-').unwrap_or((bounds, bounds));
+        let span = last.parse::<u32>().ok()?.checked_sub(first.parse().ok()?)?;
+        count = count.saturating_add(span.checked_div(step.parse().ok()?)?).saturating_add(1);
+    }
+    Some((count, throttle.filter(|&most| most > 0).unwrap_or(count).min(count)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_lists_expand() {
+        assert_eq!(hosts("n[09-10,7],login").unwrap(), ["n09", "n10", "n7", "login"]);
+        assert_eq!(hosts("r[1-2]n[1-2]x").unwrap(), ["r1n1x", "r1n2x", "r2n1x", "r2n2x"]);
+        assert_eq!(hosts("(null)"), Some(Vec::new()));
+        for bad in ["n[1-", "n[3-1]", "n[1-99999999999]", "n[1-9999]m[1-9999]"] {
+            assert_eq!(hosts(bad), None, "{bad}");
+        }
+    }
+
+    #[test]
+    fn times_sizes_and_counts() {
+        assert_eq!(time("2-03:04:05"), Some(Duration::from_secs(183_845)));
+        assert_eq!((time("5:00"), time("UNLIMITED")), (Some(Duration::from_secs(300)), None));
+        assert_eq!((mebibytes("1.50G"), mebibytes("0")), (Some(1536), Some(0)));
+        assert_eq!((gpus("gpu:a100:2(IDX:0,3),gpu:1,mps:100"), gpus("(null)")), (3, 0));
+        assert_eq!(
+            (array("1-5,9-20:2%4"), array("3"), array("N/A")),
+            (Some((11, 4)), Some((1, 1)), None)
+        );
+    }
+}
