@@ -1,1 +1,61 @@
+//! Takes a cluster's idle nodes and gives them back. [`policy`] decides; the rest observes and acts.
+//!
+//! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+pub mod config;
+pub mod control;
+pub mod crontab;
+mod liaison;
+mod lock;
+pub mod policy;
+mod script;
+pub mod state;
+pub mod watch;
+pub mod window;
+
+use std::io;
+use std::path::PathBuf;
+
+use gleaner_adapters::slurm::{self, Slurm};
+use gleaner_link::client;
+use gleaner_workunits::Invalid;
+
+use crate::config::{Config, Scheduler};
+use crate::state::StateFolder;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error(transparent)]
+    Batch(#[from] gleaner_adapters::Error),
+    #[error(transparent)]
+    Server(#[from] client::Error),
+    #[error("cannot use {0}: {1}")]
+    File(PathBuf, io::Error),
+}
+
+/// Names the file in an I/O error.
+fn about(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {
+    |error| Error::File(path.into(), error)
+}
+
+/// The batch system that the scavenger's file names.
+pub fn batch_system(config: &Config, folder: &StateFolder) -> Slurm {
+    let submit = config.submit.clone();
+    match config.scheduler {
+        Scheduler::Slurm => Slurm::new(slurm::Settings {
+            tag_prefix: folder.tag_prefix(),
+            folder: folder.placeholders(),
+            partitions: submit.partitions,
+            allowed_partitions: config.site.partitions.clone(),
+            account: submit.account,
+            qos: submit.qos,
+            args: submit.args,
+        }),
+    }
+}
+
+fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,266 @@
+//! The scavenger's file, and the limits that the site's own file puts on it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gleaner_link::Token;
+use gleaner_link::client::{Client, ServerUrl};
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Invalid, invalid, toml_file};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::Error;
+use crate::policy::{self, Budget};
+use crate::window::Window;
+
+const SITE_FILE: &str = "/etc/gleaner/site.toml";
+/// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
+const LEAVING_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub server: ServerUrl,
+    pub token_file: PathBuf,
+    pub projects: Vec<Name>,
+    pub scheduler: Scheduler,
+    #[serde(deserialize_with = "budget")]
+    pub budget: Option<Budget>,
+    #[serde(default)]
+    pub state_dir: PathBuf,
+    pub scratch: Option<PathBuf>,
+    #[serde(default)]
+    pub link: Link,
+    #[serde(default = "seconds::<5>")]
+    pub poll: Span,
+    #[serde(default = "seconds::<1800>")]
+    pub placeholder_time: Span,
+    max_placeholder_time: Option<Span>,
+    #[serde(default = "seconds::<5>")]
+    pub grace: Span,
+    #[serde(default = "seconds::<120>")]
+    pub patience: Span,
+    #[serde(default = "seconds::<180>")]
+    pub heartbeat_timeout: Span,
+    pub max_nodes: Option<u32>,
+    #[serde(default = "default_max_jobs")]
+    pub max_jobs: u32,
+    #[serde(default)]
+    pub keep_free: u32,
+    #[serde(default)]
+    pub windows: Vec<Window>,
+    #[serde(default)]
+    pub submit: Submit,
+    #[serde(skip)]
+    pub site: Site,
+}
+
+fn seconds<const COUNT: u64>() -> Span {
+    Span::from_secs(COUNT)
+}
+
+fn default_max_jobs() -> u32 {
+    200
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheduler {
+    Slurm,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    #[default]
+    Direct,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Submit {
+    pub partitions: Vec<String>,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub args: Vec<String>,
+    pub prologue: String,
+}
+
+/// What the cluster's administrator allows.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Site {
+    pub enabled: Option<bool>,
+    pub min_poll: Span,
+    pub max_nodes: Option<u32>,
+    pub partitions: Option<Vec<String>>,
+}
+
+/// Written by hand so that a mistake inside the table keeps its own message.
+fn budget<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Budget>, D::Error> {
+    struct Either;
+    impl<'de> Visitor<'de> for Either {
+        type Value = Option<Budget>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("\"unlimited\" or { core_hours = 50000, per = \"month\" }")
+        }
+
+        fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<Self::Value, E> {
+            if text == "unlimited" {
+                Ok(None)
+            } else {
+                Err(E::invalid_value(Unexpected::Str(text), &self))
+            }
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+            let budget = Budget::deserialize(MapAccessDeserializer::new(table))?;
+            if budget.core_hours >= 0.0 {
+                Ok(Some(budget))
+            } else {
+                Err(A::Error::custom("`core_hours` must be a number from 0"))
+            }
+        }
+    }
+    deserializer.deserialize_any(Either)
+}
+
+/// `$XDG_…_HOME/gleaner`, or its default under the home folder.
+pub fn xdg_folder(variable: &str, default: &str) -> Result<PathBuf, Invalid> {
+    let given = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = given.or_else(|| Some(std::env::home_dir()?.join(default)));
+    Ok(base.ok_or_else(|| invalid!("neither {variable} nor HOME is set"))?.join("gleaner"))
+}
+
+impl Config {
+    pub fn default_path() -> Result<PathBuf, Invalid> {
+        Ok(xdg_folder("XDG_CONFIG_HOME", ".config")?.join("scavenger.toml"))
+    }
+
+    pub fn load(path: &Path) -> Result<Self, Invalid> {
+        let site = Path::new(SITE_FILE);
+        let site = if site.exists() { toml_file::read(site)? } else { Site::default() };
+        let mut config = toml_file::read::<Self>(path)?
+            .within(site)
+            .map_err(|error| error.within(path.display()))?;
+
+        let file = path.canonicalize().map_err(|error| invalid!("{}: {error}", path.display()))?;
+        let resolve = |path: &Path| match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => file.with_file_name("").join(path),
+        };
+        config.token_file = resolve(&config.token_file);
+        config.scratch = config.scratch.as_deref().map(resolve);
+        config.state_dir = match config.state_dir.as_os_str().is_empty() {
+            true => xdg_folder("XDG_STATE_HOME", ".local/state")?.join("scavenger"),
+            false => resolve(&config.state_dir),
+        };
+        Ok(config)
+    }
+
+    /// Checks the settings, and holds them to the site's.
+    fn within(mut self, site: Site) -> Result<Self, Invalid> {
+        self.poll = self.poll.max(site.min_poll);
+        self.max_nodes = self.max_nodes.into_iter().chain(site.max_nodes).min();
+        self.site = site;
+
+        let Self { poll, placeholder_time, grace, heartbeat_timeout, .. } = self;
+        if self.projects.is_empty() {
+            Err(invalid!("`projects` must name at least one project, such as \"default\""))
+        } else if poll < Span::from_millis(200) {
+            Err(invalid!("`poll` must be at least 200ms"))
+        } else if heartbeat_timeout.duration() < poll.duration() * 3 {
+            Err(invalid!(
+                "`heartbeat_timeout` ({heartbeat_timeout}) must be at least three times `poll` ({poll})"
+            ))
+        } else if policy::whole_minutes(placeholder_time.duration())
+            < self.margin() + policy::START_UP
+        {
+            Err(invalid!(
+                "`placeholder_time` ({placeholder_time}) leaves no time to work: it is cut to whole \
+                 minutes, and must cover `grace` ({grace}) and {} more",
+                Span::from(LEAVING_TIME + policy::START_UP)
+            ))
+        } else if self.max_placeholder_time() < placeholder_time {
+            Err(invalid!("`max_placeholder_time` is shorter than `placeholder_time`"))
+        } else {
+            Ok(self)
+        }
+    }
+
+    fn max_placeholder_time(&self) -> Span {
+        self.max_placeholder_time.unwrap_or(self.placeholder_time.max(Span::from_secs(4 * 3600)))
+    }
+
+    /// How long before its time limit a worker begins to leave.
+    pub fn margin(&self) -> Duration {
+        self.grace.duration() + LEAVING_TIME
+    }
+
+    pub fn client(&self) -> Result<Client, Error> {
+        Ok(Client::new(self.server.clone(), Token::read(&self.token_file)?)?)
+    }
+
+    /// `stopped`: the user has turned the scavenger off.
+    pub fn policy(&self, tag_prefix: String, stopped: bool) -> policy::Settings {
+        let off = match self.site.enabled {
+            Some(false) => {
+                Some(format!("the cluster's administrator has turned Gleaner off in {SITE_FILE}"))
+            }
+            _ => stopped.then(|| "the scavenger is stopped".to_owned()),
+        };
+        policy::Settings {
+            tag_prefix,
+            off,
+            placeholder_time: self.placeholder_time.duration(),
+            max_placeholder_time: self.max_placeholder_time().duration(),
+            margin: self.margin(),
+            patience: self.patience.duration(),
+            max_nodes: self.max_nodes,
+            max_jobs: self.max_jobs,
+            keep_free: self.keep_free,
+            windows: self.windows.clone(),
+            budget: self.budget,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(rest: &str, site: &str) -> Result<Config, Invalid> {
+        let required =
+            "server = 'http://a'\ntoken_file = 't'\nprojects = ['default']\nscheduler = 'slurm'";
+        toml_file::parse::<Config>(&format!("{required}\n{rest}"))?.within(toml_file::parse(site)?)
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        let cases = [
+            ("", "`budget` is missing"),
+            ("budget = 'lots'", "\"unlimited\""),
+            ("budget = { core_hour = 5, per = 'day' }", "nearest known key is `core_hours`"),
+            ("budget = 'unlimited'\npol = '1s'", "line 6: unknown key `pol`"),
+            ("budget = 'unlimited'\ngrace = 5", "\"90s\""),
+            ("budget = 'unlimited'\ngrace = '2min'\nplaceholder_time = '2min'", "no time to work"),
+        ];
+        for (rest, cause) in cases {
+            let error = config(rest, "").unwrap_err().0;
+            assert!(error.contains(cause), "{rest}: {error}");
+        }
+    }
+
+    #[test]
+    fn the_site_has_the_last_word() {
+        let site = "enabled = false\nmin_poll = '30s'\nmax_nodes = 4";
+        let config =
+            config("budget = { core_hours = 5, per = 'month' }\nmax_nodes = 64", site).unwrap();
+        assert_eq!((config.poll, config.max_nodes), (Span::from_secs(30), Some(4)));
+        assert!(config.policy(String::new(), false).off.is_some());
+    }
+}

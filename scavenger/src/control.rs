@@ -1,0 +1,177 @@
+//! What a person asks of the scavenger, beside its loop: a plan, its status, and to stop.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gleaner_adapters::{BatchSystem, PlaceholderState};
+use gleaner_link::Role;
+use gleaner_link::cluster::{ClusterReport, Demand, NodeCounts, PlaceholderPhase, WaitingUnits};
+use gleaner_workunits::invalid;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::config::Config;
+use crate::liaison::Ferry;
+use crate::lock::{self, Lock, State};
+use crate::policy::{self, Action, NodeState};
+use crate::state::{self, StateFolder};
+use crate::{Error, about, watch};
+
+/// Beyond `grace`, how long placeholders get to leave the queue.
+const LEAVING_TIME: Duration = Duration::from_secs(60);
+const FERRY_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub nodes: Vec<PlannedNode>,
+    pub actions: Vec<Action>,
+    /// Why no more nodes would be taken.
+    pub hindrance: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlannedNode {
+    pub name: String,
+    pub state: NodeState,
+}
+
+/// What the scavenger would do now if there were work. Changes nothing.
+pub async fn plan(
+    batch: &mut impl BatchSystem,
+    config: &Config,
+    folder: &StateFolder,
+) -> Result<Plan, Error> {
+    let (snapshot, record) = (batch.poll().await?, folder.record());
+    let plenty = WaitingUnits {
+        count: u64::MAX,
+        need: Resources { cores: 1, ..Resources::default() },
+        expected_time: Span::ZERO,
+        wanted_time: Span::ZERO,
+        avoid: Vec::new(),
+    };
+    let demand = Demand { waiting: vec![plenty], placeholders: BTreeMap::new() };
+    let (settings, now) =
+        (config.policy(folder.tag_prefix(), folder.is_stopped()), watch::now(record.clock()));
+    let decision = policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
+    let nodes = snapshot.nodes.iter().zip(policy::node_states(&snapshot));
+    let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
+    Ok(Plan { nodes, actions: decision.actions, hindrance: decision.hindrance })
+}
+
+/// Tries the token against the server.
+pub async fn check_server(config: &Config) -> Result<(), Error> {
+    match config.client()?.identity().await?.role {
+        Role::Cluster => Ok(()),
+        Role::Admin => Err(invalid!(
+            "{} holds a user's token; a scavenger needs one from `gleaner cluster add`",
+            config.token_file.display()
+        )
+        .into()),
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub stopped: bool,
+    /// The run that holds the lock, as `process 123 on login1`.
+    pub running: Option<String>,
+    /// Absent if the last poll was on another host, or there has been none.
+    pub seconds_since_poll: Option<u64>,
+    pub nodes: NodeCounts,
+    pub hindrance: Option<String>,
+    pub period: String,
+    pub core_hours_spent: f64,
+    pub core_hours_budget: Option<f64>,
+    /// What leaving workers wrote that the server does not have yet.
+    pub unsent_parcels: usize,
+    pub cron_error: Option<String>,
+    pub recent_actions: Vec<String>,
+}
+
+pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
+    let record = folder.record();
+    let holder = lock::current(&folder.lock()).ok().and_then(|(_, holder)| holder);
+    let holder = holder.filter(|holder| holder.state == State::Held && !holder.is_dead());
+    Ok(Status {
+        stopped: folder.is_stopped(),
+        running: holder.map(|holder| format!("process {} on {}", holder.pid, holder.host)),
+        seconds_since_poll: record.age().map(|age| age.as_secs()),
+        nodes: record.profile.nodes,
+        hindrance: record.profile.hindrance,
+        period: record.memory.spending.period,
+        core_hours_spent: record.memory.spending.core_seconds / 3600.0,
+        core_hours_budget: config.budget.map(|budget| budget.core_hours),
+        unsent_parcels: folder.spool().list().map_err(about(folder.root()))?.len(),
+        cron_error: state::last_line(&folder.cron_output())
+            .filter(|line| line.starts_with("error")),
+        recent_actions: record.recent,
+    })
+}
+
+/// Ends the run that holds the lock, and those that wait for it.
+pub fn end_runs(folder: &StateFolder) -> Result<(), Error> {
+    Lock::close(&folder.lock()).map_err(about(folder.lock()))
+}
+
+/// Cancels every placeholder, waits until they have gone, and sends on what their workers left.
+/// It needs no lock, since giving back is always safe. Gives how many there were.
+pub async fn give_all_back(
+    batch: &mut impl BatchSystem,
+    config: &Config,
+    folder: &StateFolder,
+) -> Result<usize, Error> {
+    let give_up = Instant::now() + config.grace.duration() + LEAVING_TIME;
+    let mut ended = BTreeMap::new();
+    loop {
+        let mut placeholders = batch.poll().await?.placeholders;
+        if placeholders.is_empty() {
+            break;
+        }
+        if Instant::now() > give_up {
+            let ids: Vec<_> = placeholders.into_iter().map(|placeholder| placeholder.id).collect();
+            return Err(invalid!(
+                "these jobs were cancelled but are still there: {}",
+                ids.join(", ")
+            )
+            .into());
+        }
+        ended.extend(
+            placeholders
+                .iter()
+                .filter_map(|own| Some((own.tag.parse().ok()?, PlaceholderPhase::Yielded))),
+        );
+        placeholders.retain(|placeholder| placeholder.state != PlaceholderState::Leaving);
+        placeholders.sort_by_key(|placeholder| placeholder.state != PlaceholderState::Waiting);
+        if !placeholders.is_empty() {
+            batch
+                .cancel(
+                    &placeholders.into_iter().map(|placeholder| placeholder.id).collect::<Vec<_>>(),
+                )
+                .await?;
+        }
+        sleep(config.poll.duration().min(Duration::from_secs(1))).await;
+    }
+
+    let count = ended.len();
+    let mut profile = folder.record().profile;
+    profile.nodes.idle += std::mem::take(&mut profile.nodes.placeholder);
+    profile.hindrance = Some("the scavenger is stopped".into());
+    let report = ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
+    let send = async {
+        let ferry = Ferry::new(config.client()?, folder.spool());
+        ferry.deliver_all().await?;
+        Ok::<_, Error>(ferry.report(report).await?)
+    };
+    match timeout(FERRY_TIME, send).await {
+        Ok(Ok(_)) => {}
+        Ok(Err(error)) => {
+            tracing::warn!("what the workers left stays in the spool for the next run: {error}")
+        }
+        Err(_) => {
+            tracing::warn!("some of what the workers left stays in the spool for the next run")
+        }
+    }
+    Ok(count)
+}

@@ -1,0 +1,289 @@
+//! What the policy remembers between polls. Losing it is safe: placeholders are found again by
+//! their tags. All times are readings of the scavenger's own clock.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gleaner_adapters::{Placeholder, PlaceholderState, Snapshot};
+use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use serde::{Deserialize, Serialize};
+
+use super::budget::Spending;
+use super::forecast::Promise;
+use super::{Now, Settings, growing};
+
+/// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
+/// a pass of Slurm's backfill, which is the only way in while an owner job waits.
+pub const WAITING_TIME: Duration = Duration::from_secs(60);
+/// How long a placeholder may run before its worker reaches the server.
+pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
+/// How long an ended placeholder is kept for a server that does not answer.
+const SETTLING_TIME: Duration = Duration::from_secs(3600);
+const FIRST_NODE_PAUSE: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub(super) serial: u32,
+    pub(super) failed_polls: u32,
+    clock: Duration,
+    /// By tag.
+    pub(super) placeholders: BTreeMap<String, Own>,
+    /// By the waiting job's id.
+    pub(super) promises: BTreeMap<String, Promise>,
+    /// Nodes on which placeholders came to nothing.
+    pub(super) node_pauses: BTreeMap<String, Pause>,
+    pub(super) pause: Pause,
+    pub trouble: Option<Trouble>,
+    pub spending: Spending,
+}
+
+/// Why the scavenger backs off.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trouble {
+    /// The placeholder whose log may tell more.
+    pub tag: String,
+    pub cause: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pause {
+    pub strikes: u32,
+    since: Duration,
+    pub until: Duration,
+}
+
+impl Pause {
+    fn strike(&mut self, first: Duration, now: Duration) {
+        let until = now + growing(first, self.strikes, LONGEST_PAUSE);
+        *self = Self { strikes: self.strikes.saturating_add(1), since: now, until };
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Own {
+    /// Absent until a poll has shown it.
+    pub job: Option<String>,
+    pub nodes: Vec<String>,
+    pub cores: u32,
+    pub time_left: Duration,
+    pub phase: Phase,
+    /// When it entered its phase.
+    pub since: Duration,
+    pub submitted: Duration,
+    /// Its submission failed, and may yet turn out to have worked.
+    in_doubt: bool,
+    pub given_back: bool,
+    /// The server has given it a unit.
+    pub worked: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Submitted,
+    Waiting,
+    Running,
+    Leaving,
+    Gone,
+}
+
+impl Own {
+    pub fn new(nodes: Vec<String>, cores: u32, time_left: Duration, now: Duration) -> Self {
+        let (phase, since, submitted) = (Phase::Submitted, now, now);
+        Self {
+            job: None,
+            nodes,
+            cores,
+            time_left,
+            phase,
+            since,
+            submitted,
+            in_doubt: false,
+            given_back: false,
+            worked: false,
+        }
+    }
+
+    fn enter(&mut self, phase: Phase, now: Duration) {
+        if self.phase != phase {
+            (self.phase, self.since) = (phase, now);
+        }
+    }
+
+    /// It has its nodes or is meant to get them.
+    pub fn is_live(&self) -> bool {
+        !self.given_back && matches!(self.phase, Phase::Submitted | Phase::Waiting | Phase::Running)
+    }
+}
+
+pub fn work_of(demand: Option<&Demand>, tag: &str) -> Option<PlaceholderWork> {
+    demand?.placeholders.get(&tag.parse().ok()?).copied()
+}
+
+impl Memory {
+    /// `serial` starts the placeholders' numbers. A random one keeps tags unique if memory is lost.
+    pub fn new(serial: u32) -> Self {
+        Self { serial, ..Self::default() }
+    }
+
+    pub fn clock(&self) -> Duration {
+        self.clock
+    }
+
+    pub fn holds_nodes(&self) -> bool {
+        self.placeholders.values().any(|own| own.phase != Phase::Gone)
+    }
+
+    /// What to tell the server about each placeholder.
+    pub fn phases(&self) -> impl Iterator<Item = (&str, PlaceholderPhase)> {
+        self.placeholders.iter().map(|(tag, own)| {
+            let phase = match own.phase {
+                Phase::Gone if own.given_back => PlaceholderPhase::Yielded,
+                Phase::Gone => PlaceholderPhase::Ended,
+                _ => PlaceholderPhase::Live,
+            };
+            (tag.as_str(), phase)
+        })
+    }
+
+    /// A submission was never made.
+    pub fn not_submitted(&mut self, tag: &str) {
+        self.placeholders.remove(tag);
+    }
+
+    /// A submission failed. It may have worked all the same, so its tag is still looked for.
+    pub fn submit_failed(&mut self, tag: &str, cause: String) {
+        if let Some(own) = self.placeholders.get_mut(tag) {
+            own.in_doubt = true;
+        }
+        self.pause.strike(FIRST_PAUSE, self.clock);
+        self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
+    }
+
+    /// Charges the time since the last poll to the budget.
+    pub(super) fn pass_time(&mut self, settings: &Settings, now: Now) {
+        let passed = now.clock.saturating_sub(std::mem::replace(&mut self.clock, now.clock));
+        let mut core_seconds = 0.0;
+        for own in self.placeholders.values_mut() {
+            if matches!(own.phase, Phase::Running | Phase::Leaving) {
+                core_seconds += passed.min(own.time_left).as_secs_f64() * f64::from(own.cores);
+                own.time_left = own.time_left.saturating_sub(passed);
+            }
+        }
+        self.spending.add(core_seconds, settings.budget, now.local.date());
+    }
+
+    pub(super) fn observe(
+        &mut self,
+        snapshot: &Snapshot,
+        demand: Option<&Demand>,
+        settings: &Settings,
+        now: Duration,
+    ) {
+        self.failed_polls = 0;
+        let mut earlier = std::mem::take(&mut self.placeholders);
+        for placeholder in &snapshot.placeholders {
+            let own = earlier
+                .remove(&placeholder.tag)
+                .unwrap_or_else(|| Own::new(Vec::new(), 0, placeholder.time_left, now));
+            let own = self.seen(own, placeholder, snapshot, now);
+            self.placeholders.insert(placeholder.tag.clone(), own);
+        }
+        for (tag, mut own) in earlier {
+            if !own.in_doubt || now >= own.since + WAITING_TIME {
+                own.given_back |= settings.off.is_some();
+                own.enter(Phase::Gone, now);
+            }
+            self.placeholders.insert(tag, own);
+        }
+        self.hear_of_work(demand);
+        self.settle(demand, now);
+        self.node_pauses.retain(|_, pause| now < pause.until + 2 * LONGEST_PAUSE);
+    }
+
+    fn seen(
+        &mut self,
+        mut own: Own,
+        placeholder: &Placeholder,
+        snapshot: &Snapshot,
+        now: Duration,
+    ) -> Own {
+        let nodes = || placeholder.nodes.iter().map(|&node| &snapshot.nodes[node]);
+        if !placeholder.nodes.is_empty() {
+            own.nodes = nodes().map(|node| node.name.clone()).collect();
+            own.cores = nodes().map(|node| node.capacity.cores).fold(0, u32::saturating_add);
+        }
+        let phase = match placeholder.state {
+            PlaceholderState::Waiting => Phase::Waiting,
+            PlaceholderState::Running => Phase::Running,
+            PlaceholderState::Leaving => Phase::Leaving,
+        };
+        if matches!(own.phase, Phase::Submitted | Phase::Waiting) {
+            let ran_unseen = own.time_left.saturating_sub(placeholder.time_left);
+            self.spending.core_seconds += ran_unseen.as_secs_f64() * f64::from(own.cores);
+        }
+        (own.job, own.time_left) = (Some(placeholder.id.clone()), placeholder.time_left);
+        own.in_doubt = false;
+        own.enter(phase, now);
+        own
+    }
+
+    /// A placeholder that gets work ends every doubt about its node and about the cluster.
+    fn hear_of_work(&mut self, demand: Option<&Demand>) {
+        for (tag, own) in &mut self.placeholders {
+            if !own.worked && work_of(demand, tag).is_some_and(|work| work.worked) {
+                own.worked = true;
+                self.node_pauses.retain(|node, _| !own.nodes.contains(node));
+                (self.pause, self.trouble) = (Pause::default(), None);
+            }
+        }
+    }
+
+    /// Forgets ended placeholders once the server knows of their end, and counts those that were no use.
+    fn settle(&mut self, demand: Option<&Demand>, now: Duration) {
+        let settled = |tag: &String, own: &mut Own| {
+            let heard = work_of(demand, tag).is_some_and(|work| work.settled);
+            own.phase == Phase::Gone && (heard || now >= own.since + SETTLING_TIME)
+        };
+        let ended: Vec<_> = self.placeholders.extract_if(.., settled).collect();
+        let work_waits = demand.is_some_and(|demand| !demand.waiting.is_empty());
+        for (tag, own) in ended {
+            if work_waits && !own.worked && !own.given_back && !own.in_doubt {
+                self.came_to_nothing(&tag, &own, "ended before it got any work", now);
+            }
+        }
+    }
+
+    pub(super) fn pause_nodes(&mut self, nodes: &[String], now: Duration) {
+        for node in nodes {
+            self.node_pauses.entry(node.clone()).or_default().strike(FIRST_NODE_PAUSE, now);
+        }
+    }
+
+    pub(super) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
+        self.pause_nodes(&own.nodes, now);
+        // Those that fail together count once, and one bad node does not stop the others.
+        let others_work = self.placeholders.values().any(|other| other.is_live() && other.worked);
+        if !others_work && (self.pause.strikes == 0 || own.submitted > self.pause.since) {
+            self.pause.strike(FIRST_PAUSE, now);
+            let cause = format!("a placeholder on {} {how}", own.nodes.join(","));
+            self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
+        }
+    }
+
+    /// Every instant at which something remembered runs out.
+    pub(super) fn alarms(&self, settings: &Settings) -> impl Iterator<Item = Duration> {
+        let placeholders = self.placeholders.values().filter_map(|own| match own.phase {
+            Phase::Submitted | Phase::Waiting => Some(own.since + WAITING_TIME),
+            Phase::Running if !own.worked => Some(own.since + ARRIVAL_TIME),
+            Phase::Gone => Some(own.since + SETTLING_TIME),
+            Phase::Running | Phase::Leaving => None,
+        });
+        let promises = self.promises.values().map(|promise| promise.runs_out(settings.patience));
+        let pauses = self.node_pauses.values().chain([&self.pause]).map(|pause| pause.until);
+        placeholders.chain(promises).chain(pauses)
+    }
+}

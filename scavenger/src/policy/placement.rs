@@ -1,0 +1,77 @@
+//! Finds nodes for one owner job.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use gleaner_adapters::{Capacity, NodeId, Request, WaitingJob};
+
+/// The nodes of a job, with what it takes of each.
+pub type Placement = Vec<(NodeId, Capacity)>;
+
+/// What a job could have of a node.
+#[derive(Debug, Clone, Copy)]
+pub struct Room {
+    pub free: Capacity,
+    /// No other owner job is on it.
+    pub whole: bool,
+}
+
+/// Places a job on the fewest of `candidates`, preferring the earlier ones.
+pub fn place(
+    job: &WaitingJob,
+    candidates: &[NodeId],
+    room: impl Fn(NodeId) -> Option<Room>,
+) -> Option<Placement> {
+    let request = &job.request;
+    let usable = |node| {
+        let room = room(node)
+            .filter(|room| room.free.covers(request.each) && (room.whole || !request.exclusive))?;
+        Some((node, room.free))
+    };
+    let required: Placement =
+        job.required.iter().map(|&node| usable(node)).collect::<Option<_>>()?;
+    let named: HashSet<NodeId> = job.required.iter().copied().collect();
+    let others =
+        || candidates.iter().filter(|node| !named.contains(node)).filter_map(|&node| usable(node));
+
+    let even_share = request.max_nodes.map_or(0, |nodes| request.cores.div_ceil(nodes.max(1)));
+    let evenly = gather(request, &required, others().filter(|(_, free)| free.cores >= even_share));
+    let chosen = evenly.or_else(|| {
+        let mut roomiest: Placement = others().collect();
+        roomiest.sort_by_key(|(_, free)| Reverse(free.cores));
+        gather(request, &required, roomiest.into_iter())
+    })?;
+    Some(share_out(request, chosen))
+}
+
+fn gather(
+    request: &Request,
+    required: &Placement,
+    mut others: impl Iterator<Item = (NodeId, Capacity)>,
+) -> Option<Placement> {
+    let mut chosen = required.clone();
+    let mut cores: u64 = chosen.iter().map(|(_, free)| u64::from(free.cores)).sum();
+    while chosen.len() < request.min_nodes as usize || cores < request.cores.into() {
+        if request.max_nodes.is_some_and(|most| chosen.len() >= most as usize) {
+            return None;
+        }
+        let (node, free) = others.next()?;
+        cores += u64::from(free.cores);
+        chosen.push((node, free));
+    }
+    Some(chosen)
+}
+
+/// Turns what is free on the chosen nodes into what the job takes of them.
+fn share_out(request: &Request, mut chosen: Placement) -> Placement {
+    if !request.exclusive {
+        let least = request.each.cores;
+        let mut extra = request.cores.saturating_sub(least.saturating_mul(chosen.len() as u32));
+        for (_, share) in &mut chosen {
+            let more = extra.min(share.cores - least);
+            extra -= more;
+            *share = Capacity { cores: least + more, ..request.each };
+        }
+    }
+    chosen
+}

@@ -1,0 +1,203 @@
+//! The state folder, which the login nodes and the compute nodes share.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use gleaner_link::cluster::Profile;
+use gleaner_link::durable;
+use gleaner_link::spool::Spool;
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::random_hex;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Memory;
+use crate::{Error, about, host};
+
+const FORMAT: u32 = 1;
+const LOG_BYTES: u64 = 4 << 20;
+/// How many ended placeholders' logs are kept.
+const OLD_LOGS: usize = 50;
+
+#[derive(Debug, Clone)]
+pub struct StateFolder {
+    root: PathBuf,
+}
+
+/// What one run leaves for the next, and for `scavenger status`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    format: u32,
+    pub memory: Memory,
+    pub profile: Profile,
+    /// The latest actions, oldest first.
+    pub recent: Vec<String>,
+    /// The host that wrote this, and its time then. No other host can interpret that.
+    pub host: String,
+    written: Duration,
+}
+
+fn unix_time() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+impl Record {
+    fn new() -> Self {
+        let memory = Memory::new(u32::from_str_radix(&random_hex(3), 16).unwrap_or_default());
+        let (profile, recent) = Default::default();
+        Self {
+            format: FORMAT,
+            memory,
+            profile,
+            recent,
+            host: String::new(),
+            written: Duration::ZERO,
+        }
+    }
+
+    /// How long ago it was written, if that was on this host.
+    pub fn age(&self) -> Option<Duration> {
+        (self.host == host()).then(|| unix_time().saturating_sub(self.written))
+    }
+
+    /// The scavenger's clock now. Between runs on different hosts it stands still.
+    pub fn clock(&self) -> Duration {
+        self.memory.clock() + self.age().unwrap_or_default()
+    }
+}
+
+impl StateFolder {
+    /// Changes nothing on disk.
+    pub fn at(path: &Path) -> Self {
+        Self { root: path.canonicalize().unwrap_or_else(|_| path.to_owned()) }
+    }
+
+    pub fn create(path: &Path) -> Result<Self, Error> {
+        durable::private_folder(&Self::at(path).placeholders()).map_err(about(path))?;
+        Ok(Self::at(path))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Derived from the folder's path, so that placeholders are still known if its files are lost.
+    pub fn tag_prefix(&self) -> String {
+        format!("{:.8}-", Digest::of(self.root.as_os_str().as_encoded_bytes()).to_string())
+    }
+
+    pub fn placeholders(&self) -> PathBuf {
+        self.root.join("placeholders")
+    }
+
+    pub fn spool(&self) -> Spool {
+        Spool::new(self.root.join("spool"))
+    }
+
+    pub fn heartbeat(&self) -> PathBuf {
+        self.root.join("heartbeat")
+    }
+
+    pub(crate) fn lock(&self) -> PathBuf {
+        self.root.join("lock")
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.root.join("scavenger.log")
+    }
+
+    /// What the run that cron started last wrote to standard error.
+    pub fn cron_output(&self) -> PathBuf {
+        self.root.join("cron.out")
+    }
+
+    fn stop_file(&self) -> PathBuf {
+        self.root.join("stopped")
+    }
+
+    fn record_file(&self) -> PathBuf {
+        self.root.join("state.json")
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stop_file().exists()
+    }
+
+    pub fn set_stopped(&self, stopped: bool) -> Result<(), Error> {
+        let file = self.stop_file();
+        if stopped { durable::write(&file, "") } else { durable::remove(&file) }
+            .map_err(about(file))
+    }
+
+    /// Written in place: NFS shows a changed file sooner than a replaced one, and a torn reading
+    /// only looks like one more change.
+    pub(crate) fn beat(&self, counter: Duration) -> io::Result<()> {
+        let mut file =
+            File::options().create(true).write(true).truncate(false).open(self.heartbeat())?;
+        file.write_all(format!("{:020}\n", counter.as_millis()).as_bytes())
+    }
+
+    /// A record that cannot be read is started afresh: owners must be watched over regardless.
+    pub fn record(&self) -> Record {
+        let file = self.record_file();
+        match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice::<Record>(&bytes)?)) {
+            Ok(record) => record,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Record::new(),
+            Err(error) => {
+                tracing::warn!(
+                    "cannot read {}, so the budget's count starts again: {error}",
+                    file.display()
+                );
+                Record::new()
+            }
+        }
+    }
+
+    pub(crate) fn save(&self, record: &mut Record) -> io::Result<()> {
+        (record.format, record.host, record.written) = (FORMAT, host(), unix_time());
+        durable::write(&self.record_file(), serde_json::to_vec(record)?)
+    }
+
+    /// Appends to the log, which keeps one older file.
+    pub fn append_to_log(&self, text: &[u8]) -> io::Result<()> {
+        let mut file = File::options().create(true).append(true).open(self.log())?;
+        file.write_all(text)?;
+        if file.metadata()?.len() > LOG_BYTES {
+            fs::rename(self.log(), self.log().with_extension("log.1"))?;
+        }
+        Ok(())
+    }
+
+    /// The last words of a placeholder.
+    pub(crate) fn last_words(&self, tag: &str) -> Option<String> {
+        last_line(&self.placeholders().join(format!("{tag}.log")))
+    }
+
+    /// Removes old placeholders' logs, and drafts that a killed run left.
+    pub(crate) fn tidy(&self, memory: &Memory) {
+        let names = |folder: &Path| {
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>()
+        };
+        let mut logs = names(&self.placeholders());
+        logs.retain(|name| {
+            name.strip_suffix(".log").is_some_and(|of| memory.phases().all(|(tag, _)| tag != of))
+        });
+        logs.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
+        let logs = logs.iter().skip(OLD_LOGS).map(|name| self.placeholders().join(name));
+        let drafts =
+            names(&self.root).into_iter().filter(|name| name.starts_with(durable::UNPUBLISHED));
+        for path in logs.chain(drafts.map(|name| self.root.join(name))) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+pub fn last_line(path: &Path) -> Option<String> {
+    const TAIL: u64 = 500;
+    let (mut file, mut tail) = (File::open(path).ok()?, Vec::new());
+    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL))).ok()?;
+    file.take(TAIL).read_to_end(&mut tail).ok()?;
+    Some(String::from_utf8_lossy(&tail).trim_end().lines().last()?.to_owned())
+}

@@ -1,0 +1,331 @@
+//! The loop: observe, decide, act.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gleaner_adapters::{BatchSystem, Queue, Snapshot, Submission};
+use gleaner_link::cluster::ClusterReport;
+use gleaner_workunits::quantity::Size;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::config::Config;
+use crate::liaison::Liaison;
+use crate::lock::{self, Lock};
+use crate::policy::{self, Action, Decision, Deed, Now};
+use crate::state::{Record, StateFolder};
+use crate::{Error, about, control, script};
+
+const RECENT_ACTIONS: usize = 20;
+const TIDY_EVERY: u32 = 500;
+/// The scheduler is kept busy for at most one part in this many.
+const DUTY: u32 = 5;
+/// How much slower polls are while no owner can be waiting for us.
+const IDLE_SLOWDOWN: u32 = 4;
+const FIRST_ANSWER: Duration = Duration::from_millis(500);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Scavenger<B> {
+    pub config: Config,
+    pub folder: StateFolder,
+    pub batch: B,
+    /// The program that placeholders run.
+    pub binary: PathBuf,
+}
+
+struct Watch<'a, B> {
+    scavenger: &'a mut Scavenger<B>,
+    lock: &'a std::sync::Mutex<Lock>,
+    liaison: Liaison,
+    record: Record,
+    /// The reading of the scavenger's clock at an instant.
+    clock: (Duration, Instant),
+    polls: u32,
+}
+
+pub(crate) fn now(clock: Duration) -> Now {
+    Now { clock, local: chrono::Local::now().naive_local() }
+}
+
+fn with<T>(lock: &std::sync::Mutex<Lock>, action: impl FnOnce(&mut Lock) -> T) -> T {
+    action(&mut lock.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
+}
+
+impl<B: BatchSystem> Scavenger<B> {
+    /// Watches for `duration`, or else until `quit`. At `quit` it gives everything back, since
+    /// nobody may come after it.
+    pub async fn run(
+        &mut self,
+        duration: Option<Duration>,
+        quit: CancellationToken,
+    ) -> Result<(), Error> {
+        let client = self.config.client()?;
+        let (end, lock_folder) =
+            (duration.map(|duration| Instant::now() + duration), self.folder.lock());
+        let acquired = tokio::select! {
+            biased;
+            lock = Lock::acquire(&lock_folder) => lock.map_err(about(&lock_folder))?,
+            () = quit.cancelled() => return Ok(()),
+            () = until(end) => None,
+        };
+        let Some(lock) = acquired.map(std::sync::Mutex::new) else {
+            tracing::info!("another run had the lock, so this one did nothing");
+            return Ok(());
+        };
+
+        let record = self.folder.record();
+        let report = cluster_report(&self.config, &record);
+        let liaison = Liaison::start(
+            client.clone(),
+            self.folder.spool(),
+            report,
+            self.config.poll.duration(),
+        );
+        let clock = (record.clock(), Instant::now());
+        let mut watch = Watch { scavenger: self, lock: &lock, liaison, record, clock, polls: 0 };
+        // cron is never quite on time, so the run stays a little for the one that follows it.
+        let overtime = duration
+            .map_or(Duration::ZERO, |duration| (duration / 12).min(Duration::from_secs(10)));
+        let watching = async {
+            watch.run(end.map(|end| (end, end + overtime)), &quit).await;
+            drop(watch);
+        };
+        tokio::select! {
+            () = watching => {}
+            never = keep_ticking(&lock) => match never {},
+        }
+        with(&lock, Lock::release);
+        if quit.is_cancelled() {
+            control::give_all_back(&mut self.batch, &self.config, &self.folder).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn until(instant: Option<Instant>) {
+    match instant {
+        Some(instant) => sleep_until(instant).await,
+        None => std::future::pending().await,
+    }
+}
+
+async fn keep_ticking(lock: &std::sync::Mutex<Lock>) -> Infallible {
+    loop {
+        sleep(lock::TICK).await;
+        // If this keeps failing, another run takes over.
+        let _ = with(lock, Lock::tick);
+    }
+}
+
+fn cluster_report(config: &Config, record: &Record) -> ClusterReport {
+    let placeholders =
+        record.memory.phases().filter_map(|(tag, phase)| Some((tag.parse().ok()?, phase)));
+    ClusterReport {
+        projects: config.projects.clone(),
+        profile: record.profile.clone(),
+        placeholders: placeholders.collect(),
+    }
+}
+
+impl<B: BatchSystem> Watch<'_, B> {
+    /// `ends`: when it may hand over, and when it must.
+    async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
+        let _ = timeout(FIRST_ANSWER, self.liaison.answer.changed()).await;
+        let lock = self.lock;
+        let handed_over = async {
+            until(ends.map(|(may, _)| may)).await;
+            while ends.is_some_and(|(_, must)| Instant::now() < must)
+                && !with(lock, |lock| lock.is_wanted())
+            {
+                sleep(LOOK_EVERY).await;
+            }
+        };
+        tokio::pin!(handed_over);
+        // A lock that cannot be read is no reason to stop watching over owners.
+        while with(lock, |lock| lock.is_held()).unwrap_or(true) {
+            let (soonest, latest) = self.poll().await;
+            let answer = &mut self.liaison.answer;
+            let has_work = |answer: &crate::liaison::Answer| {
+                answer.as_ref().is_ok_and(|demand| !demand.waiting.is_empty())
+            };
+            let had_work = has_work(&answer.borrow());
+            let work_appears = async {
+                sleep_until(soonest).await;
+                drop(answer.wait_for(|answer| !had_work && has_work(answer)).await);
+            };
+            tokio::select! {
+                biased;
+                () = quit.cancelled() => return,
+                () = &mut handed_over => return,
+                () = sleep_until(latest) => {}
+                () = work_appears => {}
+            }
+        }
+        tracing::info!("the lock was taken from this run, so it ends");
+    }
+
+    /// Gives the earliest and the latest instant for the next poll.
+    async fn poll(&mut self) -> (Instant, Instant) {
+        let began = Instant::now();
+        let snapshot = self
+            .scavenger
+            .batch
+            .poll()
+            .await
+            .unwrap_or_else(|error| Snapshot::unknown(error.to_string()));
+        let took = began.elapsed();
+
+        let Scavenger { config, folder, .. } = &*self.scavenger;
+        let settings = config.policy(folder.tag_prefix(), folder.is_stopped());
+        let (poll, heartbeat_timeout) =
+            (config.poll.duration(), config.heartbeat_timeout.duration());
+        let answer = self.liaison.answer.borrow().clone();
+        let clock = self.clock.0 + self.clock.1.elapsed();
+        let memory = std::mem::take(&mut self.record.memory);
+        let Decision { actions, hindrance, memory, next } =
+            policy::decide(&snapshot, answer.as_ref().ok(), &settings, memory, now(clock));
+        self.record.memory = memory;
+
+        // Owners first: this needs no file, so a full disk cannot hold it up.
+        self.give_back(&actions).await;
+        let hindrance = self.explain(hindrance, answer.err(), settings.off.is_some());
+        if matches!(snapshot.queue, Queue::Unknown(_)) {
+            self.record.profile.hindrance = hindrance;
+        } else {
+            self.record.profile = policy::profile(&snapshot, &settings, hindrance);
+            if let Err(error) = self.scavenger.folder.beat(clock) {
+                tracing::error!("cannot write the heartbeat, so the workers will leave: {error}");
+            }
+        }
+        self.take(&actions, &snapshot, began + poll).await;
+
+        let report = cluster_report(&self.scavenger.config, &self.record);
+        self.liaison
+            .report
+            .send_if_modified(|earlier| std::mem::replace(earlier, report.clone()) != report);
+        if self.polls.is_multiple_of(TIDY_EVERY) {
+            self.scavenger.folder.tidy(&self.record.memory);
+        }
+        self.polls = self.polls.wrapping_add(1);
+
+        let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
+        let alarm = next.map_or(Duration::MAX, |next| next.saturating_sub(clock));
+        let idle = alarm.min(period * IDLE_SLOWDOWN).max(period);
+        (began + period, began + if self.record.memory.holds_nodes() { period } else { idle })
+    }
+
+    /// Adds what only the loop knows to the policy's reason, and logs it when it changes.
+    fn explain(
+        &self,
+        hindrance: Option<String>,
+        server_error: Option<String>,
+        off: bool,
+    ) -> Option<String> {
+        let trouble = self.record.memory.trouble.as_ref();
+        let last_words = trouble.and_then(|trouble| self.scavenger.folder.last_words(&trouble.tag));
+        let hindrance =
+            hindrance.map(|hindrance| match server_error.or(last_words).filter(|_| !off) {
+                Some(detail) => format!("{hindrance} ({detail})"),
+                None => hindrance,
+            });
+        if let Some(news) =
+            hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance)
+        {
+            tracing::info!("taking no nodes: {news}");
+        }
+        hindrance
+    }
+
+    fn note(&mut self, action: &Action) {
+        tracing::info!("{action}");
+        let recent = &mut self.record.recent;
+        recent.push(format!("{} {action}", chrono::Local::now().format("%F %T")));
+        recent.drain(..recent.len().saturating_sub(RECENT_ACTIONS));
+    }
+
+    async fn give_back(&mut self, actions: &[Action]) {
+        let (mut withdrawn, mut yielded) = (Vec::new(), Vec::new());
+        for action in actions {
+            match &action.deed {
+                Deed::Withdraw { job, .. } => withdrawn.push(job.clone()),
+                Deed::Yield { job, .. } => yielded.push(job.clone()),
+                Deed::Submit { .. } => {}
+            }
+        }
+        for ids in [withdrawn, yielded].iter().filter(|ids| !ids.is_empty()) {
+            // The next poll sees what is still there, and tries again.
+            if let Err(error) = self.scavenger.batch.cancel(ids).await {
+                tracing::error!("{error}");
+            }
+        }
+        actions
+            .iter()
+            .filter(|action| !matches!(action.deed, Deed::Submit { .. }))
+            .for_each(|action| self.note(action));
+    }
+
+    /// Stops at `next_poll`, since an owner may be waiting by then.
+    async fn take(&mut self, actions: &[Action], snapshot: &Snapshot, next_poll: Instant) {
+        // The tags are on disk first, so that a run that is killed here leaves no stranger behind.
+        let mut going = self.save();
+        let mut submitted = 0;
+        for action in actions {
+            let Deed::Submit { tag, nodes, partition, time } = &action.deed else { continue };
+            going &= submitted == 0 || Instant::now() < next_poll;
+            going = going && with(self.lock, |lock| lock.is_held()).unwrap_or(false);
+            let node =
+                snapshot.nodes.iter().find(|node| nodes.contains(&node.name)).filter(|_| going);
+            let Some(node) = node else {
+                self.record.memory.not_submitted(tag);
+                continue;
+            };
+            submitted += 1;
+            let (memory, longest) =
+                (Size::mebibytes(node.capacity.memory_mib), self.record.profile.longest);
+            let placeholder = script::Placeholder {
+                tag,
+                node: &node.name,
+                memory,
+                time: time.duration(),
+                longest,
+            };
+            match self.submit(&placeholder, partition).await {
+                Ok(()) => self.note(action),
+                Err(error) => {
+                    tracing::error!("{error}");
+                    self.record.memory.submit_failed(tag, error.to_string());
+                    going = false;
+                }
+            }
+        }
+        if submitted > 0 {
+            self.save();
+        }
+    }
+
+    async fn submit(
+        &mut self,
+        placeholder: &script::Placeholder<'_>,
+        partition: &str,
+    ) -> Result<(), Error> {
+        let Scavenger { config, folder, batch, binary } = &mut *self.scavenger;
+        let submission = Submission {
+            tag: placeholder.tag.to_owned(),
+            node: placeholder.node.to_owned(),
+            partition: partition.to_owned(),
+            time: placeholder.time,
+            script: script::script(placeholder, binary, config, folder)?,
+        };
+        Ok(batch.submit(&submission).await?)
+    }
+
+    fn save(&mut self) -> bool {
+        let saved = self.scavenger.folder.save(&mut self.record);
+        saved
+            .inspect_err(|error| {
+                tracing::error!("cannot save the state, so no nodes are taken: {error}")
+            })
+            .is_ok()
+    }
+}
