@@ -1,1 +1,145 @@
-fn main() {}
+//! The `gleaner` command: parse, call a crate, print.
+
+mod account;
+mod demo;
+mod local;
+mod logs;
+mod progress;
+mod results;
+mod scavenger;
+mod server;
+mod submit;
+mod terminal;
+mod worker;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use gleaner_worker::keeper;
+use gleaner_workunits::ids::JobId;
+
+use crate::terminal::{Printer, say};
+
+const AS_IF_BY_SIGPIPE: u8 = 141;
+
+/// Turns the idle nodes of batch clusters into one grid
+#[derive(Debug, Parser)]
+#[command(name = "gleaner", version, max_term_width = 100)]
+struct CommandLine {
+    /// Print one JSON value and nothing else
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Show the whole system on this machine, with a model cluster
+    Demo(demo::Arguments),
+    /// Run a job on this machine, with no server to set up
+    Run(local::Arguments),
+    /// Send a job to the server
+    Submit(submit::Arguments),
+    /// Show a job's progress and why its units wait, or list all jobs
+    Status { job: Option<JobId> },
+    /// Wait for a job to end; exits 0 only if it is done
+    Wait { job: JobId },
+    /// Print a row for each unit that is done or failed
+    Results(results::Arguments),
+    /// Print the standard output and error of every attempt
+    Logs(logs::Arguments),
+    /// End a job, and keep the results so far
+    Cancel { job: JobId },
+    /// Save the server's address and a token
+    Login(account::LoginArguments),
+    /// Print a link that logs a browser in to the web page, once
+    LoginLink,
+    /// Run the project server
+    Server(server::Arguments),
+    /// Manage the server's clusters
+    #[command(subcommand)]
+    Cluster(account::ClusterCommand),
+    /// Run units on this machine
+    Worker(Box<worker::Arguments>),
+    /// Take a cluster's idle nodes, and give them back
+    Scavenger(scavenger::Arguments),
+    #[command(name = keeper::SUBCOMMAND, hide = true)]
+    Keeper,
+    #[command(name = demo::PROGRAM, hide = true)]
+    DemoProgram(latin_squares::Arguments),
+}
+
+/// How a command ended that was given good input.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Success,
+    WorkFailed,
+}
+
+fn main() -> ExitCode {
+    let CommandLine { json, command } = CommandLine::parse();
+    let outcome = match command {
+        Command::Keeper => keeper::keep().map(|()| Outcome::Success).map_err(Into::into),
+        Command::DemoProgram(arguments) => return latin_squares::main(&arguments),
+        command => on_a_runtime(command, Printer { json }),
+    };
+    match outcome {
+        Ok(Outcome::Success) => ExitCode::SUCCESS,
+        Ok(Outcome::WorkFailed) => ExitCode::from(1),
+        Err(error) if reader_has_gone(&error) => ExitCode::from(AS_IF_BY_SIGPIPE),
+        Err(error) => {
+            say!("error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// As in `gleaner results 7 | head`.
+fn reader_has_gone(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn on_a_runtime(command: Command, printer: Printer) -> anyhow::Result<Outcome> {
+    // A thread for each core of a login node would run into its limit on processes.
+    let mut builder = match command {
+        Command::Server(_) | Command::Run(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = builder.enable_all().build()?;
+    terminal::start_log();
+    let outcome = runtime.block_on(execute(command, printer));
+    // An abandoned copy on a hung file system must not keep a node from its owner.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> {
+    match command {
+        Command::Demo(arguments) => return demo::run(&arguments, printer).await,
+        Command::Run(arguments) => return local::run(&arguments, printer).await,
+        Command::Submit(arguments) => return submit::run(arguments, printer).await,
+        Command::Wait { job } => {
+            return progress::conclude(&progress::wait(&account::client()?, job).await?, printer);
+        }
+        Command::Status { job: Some(job) } => {
+            progress::print(&account::client()?.status(job, None).await?, printer)?;
+        }
+        Command::Status { job: None } => progress::list(&account::client()?, printer).await?,
+        Command::Cancel { job } => {
+            progress::print(&account::client()?.cancel(job).await?, printer)?
+        }
+        Command::Results(arguments) => results::run(arguments, printer).await?,
+        Command::Logs(arguments) => logs::run(&arguments, printer).await?,
+        Command::Login(arguments) => account::login(arguments, printer).await?,
+        Command::LoginLink => account::login_link(printer).await?,
+        Command::Cluster(command) => account::cluster(command, printer).await?,
+        Command::Server(arguments) => server::run(arguments, printer).await?,
+        Command::Worker(arguments) => worker::run(*arguments).await?,
+        Command::Scavenger(arguments) => scavenger::run(arguments, printer).await?,
+        // `main` runs these with no runtime, so that they start fast and stay small.
+        Command::Keeper | Command::DemoProgram(_) => {}
+    }
+    Ok(Outcome::Success)
+}

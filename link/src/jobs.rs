@@ -26,6 +26,15 @@ pub struct JobStatus {
     pub stopped_by: Option<UnitIndex>,
     /// Why units wait, in words.
     pub waiting_reasons: Vec<String>,
+    /// Some of the nodes that get none of its units for now.
+    pub set_aside: Vec<SetAsideNode>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAsideNode {
+    pub cluster: Name,
+    pub node: String,
+    pub reason: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

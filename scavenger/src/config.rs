@@ -144,6 +144,10 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, Invalid> {
         let site = Path::new(SITE_FILE);
         let site = if site.exists() { toml_file::read(site)? } else { Site::default() };
+        Self::load_within(path, site)
+    }
+
+    pub fn load_within(path: &Path, site: Site) -> Result<Self, Invalid> {
         let mut config = toml_file::read::<Self>(path)?
             .within(site)
             .map_err(|error| error.within(path.display()))?;

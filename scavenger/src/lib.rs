@@ -56,6 +56,6 @@ pub fn batch_system(config: &Config, folder: &StateFolder) -> Slurm {
     }
 }
 
-fn host() -> String {
+pub fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -7,7 +7,7 @@ use std::future::Future;
 use std::str::FromStr;
 use std::time::Duration;
 
-use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid, serde_as_text};
@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep, timeout};
 pub use self::transfer::BlobSource;
 use crate::cluster::{ClusterReport, Demand};
 use crate::jobs::{
-    AttemptLog, AttemptsQuery, JobStatus, Page, PageQuery, ResultsQuery, StatusQuery, Submitted,
-    UnitResult,
+    AttemptLog, AttemptsQuery, JobStatus, Order, Page, PageQuery, ResultsQuery, StatusQuery,
+    Submitted, UnitResult,
 };
 use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use crate::{
@@ -169,6 +169,13 @@ impl Client {
         query: &ResultsQuery,
     ) -> Result<Page<UnitResult>, Error> {
         self.json(self.long_call(Method::GET, &format!("jobs/{job}/results")).query(query)).await
+    }
+
+    /// Whether a unit is done or failed.
+    pub async fn has_result(&self, job: JobId, unit: UnitIndex) -> Result<bool, Error> {
+        let after = Some(unit.0.saturating_sub(1).to_string());
+        let page = self.results(job, &ResultsQuery { after, order: Order::Index }).await?;
+        Ok(page.items.first().is_some_and(|row| row.index == unit))
     }
 
     pub async fn attempts(

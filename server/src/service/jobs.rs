@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 
 use gleaner_link::Role;
-use gleaner_link::jobs::{JobStatus, Page};
+use gleaner_link::jobs::{JobStatus, Page, SetAsideNode};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::quantity::Span;
@@ -14,11 +14,12 @@ use tokio::task::spawn_blocking;
 use super::results::parse_cursor;
 use super::{Service, deadline, require_user};
 use crate::error::{Error, Result};
-use crate::model::{Account, BlobPurpose, Cluster, Job, now};
+use crate::model::{Account, BlobPurpose, Cluster, Job, SetAside, now};
 use crate::rules::waiting::{self, Grid};
 use crate::store::Db;
 
 const JOBS_PER_PAGE: i64 = 100;
+const SET_ASIDE_SHOWN: usize = 100;
 
 impl Service {
     pub async fn submit(
@@ -138,10 +139,12 @@ async fn grid(db: &mut Db) -> Result<Grid> {
 async fn describe(db: &mut Db, job: Job, grid: &Grid) -> Result<JobStatus> {
     let Job { id, spec, progress } = job;
     let units = progress.counts();
-    let waiting_reasons = match units.waiting {
-        0 => Vec::new(),
-        _ => waiting::reasons(&spec, grid, &db.set_asides(id, now()).await?, units.running > 0),
-    };
+    let (mut asides, mut waiting_reasons) = Default::default();
+    if units.waiting > 0 {
+        asides = db.set_asides(id, now()).await?;
+        waiting_reasons = waiting::reasons(&spec, grid, &asides, units.running > 0);
+    }
+    let shown = |SetAside { cluster, node, reason, .. }| SetAsideNode { cluster, node, reason };
     Ok(JobStatus {
         id,
         name: spec.title().to_owned(),
@@ -151,5 +154,6 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid) -> Result<JobStatus> {
         exit_codes: progress.exit_codes,
         stopped_by: None,
         waiting_reasons,
+        set_aside: asides.into_iter().take(SET_ASIDE_SHOWN).map(shown).collect(),
     })
 }

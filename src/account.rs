@@ -1,0 +1,122 @@
+//! Who the user is to which server: `login`, `login-link` and `cluster add`.
+
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use gleaner_link::client::{Client, ServerUrl};
+use gleaner_link::{Token, durable};
+use gleaner_scavenger::config::xdg_folder;
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::toml_file;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::terminal::{Printer, say, tell};
+
+const URL_VARIABLE: &str = "GLEANER_URL";
+const TOKEN_VARIABLE: &str = "GLEANER_TOKEN";
+
+#[derive(Debug, clap::Args)]
+pub struct LoginArguments {
+    /// Such as https://grid.example.org
+    url: ServerUrl,
+    /// Read the token from this file [default: GLEANER_TOKEN, or else standard input]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum ClusterCommand {
+    /// Add a cluster, and print the token for its scavenger
+    Add { name: Name },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Login {
+    server: ServerUrl,
+    token: Token,
+}
+
+fn login_file() -> Result<PathBuf> {
+    Ok(xdg_folder("XDG_CONFIG_HOME", ".config")?.join("login.toml"))
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.to_string_lossy().into_owned())
+}
+
+fn token_from_environment() -> Result<Option<Token>> {
+    variable(TOKEN_VARIABLE).map(|text| Token::new(&text).context(TOKEN_VARIABLE)).transpose()
+}
+
+/// A client for the server of the environment, or else of the saved login.
+pub fn client() -> Result<Client> {
+    client_with(None, None)
+}
+
+/// What is given here goes before both.
+pub fn client_with(url: Option<ServerUrl>, token: Option<Token>) -> Result<Client> {
+    let url = match (url, variable(URL_VARIABLE)) {
+        (None, Some(text)) => Some(text.parse().context(URL_VARIABLE)?),
+        (url, _) => url,
+    };
+    let token = if token.is_some() { token } else { token_from_environment()? };
+    if let (Some(url), Some(token)) = (&url, &token) {
+        return Ok(Client::new(url.clone(), token.clone())?);
+    }
+    let file = login_file()?;
+    if !file.exists() {
+        let lacking = if url.is_none() { "server" } else { "token" };
+        bail!(
+            "no {lacking} is known: run `gleaner login URL`, or set {URL_VARIABLE} and {TOKEN_VARIABLE}"
+        );
+    }
+    let saved: Login = toml_file::read(&file)?;
+    Ok(Client::new(url.unwrap_or(saved.server), token.unwrap_or(saved.token))?)
+}
+
+fn token_from_input() -> Result<Token> {
+    let mut line = String::new();
+    if io::stdin().is_terminal() && io::stderr().is_terminal() {
+        tell("Token: ");
+        line = console::Term::stderr().read_secure_line()?;
+    } else {
+        io::stdin().lock().take(4096).read_line(&mut line).context("cannot read the token")?;
+    }
+    if line.trim().is_empty() {
+        bail!("no token was given: use --token-file, {TOKEN_VARIABLE} or standard input");
+    }
+    Ok(Token::new(&line)?)
+}
+
+pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
+    let LoginArguments { url, token_file } = arguments;
+    let token = match token_file {
+        Some(file) => Token::read(&file)?,
+        None => token_from_environment()?.map_or_else(token_from_input, Ok)?,
+    };
+    let identity = Client::new(url.clone(), token.clone())?.identity().await?;
+
+    let (file, login) = (login_file()?, toml::to_string(&Login { server: url.clone(), token })?);
+    durable::private_folder(&file.with_file_name(""))
+        .and_then(|()| durable::write(&file, login))
+        .with_context(|| format!("cannot write {}", file.display()))?;
+    let text = format!("logged in to {url} as {}", identity.name);
+    Ok(printer.result(&json!({ "url": url, "name": identity.name }), text)?)
+}
+
+pub async fn login_link(printer: Printer) -> Result<()> {
+    let link = client()?.login_link().await?;
+    Ok(printer.result(&json!({ "url": link }), &link)?)
+}
+
+pub async fn cluster(ClusterCommand::Add { name }: ClusterCommand, printer: Printer) -> Result<()> {
+    let credentials = client()?.add_cluster(name).await?;
+    if !printer.json {
+        say!("added {}; its scavenger's `token_file` must hold this token", credentials.name);
+    }
+    Ok(printer.result(&credentials, credentials.token.expose())?)
+}

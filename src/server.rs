@@ -1,0 +1,60 @@
+//! `gleaner server`.
+
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use gleaner_scavenger::config::xdg_folder;
+use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, admin_token_file};
+use gleaner_workunits::quantity::Span;
+use serde::{Deserialize, Serialize};
+
+use crate::terminal::{self, Printer};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// The folder for the database and blobs [default: ~/.local/share/gleaner/server]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The address and port to listen on
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8640")]
+    listen: String,
+    /// How long a silent worker keeps its units
+    #[arg(long, value_name = "DURATION", default_value_t = DEFAULT_LEASE_TIME)]
+    lease_time: Span,
+    /// End when standard input closes, so that the server cannot outlive the demo.
+    #[arg(long, hide = true)]
+    tied: bool,
+}
+
+/// What `--json` prints once the server is ready.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ready {
+    pub url: String,
+}
+
+pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
+    let Arguments { data, listen, lease_time, tied } = arguments;
+    let data = match data {
+        Some(data) => data,
+        None => xdg_folder("XDG_DATA_HOME", ".local/share")?.join("server"),
+    };
+    let shutdown = terminal::interruption()?;
+    if tied {
+        terminal::log_warnings_only();
+        let guard = shutdown.clone().drop_guard();
+        std::thread::spawn(move || drop((io::copy(&mut io::stdin(), &mut io::sink()), guard)));
+    }
+
+    let token_file = admin_token_file(&data);
+    let server = Server::open(&Options { data, listen, lease_time }).await?;
+    let address = server.address()?;
+    let url = format!("http://{address}");
+    tracing::info!("listening on {url}");
+    tracing::info!("to log in: gleaner login {url} --token-file {}", token_file.display());
+    if !address.ip().is_loopback() {
+        tracing::warn!("tokens and results travel unencrypted; put a TLS proxy in front");
+    }
+    printer.result(&Ready { url }, "")?;
+    Ok(server.serve(shutdown).await?)
+}

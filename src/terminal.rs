@@ -1,0 +1,164 @@
+//! Results go to standard output; messages, logs and progress bars go to standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, OnceLock};
+
+use gleaner_scavenger::state::StateFolder;
+use indicatif::MultiProgress;
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+/// Draws only on a terminal.
+pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static LOG_FOLDER: OnceLock<StateFolder> = OnceLock::new();
+static WARNINGS_ONLY: AtomicBool = AtomicBool::new(false);
+
+/// Like `eprintln!`, but above any progress bar, and with no panic when nobody listens.
+macro_rules! say {
+    ($($format:tt)*) => { $crate::terminal::tell(&format!("{}\n", format_args!($($format)*))) };
+}
+pub(crate) use say;
+
+pub fn tell(text: &str) {
+    let _ = BARS.suspend(|| io::stderr().write_all(harmless(text).as_bytes()));
+}
+
+/// Other people's text without the control characters that a terminal would obey.
+pub fn harmless(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !"\n\r\t".contains(c), "\u{fffd}")
+}
+
+/// Standard output: exact bytes for a file or pipe, and harmless text for a terminal.
+pub fn print(bytes: &[u8]) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.is_terminal() {
+        true => stdout.write_all(harmless(&String::from_utf8_lossy(bytes)).as_bytes())?,
+        false => stdout.write_all(bytes)?,
+    }
+    stdout.flush()
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Printer {
+    pub json: bool,
+}
+
+impl Printer {
+    /// Prints a command's result in the form that was asked for.
+    pub fn result(self, value: &impl Serialize, text: impl Display) -> io::Result<()> {
+        let line = if self.json { serde_json::to_string(value)? } else { text.to_string() };
+        if line.is_empty() { Ok(()) } else { print(format!("{}\n", line.trim_end()).as_bytes()) }
+    }
+}
+
+/// Writes one JSON array, an item at a time.
+#[derive(Debug, Default)]
+pub struct JsonArray {
+    begun: bool,
+}
+
+impl JsonArray {
+    pub fn item(&mut self, item: &impl Serialize, to: &mut Vec<u8>) -> io::Result<()> {
+        to.extend(if std::mem::replace(&mut self.begun, true) { b",\n" } else { b"[\n" });
+        Ok(serde_json::to_writer(to, item)?)
+    }
+
+    pub fn end(&self) -> &'static [u8] {
+        if self.begun { b"\n]\n" } else { b"[]\n" }
+    }
+}
+
+/// Lines up rows in columns.
+pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; COLUMNS]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// A token that Ctrl-C or SIGTERM cancels.
+pub fn interruption() -> io::Result<CancellationToken> {
+    let token = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let (mut signals, token) = (signal(kind)?, token.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            token.cancel();
+        });
+    }
+    Ok(token)
+}
+
+pub fn start_log() {
+    let log = tracing_subscriber::fmt().with_max_level(Level::INFO).event_format(LogLine);
+    log.with_writer(|| LogSink).init();
+}
+
+/// For commands in which a server's or worker's ordinary doings are noise.
+pub fn log_warnings_only() {
+    WARNINGS_ONLY.store(true, Ordering::Relaxed);
+}
+
+pub fn log_also_to(folder: StateFolder) {
+    LOG_FOLDER.get_or_init(|| folder);
+}
+
+struct LogLine;
+
+impl<S, N> FormatEvent<S, N> for LogLine
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> std::fmt::Result {
+        let label = match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ if WARNINGS_ONLY.load(Ordering::Relaxed) => return Ok(()),
+            _ => "",
+        };
+        write!(line, "{} {label}", chrono::Local::now().format("%F %T"))?;
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}
+
+struct LogSink;
+
+impl Write for LogSink {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        tell(&String::from_utf8_lossy(line));
+        // A full disk is no reason to stop watching over owners.
+        let _ = LOG_FOLDER.get().map(|folder| folder.append_to_log(line));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_are_disarmed() {
+        assert_eq!(harmless("a\u{1b}[2J\u{9b}b\tč\n"), "a\u{fffd}[2J\u{fffd}b\tč\n");
+    }
+}
