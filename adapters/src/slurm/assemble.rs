@@ -68,6 +68,8 @@ impl Observed<'_> {
         let (own, others): (Vec<_>, Vec<_>) = self.jobs.iter().partition(is_own);
         let accounts: HashSet<&str> = own.iter().map(|job| job.account.as_str()).collect();
 
+        let last_pass = self.jobs.iter().filter_map(|job| job.evaluated).max();
+
         let (mut running, mut waiting) = (Vec::new(), Vec::new());
         let mut listed_use = vec![None; machine.rows.len()];
         for job in others {
@@ -84,7 +86,13 @@ impl Observed<'_> {
                     account: accounts.contains(job.account.as_str()),
                 };
                 let excluded = self.exclusions.get(&job.id).map_or("", String::as_str);
-                waiting.push(machine.waiting_job(job, self.site, shared, excluded));
+                // Reserved nodes are closed to placeholders anyway.
+                let obstacle = match reasons::obstacle(&job.reason, shared) {
+                    _ if job.has_reservation => Obstacle::Other,
+                    Obstacle::Nodes if !job.is_eligible(last_pass) => Obstacle::Other,
+                    obstacle => obstacle,
+                };
+                waiting.push(machine.waiting_job(job, self.site, obstacle, excluded));
             }
         }
         let queue = match self.site.hides_jobs {
@@ -210,7 +218,7 @@ impl<'a> Machine<'a> {
         &mut self,
         job: &'a JobRow,
         site: Site,
-        shared: Shared,
+        obstacle: Obstacle,
         excluded: &'a str,
     ) -> WaitingJob {
         let partitions: Vec<PoolId> =
@@ -247,12 +255,7 @@ impl<'a> Machine<'a> {
             required: self.find(&job.required).unwrap_or_default(),
             request,
             time_limit: job.time_left,
-            // Reserved nodes are closed to placeholders anyway.
-            obstacle: if job.has_reservation {
-                Obstacle::Other
-            } else {
-                reasons::obstacle(&job.reason, shared)
-            },
+            obstacle,
         }
     }
 

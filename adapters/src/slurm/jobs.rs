@@ -11,7 +11,7 @@ use crate::{Error, NAME_PREFIX};
 const NAME_WIDTH: usize = 32;
 const ACCOUNT_WIDTH: usize = 24;
 const FEATURES_WIDTH: usize = 48;
-const PLAIN_FIELDS: [&str; 18] = [
+const PLAIN_FIELDS: [&str; 20] = [
     "JobID",
     "ArrayTaskID",
     "UserID",
@@ -29,6 +29,8 @@ const PLAIN_FIELDS: [&str; 18] = [
     "NodeList",
     "ReqNodes",
     "Reservation",
+    "EligibleTime",
+    "LastSchedEval",
     "Reason",
 ];
 
@@ -69,6 +71,10 @@ pub struct JobRow {
     /// Absent if it has none, or too many to show.
     pub features: Option<String>,
     pub has_reservation: bool,
+    /// From when it may start, on the controller's clock. Absent while it is held or dependent.
+    eligible: Option<u64>,
+    /// When the scheduler last looked at it, on the same clock.
+    pub evaluated: Option<u64>,
     pub time_left: Option<Duration>,
     /// Host lists, not yet expanded.
     pub nodes: String,
@@ -93,6 +99,15 @@ impl JobRow {
     /// Of any Gleaner. A job that only copies the name keeps its priority, and is an owner's.
     pub fn is_a_placeholder(&self) -> bool {
         self.name.starts_with(NAME_PREFIX) && self.nice > 0
+    }
+
+    /// Until the scheduler's next pass, a new job's reason says nothing of a dependency or a
+    /// `--begin`. `last_pass` is the latest `evaluated` of all jobs.
+    pub fn is_eligible(&self, last_pass: Option<u64>) -> bool {
+        const SLACK_SECONDS: u64 = 5;
+        let has_come =
+            |time| last_pass.is_none_or(|pass| time <= pass.saturating_add(SLACK_SECONDS));
+        self.eligible.is_some_and(has_come)
     }
 }
 
@@ -131,6 +146,8 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         nodes,
         required,
         reservation,
+        eligible,
+        evaluated,
         reason,
     ] = <[&str; PLAIN_FIELDS.len()]>::try_from(fields).ok()?;
     let row = JobRow {
@@ -147,6 +164,8 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         partitions: partitions.split(',').map(str::to_owned).collect(),
         features: Some(features?).filter(|text| text != "(null)" && text.len() < FEATURES_WIDTH),
         has_reservation: !["", "(null)"].contains(&reservation),
+        eligible: (eligible != "N/A").then(|| eligible.parse().unwrap_or(0)),
+        evaluated: evaluated.parse().ok(),
         time_left: text::time(time_left),
         nodes: nodes.to_owned(),
         required: required.to_owned(),

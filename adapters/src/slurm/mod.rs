@@ -20,6 +20,7 @@ pub const COMMANDS: [&str; 5] = ["sinfo", "squeue", "scontrol", "sbatch", "scanc
 
 /// Without it, `squeue` silently cuts an array's list of tasks short.
 const FULL_LISTS: (&str, &str) = ("SLURM_BITSTR_LEN", "0");
+const UNIX_TIMES: (&str, &str) = ("SLURM_TIME_FORMAT", "%s");
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
 const SITE_REFRESH: Duration = Duration::from_secs(600);
@@ -50,7 +51,7 @@ pub struct Slurm {
 
 async fn ask(program: &str, args: &[&str]) -> Result<Vec<u8>, Error> {
     let args: Vec<String> = args.iter().map(|&arg| arg.to_owned()).collect();
-    command::run(program, &args, &[FULL_LISTS], "").await
+    command::run(program, &args, &[FULL_LISTS, UNIX_TIMES], "").await
 }
 
 impl Slurm {

@@ -1,6 +1,7 @@
 //! The captures are the output of Slurm 22.05 on the test bed, in the adapter's own formats.
 
 use proptest::prelude::*;
+use regex::bytes::Regex;
 
 use super::*;
 use crate::{Condition, Obstacle, PlaceholderState, Queue, WaitingJob};
@@ -48,7 +49,10 @@ fn only_our_own_jobs_are_placeholders() {
     // Job 5 is this account's and 15 another's, both under a placeholder's name. 16 is another Gleaner's.
     assert_eq!(snapshot.nodes[4].used.cores, 4);
     let ids: Vec<_> = waiting.iter().map(|job| job.id.as_str()).collect();
-    assert_eq!(ids, ["6", "7", "8", "9 (array, 11 left)", "10", "12", "13", "14", "15", "11"]);
+    assert_eq!(
+        ids,
+        ["6", "7", "8", "9 (array, 11 left)", "10", "12", "13", "14", "15", "18", "19", "11"]
+    );
 }
 
 #[test]
@@ -72,8 +76,16 @@ fn requests_are_read_as_the_scheduler_means_them() {
     assert_eq!((waiting[3].copies, waiting[3].request.each.cores), (4, 4), "a throttled array");
     assert_eq!(snapshot.pools[waiting[4].pools[0]], [2], "-C big|fast");
     assert_eq!(waiting[7].pools.len(), 2, "-p short,batch");
-    let beyond_help = waiting.iter().filter(|job| job.obstacle == Obstacle::Other);
-    assert_eq!(beyond_help.map(|job| job.id.as_str()).collect::<Vec<_>>(), ["12", "13", "11"]);
+}
+
+#[test]
+fn a_job_that_may_not_start_is_no_demand_whatever_its_first_reason() {
+    // With no other job before it, a dependent or deferred job first shows `Resources`.
+    let reasons = Regex::new("(Dependency|BeginTime)").unwrap();
+    let fresh = snapshot_of(SINFO, &reasons.replace_all(SQUEUE, b"Resources")).unwrap();
+    let Queue::Listed { waiting, .. } = fresh.queue else { panic!("the queue is not listed") };
+    let beyond_help = waiting.into_iter().filter(|job| job.obstacle == Obstacle::Other);
+    assert_eq!(beyond_help.map(|job| job.id).collect::<Vec<_>>(), ["12", "13", "18", "19", "11"]);
 }
 
 #[test]
@@ -99,7 +111,7 @@ fn a_wrong_partition_is_named_and_a_forbidden_one_unused() {
 #[test]
 fn output_cut_within_a_row_is_an_error() {
     let whole_rows = (1..=SQUEUE.len()).filter(|&end| jobs::parse(&SQUEUE[..end], FOLDER).is_ok());
-    assert_eq!(whole_rows.count(), 17);
+    assert_eq!(whole_rows.count(), 19);
     let whole_lines = (0..=SINFO.len()).filter(|&end| nodes::parse(&SINFO[..end]).is_ok());
     assert_eq!(whole_lines.count(), 10);
 }
