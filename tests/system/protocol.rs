@@ -1,0 +1,153 @@
+//! The server's promises to workers, tried with messages that repeat, come late or overreach.
+
+use gleaner_link::Token;
+use gleaner_link::client::{Client, Error};
+use gleaner_link::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sender};
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::{InstallationId, JobId, WorkerId};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::output::Streams;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
+
+use crate::support::{Grid, Run, wait_until};
+
+struct FakeWorker {
+    client: Client,
+    sender: Sender,
+}
+
+impl FakeWorker {
+    async fn new(grid: &Grid, cluster: &str) -> Self {
+        let token = Token::new(&grid.gleaner(&format!("cluster add {cluster}")).text()).unwrap();
+        let client = Client::new(grid.url().parse().unwrap(), token).unwrap();
+        let installation = client.identity().await.unwrap().installation;
+        let sender = Sender {
+            installation,
+            worker: WorkerId::random(),
+            node: "n1".into(),
+            placeholder: None,
+        };
+        Self { client, sender }
+    }
+
+    async fn lease(&self) -> Vec<Lease> {
+        let one = Resources { cores: 1, ..Resources::default() };
+        let offer = Offer { capacity: one, free: one, ..Offer::default() };
+        let sender = self.sender.clone();
+        let request =
+            LeaseRequest { sender, sequence: 1, holding: Vec::new(), offer, wait: Span::ZERO };
+        let batches = self.client.lease(&request).await.unwrap().batches;
+        batches.into_iter().flat_map(|batch| batch.leases).collect()
+    }
+
+    async fn finish(
+        &self,
+        lease: &Lease,
+        stdout: &str,
+        outputs: &[StoredFile],
+    ) -> Result<(), Error> {
+        let mut streams = Streams::default();
+        streams.stdout.head = stdout.into();
+        let ending = Ending::Finished { outputs: outputs.to_vec() };
+        let end = End { ending, exit_code: Some(0), time: Span::ZERO, cpu: Span::ZERO };
+        let event =
+            Event { streams: Some(streams), end: Some(end), ..Event::started(lease.attempt) };
+        let sender = self.sender.clone();
+        let report = Report { sender, events: vec![event], holding: Vec::new(), farewell: false };
+        self.client.report(&report).await.map(drop)
+    }
+}
+
+#[tokio::test]
+async fn every_request_can_be_sent_twice() {
+    let grid = Grid::new();
+    let (job, worker) = (grid.submit("1-5", "true", ""), FakeWorker::new(&grid, "a").await);
+    let leases = worker.lease().await;
+    assert_eq!((leases.len(), &worker.lease().await), (1, &leases));
+    for stdout in ["first", "second"] {
+        worker.finish(&leases[0], stdout, &[]).await.unwrap();
+    }
+    let [row] = &grid.rows(job)[..] else { panic!("one row") };
+    assert!(row["stdout"] == "first" && row["attempts"] == 1 && grid.units(job, "waiting") == 4);
+
+    let body = r#"{"command": ["true"], "split": {"range": "1"}}"#;
+    let header = format!("Authorization: Bearer {}\r\nIdempotency-Key: k", grid.token());
+    for _ in 0..2 {
+        assert!(grid.http("POST /api/v1/jobs", &header, body).1.ends_with(r#"{"id":2}"#));
+    }
+    assert_eq!(grid.http("POST /api/v1/jobs", &header, body.replace("true", "false")).0, 409);
+}
+
+#[tokio::test]
+async fn the_first_result_stands_even_from_an_expired_lease() {
+    let grid = Grid::new();
+    let job = grid.submit("1", "true", "retries = 0");
+    let (slow, quick) = (FakeWorker::new(&grid, "a").await, FakeWorker::new(&grid, "b").await);
+    let expired = slow.lease().await;
+    wait_until("the lease to expire", || grid.units(job, "waiting") == 1);
+    let current = quick.lease().await;
+
+    quick.finish(&expired[0], "forged", &[]).await.unwrap();
+    slow.finish(&expired[0], "late", &[]).await.unwrap();
+    quick.finish(&current[0], "later", &[]).await.unwrap();
+    assert!(grid.rows(job)[0]["stdout"] == "late" && grid.units(job, "done") == 1);
+}
+
+#[tokio::test]
+async fn a_result_without_its_files_or_from_another_installation_is_none() {
+    let grid = Grid::new();
+    let (job, mut worker) = (grid.submit("1", "true", ""), FakeWorker::new(&grid, "a").await);
+    let lease = &worker.lease().await[0];
+    let installation = std::mem::replace(&mut worker.sender.installation, InstallationId::random());
+    assert!(matches!(worker.finish(lease, "", &[]).await, Err(Error::Refused { status: 409, .. })));
+
+    worker.sender.installation = installation;
+    let file = StoredFile {
+        path: "a".parse().unwrap(),
+        sha256: Digest::of("x"),
+        size: 1,
+        executable: false,
+    };
+    worker.finish(lease, "", &[file]).await.unwrap();
+    assert!(grid.rows(job).is_empty() && grid.units(job, "waiting") == 1);
+}
+
+#[tokio::test]
+async fn a_clusters_token_can_only_work() {
+    let grid = Grid::new();
+    let (job, worker) = (grid.submit("1", "true", ""), FakeWorker::new(&grid, "a").await);
+    let (client, job, secret) = (&worker.client, JobId(job.cast_signed()), Digest::of("secret"));
+    grid.api("PUT", &format!("blobs/{secret}"), "secret");
+    let attempts = [
+        client.status(job, None).await.err(),
+        client.cancel(job).await.err(),
+        client.results(job, &Default::default()).await.err(),
+        client.attempts(job, &Default::default()).await.err(),
+        client.add_cluster("b".parse().unwrap()).await.err(),
+        client.login_link().await.err(),
+        client.download(secret, &grid.path("stolen")).await.err(),
+    ];
+    for refusal in attempts {
+        assert!(matches!(refusal, Some(Error::Refused { status: 403, .. })), "{refusal:?}");
+    }
+}
+
+#[test]
+fn only_health_needs_no_token_and_errors_are_problems() {
+    let grid = Grid::new();
+    assert_eq!(grid.http("GET /healthz", "Accept: */*", "").0, 200);
+    for request in ["GET /api/v1/jobs", "POST /api/v1/jobs", "POST /api/v1/work/lease"] {
+        let (status, reply) = grid.http(request, "Authorization: Bearer gl_wrong", "{}");
+        assert!(status == 401 && reply.contains("application/problem+json"), "{reply}");
+    }
+    for (route, body) in
+        [("jobs", "{"), ("jobs", r#"{"comand": []}"#), ("jobs/x/cancel", ""), ("none", "")]
+    {
+        let (status, problem) = grid.api("POST", route, body);
+        assert!((400..500).contains(&status) && problem["status"] == status, "{route}: {problem}");
+    }
+    let newer = format!("Authorization: Bearer {}\r\nGleaner-Protocol: 999", grid.token());
+    assert!(grid.http("POST /api/v1/work/lease", &newer, "{}").1.contains("999"));
+}

@@ -1,0 +1,175 @@
+//! A user's folder, and a server on loopback.
+
+use std::fs::{self, File, Permissions};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::ops::Deref;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Process, Run, free_ports, wait_for, wait_until};
+
+pub struct Home(TempDir);
+
+impl Home {
+    pub fn new() -> Self {
+        // Short, since Slurm's sockets live in it, and open, since other users' jobs do.
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("gleaner-test-").permissions(Permissions::from_mode(0o755));
+        Self(builder.tempdir_in("/tmp").unwrap())
+    }
+
+    pub fn root(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// A log that is shown if the test fails.
+    pub fn log(&self, name: &str) -> File {
+        File::options().create(true).append(true).open(self.path(&format!("{name}.log"))).unwrap()
+    }
+
+    /// `line` is split at spaces.
+    pub fn gleaner(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_gleaner"));
+        command.args(line.split_whitespace()).current_dir(self.root()).env_clear();
+        command.env("PATH", "/usr/bin:/bin").env("HOME", self.root()).env("TEST", self.root());
+        command
+    }
+
+    /// Writes `job.toml`, whose units run `script` in bash with their index as `$1`.
+    pub fn job(&self, range: &str, script: &str, more: &str) {
+        self.write("program", format!("#!/bin/bash\n{script}\n"));
+        let text = format!("command = ['./program', '{{index}}']\nsplit.range = '{range}'\n{more}");
+        self.write("job.toml", text);
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let files = self.root().read_dir().into_iter().flatten().flatten().map(|file| file.path());
+        for log in files.filter(|path| path.extension().is_some_and(|end| end == "log")) {
+            eprintln!("--- {}\n{}", log.display(), fs::read_to_string(&log).unwrap_or_default());
+        }
+    }
+}
+
+pub struct Grid {
+    server: Option<Process>,
+    pub home: Home,
+    pub address: String,
+}
+
+impl Deref for Grid {
+    type Target = Home;
+    fn deref(&self) -> &Home {
+        &self.home
+    }
+}
+
+impl Grid {
+    /// The home's user is logged in as the administrator.
+    pub fn new() -> Self {
+        let address = format!("127.0.0.1:{}", free_ports(1));
+        let mut grid = Self { server: None, home: Home::new(), address };
+        grid.start_server();
+        grid.gleaner(&format!("login {} --token-file data/admin.token", grid.url())).text();
+        grid
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn token(&self) -> String {
+        self.read("data/admin.token").trim().to_owned()
+    }
+
+    pub fn kill_server(&mut self) {
+        self.server = None;
+    }
+
+    pub fn start_server(&mut self) {
+        let line = format!("server --json --data data --lease-time 4s --listen {}", self.address);
+        let ready = File::create(self.path("ready")).unwrap();
+        self.server = Some(self.gleaner(&line).stdout(ready).stderr(self.log("server")).start());
+        wait_until("the server", || self.read("ready").ends_with('\n'));
+    }
+
+    pub fn worker_command(&self, cores: u32) -> Command {
+        let mut command = self.gleaner(&format!("worker --cores {cores} --grace 1s --scratch"));
+        command.arg(self.path("scratch")).stdout(Stdio::null()).stderr(self.log("worker"));
+        command
+    }
+
+    pub fn worker(&self, cores: u32) -> Process {
+        self.worker_command(cores).start()
+    }
+
+    pub fn submit(&self, range: &str, script: &str, more: &str) -> u64 {
+        self.job(range, script, more);
+        self.gleaner("submit job.toml --json").json()["id"].as_u64().unwrap()
+    }
+
+    pub fn ask(&self, line: &str) -> Value {
+        self.gleaner(line).arg("--json").json()
+    }
+
+    pub fn units(&self, job: u64, state: &str) -> u64 {
+        self.ask(&format!("status {job}"))["units"][state].as_u64().unwrap()
+    }
+
+    pub fn rows(&self, job: u64) -> Vec<Value> {
+        self.ask(&format!("results {job}")).as_array().unwrap().clone()
+    }
+
+    pub fn attempts(&self, job: u64) -> Vec<Value> {
+        self.ask(&format!("logs {job}")).as_array().unwrap().clone()
+    }
+
+    pub fn is_over(&self, job: u64) -> bool {
+        self.units(job, "waiting") + self.units(job, "running") == 0
+    }
+
+    /// Gives the job's rows.
+    #[track_caller]
+    pub fn finish(&self, job: u64) -> Vec<Value> {
+        wait_for("the job to end", || self.is_over(job).then(|| self.rows(job)))
+    }
+
+    /// Gives the status code and the whole reply.
+    pub fn http(&self, request: &str, header: &str, body: impl AsRef<[u8]>) -> (u16, String) {
+        let (mut stream, body) = (TcpStream::connect(&self.address).unwrap(), body.as_ref());
+        let length = format!("Content-Type: application/json\r\nContent-Length: {}", body.len());
+        let head = format!("{request} HTTP/1.0\r\n{header}\r\n{length}\r\n\r\n");
+        stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        (reply[9..12].parse().unwrap(), reply)
+    }
+
+    /// As the administrator.
+    pub fn api(&self, method: &str, route: &str, body: impl AsRef<[u8]>) -> (u16, Value) {
+        let header = format!("Authorization: Bearer {}", self.token());
+        let (status, reply) = self.http(&format!("{method} /api/v1/{route}"), &header, body);
+        (status, serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap_or_default())
+    }
+}

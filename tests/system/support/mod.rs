@@ -1,0 +1,131 @@
+//! What the system tests and the benchmarks share.
+
+mod grid;
+mod testbed;
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+pub use self::grid::{Grid, Home};
+pub use self::testbed::Testbed;
+
+/// Only a test that is failing waits this long.
+const PATIENCE: Duration = Duration::from_secs(150);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// The first of `count` free ports. They lie below the range of outgoing connections, so that a
+/// server can come back on its own.
+pub fn free_ports(count: u16) -> u16 {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let base = 17000 + (std::process::id() % 30) as u16 * 500;
+    let candidates = std::iter::repeat_with(|| base + TAKEN.fetch_add(count, Ordering::Relaxed));
+    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    candidates.take(100).find(|&first| (first..first + count).all(is_free)).unwrap()
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub trait Run {
+    fn ran(&mut self) -> Ran;
+    fn start(&mut self) -> Process;
+
+    #[track_caller]
+    fn text(&mut self) -> String {
+        let ran = self.ran();
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+        ran.stdout
+    }
+
+    #[track_caller]
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.text()).unwrap()
+    }
+
+    /// Bad input gets status 2 and one error that names the cause.
+    #[track_caller]
+    fn is_refused(&mut self, cause: &str) {
+        let ran = self.ran();
+        assert_eq!((ran.code, ran.stdout.as_str()), (Some(2), ""), "{ran:?}");
+        assert!(ran.stderr.starts_with("error: ") && ran.stderr.contains(cause), "{ran:?}");
+        assert_eq!(ran.stderr.matches("error: ").count(), 1, "{ran:?}");
+    }
+}
+
+impl Run for Command {
+    fn ran(&mut self) -> Ran {
+        let output = self.output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Ran {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+
+    fn start(&mut self) -> Process {
+        Process(self.stdin(Stdio::null()).spawn().unwrap())
+    }
+}
+
+/// Dropping it is `kill -9`.
+pub struct Process(Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn ended(&mut self) -> ExitStatus {
+        wait_for("a process to end", || self.0.try_wait().unwrap())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// The live processes whose command line or working folder lies under a test's own folder.
+pub fn processes_in(folder: &Path) -> Vec<(Pid, String)> {
+    let describe = |entry: std::fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+        let line = std::fs::read_to_string(entry.path().join("cmdline")).ok()?.replace('\0', " ");
+        let works_there = entry.path().join("cwd").read_link().ok()?.starts_with(folder);
+        (works_there || line.contains(folder.to_str()?)).then_some((pid, line))
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
+}
+
+pub fn is_empty(folder: &Path) -> bool {
+    folder.read_dir().map_or(true, |mut entries| entries.next().is_none())
+}
