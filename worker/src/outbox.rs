@@ -74,6 +74,8 @@ struct State {
     entries: HashMap<AttemptId, Entry>,
     uploading: HashSet<Digest>,
     revoked: Vec<AttemptId>,
+    /// Attempts whose latest checkpoint was given up.
+    dropped_saves: HashSet<AttemptId>,
 }
 
 #[derive(Debug, Default)]
@@ -127,6 +129,11 @@ impl Outbox {
         lock(&self.state).entries.get(&attempt).is_some_and(|entry| entry.event.save.is_some())
     }
 
+    /// Says so once. The next checkpoint cannot then rely on the files of the last.
+    pub fn has_dropped_save(&self, attempt: AttemptId) -> bool {
+        lock(&self.state).dropped_saves.remove(&attempt)
+    }
+
     pub fn post(&self, event: Event, blobs: Vec<Staged>) {
         let empty = Entry { event: Event::new(event.attempt), blobs: Vec::new(), version: 0 };
         self.change(|state| {
@@ -158,6 +165,7 @@ impl Outbox {
                     state.entries.remove(&attempt);
                     if sent.event.end.is_some() {
                         state.open.remove(&attempt);
+                        state.dropped_saves.remove(&attempt);
                     }
                 }
             }
@@ -184,7 +192,9 @@ impl Outbox {
                 };
                 entry.blobs.swap_remove(at);
                 if let Some(reason) = failure {
-                    entry.event.save = None;
+                    if entry.event.save.take().is_some() && entry.event.end.is_none() {
+                        state.dropped_saves.insert(entry.event.attempt);
+                    }
                     if let Some(end) = &mut entry.event.end
                         && matches!(end.ending, Ending::Finished { .. })
                     {
@@ -250,6 +260,14 @@ mod tests {
         let blobs = &outbox.batch(|_| true).await[0].blobs;
         let digests: Vec<_> = blobs.iter().map(|blob| blob.source.digest).collect();
         assert_eq!(digests, [Digest::of("same"), Digest::of("new")]);
+    }
+
+    #[test]
+    fn a_checkpoint_that_cannot_be_sent_is_not_built_on() {
+        let (outbox, attempt) = (Outbox::default(), AttemptId::random());
+        outbox.post(save(attempt, 1, &["a"]), vec![staged("a")]);
+        outbox.release_blob(Digest::of("a"), Some("refused"));
+        assert!(!outbox.has_unsent_save(attempt) && outbox.has_dropped_save(attempt));
     }
 
     #[tokio::test]

@@ -228,6 +228,9 @@ impl Attempt<'_> {
         &mut self,
         (files, mut blobs): (Manifest, Vec<Staged>),
     ) -> Option<(Save, Vec<Staged>)> {
+        if self.worker.outbox.has_dropped_save(self.lease.attempt) {
+            self.saved.clear();
+        }
         if files == self.saved {
             return None;
         }
