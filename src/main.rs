@@ -8,6 +8,7 @@ mod progress;
 mod results;
 mod scavenger;
 mod server;
+mod simulate;
 mod submit;
 mod terminal;
 mod worker;
@@ -65,6 +66,8 @@ enum Command {
     Worker(Box<worker::Arguments>),
     /// Take a cluster's idle nodes, and give them back
     Scavenger(scavenger::Arguments),
+    /// Replay a cluster's workload log, to see what Gleaner would gain and what owners would lose
+    Simulate(simulate::Arguments),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keeper,
     #[command(name = demo::PROGRAM, hide = true)]
@@ -82,6 +85,9 @@ fn main() -> ExitCode {
     let CommandLine { json, command } = CommandLine::parse();
     let outcome = match command {
         Command::Keeper => keeper::keep().map(|()| Outcome::Success).map_err(Into::into),
+        Command::Simulate(arguments) => {
+            simulate::run(&arguments, Printer { json }).map(|()| Outcome::Success)
+        }
         Command::DemoProgram(arguments) => return latin_squares::main(&arguments),
         command => on_a_runtime(command, Printer { json }),
     };
@@ -139,7 +145,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Worker(arguments) => worker::run(*arguments).await?,
         Command::Scavenger(arguments) => scavenger::run(arguments, printer).await?,
         // `main` runs these with no runtime, so that they start fast and stay small.
-        Command::Keeper | Command::DemoProgram(_) => {}
+        Command::Keeper | Command::DemoProgram(_) | Command::Simulate(_) => {}
     }
     Ok(Outcome::Success)
 }

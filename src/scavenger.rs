@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use gleaner_link::cluster::NodeState;
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::control::{self, Plan, Status};
-use gleaner_scavenger::policy::NodeState;
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::watch::Scavenger;
 use gleaner_scavenger::{batch_system, crontab};

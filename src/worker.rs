@@ -54,7 +54,7 @@ struct PlaceholderOptions {
     #[arg(long, hide = true, requires_all = ["state_dir", "work_for", "longest"])]
     placeholder: Option<Name>,
     #[arg(long, hide = true)]
-    node: Option<String>,
+    node_variable: Option<String>,
     #[arg(long, hide = true)]
     state_dir: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -106,7 +106,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let client = account::client_with(server, token_file.as_deref().map(Token::read).transpose()?)?;
     let (own, placeholder) = (machine.settings(), options.placeholder());
     let settings = Settings {
-        node: options.node.unwrap_or(own.node),
+        node: options.node_variable.and_then(|name| std::env::var(name).ok()).unwrap_or(own.node),
         in_batch_job: own.in_batch_job || placeholder.is_some(),
         projects,
         placeholder,

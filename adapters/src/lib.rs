@@ -30,14 +30,25 @@ pub enum Error {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Submission {
     pub tag: String,
-    pub node: String,
+    pub nodes: Vec<String>,
     pub partition: String,
     /// Whole minutes.
     pub time: Duration,
     pub script: String,
 }
 
+/// How a placeholder's script starts a command once on each of its nodes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Launcher {
+    /// Shell words that go before the command.
+    pub prefix: String,
+    /// The variable in which each copy finds its node's name.
+    pub node_variable: &'static str,
+}
+
 pub trait BatchSystem: Send {
+    fn launcher(&self, nodes: usize) -> Launcher;
+
     /// Never takes a failed command for an empty queue.
     fn poll(&mut self) -> impl Future<Output = Result<Snapshot, Error>> + Send;
 

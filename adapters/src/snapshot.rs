@@ -17,17 +17,19 @@ pub struct Snapshot {
     /// This scavenger's own, and no others.
     pub placeholders: Vec<Placeholder>,
     pub queue: Queue,
+    /// How long before a reserved time a job must end for the scheduler to let it in.
+    pub hole_margin: Duration,
 }
 
 impl Snapshot {
     /// What a failed poll shows.
     pub fn unknown(cause: String) -> Self {
-        let (nodes, pools, partitions, placeholders) = Default::default();
-        Self { nodes, pools, partitions, placeholders, queue: Queue::Unknown(cause) }
+        let (nodes, pools, partitions, placeholders, hole_margin) = Default::default();
+        Self { nodes, pools, partitions, placeholders, queue: Queue::Unknown(cause), hole_margin }
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Capacity {
     pub cores: u32,
     pub memory_mib: u64,
@@ -35,6 +37,10 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    pub fn cores(cores: u32) -> Self {
+        Self { cores, ..Self::default() }
+    }
+
     #[must_use]
     pub fn less(self, other: Self) -> Self {
         Self {
@@ -56,6 +62,21 @@ pub struct Node {
     /// What owner jobs use of it.
     pub used: Capacity,
     pub condition: Condition,
+    /// How long until maintenance or an administrator's reservation takes it.
+    pub closes_in: Option<Duration>,
+}
+
+impl Node {
+    /// One that is up and unused.
+    pub fn idle(name: String, capacity: Capacity) -> Self {
+        Self {
+            name,
+            capacity,
+            used: Capacity::default(),
+            condition: Condition::Up,
+            closes_in: None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -98,13 +119,30 @@ pub enum PlaceholderState {
 pub enum Queue {
     /// Every owner job. Waiting ones are in the scheduler's order.
     Listed { running: Vec<RunningJob>, waiting: Vec<WaitingJob> },
+    /// Other users' jobs are hidden, all but how many wait.
+    Counted { waiting: u32 },
     /// The cause, in words.
     Unknown(String),
 }
 
+impl Queue {
+    /// Whether some owner job is known to wait for nodes.
+    pub fn has_waiting(&self) -> bool {
+        match self {
+            Self::Listed { waiting, .. } => {
+                waiting.iter().any(|job| job.obstacle != Obstacle::Other)
+            }
+            Self::Counted { waiting } => *waiting > 0,
+            Self::Unknown(_) => false,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RunningJob {
-    pub nodes: Vec<NodeId>,
+    /// Its cores on each of its nodes. Over all jobs they add up to what the node shows as used.
+    pub shares: Vec<(NodeId, u32)>,
+    pub elapsed: Duration,
     /// Absent if it has no limit.
     pub time_left: Option<Duration>,
 }
@@ -124,7 +162,7 @@ pub struct WaitingJob {
     pub obstacle: Obstacle,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Request {
     pub min_nodes: u32,
     /// Absent if it may spread over any number.
@@ -138,8 +176,12 @@ pub struct Request {
 
 impl Request {
     pub fn whole_nodes(count: u32) -> Self {
-        let each = Capacity { cores: 1, ..Capacity::default() };
-        Self { min_nodes: count, max_nodes: Some(count), cores: count, each, exclusive: true }
+        Self { min_nodes: count, max_nodes: Some(count), exclusive: true, ..Self::cores(count) }
+    }
+
+    /// On any nodes, which it may share.
+    pub fn cores(cores: u32) -> Self {
+        Self { min_nodes: 1, max_nodes: None, cores, each: Capacity::cores(1), exclusive: false }
     }
 }
 

@@ -18,7 +18,7 @@ pub struct ClusterReport {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Profile {
-    pub nodes: NodeCounts,
+    pub nodes: ByState,
     /// Each kind of node that the scavenger may take.
     pub node_kinds: Vec<Resources>,
     /// The working time of its longest placeholder.
@@ -27,12 +27,38 @@ pub struct Profile {
     pub hindrance: Option<String>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    Idle,
+    Owner,
+    Placeholder,
+    Unavailable,
+}
+
+/// A count of nodes or of cores in each state.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeCounts {
+pub struct ByState {
     pub idle: u32,
     pub owner: u32,
     pub placeholder: u32,
     pub unavailable: u32,
+}
+
+impl FromIterator<(NodeState, u32)> for ByState {
+    fn from_iter<I: IntoIterator<Item = (NodeState, u32)>>(counts: I) -> Self {
+        let mut sums = Self::default();
+        for (state, count) in counts {
+            let sum = match state {
+                NodeState::Idle => &mut sums.idle,
+                NodeState::Owner => &mut sums.owner,
+                NodeState::Placeholder => &mut sums.placeholder,
+                NodeState::Unavailable => &mut sums.unavailable,
+            };
+            *sum = sum.saturating_add(count);
+        }
+        sums
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +91,20 @@ pub struct WaitingUnits {
     pub wanted_time: Span,
     /// Nodes on which their program cannot start.
     pub avoid: Vec<String>,
+}
+
+impl Demand {
+    /// Endless small units, which can use any node for any time.
+    pub fn plenty() -> Self {
+        let units = WaitingUnits {
+            count: u64::MAX,
+            need: Resources { cores: 1, ..Resources::default() },
+            expected_time: Span::ZERO,
+            wanted_time: Span::ZERO,
+            avoid: Vec::new(),
+        };
+        Self { waiting: vec![units], ..Self::default() }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -17,6 +17,8 @@ use crate::policy::{self, Budget};
 use crate::window::Window;
 
 const SITE_FILE: &str = "/etc/gleaner/site.toml";
+/// Allowed for a placeholder to get its first unit going.
+const START_UP: Duration = Duration::from_secs(15);
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
 const LEAVING_TIME: Duration = Duration::from_secs(5);
 
@@ -41,10 +43,12 @@ pub struct Config {
     max_placeholder_time: Option<Span>,
     #[serde(default = "seconds::<5>")]
     pub grace: Span,
-    #[serde(default = "seconds::<120>")]
+    #[serde(default = "seconds::<{ policy::DEFAULT_PATIENCE.as_secs() }>")]
     pub patience: Span,
     #[serde(default = "seconds::<180>")]
     pub heartbeat_timeout: Span,
+    #[serde(default = "default_caution")]
+    pub caution: u8,
     pub max_nodes: Option<u32>,
     #[serde(default = "default_max_jobs")]
     pub max_jobs: u32,
@@ -60,6 +64,10 @@ pub struct Config {
 
 fn seconds<const COUNT: u64>() -> Span {
     Span::from_secs(COUNT)
+}
+
+fn default_caution() -> u8 {
+    policy::DEFAULT_CAUTION
 }
 
 fn default_max_jobs() -> u32 {
@@ -175,19 +183,19 @@ impl Config {
         let Self { poll, placeholder_time, grace, heartbeat_timeout, .. } = self;
         if self.projects.is_empty() {
             Err(invalid!("`projects` must name at least one project, such as \"default\""))
+        } else if self.caution > policy::MAX_CAUTION {
+            Err(invalid!("`caution` goes from 0 to {}", policy::MAX_CAUTION))
         } else if poll < Span::from_millis(200) {
             Err(invalid!("`poll` must be at least 200ms"))
         } else if heartbeat_timeout.duration() < poll.duration() * 3 {
             Err(invalid!(
                 "`heartbeat_timeout` ({heartbeat_timeout}) must be at least three times `poll` ({poll})"
             ))
-        } else if policy::whole_minutes(placeholder_time.duration())
-            < self.margin() + policy::START_UP
-        {
+        } else if policy::whole_minutes(placeholder_time.duration()) < self.margin() + START_UP {
             Err(invalid!(
                 "`placeholder_time` ({placeholder_time}) leaves no time to work: it is cut to whole \
                  minutes, and must cover `grace` ({grace}) and {} more",
-                Span::from(LEAVING_TIME + policy::START_UP)
+                Span::from(LEAVING_TIME + START_UP)
             ))
         } else if self.max_placeholder_time() < placeholder_time {
             Err(invalid!("`max_placeholder_time` is shorter than `placeholder_time`"))
@@ -222,7 +230,9 @@ impl Config {
             off,
             placeholder_time: self.placeholder_time.duration(),
             max_placeholder_time: self.max_placeholder_time().duration(),
+            start_up: START_UP,
             margin: self.margin(),
+            caution: self.caution,
             patience: self.patience.duration(),
             max_nodes: self.max_nodes,
             max_jobs: self.max_jobs,

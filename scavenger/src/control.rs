@@ -5,17 +5,15 @@ use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, PlaceholderState};
 use gleaner_link::Role;
-use gleaner_link::cluster::{ClusterReport, Demand, NodeCounts, PlaceholderPhase, WaitingUnits};
+use gleaner_link::cluster::{ByState, ClusterReport, Demand, NodeState, PlaceholderPhase};
 use gleaner_workunits::invalid;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::Config;
 use crate::liaison::Ferry;
 use crate::lock::{self, Lock, State};
-use crate::policy::{self, Action, NodeState};
+use crate::policy::{self, Action};
 use crate::state::{self, StateFolder};
 use crate::{Error, about, watch};
 
@@ -44,17 +42,10 @@ pub async fn plan(
     folder: &StateFolder,
 ) -> Result<Plan, Error> {
     let (snapshot, record) = (batch.poll().await?, folder.record());
-    let plenty = WaitingUnits {
-        count: u64::MAX,
-        need: Resources { cores: 1, ..Resources::default() },
-        expected_time: Span::ZERO,
-        wanted_time: Span::ZERO,
-        avoid: Vec::new(),
-    };
-    let demand = Demand { waiting: vec![plenty], placeholders: BTreeMap::new() };
     let (settings, now) =
         (config.policy(folder.tag_prefix(), folder.is_stopped()), watch::now(record.clock()));
-    let decision = policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
+    let decision =
+        policy::decide(&snapshot, Some(&Demand::plenty()), &settings, record.memory, now);
     let nodes = snapshot.nodes.iter().zip(policy::node_states(&snapshot));
     let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
     Ok(Plan { nodes, actions: decision.actions, hindrance: decision.hindrance })
@@ -79,7 +70,7 @@ pub struct Status {
     pub running: Option<String>,
     /// Absent if the last poll was on another host, or there has been none.
     pub seconds_since_poll: Option<u64>,
-    pub nodes: NodeCounts,
+    pub nodes: ByState,
     pub hindrance: Option<String>,
     pub period: String,
     pub core_hours_spent: f64,

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use gleaner_adapters::Launcher;
 use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::{Invalid, invalid};
 
@@ -13,7 +14,7 @@ const PROLOGUE_OUTPUT: usize = 64 << 10;
 
 pub struct Placeholder<'a> {
     pub tag: &'a str,
-    pub node: &'a str,
+    pub launcher: Launcher,
     pub memory: Size,
     pub time: Duration,
     /// The working time of the longest placeholder.
@@ -35,11 +36,11 @@ pub fn script(
     config: &Config,
     folder: &StateFolder,
 ) -> Result<String, Invalid> {
-    let Placeholder { tag, node, memory, time, longest } = *placeholder;
+    let Placeholder { tag, ref launcher, memory, time, longest } = *placeholder;
     let projects: Vec<&str> = config.projects.iter().map(|project| project.as_str()).collect();
     let mut options = vec![
         ("placeholder", tag.to_owned()),
-        ("node", node.to_owned()),
+        ("node-variable", launcher.node_variable.to_owned()),
         ("server", config.server.to_string()),
         ("token-file", text_of(&config.token_file)?.to_owned()),
         ("state-dir", text_of(folder.root())?.to_owned()),
@@ -55,7 +56,7 @@ pub fn script(
     if let Some(scratch) = &config.scratch {
         options.push(("scratch", text_of(scratch)?.to_owned()));
     }
-    let mut command = format!("{} worker", quote(text_of(binary)?)?);
+    let mut command = format!("{}{} worker", launcher.prefix, quote(text_of(binary)?)?);
     for (name, value) in options {
         command += &format!(" --{name} {}", quote(&value)?);
     }

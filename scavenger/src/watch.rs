@@ -21,8 +21,6 @@ const RECENT_ACTIONS: usize = 20;
 const TIDY_EVERY: u32 = 500;
 /// The scheduler is kept busy for at most one part in this many.
 const DUTY: u32 = 5;
-/// How much slower polls are while no owner can be waiting for us.
-const IDLE_SLOWDOWN: u32 = 4;
 const FIRST_ANSWER: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -183,8 +181,11 @@ impl<B: BatchSystem> Watch<'_, B> {
         let answer = self.liaison.answer.borrow().clone();
         let clock = self.clock.0 + self.clock.1.elapsed();
         let memory = std::mem::take(&mut self.record.memory);
-        let Decision { actions, hindrance, memory, next } =
+        let decision =
             policy::decide(&snapshot, answer.as_ref().ok(), &settings, memory, now(clock));
+        let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
+        let pace = decision.pace(period);
+        let Decision { actions, hindrance, memory, next, .. } = decision;
         self.record.memory = memory;
 
         // Owners first: this needs no file, so a full disk cannot hold it up.
@@ -209,10 +210,8 @@ impl<B: BatchSystem> Watch<'_, B> {
         }
         self.polls = self.polls.wrapping_add(1);
 
-        let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
         let alarm = next.map_or(Duration::MAX, |next| next.saturating_sub(clock));
-        let idle = alarm.min(period * IDLE_SLOWDOWN).max(period);
-        (began + period, began + if self.record.memory.holds_nodes() { period } else { idle })
+        (began + period, began + alarm.clamp(period, pace))
     }
 
     /// Adds what only the loop knows to the policy's reason, and logs it when it changes.
@@ -229,9 +228,8 @@ impl<B: BatchSystem> Watch<'_, B> {
                 Some(detail) => format!("{hindrance} ({detail})"),
                 None => hindrance,
             });
-        if let Some(news) =
-            hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance)
-        {
+        let news = hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance);
+        if let Some(news) = news.filter(|news| *news != policy::NO_IDLE_NODE) {
             tracing::info!("taking no nodes: {news}");
         }
         hindrance
@@ -274,9 +272,8 @@ impl<B: BatchSystem> Watch<'_, B> {
             let Deed::Submit { tag, nodes, partition, time } = &action.deed else { continue };
             going &= submitted == 0 || Instant::now() < next_poll;
             going = going && with(self.lock, |lock| lock.is_held()).unwrap_or(false);
-            let node =
-                snapshot.nodes.iter().find(|node| nodes.contains(&node.name)).filter(|_| going);
-            let Some(node) = node else {
+            let first = snapshot.nodes.iter().find(|node| Some(&node.name) == nodes.first());
+            let Some(node) = first.filter(|_| going) else {
                 self.record.memory.not_submitted(tag);
                 continue;
             };
@@ -285,12 +282,12 @@ impl<B: BatchSystem> Watch<'_, B> {
                 (Size::mebibytes(node.capacity.memory_mib), self.record.profile.longest);
             let placeholder = script::Placeholder {
                 tag,
-                node: &node.name,
+                launcher: self.scavenger.batch.launcher(nodes.len()),
                 memory,
                 time: time.duration(),
                 longest,
             };
-            match self.submit(&placeholder, partition).await {
+            match self.submit(&placeholder, nodes, partition).await {
                 Ok(()) => self.note(action),
                 Err(error) => {
                     tracing::error!("{error}");
@@ -307,12 +304,13 @@ impl<B: BatchSystem> Watch<'_, B> {
     async fn submit(
         &mut self,
         placeholder: &script::Placeholder<'_>,
+        nodes: &[String],
         partition: &str,
     ) -> Result<(), Error> {
         let Scavenger { config, folder, batch, binary } = &mut *self.scavenger;
         let submission = Submission {
             tag: placeholder.tag.to_owned(),
-            node: placeholder.node.to_owned(),
+            nodes: nodes.to_vec(),
             partition: partition.to_owned(),
             time: placeholder.time,
             script: script::script(placeholder, binary, config, folder)?,

@@ -10,13 +10,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gleaner_adapters::{
-    BatchSystem, Capacity, Condition, Error, Node, NodeId, Obstacle, Partition, Placeholder,
+    BatchSystem, Capacity, Error, Launcher, Node, NodeId, Obstacle, Partition, Placeholder,
     PlaceholderState, Queue, Request, RunningJob, Snapshot, Submission, WaitingJob,
 };
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 
+const NODE_VARIABLE: &str = "MODEL_NODE";
 const CYCLE: Duration = Duration::from_millis(50);
 /// Like people, the model's owners ask for more time than they use.
 const OVERESTIMATE: u32 = 2;
@@ -64,6 +65,7 @@ struct State {
 #[derive(Debug)]
 struct Started {
     nodes: Vec<NodeId>,
+    began: Duration,
     ends: Duration,
     limit: Duration,
 }
@@ -158,7 +160,7 @@ impl State {
             let held = std::mem::take(&mut self.hold).as_secs_f64();
             tracing::info!("job {id} starts on {}, held for {held:.1} s", names.join(","));
             let (ends, limit) = (self.now + job.runs, self.now + job.runs * OVERESTIMATE);
-            self.running.push(Started { nodes, ends, limit });
+            self.running.push(Started { nodes, began: self.now, ends, limit });
         }
     }
 
@@ -172,15 +174,14 @@ impl State {
     }
 
     fn snapshot(&self) -> Snapshot {
-        let capacity = Capacity { cores: self.cores, ..Capacity::default() };
+        let capacity = Capacity::cores(self.cores);
         let node = |node| Node {
-            name: node_name(node),
-            capacity,
             used: if self.is_owned(node) { capacity } else { Capacity::default() },
-            condition: Condition::Up,
+            ..Node::idle(node_name(node), capacity)
         };
         let running = self.running.iter().map(|job| RunningJob {
-            nodes: job.nodes.clone(),
+            shares: job.nodes.iter().map(|&node| (node, self.cores)).collect(),
+            elapsed: self.now - job.began,
             time_left: Some(job.limit.saturating_sub(self.now)),
         });
         let waiting = self.waiting.iter().map(|(id, job)| WaitingJob {
@@ -198,6 +199,7 @@ impl State {
             partitions: vec![Partition { name: "model".into(), pool: 0, max_time: None }],
             placeholders: self.pilots.iter().map(Pilot::as_seen).collect(),
             queue: Queue::Listed { running: running.collect(), waiting: waiting.collect() },
+            hole_margin: Duration::ZERO,
         }
     }
 }
@@ -209,6 +211,7 @@ impl Pilot {
         let log = File::create(file("log"))?;
         let mut command = Command::new("/bin/bash");
         command.arg(file("sh")).current_dir(folder).env("NCPUS", cores.to_string());
+        command.env(NODE_VARIABLE, node_name(self.node));
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         self.process = Some(command.process_group(0).kill_on_drop(true).spawn()?);
         Ok(())
@@ -243,14 +246,18 @@ impl Pilot {
 }
 
 impl BatchSystem for LiveCluster {
+    fn launcher(&self, _nodes: usize) -> Launcher {
+        Launcher { prefix: String::new(), node_variable: NODE_VARIABLE }
+    }
+
     async fn poll(&mut self) -> Result<Snapshot, Error> {
         Ok(self.state().snapshot())
     }
 
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
         let state = &mut *self.state();
-        let node = (0..state.nodes).find(|&node| node_name(node) == submission.node);
-        let unknown = || Error::Misconfigured(format!("there is no node {}", submission.node));
+        let node = (0..state.nodes).find(|&node| [node_name(node)] == submission.nodes[..]);
+        let unknown = || Error::Misconfigured("a placeholder here takes one node".into());
         state.serial += 1;
         state.pilots.push(Pilot {
             id: state.serial,

@@ -107,6 +107,12 @@ impl Name {
     }
 }
 
+impl std::borrow::Borrow<str> for Name {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
 impl FromStr for Name {
     type Err = Invalid;
     fn from_str(text: &str) -> Result<Self, Invalid> {

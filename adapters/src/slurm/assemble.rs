@@ -13,6 +13,9 @@ use crate::{
     PlaceholderState, PoolId, Queue, Request, RunningJob, Snapshot, WaitingJob,
 };
 
+/// Backfill works in whole minutes.
+const HOLE_MARGIN: Duration = Duration::from_secs(60);
+
 /// What `scontrol show config` says.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Site {
@@ -45,6 +48,7 @@ pub struct Observed<'a> {
     pub nodes: Vec<NodeRow>,
     pub jobs: Vec<JobRow>,
     pub exclusions: &'a HashMap<String, String>,
+    pub closings: HashMap<&'a str, Duration>,
 }
 
 /// The nodes and partitions, to which the jobs refer.
@@ -74,12 +78,14 @@ impl Observed<'_> {
         let mut listed_use = vec![None; machine.rows.len()];
         for job in others {
             if job.state == JobState::Running {
-                let nodes = machine.find(&job.nodes)?;
-                for &node in &nodes {
-                    *listed_use[node].get_or_insert(0u32) +=
-                        job.size.cores.div_ceil(job.size.nodes).min(1 << 16);
+                let each = job.size.cores.div_ceil(job.size.nodes).min(1 << 16);
+                let shares: Vec<_> =
+                    machine.find(&job.nodes)?.into_iter().map(|node| (node, each)).collect();
+                for &(node, cores) in &shares {
+                    let listed = listed_use[node].get_or_insert(0u32);
+                    *listed = listed.saturating_add(cores);
                 }
-                running.push(RunningJob { nodes, time_left: job.time_left });
+                running.push(RunningJob { shares, elapsed: job.elapsed, time_left: job.time_left });
             } else if job.state == JobState::Waiting && !job.is_a_placeholder() {
                 let shared = Shared {
                     user: job.user == user,
@@ -95,17 +101,19 @@ impl Observed<'_> {
                 waiting.push(machine.waiting_job(job, self.site, obstacle, excluded));
             }
         }
+        let nodes = machine.rows.iter().zip(listed_use).map(|(row, cores)| Node {
+            closes_in: self.closings.get(row.name.as_str()).copied(),
+            ..node(row, cores, self.site)
+        });
+        let nodes: Vec<Node> = nodes.collect();
+        fit_shares(&mut running, &nodes);
         let queue = match self.site.hides_jobs {
             true => Queue::Unknown("Slurm hides other users' jobs here (PrivateData=jobs)".into()),
             false => Queue::Listed { running, waiting },
         };
         Ok(Snapshot {
-            nodes: machine
-                .rows
-                .iter()
-                .zip(listed_use)
-                .map(|(row, cores)| node(row, cores, self.site))
-                .collect(),
+            nodes,
+            hole_margin: HOLE_MARGIN,
             partitions: machine.usable_partitions(settings)?,
             placeholders: own
                 .into_iter()
@@ -117,13 +125,30 @@ impl Observed<'_> {
     }
 }
 
+/// `squeue` does not say how a job is spread over its nodes, so even shares are only a guess. The
+/// job that ends last on a node is taken to hold whatever the others do not.
+fn fit_shares(running: &mut [RunningJob], nodes: &[Node]) {
+    running.sort_by_key(|job| job.time_left.unwrap_or(Duration::MAX));
+    let mut jobs_on = vec![0u32; nodes.len()];
+    running.iter().flat_map(|job| &job.shares).for_each(|&(node, _)| jobs_on[node] += 1);
+    let mut unexplained: Vec<u32> = nodes.iter().map(|node| node.used.cores).collect();
+    for (node, cores) in running.iter_mut().flat_map(|job| &mut job.shares) {
+        jobs_on[*node] -= 1;
+        *cores = match jobs_on[*node] {
+            0 => unexplained[*node],
+            later => (*cores).min(unexplained[*node].saturating_sub(later)),
+        };
+        unexplained[*node] -= *cores;
+    }
+}
+
 /// `listed_cores` is what the listed owner jobs take of the node, if any is on it.
 fn node(row: &NodeRow, listed_cores: Option<u32>, site: Site) -> Node {
     let allocated = row.allocated.cores > 0;
     let (used, condition) = match listed_cores {
         Some(_) if allocated => (row.allocated, row.condition),
         // The job started between the two commands.
-        Some(cores) => (Capacity { cores: cores.max(1), ..Capacity::default() }, row.condition),
+        Some(cores) => (Capacity::cores(cores.max(1)), row.condition),
         None if allocated && site.hides_jobs => (row.allocated, row.condition),
         // A placeholder has it, or its job ended between the two commands.
         None if allocated && row.condition == Condition::Up => {
@@ -131,7 +156,7 @@ fn node(row: &NodeRow, listed_cores: Option<u32>, site: Site) -> Node {
         }
         None => (Capacity::default(), row.condition),
     };
-    Node { name: row.name.clone(), capacity: row.capacity, used, condition }
+    Node { used, condition, ..Node::idle(row.name.clone(), row.capacity) }
 }
 
 impl<'a> Machine<'a> {

@@ -11,7 +11,7 @@ use crate::{Error, NAME_PREFIX};
 const NAME_WIDTH: usize = 32;
 const ACCOUNT_WIDTH: usize = 24;
 const FEATURES_WIDTH: usize = 48;
-const PLAIN_FIELDS: [&str; 20] = [
+const PLAIN_FIELDS: [&str; 21] = [
     "JobID",
     "ArrayTaskID",
     "UserID",
@@ -23,6 +23,7 @@ const PLAIN_FIELDS: [&str; 20] = [
     "MinMemory",
     "OverSubscribe",
     "tres-alloc",
+    "TimeUsed",
     "TimeLeft",
     "PriorityLong",
     "Nice",
@@ -75,6 +76,7 @@ pub struct JobRow {
     eligible: Option<u64>,
     /// When the scheduler last looked at it, on the same clock.
     pub evaluated: Option<u64>,
+    pub elapsed: Duration,
     pub time_left: Option<Duration>,
     /// Host lists, not yet expanded.
     pub nodes: String,
@@ -140,6 +142,7 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         state,
         partitions,
         size @ ..,
+        elapsed,
         time_left,
         priority,
         nice,
@@ -166,6 +169,7 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         has_reservation: !["", "(null)"].contains(&reservation),
         eligible: (eligible != "N/A").then(|| eligible.parse().unwrap_or(0)),
         evaluated: evaluated.parse().ok(),
+        elapsed: text::time(elapsed).unwrap_or_default(),
         time_left: text::time(time_left),
         nodes: nodes.to_owned(),
         required: required.to_owned(),

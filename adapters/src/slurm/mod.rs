@@ -4,17 +4,19 @@ mod assemble;
 mod jobs;
 mod nodes;
 mod reasons;
+mod reservations;
 #[cfg(test)]
 mod tests;
 mod text;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use self::assemble::{Observed, Site};
 use self::jobs::{JobRow, JobState};
-use crate::{BatchSystem, Error, NAME_PREFIX, Snapshot, Submission, command};
+use self::reservations::Reservation;
+use crate::{BatchSystem, Error, Launcher, NAME_PREFIX, Snapshot, Submission, command};
 
 pub const COMMANDS: [&str; 5] = ["sinfo", "squeue", "scontrol", "sbatch", "scancel"];
 
@@ -24,6 +26,7 @@ const UNIX_TIMES: (&str, &str) = ("SLURM_TIME_FORMAT", "%s");
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
 const SITE_REFRESH: Duration = Duration::from_secs(600);
+const RESERVATIONS_REFRESH: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -45,6 +48,8 @@ pub struct Slurm {
     settings: Settings,
     user: u32,
     site: Option<(Site, Instant)>,
+    reservations: Vec<Reservation>,
+    reservations_read: Option<Instant>,
     /// The nodes that each waiting job excludes, which only a second `squeue` can tell.
     exclusions: HashMap<String, String>,
 }
@@ -60,6 +65,8 @@ impl Slurm {
             settings,
             user: nix::unistd::getuid().as_raw(),
             site: None,
+            reservations: Vec::new(),
+            reservations_read: None,
             exclusions: HashMap::new(),
         }
     }
@@ -73,6 +80,15 @@ impl Slurm {
         let site = Site::parse(&ask("scontrol", &["show", "config"]).await?)?;
         self.site = Some((site, Instant::now()));
         Ok(site)
+    }
+
+    async fn update_reservations(&mut self) -> Result<(), Error> {
+        if self.reservations_read.is_none_or(|read| read.elapsed() > RESERVATIONS_REFRESH) {
+            let output = ask("scontrol", &["--oneliner", "show", "reservation"]).await?;
+            self.reservations = reservations::parse(&output)?;
+            self.reservations_read = Some(Instant::now());
+        }
+        Ok(())
     }
 
     /// Asks only when a job has joined the queue.
@@ -92,7 +108,7 @@ impl Slurm {
 
     fn sbatch_args(&self, submission: &Submission) -> Vec<String> {
         let Settings { folder, account, qos, args, .. } = &self.settings;
-        let Submission { tag, node, partition, time, .. } = submission;
+        let Submission { tag, nodes, partition, time, .. } = submission;
         let mut all = Vec::new();
         all.extend(account.iter().map(|account| format!("--account={account}")));
         all.extend(qos.iter().map(|qos| format!("--qos={qos}")));
@@ -106,17 +122,31 @@ impl Slurm {
             format!("--chdir={}", folder.display()),
             format!("--output={tag}.log"),
             format!("--partition={partition}"),
-            format!("--nodelist={node}"),
+            format!("--nodelist={}", nodes.join(",")),
+            format!("--nodes={}", nodes.len()),
             format!("--time={}", time.as_secs() / 60),
         ]);
-        all.extend(["--nodes=1", "--exclusive", "--no-requeue", LOWEST_PRIORITY].map(String::from));
+        all.extend(["--exclusive", "--no-requeue", LOWEST_PRIORITY].map(String::from));
         all
     }
 }
 
 impl BatchSystem for Slurm {
+    fn launcher(&self, nodes: usize) -> Launcher {
+        // One worker that leaves or fails must not take the others with it.
+        let srun = format!(
+            "srun --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task=\"$SLURM_CPUS_ON_NODE\" \
+             --cpu-bind=none --mpi=none --export=ALL --kill-on-bad-exit=0 --wait=0 "
+        );
+        Launcher {
+            prefix: if nodes > 1 { srun } else { String::new() },
+            node_variable: "SLURMD_NODENAME",
+        }
+    }
+
     async fn poll(&mut self) -> Result<Snapshot, Error> {
         let site = self.site().await?;
+        self.update_reservations().await?;
         // Nodes first: the jobs are the newer reading, and settle any disagreement.
         let nodes =
             nodes::parse(&ask("sinfo", &["--all", "--noheader", "--Node", nodes::FORMAT]).await?)?;
@@ -124,8 +154,10 @@ impl BatchSystem for Slurm {
         let output = ask("squeue", &["--all", "--noheader", &jobs::format(&folder)]).await?;
         let jobs = jobs::parse(&output, &folder)?;
         self.update_exclusions(&jobs).await?;
-        let Self { settings, user, exclusions, .. } = self;
-        Observed { site, nodes, jobs, exclusions }.snapshot(settings, *user)
+        let Self { settings, user, exclusions, reservations, .. } = self;
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let closings = reservations::closings(reservations, now.as_secs());
+        Observed { site, nodes, jobs, exclusions, closings }.snapshot(settings, *user)
     }
 
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {

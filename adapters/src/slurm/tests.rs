@@ -23,6 +23,7 @@ fn snapshot_with(
         nodes: nodes::parse(sinfo)?,
         jobs: jobs::parse(squeue, FOLDER)?,
         exclusions: &HashMap::from([("8".into(), "n3".into())]),
+        closings: HashMap::new(),
     };
     observed.snapshot(&settings, GRID)
 }
@@ -60,6 +61,8 @@ fn nodes_show_what_owners_use() {
     let (snapshot, _) = captured();
     let used: Vec<_> = snapshot.nodes.iter().map(|node| node.used.cores).collect();
     assert_eq!(used, [0, 0, 0, 1, 4, 0]);
+    let Queue::Listed { running, .. } = &snapshot.queue else { panic!("the queue is not listed") };
+    assert_eq!(running.iter().map(|job| job.shares[0]).collect::<Vec<_>>(), [(4, 4), (3, 1)]);
     assert_eq!(snapshot.nodes[5].condition, Condition::Closed);
     assert_eq!(snapshot.partitions.iter().map(|p| p.name.as_str()).collect::<Vec<_>>(), ["batch"]);
 }
@@ -122,10 +125,10 @@ fn the_users_arguments_cannot_raise_the_priority() {
         args: vec!["--nice=0".into(), "--mem=1G".into()],
         ..Settings::default()
     });
-    let (tag, node, partition) = ("t".into(), "n1".into(), "batch".into());
+    let (tag, nodes, partition) = ("t".into(), vec!["n1".into()], "batch".into());
     let args = slurm.sbatch_args(&Submission {
         tag,
-        node,
+        nodes,
         partition,
         time: Duration::from_secs(120),
         script: String::new(),

@@ -1,80 +1,116 @@
 //! A snapshot arranged by node, for the policy's questions.
 
-use std::collections::BTreeSet;
+use std::cell::OnceCell;
 use std::time::Duration;
 
 use gleaner_adapters::{
-    Capacity, Condition, NodeId, Partition, Placeholder, PlaceholderState, RunningJob, Snapshot,
+    Capacity, Condition, NodeId, Placeholder, PlaceholderState, PoolId, Snapshot,
 };
-use gleaner_link::cluster::{Demand, NodeCounts, Profile};
-use gleaner_workunits::quantity::{Size, Span};
-use gleaner_workunits::resources::Resources;
-use serde::Serialize;
 
-use super::memory::{Memory, work_of};
-use super::{START_UP, Settings, whole_minutes};
+use super::memory::Memory;
 
-/// What it costs to let an owner job have a node. Lower comes first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cost {
-    /// Owners use part of it already.
-    Shared,
+/// Who is on a node. Owner jobs are taken to get nodes in this order, as the cheapest come first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    /// Owners have all or part of it.
+    Owned,
     /// A placeholder is leaving it.
     Freed,
     Idle,
     /// A placeholder waits for it.
     Wanted,
-    /// A placeholder runs there, with this much unsaved work.
-    Held(Span),
+    /// A placeholder runs there.
+    Held,
 }
 
+#[derive(Clone)]
 pub struct Cluster<'a> {
     pub snapshot: &'a Snapshot,
-    pub running: &'a [RunningJob],
-    /// By node: the placeholder that runs there and has not been given back.
-    pub holder: Vec<Option<&'a Placeholder>>,
-    pub cost: Vec<Cost>,
-    /// The snapshot's pools without their closed nodes, cheapest first.
-    pub pools: Vec<Vec<NodeId>>,
+    /// By node.
+    pub usage: Vec<Usage>,
+    /// The placeholders that run and have not been given back, in the order in which to yield them.
+    pub held: Vec<&'a Placeholder>,
+    /// The open nodes with cores that no owner job uses, cheapest first.
+    pub spare: Vec<NodeId>,
+    members: Vec<OnceCell<Vec<bool>>>,
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(
-        snapshot: &'a Snapshot,
-        running: &'a [RunningJob],
-        memory: &Memory,
-        demand: Option<&Demand>,
-    ) -> Self {
-        let by_use = |used: Capacity| if used.cores > 0 { Cost::Shared } else { Cost::Idle };
-        let mut cost: Vec<Cost> = snapshot.nodes.iter().map(|node| by_use(node.used)).collect();
-        let mut holder = vec![None; cost.len()];
+    pub fn new(snapshot: &'a Snapshot, memory: &Memory) -> Self {
+        let by_use = |used: Capacity| if used.cores > 0 { Usage::Owned } else { Usage::Idle };
+        let mut usage: Vec<Usage> = snapshot.nodes.iter().map(|node| by_use(node.used)).collect();
+        let mut held = Vec::new();
         for placeholder in &snapshot.placeholders {
-            let given_back =
-                memory.placeholders.get(&placeholder.tag).is_some_and(|own| own.given_back);
-            let unsaved = work_of(demand, &placeholder.tag).unwrap_or_default().unsaved;
+            let own = memory.placeholders.get(&placeholder.tag).filter(|own| !own.given_back);
+            let mark = match (placeholder.state, own) {
+                (PlaceholderState::Waiting, _) => Usage::Wanted,
+                (PlaceholderState::Running, Some(own)) => {
+                    let unsaved = own.work.unwrap_or_default().unsaved.duration();
+                    held.push((unsaved / placeholder.nodes.len().max(1) as u32, placeholder));
+                    Usage::Held
+                }
+                _ => Usage::Freed,
+            };
             for &node in &placeholder.nodes {
-                match placeholder.state {
-                    PlaceholderState::Waiting if cost[node] == Cost::Idle => {
-                        cost[node] = Cost::Wanted
-                    }
-                    PlaceholderState::Waiting => {}
-                    PlaceholderState::Running if !given_back => {
-                        (cost[node], holder[node]) = (Cost::Held(unsaved), Some(placeholder));
-                    }
-                    PlaceholderState::Running | PlaceholderState::Leaving => {
-                        cost[node] = Cost::Freed
-                    }
+                if mark != Usage::Wanted || usage[node] == Usage::Idle {
+                    usage[node] = mark;
                 }
             }
         }
-        let arrange = |pool: &Vec<NodeId>| {
-            let mut open = pool.clone();
-            open.retain(|&node| snapshot.nodes[node].condition != Condition::Closed);
-            open.sort_by_key(|&node| cost[node]);
-            open
-        };
-        let pools = snapshot.pools.iter().map(arrange).collect();
-        Self { snapshot, running, holder, cost, pools }
+        held.sort_by_key(|&(unsaved, _)| unsaved);
+        let held = held.into_iter().map(|(_, placeholder)| placeholder).collect();
+        let members = vec![OnceCell::new(); snapshot.pools.len()];
+        Self { snapshot, usage, held, spare: Vec::new(), members }.arranged()
+    }
+
+    fn arranged(mut self) -> Self {
+        let mut by_usage: [Vec<NodeId>; 5] = Default::default();
+        for (id, node) in self.snapshot.nodes.iter().enumerate() {
+            if node.used.cores < node.capacity.cores && self.is_open(id) {
+                by_usage[self.usage[id] as usize].push(id);
+            }
+        }
+        let held = self.held.iter().flat_map(|placeholder| &placeholder.nodes).copied();
+        by_usage[Usage::Held as usize] = held.filter(|&node| self.is_open(node)).collect();
+        self.spare = by_usage.concat();
+        self
+    }
+
+    /// The same cluster, with the placeholders at these places in `held` to be yielded first.
+    pub fn yielding_first(&self, places: &[usize]) -> Self {
+        let mut order: Vec<usize> = (0..self.held.len()).collect();
+        order.sort_by_key(|place| !places.contains(place));
+        let held = order.into_iter().map(|place| self.held[place]).collect();
+        Self { held, ..self.clone() }.arranged()
+    }
+
+    pub fn is_open(&self, node: NodeId) -> bool {
+        self.snapshot.nodes[node].condition != Condition::Closed
+    }
+
+    /// By node: whether it is in the pool, and open.
+    pub fn members(&self, pool: PoolId) -> &[bool] {
+        self.members[pool].get_or_init(|| {
+            let mut members = vec![false; self.usage.len()];
+            self.snapshot.pools[pool].iter().for_each(|&node| members[node] = self.is_open(node));
+            members
+        })
+    }
+
+    /// Cheapest first.
+    pub fn spare_in(&self, pool: PoolId) -> impl Iterator<Item = NodeId> {
+        let members = self.members(pool);
+        self.spare.iter().copied().filter(|&node| members[node])
+    }
+
+    /// Whether placeholders may go there.
+    pub fn is_usable(&self, node: NodeId) -> bool {
+        self.snapshot.partitions.iter().any(|partition| self.members(partition.pool)[node])
+    }
+
+    /// Whether a job with this time limit would end before the node's maintenance or reservation.
+    pub fn stays_open(&self, node: NodeId, limit: Duration) -> bool {
+        self.snapshot.nodes[node].closes_in.is_none_or(|closes| limit <= closes)
     }
 
     pub fn name(&self, node: NodeId) -> &'a str {
@@ -83,74 +119,5 @@ impl<'a> Cluster<'a> {
 
     pub fn capacity(&self, node: NodeId) -> Capacity {
         self.snapshot.nodes[node].capacity
-    }
-
-    /// The open nodes of the partitions where placeholders may go, each once.
-    pub fn usable(&self) -> BTreeSet<NodeId> {
-        self.snapshot
-            .partitions
-            .iter()
-            .flat_map(|partition| &self.pools[partition.pool])
-            .copied()
-            .collect()
-    }
-}
-
-pub fn resources(capacity: Capacity) -> Resources {
-    Resources {
-        cores: capacity.cores,
-        memory: Size::mebibytes(capacity.memory_mib),
-        gpus: capacity.gpus,
-    }
-}
-
-/// The longest placeholder that a partition and the settings allow.
-pub fn longest_placeholder(partition: &Partition, settings: &Settings) -> Duration {
-    whole_minutes(settings.max_placeholder_time.min(partition.max_time.unwrap_or(Duration::MAX)))
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum NodeState {
-    Idle,
-    Owner,
-    Placeholder,
-    Unavailable,
-}
-
-/// In the order of the snapshot's nodes.
-pub fn node_states(snapshot: &Snapshot) -> Vec<NodeState> {
-    let states = snapshot.nodes.iter().map(|node| match node.condition {
-        _ if node.used.cores > 0 => NodeState::Owner,
-        Condition::Up => NodeState::Idle,
-        Condition::Clearing | Condition::OwnersOnly | Condition::Closed => NodeState::Unavailable,
-    });
-    let mut states: Vec<_> = states.collect();
-    let started = snapshot.placeholders.iter().filter(|own| own.state != PlaceholderState::Waiting);
-    started.flat_map(|own| &own.nodes).for_each(|&node| states[node] = NodeState::Placeholder);
-    states
-}
-
-pub fn profile(snapshot: &Snapshot, settings: &Settings, hindrance: Option<String>) -> Profile {
-    let mut nodes = NodeCounts::default();
-    for state in node_states(snapshot) {
-        *match state {
-            NodeState::Idle => &mut nodes.idle,
-            NodeState::Owner => &mut nodes.owner,
-            NodeState::Placeholder => &mut nodes.placeholder,
-            NodeState::Unavailable => &mut nodes.unavailable,
-        } += 1;
-    }
-    let usable = snapshot.partitions.iter().flat_map(|partition| &snapshot.pools[partition.pool]);
-    let kinds: BTreeSet<Capacity> = usable.map(|&node| snapshot.nodes[node].capacity).collect();
-    let longest =
-        snapshot.partitions.iter().map(|partition| longest_placeholder(partition, settings)).max();
-    let longest =
-        longest.unwrap_or(settings.max_placeholder_time).saturating_sub(settings.margin + START_UP);
-    Profile {
-        nodes,
-        node_kinds: kinds.into_iter().map(resources).collect(),
-        longest: longest.into(),
-        hindrance,
     }
 }

@@ -1,42 +1,41 @@
 //! Which placeholders to end.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use gleaner_adapters::{Condition, Placeholder, PlaceholderState};
+use gleaner_adapters::{NodeId, Placeholder, PlaceholderState};
 use gleaner_link::cluster::Demand;
 
-use super::cluster::{Cluster, Cost};
-use super::forecast::Forecast;
-use super::memory::{ARRIVAL_TIME, Memory, Own, Phase, WAITING_TIME, work_of};
-use super::{Action, Deed, Now, Settings};
+use super::claims::Claims;
+use super::cluster::{Cluster, Usage};
+use super::memory::{ARRIVAL_TIME, Memory, Own, Phase, WAITING_TIME};
+use super::{Action, Deed, Settings};
 
 /// The placeholders to end, by tag, each with its reason.
 type Reasons<'a> = BTreeMap<&'a str, String>;
 
+/// `limit` is the most nodes that may be held now.
 pub fn actions(
-    cluster: &Cluster,
-    forecast: &Forecast,
+    (cluster, claims): (&Cluster, &Claims),
     limit: usize,
     demand: Option<&Demand>,
     settings: &Settings,
     memory: &mut Memory,
-    now: Now,
 ) -> Vec<Action> {
     let staying = || {
         cluster.snapshot.placeholders.iter().filter(|own| own.state != PlaceholderState::Leaving)
     };
+    let nothing_waits = demand.is_some_and(|demand| demand.waiting.is_empty());
     let mut reasons = Reasons::new();
     for placeholder in staying() {
         let reason = (settings.off.clone())
-            .or_else(|| in_the_way(placeholder, cluster, forecast))
-            .or_else(|| useless(placeholder, demand, memory, now.clock));
+            .or_else(|| in_the_way(placeholder, cluster, claims))
+            .or_else(|| useless(&placeholder.tag, nothing_waits, memory));
         reasons.extend(reason.map(|reason| (placeholder.tag.as_str(), reason)));
     }
-    keep_within_limits(cluster, forecast, limit, settings, memory, &mut reasons);
+    keep_within_limits((cluster, claims), limit, settings, memory, &mut reasons);
 
     let is_waiting = |placeholder: &&Placeholder| placeholder.state == PlaceholderState::Waiting;
-    if forecast.awaits_our_nodes {
+    if claims.awaits_our_nodes {
         for placeholder in staying().filter(is_waiting) {
             reasons
                 .entry(&placeholder.tag)
@@ -80,68 +79,55 @@ fn withdrawals_first(mut actions: Vec<Action>) -> Vec<Action> {
     actions
 }
 
-fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, forecast: &Forecast) -> Option<String> {
-    placeholder.nodes.iter().find_map(|&node| match forecast.claims[node] {
+fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> Option<String> {
+    placeholder.nodes.iter().find_map(|&node| match claims.now[node] {
         Some(claim) => Some(claim.to_string()),
-        None if cluster.snapshot.nodes[node].condition == Condition::Closed => {
-            Some("the node is being drained or is reserved".into())
+        None if !cluster.is_open(node) => Some("the node is being drained or is reserved".into()),
+        None if !cluster.stays_open(node, placeholder.time_left) => {
+            Some("it would run into a reservation or maintenance".into())
         }
         None => (placeholder.state == PlaceholderState::Waiting
-            && cluster.cost[node] == Cost::Shared)
+            && cluster.usage[node] == Usage::Owned)
             .then(|| "an owner job has got the node".into()),
     })
 }
 
-fn useless(
-    placeholder: &Placeholder,
-    demand: Option<&Demand>,
-    memory: &mut Memory,
-    now: Duration,
-) -> Option<String> {
-    let own = memory.placeholders.get(&placeholder.tag)?.clone();
-    let work = work_of(demand, &placeholder.tag);
-    let nothing_waits = demand.is_some_and(|demand| demand.waiting.is_empty());
+fn useless(tag: &str, nothing_waits: bool, memory: &mut Memory) -> Option<String> {
+    let (own, now) = (memory.placeholders.get(tag)?, memory.clock());
+    let never_arrived = own.work.is_some_and(|work| !work.arrived) && !own.worked;
     Some(if own.given_back {
         "it was cancelled and is still there".into()
-    } else if nothing_waits && work.is_some_and(|work| work.units == 0) {
+    } else if nothing_waits && own.work.is_some_and(|work| work.units == 0) {
         "there is no work for it".into()
     } else if own.phase == Phase::Waiting && now >= own.since + WAITING_TIME {
-        memory.pause_nodes(&own.nodes, now);
+        memory.pause_nodes(&own.nodes.clone(), false, now);
         "the scheduler has not started it".into()
-    } else if now >= own.since + ARRIVAL_TIME
-        && work.is_some_and(|work| !work.arrived)
-        && !own.worked
-    {
-        memory.came_to_nothing(&placeholder.tag, &own, "never reached the server", now);
+    } else if never_arrived && now >= own.since + ARRIVAL_TIME {
+        memory.came_to_nothing(tag, &own.clone(), "never reached the server", now);
         "its worker has not reached the server".into()
     } else {
         return None;
     })
 }
 
-/// Ends the placeholders with the least unsaved work until every limit holds.
+/// Ends waiting placeholders, and then those with the least unsaved work, until every limit holds.
 fn keep_within_limits<'a>(
-    cluster: &Cluster<'a>,
-    forecast: &Forecast,
+    (cluster, claims): (&Cluster<'a>, &Claims),
     limit: usize,
     settings: &Settings,
     memory: &Memory,
     reasons: &mut Reasons<'a>,
 ) {
-    let stays = |own: &&Placeholder| {
-        own.state != PlaceholderState::Leaving && !reasons.contains_key(own.tag.as_str())
-    };
-    let mut kept: Vec<&Placeholder> = cluster.snapshot.placeholders.iter().filter(stays).collect();
-    kept.sort_by_key(|own| own.nodes.iter().map(|&node| cluster.cost[node]).max());
+    let waiting =
+        cluster.snapshot.placeholders.iter().filter(|own| own.state == PlaceholderState::Waiting);
+    let (going, kept): (Vec<&Placeholder>, Vec<_>) = waiting
+        .chain(cluster.held.iter().copied())
+        .partition(|own| reasons.contains_key(own.tag.as_str()));
 
-    let let_go = |node: usize| {
-        cluster.holder[node].is_some_and(|holder| reasons.contains_key(holder.tag.as_str()))
-    };
-    let is_free = |&node: &usize| {
-        forecast.claims[node].is_none()
-            && (matches!(cluster.cost[node], Cost::Idle | Cost::Freed) || let_go(node))
-    };
-    let mut free = cluster.usable().into_iter().filter(is_free).count();
+    let unheld = |&&node: &&NodeId| matches!(cluster.usage[node], Usage::Idle | Usage::Freed);
+    let free = cluster.spare.iter().filter(unheld).chain(going.iter().flat_map(|own| &own.nodes));
+    let free = free.filter(|&&node| cluster.is_usable(node) && !claims.is_for_a_job(node));
+    let mut free = free.take(settings.keep_free as usize).count();
     let (mut jobs, mut nodes) = (kept.len(), kept.iter().map(|own| own.nodes.len()).sum::<usize>());
     for placeholder in kept {
         let reason = if memory.spending.core_seconds_left(settings.budget) <= 0.0 {

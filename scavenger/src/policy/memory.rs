@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use gleaner_adapters::{Placeholder, PlaceholderState, Snapshot};
 use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
 use super::budget::Spending;
-use super::forecast::Promise;
+use super::claims::Expectations;
+use super::profile::resources;
 use super::{Now, Settings, growing};
 
 /// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
@@ -26,13 +28,14 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
-    pub(super) serial: u32,
+    serial: u32,
     pub(super) failed_polls: u32,
     clock: Duration,
     /// By tag.
     pub(super) placeholders: BTreeMap<String, Own>,
-    /// By the waiting job's id.
-    pub(super) promises: BTreeMap<String, Promise>,
+    pub(super) expectations: Expectations,
+    /// At the last poll.
+    owners_waited: bool,
     /// Nodes on which placeholders came to nothing.
     pub(super) node_pauses: BTreeMap<String, Pause>,
     pub(super) pause: Pause,
@@ -53,12 +56,14 @@ pub struct Pause {
     pub strikes: u32,
     since: Duration,
     pub until: Duration,
+    /// A placeholder failed there, and did not merely wait in vain.
+    pub is_fault: bool,
 }
 
 impl Pause {
     fn strike(&mut self, first: Duration, now: Duration) {
         let until = now + growing(first, self.strikes, LONGEST_PAUSE);
-        *self = Self { strikes: self.strikes.saturating_add(1), since: now, until };
+        *self = Self { strikes: self.strikes.saturating_add(1), since: now, until, ..*self };
     }
 }
 
@@ -67,7 +72,8 @@ pub struct Own {
     /// Absent until a poll has shown it.
     pub job: Option<String>,
     pub nodes: Vec<String>,
-    pub cores: u32,
+    /// Of each node.
+    pub each: Resources,
     pub time_left: Duration,
     pub phase: Phase,
     /// When it entered its phase.
@@ -78,6 +84,12 @@ pub struct Own {
     pub given_back: bool,
     /// The server has given it a unit.
     pub worked: bool,
+    /// What the server says of it at this poll.
+    #[serde(skip)]
+    pub work: Option<PlaceholderWork>,
+    /// This poll shows it.
+    #[serde(skip)]
+    shown: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,12 +103,12 @@ pub enum Phase {
 }
 
 impl Own {
-    pub fn new(nodes: Vec<String>, cores: u32, time_left: Duration, now: Duration) -> Self {
+    pub fn new(nodes: Vec<String>, each: Resources, time_left: Duration, now: Duration) -> Self {
         let (phase, since, submitted) = (Phase::Submitted, now, now);
         Self {
             job: None,
             nodes,
-            cores,
+            each,
             time_left,
             phase,
             since,
@@ -104,7 +116,33 @@ impl Own {
             in_doubt: false,
             given_back: false,
             worked: false,
+            work: None,
+            shown: false,
         }
+    }
+
+    pub fn cores(&self) -> f64 {
+        f64::from(self.each.cores) * self.nodes.len() as f64
+    }
+
+    /// Gives the core time that it has used with no poll there to see it.
+    fn see(&mut self, placeholder: &Placeholder, snapshot: &Snapshot, now: Duration) -> f64 {
+        let mut nodes = placeholder.nodes.iter().map(|&node| &snapshot.nodes[node]).peekable();
+        if let Some(first) = nodes.peek().filter(|_| self.nodes.is_empty()) {
+            self.each = resources(first.capacity);
+            self.nodes = nodes.map(|node| node.name.clone()).collect();
+        }
+        let had_started = matches!(self.phase, Phase::Running | Phase::Leaving);
+        let unseen = self.time_left.saturating_sub(placeholder.time_left).as_secs_f64();
+        self.job.get_or_insert_default().clone_from(&placeholder.id);
+        (self.time_left, self.in_doubt, self.shown) = (placeholder.time_left, false, true);
+        let phase = match placeholder.state {
+            PlaceholderState::Waiting => Phase::Waiting,
+            PlaceholderState::Running => Phase::Running,
+            PlaceholderState::Leaving => Phase::Leaving,
+        };
+        self.enter(phase, now);
+        if had_started { 0.0 } else { unseen * self.cores() }
     }
 
     fn enter(&mut self, phase: Phase, now: Duration) {
@@ -117,10 +155,6 @@ impl Own {
     pub fn is_live(&self) -> bool {
         !self.given_back && matches!(self.phase, Phase::Submitted | Phase::Waiting | Phase::Running)
     }
-}
-
-pub fn work_of(demand: Option<&Demand>, tag: &str) -> Option<PlaceholderWork> {
-    demand?.placeholders.get(&tag.parse().ok()?).copied()
 }
 
 impl Memory {
@@ -149,6 +183,14 @@ impl Memory {
         })
     }
 
+    /// Gives the new placeholder's tag.
+    pub(super) fn add(&mut self, own: Own, prefix: &str) -> String {
+        self.serial = self.serial.wrapping_add(1);
+        let tag = format!("{prefix}{:x}", self.serial);
+        self.placeholders.insert(tag.clone(), own);
+        tag
+    }
+
     /// A submission was never made.
     pub fn not_submitted(&mut self, tag: &str) {
         self.placeholders.remove(tag);
@@ -169,7 +211,7 @@ impl Memory {
         let mut core_seconds = 0.0;
         for own in self.placeholders.values_mut() {
             if matches!(own.phase, Phase::Running | Phase::Leaving) {
-                core_seconds += passed.min(own.time_left).as_secs_f64() * f64::from(own.cores);
+                core_seconds += passed.min(own.time_left).as_secs_f64() * own.cores();
                 own.time_left = own.time_left.saturating_sub(passed);
             }
         }
@@ -184,57 +226,40 @@ impl Memory {
         now: Duration,
     ) {
         self.failed_polls = 0;
-        let mut earlier = std::mem::take(&mut self.placeholders);
         for placeholder in &snapshot.placeholders {
-            let own = earlier
-                .remove(&placeholder.tag)
-                .unwrap_or_else(|| Own::new(Vec::new(), 0, placeholder.time_left, now));
-            let own = self.seen(own, placeholder, snapshot, now);
-            self.placeholders.insert(placeholder.tag.clone(), own);
+            let own = match self.placeholders.get_mut(&placeholder.tag) {
+                Some(own) => own,
+                None => {
+                    let found =
+                        Own::new(Vec::new(), Resources::default(), placeholder.time_left, now);
+                    self.placeholders.entry(placeholder.tag.clone()).or_insert(found)
+                }
+            };
+            self.spending.core_seconds += own.see(placeholder, snapshot, now);
         }
-        for (tag, mut own) in earlier {
-            if !own.in_doubt || now >= own.since + WAITING_TIME {
+        for own in self.placeholders.values_mut() {
+            if !std::mem::take(&mut own.shown) && (!own.in_doubt || now >= own.since + WAITING_TIME)
+            {
                 own.given_back |= settings.off.is_some();
                 own.enter(Phase::Gone, now);
             }
-            self.placeholders.insert(tag, own);
         }
         self.hear_of_work(demand);
         self.settle(demand, now);
-        self.node_pauses.retain(|_, pause| now < pause.until + 2 * LONGEST_PAUSE);
+
+        // Placeholders that waited in vain may only have waited behind owner jobs.
+        let owners_wait = snapshot.queue.has_waiting();
+        let queue_emptied = std::mem::replace(&mut self.owners_waited, owners_wait) && !owners_wait;
+        self.node_pauses.retain(|_, pause| {
+            now < pause.until + 2 * LONGEST_PAUSE && (pause.is_fault || !queue_emptied)
+        });
     }
 
-    fn seen(
-        &mut self,
-        mut own: Own,
-        placeholder: &Placeholder,
-        snapshot: &Snapshot,
-        now: Duration,
-    ) -> Own {
-        let nodes = || placeholder.nodes.iter().map(|&node| &snapshot.nodes[node]);
-        if !placeholder.nodes.is_empty() {
-            own.nodes = nodes().map(|node| node.name.clone()).collect();
-            own.cores = nodes().map(|node| node.capacity.cores).fold(0, u32::saturating_add);
-        }
-        let phase = match placeholder.state {
-            PlaceholderState::Waiting => Phase::Waiting,
-            PlaceholderState::Running => Phase::Running,
-            PlaceholderState::Leaving => Phase::Leaving,
-        };
-        if matches!(own.phase, Phase::Submitted | Phase::Waiting) {
-            let ran_unseen = own.time_left.saturating_sub(placeholder.time_left);
-            self.spending.core_seconds += ran_unseen.as_secs_f64() * f64::from(own.cores);
-        }
-        (own.job, own.time_left) = (Some(placeholder.id.clone()), placeholder.time_left);
-        own.in_doubt = false;
-        own.enter(phase, now);
-        own
-    }
-
-    /// A placeholder that gets work ends every doubt about its node and about the cluster.
+    /// A placeholder that gets work ends every doubt about its nodes and about the cluster.
     fn hear_of_work(&mut self, demand: Option<&Demand>) {
         for (tag, own) in &mut self.placeholders {
-            if !own.worked && work_of(demand, tag).is_some_and(|work| work.worked) {
+            own.work = demand.and_then(|demand| demand.placeholders.get(tag.as_str())).copied();
+            if !own.worked && own.work.is_some_and(|work| work.worked) {
                 own.worked = true;
                 self.node_pauses.retain(|node, _| !own.nodes.contains(node));
                 (self.pause, self.trouble) = (Pause::default(), None);
@@ -244,8 +269,8 @@ impl Memory {
 
     /// Forgets ended placeholders once the server knows of their end, and counts those that were no use.
     fn settle(&mut self, demand: Option<&Demand>, now: Duration) {
-        let settled = |tag: &String, own: &mut Own| {
-            let heard = work_of(demand, tag).is_some_and(|work| work.settled);
+        let settled = |_: &String, own: &mut Own| {
+            let heard = own.work.is_some_and(|work| work.settled);
             own.phase == Phase::Gone && (heard || now >= own.since + SETTLING_TIME)
         };
         let ended: Vec<_> = self.placeholders.extract_if(.., settled).collect();
@@ -257,14 +282,16 @@ impl Memory {
         }
     }
 
-    pub(super) fn pause_nodes(&mut self, nodes: &[String], now: Duration) {
+    pub(super) fn pause_nodes(&mut self, nodes: &[String], is_fault: bool, now: Duration) {
         for node in nodes {
-            self.node_pauses.entry(node.clone()).or_default().strike(FIRST_NODE_PAUSE, now);
+            let pause = self.node_pauses.entry(node.clone()).or_default();
+            pause.strike(FIRST_NODE_PAUSE, now);
+            pause.is_fault |= is_fault;
         }
     }
 
     pub(super) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
-        self.pause_nodes(&own.nodes, now);
+        self.pause_nodes(&own.nodes, true, now);
         // Those that fail together count once, and one bad node does not stop the others.
         let others_work = self.placeholders.values().any(|other| other.is_live() && other.worked);
         if !others_work && (self.pause.strikes == 0 || own.submitted > self.pause.since) {
@@ -275,15 +302,14 @@ impl Memory {
     }
 
     /// Every instant at which something remembered runs out.
-    pub(super) fn alarms(&self, settings: &Settings) -> impl Iterator<Item = Duration> {
+    pub(super) fn alarms(&self) -> impl Iterator<Item = Duration> {
         let placeholders = self.placeholders.values().filter_map(|own| match own.phase {
             Phase::Submitted | Phase::Waiting => Some(own.since + WAITING_TIME),
             Phase::Running if !own.worked => Some(own.since + ARRIVAL_TIME),
             Phase::Gone => Some(own.since + SETTLING_TIME),
             Phase::Running | Phase::Leaving => None,
         });
-        let promises = self.promises.values().map(|promise| promise.runs_out(settings.patience));
         let pauses = self.node_pauses.values().chain([&self.pause]).map(|pause| pause.until);
-        placeholders.chain(promises).chain(pauses)
+        placeholders.chain(self.expectations.alarms()).chain(pauses)
     }
 }

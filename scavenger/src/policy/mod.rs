@@ -4,14 +4,16 @@
 //! with no placeholders, gives back what is in the way of it, and takes what it leaves idle.
 
 mod budget;
+mod claims;
 mod cluster;
+mod doubt;
 mod forecast;
 mod give_back;
+mod guard;
 mod memory;
-mod placement;
+mod profile;
 mod take;
-#[cfg(test)]
-mod tests;
+mod widths;
 
 use std::time::Duration;
 
@@ -22,14 +24,18 @@ use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::{Budget, Period};
+use self::claims::{Claims, Listed};
 use self::cluster::Cluster;
-pub use self::cluster::{NodeState, node_states, profile};
-use self::forecast::Forecast;
 pub use self::memory::{Memory, Trouble};
+pub use self::profile::{node_states, profile, resources};
 use crate::window::Window;
 
-/// Allowed for a placeholder to get its first unit going.
-pub const START_UP: Duration = Duration::from_secs(15);
+pub const DEFAULT_CAUTION: u8 = 5;
+pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(120);
+pub const MAX_CAUTION: u8 = 10;
+/// The hindrance of a scavenger that has all there is.
+pub const NO_IDLE_NODE: &str = "no node is idle";
+const IDLE_SLOWDOWN: u32 = 4;
 const MINUTE: Duration = Duration::from_secs(60);
 const BLIND_POLLS: u32 = 3;
 
@@ -40,14 +46,25 @@ pub struct Settings {
     pub off: Option<String>,
     pub placeholder_time: Duration,
     pub max_placeholder_time: Duration,
+    /// How long a placeholder takes to get its first unit going.
+    pub start_up: Duration,
     /// How long before its time limit a worker begins to leave.
     pub margin: Duration,
     pub patience: Duration,
+    /// From 0, for the most harvest, to [`MAX_CAUTION`], for the least held time.
+    pub caution: u8,
     pub max_nodes: Option<u32>,
     pub max_jobs: u32,
     pub keep_free: u32,
     pub windows: Vec<Window>,
     pub budget: Option<Budget>,
+}
+
+impl Settings {
+    /// The part of a placeholder's time in which no work is done.
+    pub fn overhead(&self) -> Duration {
+        self.start_up + self.margin
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -105,9 +122,18 @@ pub struct Decision {
     pub actions: Vec<Action>,
     /// Why no more nodes are taken.
     pub hindrance: Option<String>,
+    /// The owner jobs that would start now but for placeholders.
+    pub held_jobs: Vec<String>,
     pub memory: Memory,
     /// The next reading of the clock at which the same input could give another answer.
     pub next: Option<Duration>,
+}
+
+impl Decision {
+    /// The time between polls. They are rarer while no owner can be waiting for placeholders.
+    pub fn pace(&self, poll: Duration) -> Duration {
+        if self.memory.holds_nodes() { poll } else { poll * IDLE_SLOWDOWN }
+    }
 }
 
 /// `demand` is absent while the server cannot be reached.
@@ -119,33 +145,39 @@ pub fn decide(
     now: Now,
 ) -> Decision {
     memory.pass_time(settings, now);
-    let (running, waiting) = match &snapshot.queue {
-        Queue::Listed { running, waiting } => (running, waiting),
-        Queue::Unknown(cause) => return blind(cause, memory, now),
-    };
+    if let Queue::Unknown(cause) = &snapshot.queue {
+        return blind(cause, memory, now);
+    }
     memory.observe(snapshot, demand, settings, now.clock);
 
-    let cluster = Cluster::new(snapshot, running, &memory, demand);
-    let forecast =
-        Forecast::new(&cluster, waiting, &mut memory.promises, settings.patience, now.clock);
-    let limit = node_limit(settings, now.local);
-    let mut actions =
-        give_back::actions(&cluster, &forecast, limit, demand, settings, &mut memory, now);
-    // A waiting placeholder could be started on the very node that is being given back.
-    let hindrance = if actions.is_empty() && !forecast.awaits_our_nodes {
-        let taken = take::actions(&cluster, &forecast, limit, demand, settings, &mut memory, now);
-        actions = taken.actions;
-        taken.hindrance
-    } else {
-        settings.off.clone()
+    let cluster = Cluster::new(snapshot, &memory);
+    let claims = match &snapshot.queue {
+        Queue::Listed { running, waiting } => {
+            let length = usual_length(&cluster, demand, settings);
+            let listed = Listed { jobs: (running, waiting), settings, length, now: now.clock };
+            Claims::listed(&cluster, listed, &mut memory.expectations)
+        }
+        queue => Claims::counted(&cluster, queue.has_waiting(), &mut memory.expectations),
     };
+    let held_jobs = claims.held_jobs.iter().map(|&job| job.to_owned()).collect();
+    let limit = node_limit(settings, now.local);
+    let mut actions = give_back::actions((&cluster, &claims), limit, demand, settings, &mut memory);
+    let mut hindrance = settings.off.clone();
+    // A waiting placeholder could be started on the very node that is being given back.
+    if !claims.awaits_our_nodes {
+        let taken = take::actions((&cluster, claims), limit, demand, settings, &mut memory);
+        actions.extend(taken.actions);
+        hindrance = taken.hindrance;
+    } else if let Queue::Counted { .. } = snapshot.queue {
+        hindrance.get_or_insert_with(|| claims::Claim::Hidden.to_string());
+    }
 
     let by_the_calendar = !settings.windows.is_empty() || settings.budget.is_some();
     let next_minute = by_the_calendar.then(|| {
         now.clock + MINUTE - Duration::from_secs(chrono::Timelike::second(&now.local).into())
     });
-    let next = memory.alarms(settings).chain(next_minute).filter(|&alarm| alarm > now.clock).min();
-    Decision { actions, hindrance, memory, next }
+    let next = memory.alarms().chain(next_minute).filter(|&alarm| alarm > now.clock).min();
+    Decision { actions, hindrance, held_jobs, memory, next }
 }
 
 /// When it cannot see, it takes nothing, and soon gives back what it holds.
@@ -156,7 +188,23 @@ fn blind(cause: &str, mut memory: Memory, now: Now) -> Decision {
         true => give_back::everything(&mut memory, &reason),
         false => Vec::new(),
     };
-    Decision { actions, hindrance: Some(reason), memory, next: Some(now.clock) }
+    Decision {
+        actions,
+        hindrance: Some(reason),
+        held_jobs: Vec::new(),
+        memory,
+        next: Some(now.clock),
+    }
+}
+
+/// The longest placeholder that is running or wanted.
+fn usual_length(cluster: &Cluster, demand: Option<&Demand>, settings: &Settings) -> Duration {
+    let units = demand.into_iter().flat_map(|demand| &demand.waiting);
+    let longest = whole_minutes(settings.max_placeholder_time);
+    let wanted = units.map(|units| take::time_for(units, longest, settings));
+    let running = cluster.held.iter().map(|held| whole_minutes(held.time_left + MINUTE / 2));
+    let lengths = wanted.filter(|&time| time <= longest).chain(running);
+    lengths.fold(whole_minutes(settings.placeholder_time), Duration::max)
 }
 
 fn node_limit(settings: &Settings, time: NaiveDateTime) -> usize {

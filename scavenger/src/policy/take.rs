@@ -1,100 +1,107 @@
 //! Which idle nodes to take, and for how long.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use gleaner_adapters::{Condition, NodeId, Partition};
+use gleaner_adapters::{Capacity, Condition, NodeId};
 use gleaner_link::cluster::{Demand, WaitingUnits};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::{Resources, counted};
 
-use super::cluster::{Cluster, Cost, longest_placeholder, resources};
-use super::forecast::Forecast;
+use super::claims::Claims;
+use super::cluster::{Cluster, Usage};
 use super::memory::{Memory, Own, Phase};
-use super::{Action, Deed, MINUTE, Now, START_UP, Settings, whole_minutes};
+use super::profile::{longest_placeholder, resources};
+use super::{Action, Deed, MINUTE, NO_IDLE_NODE, Settings, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
-const MAX_WAITING: usize = 32;
-/// After a failure, this many placeholders find out whether the fault has cleared.
+pub const MAX_WAITING: usize = 32;
+/// After a failure, this many nodes find out whether the fault has cleared.
 const PROBES: usize = 1;
-/// Slurm backfills a job only if it ends a minute before the reservation.
-const HOLE_MARGIN: Duration = MINUTE;
 
+#[derive(Default)]
 pub struct Taken {
     pub actions: Vec<Action>,
     pub hindrance: Option<String>,
 }
 
-struct Taker<'a> {
-    cluster: &'a Cluster<'a>,
-    forecast: &'a Forecast<'a>,
-    settings: &'a Settings,
+/// Nodes that are alike in all this can share a placeholder.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Terms<'a> {
+    partition: usize,
+    capacity: Capacity,
+    time: Duration,
+    cut_by: Option<Cut<'a>>,
+    /// A node on which placeholders have failed goes alone, so that it can spoil no others.
+    suspect: Option<NodeId>,
+}
+
+/// Why a placeholder is shorter than usual.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Cut<'a> {
+    Hole(&'a str),
+    Guard(&'a str),
+    Closing,
+}
+
+struct Taker<'a, 'c> {
+    cluster: &'c Cluster<'a>,
+    claims: Claims<'a>,
+    settings: &'c Settings,
     /// Units that no placeholder, running or on its way, has room for.
     unserved: Vec<WaitingUnits>,
     core_seconds_left: f64,
 }
 
-pub fn actions(
-    cluster: &Cluster,
-    forecast: &Forecast,
+/// `limit` is the most nodes that may be held now.
+pub fn actions<'a>(
+    (cluster, claims): (&Cluster<'a>, Claims<'a>),
     limit: usize,
     demand: Option<&Demand>,
     settings: &Settings,
     memory: &mut Memory,
-    now: Now,
 ) -> Taken {
-    let nothing = |hindrance: Option<String>| Taken { actions: Vec::new(), hindrance };
+    let nothing = |hindrance| Taken { hindrance, ..Taken::default() };
+    let trouble = memory.trouble.as_ref().map(|trouble| format!("backing off: {}", trouble.cause));
     let demand = match (&settings.off, demand) {
         (Some(off), _) => return nothing(Some(off.clone())),
         (None, None) => return nothing(Some("the server cannot be reached".into())),
+        (None, Some(demand)) if demand.waiting.is_empty() => return nothing(None),
+        _ if memory.clock() < memory.pause.until => return nothing(trouble),
         (None, Some(demand)) => demand,
     };
-    if demand.waiting.is_empty() {
-        return nothing(None);
-    }
-    let trouble = memory.trouble.as_ref().map(|trouble| format!("backing off: {}", trouble.cause));
-    if now.clock < memory.pause.until {
-        return nothing(trouble);
-    }
 
-    let live: Vec<&Own> = memory.placeholders.values().filter(|own| own.is_live()).collect();
-    let promised: f64 =
-        live.iter().map(|own| own.time_left.as_secs_f64() * f64::from(own.cores)).sum();
+    let live = || memory.placeholders.values().filter(|own| own.is_live());
+    let promised: f64 = live().map(|own| own.time_left.as_secs_f64() * own.cores()).sum();
     let core_seconds_left = memory.spending.core_seconds_left(settings.budget) - promised;
     let mut taker =
-        Taker { cluster, forecast, settings, unserved: demand.waiting.clone(), core_seconds_left };
-    let ours: HashSet<&str> = live.iter().flat_map(|own| &own.nodes).map(String::as_str).collect();
-    taker.count_on(live.iter().copied().filter(|own| !own.worked));
+        Taker { cluster, claims, settings, unserved: demand.waiting.clone(), core_seconds_left };
+    for coming in live().filter(|own| !own.worked) {
+        coming.nodes.iter().for_each(|node| taker.serve(node, coming.each, |_| true));
+    }
 
-    let mut idle = cluster.usable();
-    idle.retain(|&node| taker.is_idle(node) && !ours.contains(cluster.name(node)));
-    let (allowed, limit_reached) = allowance(memory, idle.len(), limit, settings);
-    let idle_nodes = idle.len();
-    idle.retain(|&node| {
-        memory.node_pauses.get(cluster.name(node)).is_none_or(|pause| now.clock >= pause.until)
-    });
-    let paused_nodes = idle_nodes - idle.len();
-
-    // Nodes that have not failed go first, and so do those that no job is due to take.
-    let mut idle = Vec::from_iter(idle);
-    idle.sort_by_key(|&node| {
-        (
-            memory.node_pauses.get(cluster.name(node)).map(|p| p.strikes),
-            forecast.reserved[node].is_some(),
-        )
-    });
-    let taken = idle.into_iter().filter_map(|node| taker.take(node, memory, now.clock));
-    let actions: Vec<Action> = taken.take(allowed).collect();
+    let (idle, paused) = taker.idle_nodes(memory);
+    let (allowed, limit_reached) = allowance(memory, idle.len() + paused, limit, settings);
+    let (mut groups, mut nodes_left) = (BTreeMap::<Terms, Vec<NodeId>>::new(), allowed.nodes);
+    for &node in &idle {
+        if nodes_left > 0
+            && let Some(terms) = taker.take(node, memory)
+        {
+            groups.entry(terms).or_default().push(node);
+            nodes_left -= 1;
+        }
+    }
+    let actions = submissions(cluster, groups, allowed.jobs, settings, memory);
 
     let hindrance = if taker.unserved.iter().all(|units| units.count == 0) || !actions.is_empty() {
         None
-    } else if idle_nodes == 0 {
-        Some("no node is idle".into())
-    } else if allowed == 0 {
+    } else if idle.len() + paused == 0 {
+        Some(taker.why_none_is_idle())
+    } else if allowed.nodes == 0 {
         Some(limit_reached)
-    } else if paused_nodes > 0 {
-        Some(format!("placeholders came to nothing on {}", counted(paused_nodes, "idle node")))
-    } else if taker.cannot_afford_any() {
+    } else if paused > 0 {
+        Some(format!("placeholders came to nothing on {}", counted(paused, "idle node")))
+    } else if idle.iter().all(|&node| taker.affordable(node) < MINUTE) {
         Some("the budget is spent".into())
     } else {
         Some("no waiting unit fits an idle node for as long as it is idle".into())
@@ -102,57 +109,124 @@ pub fn actions(
     Taken { actions, hindrance: trouble.or(hindrance) }
 }
 
-/// How many placeholders may be added, and the limit that says so.
-fn allowance(memory: &Memory, idle: usize, limit: usize, settings: &Settings) -> (usize, String) {
+struct Allowance {
+    nodes: usize,
+    jobs: usize,
+}
+
+/// What may be added now, and the limit that allows the fewest nodes.
+fn allowance(
+    memory: &Memory,
+    idle: usize,
+    limit: usize,
+    settings: &Settings,
+) -> (Allowance, String) {
     let all = || memory.placeholders.values().filter(|own| own.phase != Phase::Gone);
-    let nodes: usize = all().map(|own| own.nodes.len()).sum();
+    let held: usize = all().map(|own| own.nodes.len()).sum();
     let waiting =
         all().filter(|own| matches!(own.phase, Phase::Submitted | Phase::Waiting)).count();
     // One that has ended counts until the server has said whether it worked.
-    let unproven =
-        memory.placeholders.values().filter(|own| !own.worked && !own.given_back).count();
-    let ended_unproven = memory
-        .placeholders
-        .values()
-        .any(|own| own.phase == Phase::Gone && !own.worked && !own.given_back);
-    let on_trial = memory.pause.strikes > 0 || ended_unproven;
+    let unproven = || memory.placeholders.values().filter(|own| !own.worked && !own.given_back);
+    let on_trial = memory.pause.strikes > 0 || unproven().any(|own| own.phase == Phase::Gone);
+    let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
+
     let Settings { max_jobs, keep_free, .. } = *settings;
+    let jobs_left = (max_jobs as usize).saturating_sub(all().count());
+    let queue_room = MAX_WAITING.saturating_sub(waiting);
+    let unless_spent = |jobs: usize| if jobs == 0 { 0 } else { usize::MAX };
     let limits = [
-        (
-            limit.saturating_sub(nodes),
-            format!("the limit of {} is reached", counted(limit, "node")),
-        ),
-        ((max_jobs as usize).saturating_sub(all().count()), format!("`max_jobs` is {max_jobs}")),
+        (limit.saturating_sub(held), format!("the limit of {} is reached", counted(limit, "node"))),
         (idle.saturating_sub(keep_free as usize), format!("`keep_free` is {keep_free}")),
-        (MAX_WAITING.saturating_sub(waiting), "placeholders wait in the queue".to_owned()),
-        (
-            if on_trial { PROBES.saturating_sub(unproven) } else { usize::MAX },
-            "a placeholder is on trial".to_owned(),
-        ),
+        (unless_spent(jobs_left), format!("`max_jobs` is {max_jobs}")),
+        (unless_spent(queue_room), "placeholders wait in the queue".to_owned()),
+        (probes, "a placeholder is on trial".to_owned()),
     ];
-    limits.into_iter().min_by_key(|(count, _)| *count).unwrap_or_default()
+    let (nodes, reason) = limits.into_iter().min_by_key(|(nodes, _)| *nodes).unwrap_or_default();
+    // Where jobs are scarce, half are saved for the nodes that come free next.
+    let jobs = if jobs_left >= nodes { jobs_left } else { jobs_left.div_ceil(2) };
+    (Allowance { nodes, jobs: jobs.min(queue_room) }, reason)
 }
 
-impl Taker<'_> {
-    fn is_idle(&self, node: NodeId) -> bool {
-        self.cluster.cost[node] == Cost::Idle
-            && self.cluster.snapshot.nodes[node].condition == Condition::Up
-            && self.forecast.claims[node].is_none()
-    }
-
-    fn cannot_afford_any(&self) -> bool {
-        let least_cores = self.cluster.snapshot.nodes.iter().map(|node| node.capacity.cores).min();
-        self.core_seconds_left < f64::from(least_cores.unwrap_or(1)) * MINUTE.as_secs_f64()
-    }
-
-    /// Sets aside the units that placeholders on their way will take.
-    fn count_on<'o>(&mut self, coming: impl Iterator<Item = &'o Own>) {
-        let nodes = &self.cluster.snapshot.nodes;
-        for own in coming {
-            for node in nodes.iter().filter(|node| own.nodes.contains(&node.name)) {
-                self.serve(&node.name, resources(node.capacity), |_| true);
-            }
+/// Shares the jobs out among the groups, the largest first.
+fn submissions(
+    cluster: &Cluster,
+    groups: BTreeMap<Terms, Vec<NodeId>>,
+    mut jobs: usize,
+    settings: &Settings,
+    memory: &mut Memory,
+) -> Vec<Action> {
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
+    groups.truncate(jobs);
+    let mut nodes_left: usize = groups.iter().map(|(_, nodes)| nodes.len()).sum();
+    let mut actions = Vec::new();
+    for (later_groups, (terms, nodes)) in (0..groups.len()).rev().zip(groups) {
+        let share = (jobs * nodes.len()).div_ceil(nodes_left).min(jobs - later_groups);
+        let mut names = nodes.iter().map(|&node| cluster.name(node).to_owned());
+        for width in widths::mix(nodes.len(), share) {
+            let nodes: Vec<String> = names.by_ref().take(width).collect();
+            let own =
+                Own::new(nodes.clone(), resources(terms.capacity), terms.time, memory.clock());
+            let tag = memory.add(own, &settings.tag_prefix);
+            let partition = cluster.snapshot.partitions[terms.partition].name.clone();
+            let deed = Deed::Submit { tag, nodes, partition, time: terms.time.into() };
+            actions.push(Action { deed, reason: terms.reason() });
+            jobs -= 1;
         }
+        nodes_left -= nodes.len();
+    }
+    actions
+}
+
+impl Terms<'_> {
+    fn reason(&self) -> String {
+        match self.cut_by {
+            None => "it is idle and no waiting job needs it".to_owned(),
+            Some(Cut::Hole(job)) => format!("it is idle until job {job} is due"),
+            Some(Cut::Guard(job)) => {
+                format!("it is idle, but any longer job {job} could lose its turn")
+            }
+            Some(Cut::Closing) => "it is idle until its reservation or maintenance".to_owned(),
+        }
+    }
+}
+
+impl<'a> Taker<'a, '_> {
+    /// Those that may be taken, the ones that have not failed first; and how many more are paused.
+    fn idle_nodes(&self, memory: &Memory) -> (Vec<NodeId>, usize) {
+        let cluster = self.cluster;
+        let unseen = memory.placeholders.values().filter(|own| own.phase == Phase::Submitted);
+        let asked_for: HashSet<&str> =
+            unseen.flat_map(|own| &own.nodes).map(String::as_str).collect();
+        let mut idle = cluster.spare.clone();
+        idle.retain(|&node| {
+            cluster.usage[node] == Usage::Idle
+                && self.claims.now[node].is_none()
+                && cluster.snapshot.nodes[node].condition == Condition::Up
+                && cluster.is_usable(node)
+                && !asked_for.contains(cluster.name(node))
+        });
+        let (count, pause) =
+            (idle.len(), |node: NodeId| memory.node_pauses.get(cluster.name(node)));
+        idle.retain(|&node| pause(node).is_none_or(|pause| memory.clock() >= pause.until));
+        idle.sort_by_key(|&node| pause(node).map(|pause| pause.strikes));
+        let paused = count - idle.len();
+        (idle, paused)
+    }
+
+    fn why_none_is_idle(&self) -> String {
+        let idle =
+            self.cluster.spare.iter().filter(|&&node| self.cluster.usage[node] == Usage::Idle);
+        let mut kept_free = idle.filter(|&&node| !self.claims.is_for_a_job(node));
+        match kept_free.find_map(|&node| self.claims.now[node]) {
+            Some(claim) => format!("the idle nodes are left free: {claim}"),
+            None => NO_IDLE_NODE.to_owned(),
+        }
+    }
+
+    fn affordable(&self, node: NodeId) -> Duration {
+        let seconds = self.core_seconds_left / f64::from(self.cluster.capacity(node).cores.max(1));
+        Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
     }
 
     fn serve(&mut self, node: &str, mut room: Resources, has_time: impl Fn(&WaitingUnits) -> bool) {
@@ -165,55 +239,55 @@ impl Taker<'_> {
         }
     }
 
-    fn take(&mut self, node: NodeId, memory: &mut Memory, now: Duration) -> Option<Action> {
+    /// In the first partition where some waiting units could use the node.
+    fn take(&mut self, node: NodeId, memory: &Memory) -> Option<Terms<'a>> {
         let (cluster, settings) = (self.cluster, self.settings);
-        let mut partitions = cluster.snapshot.partitions.iter();
-        let (partition, time) =
-            partitions.find_map(|partition| Some((partition, self.time_on(node, partition)?)))?;
         let (name, capacity) = (cluster.name(node), cluster.capacity(node));
-        let longest = longest_placeholder(partition, settings);
-        self.serve(name, resources(capacity), |units| time_for(units, longest, settings) <= time);
-        self.core_seconds_left -= time.as_secs_f64() * f64::from(capacity.cores);
-
-        memory.serial = memory.serial.wrapping_add(1);
-        let (tag, nodes) =
-            (format!("{}{:x}", settings.tag_prefix, memory.serial), vec![name.to_owned()]);
-        memory.placeholders.insert(tag.clone(), Own::new(nodes.clone(), capacity.cores, time, now));
-        let reason = match self.forecast.reserved[node] {
-            Some(reserved) => format!(
-                "it is idle until job {} is due, in {}",
-                reserved.job,
-                Span::from(reserved.after)
-            ),
-            None => "it is idle and no waiting job needs it".to_owned(),
-        };
-        Some(Action {
-            deed: Deed::Submit { tag, nodes, partition: partition.name.clone(), time: time.into() },
-            reason,
-        })
+        let partitions = cluster.snapshot.partitions.iter().enumerate();
+        for (partition, about) in partitions.filter(|(_, about)| cluster.members(about.pool)[node])
+        {
+            let longest = longest_placeholder(about, settings);
+            let Some((time, cut_by)) = self.book(node, longest) else { continue };
+            self.serve(name, resources(capacity), |units| {
+                time_for(units, longest, settings) <= time
+            });
+            self.core_seconds_left -= time.as_secs_f64() * f64::from(capacity.cores);
+            let suspect = memory.node_pauses.get(name).filter(|pause| pause.is_fault).map(|_| node);
+            return Some(Terms { partition, capacity, time, cut_by, suspect });
+        }
+        None
     }
 
-    /// The length of a placeholder for the first waiting units that it could serve.
-    fn time_on(&self, node: NodeId, partition: &Partition) -> Option<Duration> {
+    /// Books the longest time that is of use to some units and in no owner's way.
+    fn book(&mut self, node: NodeId, longest: Duration) -> Option<(Duration, Option<Cut<'a>>)> {
         let (cluster, settings) = (self.cluster, self.settings);
-        let capacity = cluster.capacity(node);
-        let longest = longest_placeholder(partition, settings);
-        let hole = self.forecast.reserved[node]
-            .map_or(Duration::MAX, |reserved| reserved.after.saturating_sub(HOLE_MARGIN));
-        let affordable = (self.core_seconds_left / f64::from(capacity.cores.max(1))).max(0.0);
-        let most = whole_minutes(
-            longest.min(hole).min(Duration::try_from_secs_f64(affordable).unwrap_or(Duration::MAX)),
-        );
-        let fitting = self.unserved.iter().filter(|units| {
-            units.count > 0
-                && may_use(units, cluster.name(node))
-                && resources(capacity).fits(units.need) > 0
-        });
-        let needed = fitting
-            .map(|units| time_for(units, longest, settings))
-            .find(|&needed| needed <= most)?;
-        let time = whole_minutes(settings.placeholder_time).max(needed).min(most);
-        cluster.pools[partition.pool].contains(&node).then_some(time)
+        let in_time_for =
+            |due: Duration| whole_minutes(due.saturating_sub(cluster.snapshot.hole_margin));
+        let closing =
+            cluster.snapshot.nodes[node].closes_in.map(|due| (in_time_for(due), Cut::Closing));
+        let guards =
+            self.claims.shortenings.iter().filter(|limit| cluster.members(limit.pool)[node]);
+        let cut = guards.map(|limit| (limit.longest, Cut::Guard(limit.job))).chain(closing).min();
+        let (mut most, mut cut_by) = (whole_minutes(longest.min(self.affordable(node))), None);
+        if let Some((time, cut)) = cut.filter(|(time, _)| *time < most) {
+            (most, cut_by) = (time, Some(cut));
+        }
+        loop {
+            let fitting = self.unserved.iter().filter(|units| {
+                let fits = resources(cluster.capacity(node)).fits(units.need) > 0;
+                units.count > 0 && fits && may_use(units, cluster.name(node))
+            });
+            let needed =
+                fitting.map(|units| time_for(units, longest, settings)).find(|&t| t <= most)?;
+            let usual = whole_minutes(settings.placeholder_time).max(needed);
+            let time = usual.min(most);
+            let Err((job, due)) =
+                self.claims.book(cluster, &[node], time + cluster.snapshot.hole_margin)
+            else {
+                return Some((time, cut_by.filter(|_| time < usual)));
+            };
+            (most, cut_by) = (in_time_for(due), Some(Cut::Hole(job)));
+        }
     }
 }
 
@@ -222,11 +296,9 @@ fn may_use(units: &WaitingUnits, node: &str) -> bool {
 }
 
 /// The shortest placeholder that is of use to these units.
-fn time_for(units: &WaitingUnits, longest: Duration, settings: &Settings) -> Duration {
+pub fn time_for(units: &WaitingUnits, longest: Duration, settings: &Settings) -> Duration {
     let with_overhead = |work: Span| {
-        whole_minutes(
-            work.duration() + settings.margin + START_UP + MINUTE - Duration::from_millis(1),
-        )
+        whole_minutes(work.duration() + settings.overhead() + MINUTE - Duration::from_millis(1))
     };
     with_overhead(units.expected_time).max(with_overhead(units.wanted_time).min(longest))
 }

@@ -8,36 +8,24 @@ use gleaner_adapters::{Capacity, NodeId, Request, WaitingJob};
 /// The nodes of a job, with what it takes of each.
 pub type Placement = Vec<(NodeId, Capacity)>;
 
-/// What a job could have of a node.
-#[derive(Debug, Clone, Copy)]
-pub struct Room {
-    pub free: Capacity,
-    /// No other owner job is on it.
-    pub whole: bool,
-}
-
-/// Places a job on the fewest of `candidates`, preferring the earlier ones.
+/// Places a job on the fewest of `candidates`, preferring the earlier ones. `room` gives what is
+/// free on a node that suits the job.
 pub fn place(
     job: &WaitingJob,
-    candidates: &[NodeId],
-    room: impl Fn(NodeId) -> Option<Room>,
+    candidates: impl Iterator<Item = NodeId> + Clone,
+    room: impl Fn(NodeId) -> Option<Capacity>,
 ) -> Option<Placement> {
     let request = &job.request;
-    let usable = |node| {
-        let room = room(node)
-            .filter(|room| room.free.covers(request.each) && (room.whole || !request.exclusive))?;
-        Some((node, room.free))
-    };
+    let usable = |node| Some((node, room(node)?));
     let required: Placement =
         job.required.iter().map(|&node| usable(node)).collect::<Option<_>>()?;
     let named: HashSet<NodeId> = job.required.iter().copied().collect();
-    let others =
-        || candidates.iter().filter(|node| !named.contains(node)).filter_map(|&node| usable(node));
+    let others = || candidates.clone().filter(|node| !named.contains(node)).filter_map(usable);
 
     let even_share = request.max_nodes.map_or(0, |nodes| request.cores.div_ceil(nodes.max(1)));
     let evenly = gather(request, &required, others().filter(|(_, free)| free.cores >= even_share));
     let chosen = evenly.or_else(|| {
-        let mut roomiest: Placement = others().collect();
+        let mut roomiest: Placement = (even_share > 1).then(others)?.collect();
         roomiest.sort_by_key(|(_, free)| Reverse(free.cores));
         gather(request, &required, roomiest.into_iter())
     })?;

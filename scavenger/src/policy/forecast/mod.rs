@@ -1,0 +1,337 @@
+//! The schedule that the cluster would follow if no placeholder existed.
+//!
+//! It assumes EASY backfill: jobs start in order, the first that does not fit in each pool gets a
+//! reservation, and later ones start if they do not delay it. Where the real scheduler is stricter,
+//! a [`Promise`] runs out; where it is more liberal, a trial finds that out.
+
+mod placement;
+mod promise;
+mod reservation;
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::time::Duration;
+
+use gleaner_adapters::{Capacity, NodeId, Obstacle, PoolId, Request, RunningJob, WaitingJob};
+
+use self::placement::{Placement, place};
+pub use self::promise::Promise;
+use self::promise::Stage;
+pub use self::reservation::{Reservation, book};
+use super::cluster::{Cluster, Usage};
+
+pub const NEVER: Duration = Duration::MAX;
+const MAX_RESERVATIONS: usize = 8;
+/// How many looks at a node one forecast may take. Jobs beyond that count as passed over.
+const MAX_EFFORT: usize = 2_000_000;
+
+pub fn limit_of(job: &WaitingJob) -> Duration {
+    job.time_limit.unwrap_or(NEVER)
+}
+
+/// Even a job at its limit has not ended yet.
+pub fn ends_in(job: &RunningJob) -> Duration {
+    job.time_left.unwrap_or(NEVER).max(Duration::from_secs(1))
+}
+
+/// A job that starts now.
+pub struct Start<'a> {
+    pub job: &'a WaitingJob,
+    pub nodes: Vec<NodeId>,
+    /// It has had these nodes for too long, and gets every node that it could use.
+    pub overdue: bool,
+}
+
+pub struct Forecast<'a> {
+    pub starts: Vec<Start<'a>>,
+    /// By node: what is left after those.
+    pub free: Vec<Capacity>,
+    /// The jobs that run or start now.
+    pub timeline: Vec<Cow<'a, RunningJob>>,
+    pub reservations: Vec<Reservation<'a>>,
+    /// The jobs that go on waiting, in order, each with its number of copies.
+    pub left: Vec<(&'a WaitingJob, u32)>,
+    /// Those of them that there seems to be room for.
+    pub passed_over: Vec<&'a WaitingJob>,
+    /// By job.
+    pub promises: BTreeMap<String, Promise>,
+}
+
+/// What is free in a pool.
+struct Vacancies {
+    /// Cheapest first.
+    nodes: VecDeque<NodeId>,
+    /// At most: jobs in other pools may have taken some.
+    cores: u64,
+    /// Its own reservation, and the free cores that this does not count on.
+    reserved: Option<(usize, u64)>,
+}
+
+/// Why a job does not start now.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Refusal {
+    NoRoom,
+    PassedOver,
+}
+
+struct Planner<'a, 'c> {
+    cluster: &'c Cluster<'a>,
+    forecast: Forecast<'a>,
+    /// By pool, once it has been looked at.
+    vacancies: Vec<Option<Vacancies>>,
+    /// Room only shrinks, so what has not fitted once need not be tried again.
+    no_room: HashSet<(PoolId, Request)>,
+    never: HashSet<(PoolId, Request, Duration)>,
+    effort: Cell<usize>,
+}
+
+impl<'a> Forecast<'a> {
+    pub fn new(
+        cluster: &Cluster<'a>,
+        (running, waiting): (&'a [RunningJob], &'a [WaitingJob]),
+        promises: &BTreeMap<String, Promise>,
+        patience: Duration,
+        now: Duration,
+    ) -> Self {
+        let forecast = Self {
+            starts: Vec::new(),
+            free: cluster.snapshot.nodes.iter().map(|node| node.capacity.less(node.used)).collect(),
+            timeline: running.iter().map(Cow::Borrowed).collect(),
+            reservations: Vec::new(),
+            left: Vec::with_capacity(waiting.len()),
+            passed_over: Vec::new(),
+            promises: BTreeMap::new(),
+        };
+        let vacancies = cluster.snapshot.pools.iter().map(|_| None).collect();
+        let (no_room, never, effort) = Default::default();
+        let mut planner = Planner { cluster, forecast, vacancies, no_room, never, effort };
+        for job in waiting.iter().filter(|job| job.obstacle != Obstacle::Other) {
+            let promise = match promises.get(&job.id) {
+                Some(promise) => promise.clone().advance(patience, now),
+                None => Promise::new(patience, now),
+            };
+            if let Some(promise) = planner.schedule(job, promise) {
+                planner.forecast.promises.insert(job.id.clone(), promise);
+            }
+        }
+        planner.forecast.timeline.sort_by_key(|job| ends_in(job));
+        planner.forecast
+    }
+}
+
+impl<'a> Planner<'a, '_> {
+    /// Gives the promise that still stands for the job.
+    fn schedule(&mut self, job: &'a WaitingJob, mut promise: Promise) -> Option<Promise> {
+        if promise.stage == Stage::Shelved {
+            self.forecast.passed_over.push(job);
+            return Some(promise);
+        }
+        let mut nodes = Vec::new();
+        for started in 0..job.copies {
+            match self.start(job, &promise) {
+                Ok(placement) => nodes.extend(placement.into_iter().map(|(node, _)| node)),
+                Err(refusal) => {
+                    self.wait(job, job.copies - started, refusal);
+                    break;
+                }
+            }
+        }
+        if nodes.is_empty() {
+            return None;
+        }
+        if job.obstacle == Obstacle::SharedLimit {
+            promise.nodes = nodes.iter().map(|&node| self.cluster.name(node).to_owned()).collect();
+            promise.nodes.sort();
+        }
+        self.forecast.starts.push(Start {
+            job,
+            nodes,
+            overdue: promise.stage == Stage::Everything,
+        });
+        Some(promise)
+    }
+
+    /// In whichever of its pools it needs the fewest placeholders' nodes.
+    fn start(&mut self, job: &WaitingJob, promise: &Promise) -> Result<Placement, Refusal> {
+        let (mut offers, mut refusal) = (Vec::new(), Refusal::NoRoom);
+        for &pool in &job.pools {
+            match self.offer(job, pool, promise) {
+                Ok(placement) => offers.push((pool, placement)),
+                Err(why) => refusal = refusal.max(why),
+            }
+        }
+        let usage = &self.cluster.usage;
+        offers.sort_by_cached_key(|(_, nodes)| {
+            nodes.iter().filter(|(node, _)| usage[*node] == Usage::Held).count()
+        });
+        for (pool, placement) in offers {
+            refusal = Refusal::PassedOver;
+            if let Some(placement) = self.within_reservations(job, pool, placement) {
+                self.occupy(job, pool, &placement);
+                return Ok(placement);
+            }
+        }
+        Err(refusal)
+    }
+
+    fn vacancies(&mut self, pool: PoolId) -> &mut Vacancies {
+        let (cluster, free) = (self.cluster, &self.forecast.free);
+        self.vacancies[pool].get_or_insert_with(|| {
+            self.effort.update(|effort| effort + free.len());
+            let nodes: VecDeque<NodeId> = cluster.spare_in(pool).collect();
+            let cores = nodes.iter().map(|&node| u64::from(free[node].cores)).sum();
+            Vacancies { nodes, cores, reserved: None }
+        })
+    }
+
+    /// Where the job could go in a pool. Counts settle most jobs with no look at any node.
+    fn offer(
+        &mut self,
+        job: &WaitingJob,
+        pool: PoolId,
+        promise: &Promise,
+    ) -> Result<Placement, Refusal> {
+        let exhausted = self.effort.get() > MAX_EFFORT;
+        if exhausted && self.vacancies[pool].is_none() {
+            return Err(Refusal::PassedOver);
+        }
+        let Vacancies { ref nodes, cores, reserved } = *self.vacancies(pool);
+        let (request, shape) = (&job.request, (pool, job.request));
+        if u64::from(request.cores) > cores || request.min_nodes as usize > nodes.len() {
+            return Err(Refusal::NoRoom);
+        }
+        let delays = |(place, beside): (usize, u64)| {
+            let due = &self.forecast.reservations[place];
+            limit_of(job) > due.after && u64::from(request.cores) > due.spare_cores() + beside
+        };
+        if self.no_room.contains(&shape) {
+            return Err(Refusal::NoRoom);
+        }
+        if exhausted || reserved.is_some_and(delays) {
+            return Err(Refusal::PassedOver);
+        }
+
+        let placement = match job.obstacle {
+            Obstacle::SharedLimit => self.place_on_placeholders(job, pool, promise),
+            _ => self.place(job, self.candidates(pool)),
+        };
+        let any_job_alike = || {
+            job.required.is_empty()
+                && self.candidates(pool).all(|node| self.cluster.stays_open(node, limit_of(job)))
+        };
+        if placement.is_none() && any_job_alike() {
+            self.no_room.insert(shape);
+        }
+        placement.ok_or(Refusal::NoRoom)
+    }
+
+    fn candidates(&self, pool: PoolId) -> impl Iterator<Item = NodeId> + Clone {
+        self.vacancies[pool].iter().flat_map(|vacancies| &vacancies.nodes).copied()
+    }
+
+    fn place(
+        &self,
+        job: &WaitingJob,
+        candidates: impl Iterator<Item = NodeId> + Clone,
+    ) -> Option<Placement> {
+        let (cluster, request) = (self.cluster, &job.request);
+        let candidates = candidates.inspect(|_| self.effort.update(|effort| effort + 1));
+        place(job, candidates, |node| {
+            let free = self.forecast.free[node];
+            let suits = free.covers(request.each)
+                && (!request.exclusive || free.cores == cluster.capacity(node).cores)
+                && cluster.is_open(node)
+                && cluster.stays_open(node, limit_of(job));
+            suits.then_some(free)
+        })
+    }
+
+    /// Only fewer placeholders can help this job. What it was given already counts first.
+    fn place_on_placeholders(
+        &self,
+        job: &WaitingJob,
+        pool: PoolId,
+        promise: &Promise,
+    ) -> Option<Placement> {
+        let (cluster, mut candidates) = (self.cluster, Vec::from_iter(self.candidates(pool)));
+        self.effort.update(|effort| effort + candidates.len());
+        candidates.sort_by_key(|&node| {
+            let given =
+                promise.nodes.binary_search_by(|name| name.as_str().cmp(cluster.name(node)));
+            (given.is_err(), cluster.usage[node] != Usage::Held)
+        });
+        self.place(job, candidates.into_iter())
+    }
+
+    /// Books the placement, or else one on nodes that no reservation counts on.
+    fn within_reservations(
+        &mut self,
+        job: &WaitingJob,
+        pool: PoolId,
+        placement: Placement,
+    ) -> Option<Placement> {
+        let limit = limit_of(job);
+        if book(&mut self.forecast.reservations, &cores_of(&placement), limit).is_ok() {
+            return Some(placement);
+        }
+        let outlasted = || self.forecast.reservations.iter().filter(|due| limit > due.after);
+        self.effort.update(|effort| effort + self.cluster.spare.len());
+        let clear =
+            self.candidates(pool).filter(|&node| !outlasted().any(|due| due.counts_on(node)));
+        let placement = self.place(job, clear)?;
+        book(&mut self.forecast.reservations, &cores_of(&placement), limit).ok().map(|()| placement)
+    }
+
+    fn occupy(&mut self, job: &WaitingJob, pool: PoolId, placement: &Placement) {
+        let free = &mut self.forecast.free;
+        placement.iter().for_each(|&(node, share)| free[node] = free[node].less(share));
+        if let Some(Vacancies { nodes, cores, .. }) = &mut self.vacancies[pool] {
+            *cores = cores.saturating_sub(placement.iter().map(|(_, s)| u64::from(s.cores)).sum());
+            while nodes.pop_front_if(|node| free[*node].cores == 0).is_some() {}
+        }
+        let shares = cores_of(placement);
+        let started = RunningJob { shares, elapsed: Duration::ZERO, time_left: job.time_limit };
+        self.forecast.timeline.push(Cow::Owned(started));
+    }
+
+    fn wait(&mut self, job: &'a WaitingJob, copies: u32, refusal: Refusal) {
+        self.forecast.left.push((job, copies));
+        if refusal == Refusal::PassedOver {
+            self.forecast.passed_over.push(job);
+        }
+        for &pool in &job.pools {
+            let is_first = self.vacancies[pool].as_ref().is_some_and(|v| v.reserved.is_none());
+            let may_reserve = self.forecast.reservations.len() < MAX_RESERVATIONS
+                && self.effort.get() <= MAX_EFFORT;
+            if is_first && may_reserve && refusal == Refusal::NoRoom {
+                self.reserve(job, pool);
+            }
+        }
+    }
+
+    fn reserve(&mut self, job: &'a WaitingJob, pool: PoolId) {
+        let shape = (pool, job.request, limit_of(job));
+        if self.never.contains(&shape) {
+            return;
+        }
+        let Forecast { free, timeline, reservations, .. } = &mut self.forecast;
+        self.effort.update(|effort| effort + 4 * (free.len() + timeline.len()));
+        timeline.sort_by_key(|job| ends_in(job));
+        let due =
+            Reservation::new(job, pool, self.cluster, free, timeline.iter().map(AsRef::as_ref));
+        match (due, &mut self.vacancies[pool]) {
+            (Some(due), Some(Vacancies { nodes, reserved, .. })) => {
+                let beside = nodes.iter().filter(|&&node| !due.counts_on(node));
+                let beside = beside.map(|&node| u64::from(free[node].cores)).sum();
+                *reserved = Some((reservations.len(), beside));
+                reservations.push(due);
+            }
+            _ => self.never.extend(job.required.is_empty().then_some(shape)),
+        }
+    }
+}
+
+fn cores_of(placement: &Placement) -> Vec<(NodeId, u32)> {
+    placement.iter().map(|&(node, share)| (node, share.cores)).collect()
+}

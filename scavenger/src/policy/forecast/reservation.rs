@@ -1,0 +1,145 @@
+//! The time that the scheduler keeps for a job that cannot start yet.
+
+use std::time::Duration;
+
+use gleaner_adapters::{Capacity, NodeId, PoolId, RunningJob, WaitingJob};
+
+use super::{ends_in, limit_of};
+use crate::policy::cluster::Cluster;
+
+/// It is a promise of enough nodes, not of certain ones: a later job may outlast it on any of
+/// them, as long as enough remain.
+#[derive(Debug, Clone)]
+pub struct Reservation<'a> {
+    pub job: &'a WaitingJob,
+    pub pool: PoolId,
+    /// How long until the job is due.
+    pub after: Duration,
+    /// By node.
+    berths: Vec<Berth>,
+    sum: Sum,
+}
+
+/// A node as the reserved job will find it.
+#[derive(Debug, Clone, Copy)]
+struct Berth {
+    free: u32,
+    /// With fewer free cores than this, the node is no use to the job.
+    least: u32,
+    required: bool,
+}
+
+/// What the berths that are of use add up to.
+#[derive(Debug, Clone, Copy, Default)]
+struct Sum {
+    nodes: i64,
+    cores: i64,
+    required: i64,
+}
+
+impl Sum {
+    fn count(&mut self, berth: Berth, sign: i64) {
+        if berth.free >= berth.least {
+            self.nodes += sign;
+            self.cores += sign * i64::from(berth.free);
+            self.required += sign * i64::from(berth.required);
+        }
+    }
+}
+
+impl<'a> Reservation<'a> {
+    /// `timeline` has the soonest to end first. `None` if the job could not run even after them all.
+    pub fn new<'t>(
+        job: &'a WaitingJob,
+        pool: PoolId,
+        cluster: &Cluster,
+        free: &[Capacity],
+        timeline: impl Iterator<Item = &'t RunningJob>,
+    ) -> Option<Self> {
+        let (request, members) = (&job.request, cluster.members(pool));
+        let even_share = request.max_nodes.map_or(0, |nodes| request.cores / nodes.max(1));
+        let least = request.each.cores.max(even_share).max(1);
+        let berth = |(node, free): (NodeId, &Capacity)| {
+            let capacity = cluster.capacity(node);
+            let suits = members[node]
+                && capacity.covers(request.each)
+                && cluster.stays_open(node, limit_of(job));
+            let least = if request.exclusive { least.max(capacity.cores) } else { least };
+            Berth { free: free.cores, least: if suits { least } else { u32::MAX }, required: false }
+        };
+        let mut berths: Vec<Berth> = free.iter().enumerate().map(berth).collect();
+        job.required.iter().for_each(|&node| berths[node].required = true);
+        let mut sum = Sum::default();
+        berths.iter().for_each(|&berth| sum.count(berth, 1));
+
+        let mut reservation = Self { job, pool, after: Duration::ZERO, berths, sum };
+        for ending in timeline {
+            if reservation.is_met() && ends_in(ending) > reservation.after {
+                break;
+            }
+            reservation.after = ends_in(ending);
+            for &(node, cores) in &ending.shares {
+                reservation.set_free(node, reservation.berths[node].free.saturating_add(cores));
+            }
+        }
+        reservation.is_met().then_some(reservation)
+    }
+
+    fn set_free(&mut self, node: NodeId, free: u32) {
+        self.sum.count(self.berths[node], -1);
+        self.berths[node].free = free;
+        self.sum.count(self.berths[node], 1);
+    }
+
+    fn is_met(&self) -> bool {
+        let WaitingJob { request, required, .. } = self.job;
+        self.sum.nodes >= request.min_nodes.into()
+            && self.sum.cores >= request.cores.into()
+            && self.sum.required >= required.len() as i64
+    }
+
+    /// Whether the job counts on the node at all.
+    pub fn counts_on(&self, node: NodeId) -> bool {
+        self.berths[node].free >= self.berths[node].least
+    }
+
+    /// No more than this many of the cores that the job counts on can be taken from it.
+    pub fn spare_cores(&self) -> u64 {
+        let spare_nodes = self.sum.nodes - i64::from(self.job.request.min_nodes);
+        let spare_cores = self.sum.cores - i64::from(self.job.request.cores);
+        if self.job.request.exclusive && spare_nodes == 0 { 0 } else { spare_cores.unsigned_abs() }
+    }
+
+    /// Takes cores for longer than `after`, unless that would delay the job.
+    pub fn lend(&mut self, shares: &[(NodeId, u32)]) -> bool {
+        let before: Vec<u32> = shares.iter().map(|&(node, _)| self.berths[node].free).collect();
+        for &(node, cores) in shares {
+            self.set_free(node, self.berths[node].free.saturating_sub(cores));
+        }
+        let lent = self.is_met();
+        if !lent {
+            shares.iter().zip(before).for_each(|(&(node, _), free)| self.set_free(node, free));
+        }
+        lent
+    }
+
+    fn take_back(&mut self, shares: &[(NodeId, u32)]) {
+        for &(node, cores) in shares {
+            self.set_free(node, self.berths[node].free.saturating_add(cores));
+        }
+    }
+}
+
+/// Books cores for `time` with every reservation, or gives the place of one that they would delay.
+pub fn book(
+    reservations: &mut [Reservation],
+    shares: &[(NodeId, u32)],
+    time: Duration,
+) -> Result<(), usize> {
+    let refusal = reservations.iter_mut().position(|due| time > due.after && !due.lend(shares));
+    let Some(refusal) = refusal else { return Ok(()) };
+    for due in reservations[..refusal].iter_mut().filter(|due| time > due.after) {
+        due.take_back(shares);
+    }
+    Err(refusal)
+}

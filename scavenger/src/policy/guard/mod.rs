@@ -1,0 +1,207 @@
+//! Guards against overtaking.
+//!
+//! When a running job ends, the next in line may fit only with the placeholders' nodes. The
+//! scheduler then gives the freed nodes to a narrower job at once, before any poll, and the wide
+//! one waits for hours. Two things prevent that: leaving nodes free, and placeholders so short that
+//! the scheduler's own reservation keeps the narrow job out. The guard plays each possible ending
+//! under each such [`Guard`], and picks the one for which the idle nodes and the expected delay
+//! together cost least.
+
+mod ledger;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::ledger::{Hold, Kind, Moment, Running};
+pub use self::ledger::{Ledger, width};
+use super::whole_minutes;
+
+/// Bound the work of one decision.
+const MAX_ENDINGS: usize = 48;
+const MAX_CHOICES: usize = 16;
+const MAX_LENGTHS: usize = 4;
+
+/// Added to each lost turn, in seconds, since even a short one is noticed.
+const NUISANCE: u64 = 1800;
+/// No job is expected to wait longer for a second chance, in seconds.
+const LONGEST_DELAY: u64 = 24 * 3600;
+const SOONEST_REVIEW: u64 = 10;
+const LATEST_REVIEW: u64 = 600;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guard {
+    /// How many nodes to leave free.
+    pub keep: usize,
+    /// How long placeholders may be, if they must be shorter than usual.
+    pub longest: Option<Duration>,
+    /// For how long this holds, if no job comes or goes.
+    pub good_for: Duration,
+}
+
+/// What is at stake in one pool, beside its [`Ledger`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Stakes {
+    /// The nodes that placeholders could have.
+    pub nodes: usize,
+    pub node_cores: u64,
+    /// A placeholder's usual length, and the part of it that is lost to starting and leaving.
+    pub length: Duration,
+    pub overhead: Duration,
+    pub caution: u8,
+    /// The scheduler has been seen to start jobs that delay an earlier one.
+    pub in_doubt: bool,
+}
+
+/// One way for things to go wrong: a job ends, and the scheduler acts.
+struct Risk {
+    ended: Hold,
+    /// Its chance, for each second.
+    rate: f64,
+    /// The seconds until that chance has changed by about a half.
+    steady_for: u64,
+    reserves: bool,
+    /// How many of each kind would start if there were no placeholders.
+    due: Vec<u64>,
+}
+
+pub fn choose(ledger: &Ledger, stakes: Stakes) -> Guard {
+    let risks = risks(ledger, stakes);
+    let pool_cores = ledger.room + ledger.running.iter().map(|job| job.hold.cores).sum::<u64>();
+    let node_price = stakes.node_cores as f64 / pool_cores as f64 / weight(stakes.caution);
+
+    let (mut best, mut least, mut steady_for) = (Guard::default(), f64::INFINITY, LATEST_REVIEW);
+    let choices = choices(ledger, &risks, stakes);
+    for length in lengths(ledger, stakes) {
+        let waste = stakes.overhead.div_duration_f64(length);
+        for &keep in &choices {
+            let taken = stakes.nodes - keep;
+            let mut cost = node_price * (keep as f64 + taken as f64 * waste);
+            if cost >= least {
+                break;
+            }
+            let placeholders = placeholders(ledger, taken, length, stakes);
+            for risk in &risks {
+                let delay = risk.delay(ledger, &placeholders);
+                cost += risk.rate * delay as f64;
+                steady_for = if delay > 0 { steady_for.min(risk.steady_for) } else { steady_for };
+            }
+            if cost < least {
+                let longest = (length < stakes.length).then_some(length);
+                (best, least) = (Guard { keep, longest, ..best }, cost);
+            }
+        }
+    }
+    Guard { good_for: Duration::from_secs(steady_for.max(SOONEST_REVIEW)), ..best }
+}
+
+/// For how many seconds the whole pool may stand idle in order to spare one job a second's delay.
+fn weight(caution: u8) -> f64 {
+    let scale: f64 = std::env::var("W").ok().and_then(|w| w.parse().ok()).unwrap_or(1.0);
+    scale * 3f64.powi(i32::from(caution) - 5)
+}
+
+/// Jobs mostly fail soon after their start, or else end at any time up to their limit.
+fn chance_of_ending(job: &Running) -> f64 {
+    0.5 / (job.elapsed as f64 + 60.0) + 0.5 / job.hold.left as f64
+}
+
+/// The endings after which placeholders would be in some job's way.
+fn risks(ledger: &Ledger, stakes: Stakes) -> Vec<Risk> {
+    // Of many jobs, those of one width that end on the same side of the reservation act alike.
+    let reserved = ledger.waiting.first().map_or(0, |head| ledger.as_it_is().wait_for(head.cores));
+    let mut alike: BTreeMap<(u64, u64), (Hold, f64, u64)> = BTreeMap::new();
+    for job @ Running { hold, elapsed, .. } in &ledger.running {
+        let few = ledger.running.len() <= MAX_ENDINGS;
+        let key = (hold.cores, if few { hold.left } else { u64::from(hold.left > reserved) });
+        let (_, rate, steady_for) = alike.entry(key).or_insert((*hold, 0.0, u64::MAX));
+        *rate += chance_of_ending(job);
+        *steady_for = (*steady_for).min(hold.left / 2).min(elapsed + 60);
+    }
+    let mut endings: Vec<_> = alike.into_values().collect();
+    endings.sort_by(|a, b| b.1.total_cmp(&a.1));
+    endings.truncate(MAX_ENDINGS);
+
+    let schedulers = if stakes.in_doubt { &[true, false][..] } else { &[true] };
+    let mut risks = Vec::new();
+    for (ended, rate, steady_for) in endings {
+        for &reserves in schedulers {
+            let due = Moment { ledger, ended, others: Vec::new() }.pass(&ledger.waiting, reserves);
+            let risk = Risk { ended, rate, steady_for, reserves, due };
+            if stakes.in_doubt || risk.shortfalls(ledger, stakes).next().is_some() {
+                risks.push(risk);
+            }
+        }
+    }
+    risks
+}
+
+/// The numbers of nodes worth leaving free, from the fewest.
+fn choices(ledger: &Ledger, risks: &[Risk], stakes: Stakes) -> Vec<usize> {
+    let shortfalls = risks.iter().flat_map(|risk| risk.shortfalls(ledger, stakes));
+    let mut choices: Vec<usize> = shortfalls.chain([0]).collect();
+    choices.sort_unstable();
+    choices.dedup();
+    let step = choices.len().div_ceil(MAX_CHOICES);
+    choices.into_iter().step_by(step).chain([stakes.nodes]).collect()
+}
+
+/// The usual length, and those that just keep the shortest waiting jobs out.
+fn lengths(ledger: &Ledger, stakes: Stakes) -> Vec<Duration> {
+    let below = |kind: &Kind| whole_minutes(Duration::from_secs(kind.limit.saturating_sub(1)));
+    let mut lengths: Vec<Duration> = ledger.waiting.iter().map(below).collect();
+    lengths.retain(|&length| length > 2 * stakes.overhead && length < stakes.length);
+    lengths.sort_unstable();
+    lengths.dedup();
+    lengths.into_iter().take(MAX_LENGTHS).chain([stakes.length]).rev().collect()
+}
+
+/// As the policy makes them: they end in time for the reserved job, unless it can spare them.
+fn placeholders(ledger: &Ledger, nodes: usize, length: Duration, stakes: Stakes) -> Vec<Hold> {
+    let (now, needed) = (ledger.as_it_is(), ledger.waiting.first().map_or(0, |head| head.cores));
+    let (due, length) = (now.wait_for(needed), length.as_secs());
+    let spare_nodes = now.free_after(due).saturating_sub(needed) / stakes.node_cores;
+    let spared = spare_nodes.min(nodes as u64);
+    vec![
+        Hold { cores: spared * stakes.node_cores, left: length },
+        Hold { cores: (nodes as u64 - spared) * stakes.node_cores, left: length.min(due) },
+    ]
+}
+
+impl Risk {
+    /// For each job that is due: the nodes that must be free for it and those before it to start.
+    fn shortfalls(&self, ledger: &Ledger, stakes: Stakes) -> impl Iterator<Item = usize> {
+        let never_ours = ledger.room.saturating_sub(stakes.nodes as u64 * stakes.node_cores);
+        let due = ledger.waiting.iter().zip(&self.due).filter(|(_, due)| **due > 0);
+        let needs = due.scan(0, move |sum, (kind, due)| {
+            *sum += kind.cores * due;
+            Some(sum.saturating_sub(self.ended.cores + never_ours))
+        });
+        let nodes =
+            needs.filter(|&cores| cores > 0).map(move |cores| cores.div_ceil(stakes.node_cores));
+        nodes.map(move |nodes| stakes.nodes.min(nodes as usize))
+    }
+
+    /// The seconds that jobs would lose in all, if this ending found these placeholders.
+    fn delay(&self, ledger: &Ledger, placeholders: &[Hold]) -> u64 {
+        let mut moment = Moment { ledger, ended: self.ended, others: placeholders.to_vec() };
+        let started = moment.pass(&ledger.waiting, self.reserves);
+        if started.iter().zip(&self.due).all(|(started, due)| started <= due) {
+            return 0;
+        }
+        // The next poll yields, and the scheduler acts again, but the overtakers are there to stay.
+        moment.others.drain(..placeholders.len());
+        let rest = |(kind, started): (&Kind, &u64)| Kind { copies: kind.copies - started, ..*kind };
+        let waiting: Vec<Kind> = ledger.waiting.iter().zip(&started).map(rest).collect();
+        let later = moment.pass(&waiting, self.reserves);
+        let mut delay = NUISANCE;
+        for (place, kind) in waiting.iter().enumerate() {
+            let victims = self.due[place].saturating_sub(started[place] + later[place]);
+            if victims > 0 {
+                delay += victims * (NUISANCE + moment.wait_for(kind.cores).min(LONGEST_DELAY) / 2);
+            }
+        }
+        delay
+    }
+}

@@ -1,0 +1,81 @@
+//! Simple scavengers to compare with. Both use placeholders of one node.
+
+use super::Scavenger;
+use crate::Seconds;
+use crate::machine::{Machine, Order, Who};
+use crate::replay::Conditions;
+use crate::scheduler::Ask;
+
+fn has_waiting_pilot(machine: &Machine) -> bool {
+    // The newest are the ones that wait.
+    machine.pilots.values().next_back().is_some_and(|pilot| pilot.run.is_none())
+}
+
+/// Takes every node that the scheduler would give it at once, and keeps it to the time limit.
+pub struct Naive<'a>(pub &'a Conditions);
+
+impl Scavenger for Naive<'_> {
+    fn first_poll_from(&self, change: Seconds) -> Seconds {
+        change.next_multiple_of(self.0.poll)
+    }
+
+    fn poll(&mut self, machine: &mut Machine) -> Option<Seconds> {
+        let Conditions { node_size, placeholder_time: limit, start_up, leave, .. } = *self.0;
+        if has_waiting_pilot(machine) {
+            return None;
+        }
+        let (ask, new) = (Ask { width: node_size, limit }, Who::Pilot(0));
+        let idle = std::iter::repeat_n((new, ask), (machine.free / node_size) as usize);
+        let order = Order { ask, runs: limit, overhead: (start_up, leave), is_low_priority: true };
+        for _ in machine.pass(idle).into_iter().filter(|&who| who == new) {
+            machine.submit(order);
+        }
+        None
+    }
+}
+
+/// CluBORun's script for PBS, without the defects of the published one.
+pub struct Cluborun {
+    pub node_size: u32,
+}
+
+impl Cluborun {
+    const POLL: Seconds = 300;
+    const WORKS: Seconds = 3600;
+    const LIMIT: Seconds = 4200;
+    /// How often a placeholder looks for its stop flag, and how long it then takes to go.
+    const FLAG_POLL: Seconds = 15;
+    const LEAVE: Seconds = 30;
+    const START_UP: Seconds = 5;
+}
+
+impl Scavenger for Cluborun {
+    fn first_poll_from(&self, change: Seconds) -> Seconds {
+        change.next_multiple_of(Self::POLL)
+    }
+
+    fn poll(&mut self, machine: &mut Machine) -> Option<Seconds> {
+        let (now, free) = (machine.now, (machine.free / self.node_size) as usize);
+        let first = machine.waiting().next().map_or(0, |(_, ask)| ask.width);
+        let lacking = first.saturating_sub(machine.free).div_ceil(self.node_size) as usize;
+        let running = machine.pilots.iter().filter_map(|(&id, pilot)| Some((id, pilot.run?.0)));
+        let released: Vec<_> = running.take(lacking).collect();
+        if lacking > 0 && released.len() == lacking {
+            for (id, began) in released {
+                let sees_flag = began + (now + 1 - began).next_multiple_of(Self::FLAG_POLL);
+                machine.stop(id, sees_flag + Self::LEAVE);
+            }
+        } else if !has_waiting_pilot(machine) {
+            let order = Order {
+                ask: Ask { width: self.node_size, limit: Self::LIMIT },
+                runs: Self::WORKS + Self::LEAVE,
+                overhead: (Self::START_UP, Self::LEAVE),
+                is_low_priority: false,
+            };
+            for _ in 0..free {
+                machine.submit(order);
+            }
+        }
+        Some(now + Self::POLL)
+    }
+}

@@ -1,0 +1,110 @@
+//! The scavenger's real policy, with a server that always has work.
+
+use std::time::Duration;
+
+use chrono::{DateTime, TimeDelta};
+use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_scavenger::policy::{self, Deed, Memory, Now, Settings};
+use gleaner_workunits::quantity::Span;
+
+use super::Scavenger;
+use super::view::View;
+use crate::Seconds;
+use crate::machine::{Machine, Order};
+use crate::replay::Conditions;
+use crate::scheduler::Ask;
+
+pub struct Gleaner<'a> {
+    conditions: &'a Conditions,
+    settings: Settings,
+    memory: Memory,
+    view: View,
+    demand: Demand,
+    last_poll: Seconds,
+    /// The time between polls since then.
+    pace: Seconds,
+}
+
+impl<'a> Gleaner<'a> {
+    pub fn new(processors: u32, conditions: &'a Conditions) -> Self {
+        let Conditions { node_size, sight, caution, max_nodes, keep_free, poll, .. } = *conditions;
+        let settings = Settings {
+            tag_prefix: String::new(),
+            off: None,
+            placeholder_time: Duration::from_secs(conditions.placeholder_time),
+            max_placeholder_time: Duration::from_secs(conditions.placeholder_time),
+            start_up: Duration::from_secs(conditions.start_up),
+            margin: Duration::from_secs(conditions.leave),
+            patience: policy::DEFAULT_PATIENCE,
+            caution,
+            max_nodes,
+            max_jobs: conditions.max_jobs.unwrap_or(u32::MAX),
+            keep_free,
+            windows: Vec::new(),
+            budget: None,
+        };
+        let (memory, view) = (Memory::default(), View::new(processors, node_size, sight));
+        let demand = Demand::plenty();
+        Self { conditions, settings, memory, view, demand, last_poll: 0, pace: poll }
+    }
+
+    /// Every placeholder that has started is at work, and the server has heard of each end.
+    fn ask_server(&mut self, machine: &Machine) {
+        let at_work = PlaceholderWork { arrived: true, worked: true, ..PlaceholderWork::default() };
+        let running = self.view.pilots(machine).filter_map(|(placeholder, pilot)| {
+            let units = pilot.order.ask.width;
+            let unsaved = Span::from_secs((machine.now - pilot.run?.0) * u64::from(units));
+            Some((placeholder.tag.as_str(), PlaceholderWork { units, unsaved, ..at_work }))
+        });
+        let ended =
+            ended(&self.memory).map(|tag| (tag, PlaceholderWork { settled: true, ..at_work }));
+        let works = running.chain(ended).filter_map(|(tag, work)| Some((tag.parse().ok()?, work)));
+        self.demand.placeholders = works.collect();
+    }
+
+    fn carry_out(&mut self, deed: Deed, machine: &mut Machine) {
+        let Conditions { start_up, leave, .. } = *self.conditions;
+        match deed {
+            Deed::Withdraw { job, .. } | Deed::Yield { job, .. } => {
+                job.parse().into_iter().for_each(|id| machine.stop(id, machine.now + leave));
+            }
+            Deed::Submit { tag, nodes, time, .. } => {
+                let (nodes, limit) = (self.view.nodes_named(&nodes), time.duration().as_secs());
+                let cores = nodes.iter().map(|&node| self.view.snapshot.nodes[node].capacity.cores);
+                let (ask, overhead) = (Ask { width: cores.sum(), limit }, (start_up, leave));
+                let id =
+                    machine.submit(Order { ask, runs: limit, overhead, is_low_priority: true });
+                self.view.add(id, tag, nodes);
+            }
+        }
+    }
+}
+
+fn ended(memory: &Memory) -> impl Iterator<Item = &str> {
+    memory.phases().filter(|(_, phase)| *phase != PlaceholderPhase::Live).map(|(tag, _)| tag)
+}
+
+impl Scavenger for Gleaner<'_> {
+    fn first_poll_from(&self, change: Seconds) -> Seconds {
+        self.last_poll + (change - self.last_poll).next_multiple_of(self.pace)
+    }
+
+    fn poll(&mut self, machine: &mut Machine) -> Option<Seconds> {
+        self.view.refresh(machine);
+        self.ask_server(machine);
+        let (clock, poll) = (Duration::from_secs(machine.now), self.conditions.poll);
+        let local = DateTime::UNIX_EPOCH.naive_utc() + TimeDelta::from_std(clock).ok()?;
+        let (snapshot, memory) = (&self.view.snapshot, std::mem::take(&mut self.memory));
+        let (demand, now) = (Some(&self.demand), Now { clock, local });
+        let decision = policy::decide(snapshot, demand, &self.settings, memory, now);
+
+        (self.last_poll, self.pace) =
+            (machine.now, decision.pace(Duration::from_secs(poll)).as_secs());
+        self.memory = decision.memory;
+        let expects_news = !decision.actions.is_empty() || ended(&self.memory).next().is_some();
+        decision.actions.into_iter().for_each(|action| self.carry_out(action.deed, machine));
+        let alarm = decision.next.map(|next| next.as_secs().next_multiple_of(poll));
+        let regular = expects_news || !self.conditions.skips_polls;
+        alarm.into_iter().chain(regular.then_some(machine.now + self.pace)).min()
+    }
+}

@@ -1,0 +1,129 @@
+//! The model cluster as a poll would show it.
+//!
+//! Its processors are interchangeable, but the policy thinks in nodes. So each placeholder keeps
+//! the nodes that it asked for, and at each poll the owners' jobs are poured into the others.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use gleaner_adapters::{
+    Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
+    RunningJob, Snapshot, WaitingJob,
+};
+
+use crate::machine::{Machine, Pilot, PilotId, Who};
+use crate::replay::Sight;
+
+pub struct View {
+    pub snapshot: Snapshot,
+    sight: Sight,
+    by_name: HashMap<String, NodeId>,
+    /// Of each of the snapshot's placeholders.
+    ids: Vec<PilotId>,
+}
+
+impl View {
+    pub fn new(processors: u32, node_size: u32, sight: Sight) -> Self {
+        let node = |first: u32| {
+            let capacity = Capacity::cores(node_size.min(processors - first));
+            Node::idle(format!("n{}", first / node_size), capacity)
+        };
+        let nodes: Vec<Node> = (0..processors).step_by(node_size as usize).map(node).collect();
+        let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), id)).collect();
+        let snapshot = Snapshot {
+            pools: vec![(0..nodes.len()).collect()],
+            partitions: vec![Partition { name: "model".into(), pool: 0, max_time: None }],
+            nodes,
+            ..Snapshot::unknown(String::new())
+        };
+        Self { snapshot, sight, by_name, ids: Vec::new() }
+    }
+
+    pub fn nodes_named(&self, names: &[String]) -> Vec<NodeId> {
+        names.iter().filter_map(|name| self.by_name.get(name).copied()).collect()
+    }
+
+    pub fn add(&mut self, id: PilotId, tag: String, nodes: Vec<NodeId>) {
+        let (state, time_left) = (PlaceholderState::Waiting, Duration::ZERO);
+        let placeholder = Placeholder { id: id.to_string(), tag, state, nodes, time_left };
+        self.snapshot.placeholders.push(placeholder);
+        self.ids.push(id);
+    }
+
+    /// The placeholders, each with what the cluster knows of it.
+    pub fn pilots<'a>(
+        &'a self,
+        machine: &'a Machine,
+    ) -> impl Iterator<Item = (&'a Placeholder, &'a Pilot)> {
+        self.snapshot.placeholders.iter().zip(machine.pilots.values())
+    }
+
+    pub fn refresh(&mut self, machine: &Machine) {
+        self.refresh_placeholders(machine);
+        let running = self.pour_owners(machine);
+        let waiting = machine.waiting().filter_map(|(who, ask)| {
+            let Who::Owner(job) = who else { return None };
+            Some(WaitingJob {
+                id: job.to_string(),
+                copies: 1,
+                pools: vec![0],
+                required: Vec::new(),
+                request: Request::cores(ask.width),
+                time_limit: Some(Duration::from_secs(ask.limit)),
+                obstacle: Obstacle::Nodes,
+            })
+        });
+        self.snapshot.queue = match self.sight {
+            Sight::Listed => Queue::Listed { running, waiting: waiting.collect() },
+            Sight::Counted => Queue::Counted { waiting: machine.waiting().count() as u32 },
+        };
+    }
+
+    fn refresh_placeholders(&mut self, machine: &Machine) {
+        let (mut ids, mut pilots) = (self.ids.iter(), machine.pilots.iter().peekable());
+        self.snapshot.placeholders.retain_mut(|placeholder| {
+            let id = ids.next();
+            let Some((_, pilot)) = pilots.next_if(|(other, _)| Some(*other) == id) else {
+                return false;
+            };
+            let elapsed = pilot.run.map_or(0, |(began, _)| machine.now - began);
+            placeholder.time_left = Duration::from_secs(pilot.order.ask.limit - elapsed);
+            placeholder.state = match pilot.run {
+                None => PlaceholderState::Waiting,
+                Some(_) if pilot.is_leaving => PlaceholderState::Leaving,
+                Some(_) => PlaceholderState::Running,
+            };
+            true
+        });
+        self.ids.clear();
+        self.ids.extend(machine.pilots.keys());
+    }
+
+    /// Fills first the nodes that no placeholder names, and then those that one waits for.
+    fn pour_owners(&mut self, machine: &Machine) -> Vec<RunningJob> {
+        let Snapshot { nodes, placeholders, .. } = &mut self.snapshot;
+        nodes.iter_mut().for_each(|node| node.used.cores = 0);
+        let (mut is_named, mut wanted) = (vec![false; nodes.len()], Vec::new());
+        for placeholder in placeholders.iter() {
+            placeholder.nodes.iter().for_each(|&node| is_named[node] = true);
+            if placeholder.state == PlaceholderState::Waiting {
+                wanted.extend(&placeholder.nodes);
+            }
+        }
+        let mut order = (0..nodes.len()).filter(|&node| !is_named[node]).chain(wanted).peekable();
+        let running = machine.running().map(|(ends, job)| {
+            let (mut shares, mut lacking) = (Vec::new(), job.width);
+            while let Some(&id) = order.peek().filter(|_| lacking > 0) {
+                let Node { capacity, used, .. } = &mut nodes[id];
+                let cores = lacking.min(capacity.cores - used.cores);
+                shares.push((id, cores));
+                (used.cores, lacking) = (used.cores + cores, lacking - cores);
+                order.next_if(|_| used.cores == capacity.cores);
+            }
+            let left = ends - machine.now;
+            let elapsed = Duration::from_secs(job.limit - left);
+            RunningJob { shares, elapsed, time_left: Some(Duration::from_secs(left)) }
+        });
+        running.collect()
+    }
+}
