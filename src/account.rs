@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use gleaner_link::client::{Client, ServerUrl};
-use gleaner_link::{Token, durable};
+use gleaner_link::{Role, Token, durable};
 use gleaner_scavenger::config::xdg_folder;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::toml_file;
@@ -99,6 +99,9 @@ pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
         None => token_from_environment()?.map_or_else(token_from_input, Ok)?,
     };
     let identity = Client::new(url.clone(), token.clone())?.identity().await?;
+    if identity.role == Role::Cluster {
+        say!("warning: this is a cluster's token, which can run workers but not submit jobs");
+    }
 
     let (file, login) = (login_file()?, toml::to_string(&Login { server: url.clone(), token })?);
     durable::private_folder(&file.with_file_name(""))

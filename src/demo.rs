@@ -109,8 +109,13 @@ async fn play(
     let job = client.submit(&job(binary)?, "demo").await?;
     let folder = StateFolder::create(&config.state_dir)?;
     let cluster = LiveCluster::new(NODES, CORES, &OWNERS, folder.placeholders());
-    let mut scavenger =
-        Scavenger { config, folder, batch: cluster.clone(), binary: binary.to_owned() };
+    let mut scavenger = Scavenger {
+        config,
+        folder,
+        batch: cluster.clone(),
+        binary: binary.to_owned(),
+        superseded: Default::default(),
+    };
 
     let follow = async {
         let _then_quit = quit.drop_guard_ref();
@@ -160,7 +165,7 @@ fn job(binary: &Path) -> Result<JobSpec> {
 async fn summarise(client: &Client, job: JobId, tally: Tally) -> Result<Summary> {
     let mut kept = 0.0;
     let add = |attempt: &AttemptLog| {
-        kept += if attempt.kept { attempt.seconds } else { 0.0 };
+        kept += attempt.kept_seconds;
         Ok(())
     };
     logs::each_attempt(client, job, &mut AttemptsQuery::default(), add).await?;

@@ -22,6 +22,7 @@ use crate::{Outcome, logs, progress, worker};
 
 const STATE_FOLDER: &str = ".gleaner";
 const TABLE: &str = "results.csv";
+const ADVICE: &str = "choose another folder with --out, or remove that one";
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -56,6 +57,9 @@ pub async fn run(Arguments { job, out, machine }: &Arguments, printer: Printer) 
     let work = async {
         let id = packed.send(&client, "run").await?;
         durable::write(&spec_file(&state), serde_json::to_vec(&packed.spec)?)?;
+        if client.status(id, None).await?.state.is_over() {
+            say!("the run in {} has ended already; to run the job anew, {ADVICE}", out.display());
+        }
         let status = compute(&client, id, settings, departure).await?;
         if !is_stuck(&status) || status.units.done + status.units.failed > 0 {
             write_results(&client, &status, out).await?;
@@ -101,16 +105,15 @@ fn spec_file(state: &Path) -> PathBuf {
 
 /// Refuses a folder in which this job's results would mix with others, or replace them.
 fn check_folder(out: &Path, state: &Path, spec: &JobSpec) -> Result<()> {
-    let advice = "choose another folder with --out, or remove that one";
     match fs::read(spec_file(state)) {
         Ok(earlier) => ensure!(
             serde_json::from_slice::<JobSpec>(&earlier).is_ok_and(|earlier| earlier == *spec),
-            "the job or its files have changed since the run in {}; {advice}",
+            "the job or its files have changed since the run in {}; {ADVICE}",
             out.display()
         ),
         Err(error) if error.kind() == io::ErrorKind::NotFound => ensure!(
             !out.join(TABLE).exists(),
-            "{} is not from a run of this job; {advice}",
+            "{} is not from a run of this job; {ADVICE}",
             out.join(TABLE).display()
         ),
         Err(error) => bail!("cannot use {}: {error}", out.display()),

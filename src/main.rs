@@ -126,9 +126,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Demo(arguments) => return demo::run(&arguments, printer).await,
         Command::Run(arguments) => return local::run(&arguments, printer).await,
         Command::Submit(arguments) => return submit::run(arguments, printer).await,
-        Command::Wait { job } => {
-            return progress::conclude(&progress::wait(&account::client()?, job).await?, printer);
-        }
+        Command::Wait { job } => return progress::follow(&account::client()?, job, printer).await,
         Command::Status { job: Some(job) } => {
             progress::print(&account::client()?.status(job, None).await?, printer)?;
         }

@@ -60,6 +60,17 @@ pub async fn wait(client: &Client, job: JobId) -> Result<JobStatus> {
     wait_until(client, job, |_| false).await
 }
 
+/// As a command: Ctrl-C ends the waiting, and not the job.
+pub async fn follow(client: &Client, job: JobId, printer: Printer) -> Result<Outcome> {
+    match terminal::interruption()?.run_until_cancelled(wait(client, job)).await {
+        Some(status) => conclude(&status?, printer),
+        None => {
+            say!("job {job} goes on; use `gleaner wait {job}` or `gleaner cancel {job}`");
+            Ok(Outcome::WorkFailed)
+        }
+    }
+}
+
 /// Follows a job until it is over, or `enough` says so.
 pub async fn wait_until(
     client: &Client,
@@ -68,9 +79,13 @@ pub async fn wait_until(
 ) -> Result<JobStatus> {
     let mut status = client.status(job, None).await?;
     let settled = |units: UnitCounts| (units.done + units.failed).cast_unsigned();
-    let style = "{wide_bar} {human_pos}/{human_len} units, {per_sec:1}, {eta} left{msg}";
+    let style = |pace| {
+        ProgressStyle::with_template(&format!(
+            "{{wide_bar}} {{human_pos}}/{{human_len}} units{pace}{{msg}}"
+        ))
+    };
     let bar = BARS.add(ProgressBar::new(status.units.total.cast_unsigned()));
-    let bar = bar.with_style(ProgressStyle::with_template(style)?);
+    let bar = bar.with_style(style("")?);
     let bar = bar.with_position(settled(status.units)).with_finish(ProgressFinish::AndClear);
     bar.reset_eta();
 
@@ -82,7 +97,10 @@ pub async fn wait_until(
         if steady_for == STEADY {
             status.waiting_reasons.iter().for_each(|reason| say!("waiting: {reason}"));
         }
-        bar.set_position(settled(status.units));
+        if settled(status.units) > bar.position() {
+            bar.set_style(style(", {per_sec:1}, {eta} left")?);
+            bar.set_position(settled(status.units));
+        }
         bar.set_message(match status.units.failed {
             0 => String::new(),
             failed => format!(", {failed} failed"),

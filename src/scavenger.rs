@@ -1,11 +1,14 @@
 //! `gleaner scavenger …`.
 
 use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use gleaner_link::cluster::NodeState;
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::control::{self, Plan, Status};
+use gleaner_scavenger::meter::Reading;
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::watch::Scavenger;
 use gleaner_scavenger::{batch_system, crontab};
@@ -13,6 +16,7 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use crate::terminal::{self, Printer};
 
@@ -60,7 +64,7 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
             let plan = control::plan(&mut batch_system(&config, &folder), &config, &folder).await?;
             printer.result(&plan, plan_text(&plan))?;
         }
-        Command::Run { duration } => watch(config, duration).await?,
+        Command::Run { duration } => watch(config, &file, duration).await?,
         Command::Install { .. } => install(&config, &file, printer).await?,
         Command::Uninstall => {
             let had_line = crontab::uninstall(&file)?;
@@ -95,13 +99,32 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
     Ok(())
 }
 
-async fn watch(config: Config, duration: Option<Span>) -> Result<()> {
+async fn watch(mut config: Config, file: &Path, duration: Option<Span>) -> Result<()> {
     // A missing token file is reported before any folder is made.
     config.client()?;
     let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
     terminal::log_also_to(folder.clone());
-    let mut scavenger = Scavenger { batch: batch_system(&config, &folder), config, folder, binary };
-    Ok(scavenger.run(duration.map(Span::duration), terminal::interruption()?).await?)
+    let (quit, end) =
+        (terminal::interruption()?, duration.map(|time| Instant::now() + time.duration()));
+    loop {
+        let superseded = CancellationToken::new();
+        let mut scavenger = Scavenger {
+            batch: batch_system(&config, &folder),
+            config: config.clone(),
+            folder: folder.clone(),
+            binary: binary.clone(),
+            superseded: superseded.clone(),
+        };
+        let time_left = end.map(|end| end.saturating_duration_since(Instant::now()));
+        let mut run = pin!(scavenger.run(time_left, quit.clone()));
+        config = tokio::select! {
+            ended = &mut run => return Ok(ended?),
+            changed = config.changed(file) => changed,
+        };
+        tracing::info!("its settings have changed, and it goes on with the new ones");
+        superseded.cancel();
+        run.await?;
+    }
 }
 
 /// Tries the server and the batch system first, since cron would fail where nobody looks.
@@ -195,6 +218,8 @@ impl Report {
                 "spent",
                 polled.then(|| format!("{core_hours_spent:.1}{budget} core-hours in {period}")),
             ),
+            ("harvest", status.measured.as_ref().and_then(harvest_text)),
+            ("held time", status.measured.as_ref().map(held_text)),
             (
                 "unsent",
                 (status.unsent_parcels > 0).then(|| counted(status.unsent_parcels, "parcel")),
@@ -207,5 +232,23 @@ impl Report {
             terminal::table(&rows.collect::<Vec<_>>()),
             status.recent_actions.join("\n")
         )
+    }
+}
+
+fn harvest_text(Reading { harvest_pct, idle_core_hours, since, .. }: &Reading) -> Option<String> {
+    let idle = format!("{idle_core_hours:.1} core-hours that were idle while there was work");
+    Some(format!("{:.1}% of the {idle}, since {since}", (*harvest_pct)?))
+}
+
+fn held_text(reading: &Reading) -> String {
+    let Reading { owner_jobs, held_jobs, held_mean_s, held_p99_s, held_max_s, .. } = reading;
+    match (owner_jobs, held_jobs) {
+        (0, _) => "no owner job has been seen to start".to_owned(),
+        (_, 0) => format!("none, in {}", counted(*owner_jobs, "owner job")),
+        _ => format!(
+            "{held_mean_s:.1} s on average over {}, {held_p99_s} s at the 99th percentile, \
+             {held_max_s} s at most",
+            counted(*owner_jobs, "owner job")
+        ),
     }
 }

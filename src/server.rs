@@ -51,7 +51,10 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let address = server.address()?;
     let url = format!("http://{address}");
     tracing::info!("listening on {url}");
-    tracing::info!("to log in: gleaner login {url} --token-file {}", token_file.display());
+    tracing::info!(
+        "to log in: gleaner login {url} --token-file {}",
+        shlex::try_quote(&token_file.to_string_lossy())?
+    );
     if !address.ip().is_loopback() {
         tracing::warn!("tokens and results travel unencrypted; put a TLS proxy in front");
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -145,6 +145,8 @@ pub fn run(arguments: &Arguments, printer: Printer) -> Result<()> {
         say!("dropped {}: {}", counted(dropped, "record"), workload::causes(&workload.dropped));
     }
 
+    let page_file =
+        arguments.html.as_deref().map(|file| PageFile::new(file, &arguments.log)).transpose()?;
     let more_replays = arguments.jitter.unwrap_or(0);
     let bar = ProgressBar::new((1 + more_replays) * STEPS).with_finish(ProgressFinish::AndClear);
     let bar = BARS.add(bar.with_style(ProgressStyle::with_template("{wide_bar} {eta} left")?));
@@ -170,12 +172,30 @@ pub fn run(arguments: &Arguments, printer: Printer) -> Result<()> {
     };
     let rows = report.rows(&conditions);
     printer.result(&report, terminal::table(&rows))?;
-    if let Some(file) = &arguments.html {
+    if let Some(file) = page_file {
         let title = arguments.log.file_name().unwrap_or_default().to_string_lossy();
         let page = chart::page(&title, &rows, workload.processors, &plain.tally);
-        std::fs::write(file, page).with_context(|| format!("cannot write {}", file.display()))?;
+        file.write(&page)?;
     }
     Ok(())
+}
+
+/// Tried before the replay, which may take minutes.
+struct PageFile<'a>(&'a Path);
+
+impl<'a> PageFile<'a> {
+    fn new(path: &'a Path, log: &Path) -> Result<Self> {
+        let is_log =
+            path.canonicalize().is_ok_and(|path| log.canonicalize().is_ok_and(|log| log == path));
+        ensure!(!is_log, "{} is the log itself", path.display());
+        let folder = std::path::absolute(path)?.with_file_name("");
+        ensure!(folder.is_dir(), "cannot write {}: its folder does not exist", path.display());
+        Ok(Self(path))
+    }
+
+    fn write(self, page: &str) -> Result<()> {
+        std::fs::write(self.0, page).with_context(|| format!("cannot write {}", self.0.display()))
+    }
 }
 
 fn name(choice: impl ValueEnum) -> String {

@@ -25,7 +25,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
                             gleaner submit [OPTIONS] --range RANGE -- PROGRAM [ARGUMENTS]...")]
 pub struct Arguments {
     /// The job file
-    #[arg(value_name = "JOB.toml", required_unless_present = "range")]
+    #[arg(value_name = "JOB.toml", required_unless_present_any = ["range", "command"])]
     #[arg(conflicts_with_all = ["range", "command", "files", "outputs", "name"])]
     job: Option<PathBuf>,
     /// Wait for the job to end; exits 0 only if it is done
@@ -122,7 +122,10 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
     let packed = match (job, range) {
         (Some(path), _) => Packed::read(&path, None)?,
         (None, range) => {
-            let job = JobFile::new(command, range.context("give a job file or --range")?);
+            let job = JobFile::new(
+                command,
+                range.context("a command needs --range, such as --range 1-100")?,
+            );
             Packed::new(JobFile { name, files, outputs, ..job }, &std::env::current_dir()?, None)?
         }
     };
@@ -136,5 +139,5 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
     if !wait {
         return Ok(Outcome::Success);
     }
-    progress::conclude(&progress::wait(&client, id).await?, Printer { json: false })
+    progress::follow(&client, id, Printer { json: false }).await
 }

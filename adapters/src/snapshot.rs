@@ -183,6 +183,16 @@ impl Request {
     pub fn cores(cores: u32) -> Self {
         Self { min_nodes: 1, max_nodes: None, cores, each: Capacity::cores(1), exclusive: false }
     }
+
+    /// The cores that it keeps from others, on nodes of this size.
+    pub fn cores_taken(&self, node_cores: u64) -> u64 {
+        let (nodes, cores) = (u64::from(self.min_nodes), u64::from(self.cores));
+        let taken = match self.exclusive {
+            true => nodes.max(cores.div_ceil(node_cores.max(1))) * node_cores,
+            false => cores.max(nodes * u64::from(self.each.cores)),
+        };
+        taken.max(1)
+    }
 }
 
 /// What keeps a job waiting.

@@ -27,7 +27,7 @@ pub struct Profile {
     pub hindrance: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
     Idle,
@@ -79,6 +79,10 @@ pub enum PlaceholderPhase {
 pub struct Demand {
     pub waiting: Vec<WaitingUnits>,
     pub placeholders: BTreeMap<Name, PlaceholderWork>,
+    /// All the core time on this cluster so far that went into a result or a checkpoint.
+    pub kept_core_ms: u64,
+    /// What the server finds wrong with the scavenger's settings.
+    pub notice: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -127,9 +127,9 @@ pub struct AttemptLog {
     pub resumed: bool,
     /// How it ended, in words; absent while it runs.
     pub outcome: Option<String>,
-    /// It gave a result or a checkpoint.
-    pub kept: bool,
     pub seconds: f64,
+    /// The part of its time that went into the unit's result or a checkpoint.
+    pub kept_seconds: f64,
     #[serde(flatten)]
     pub streams: Streams,
 }

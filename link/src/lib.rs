@@ -6,6 +6,7 @@ pub mod client;
 pub mod cluster;
 pub mod durable;
 pub mod jobs;
+pub mod outlook;
 pub mod pulse;
 pub mod spool;
 pub mod work;

@@ -139,6 +139,8 @@ impl Event {
 pub struct Save {
     /// From 1, within the attempt.
     pub sequence: u32,
+    /// How long the program had run.
+    pub time: Span,
     pub files: Manifest,
 }
 

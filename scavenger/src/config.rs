@@ -13,16 +13,14 @@ use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::Error;
-use crate::policy::{self, Budget};
+use crate::policy::{self, Budget, Settings};
 use crate::window::Window;
 
 const SITE_FILE: &str = "/etc/gleaner/site.toml";
-/// Allowed for a placeholder to get its first unit going.
-const START_UP: Duration = Duration::from_secs(15);
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
 const LEAVING_TIME: Duration = Duration::from_secs(5);
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub server: ServerUrl,
@@ -38,12 +36,12 @@ pub struct Config {
     pub link: Link,
     #[serde(default = "seconds::<5>")]
     pub poll: Span,
-    #[serde(default = "seconds::<1800>")]
+    #[serde(default = "default_placeholder_time")]
     pub placeholder_time: Span,
     max_placeholder_time: Option<Span>,
     #[serde(default = "seconds::<5>")]
     pub grace: Span,
-    #[serde(default = "seconds::<{ policy::DEFAULT_PATIENCE.as_secs() }>")]
+    #[serde(default = "default_patience")]
     pub patience: Span,
     #[serde(default = "seconds::<180>")]
     pub heartbeat_timeout: Span,
@@ -71,7 +69,15 @@ fn default_caution() -> u8 {
 }
 
 fn default_max_jobs() -> u32 {
-    200
+    Settings::default().max_jobs
+}
+
+fn default_patience() -> Span {
+    Settings::default().patience.into()
+}
+
+fn default_placeholder_time() -> Span {
+    Settings::default().placeholder_time.into()
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -87,7 +93,7 @@ pub enum Link {
     Direct,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Submit {
     pub partitions: Vec<String>,
@@ -98,7 +104,7 @@ pub struct Submit {
 }
 
 /// What the cluster's administrator allows.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Site {
     pub enabled: Option<bool>,
@@ -174,6 +180,26 @@ impl Config {
         Ok(config)
     }
 
+    /// Waits until its file or the site's gives other settings that can be used.
+    pub async fn changed(&self, path: &Path) -> Self {
+        let mut complaint = None;
+        loop {
+            tokio::time::sleep(self.poll.duration()).await;
+            let problem = match Self::load(path) {
+                Ok(new) if new == *self => continue,
+                Ok(new) if new.state_dir != self.state_dir => "`state_dir` needs a new run".into(),
+                Ok(new) => match new.client() {
+                    Ok(_) => return new,
+                    Err(error) => error.to_string(),
+                },
+                Err(error) => error.0,
+            };
+            if complaint.replace(problem.clone()).as_ref() != Some(&problem) {
+                tracing::error!("it keeps its earlier settings: {problem}");
+            }
+        }
+    }
+
     /// Checks the settings, and holds them to the site's.
     fn within(mut self, site: Site) -> Result<Self, Invalid> {
         self.poll = self.poll.max(site.min_poll);
@@ -181,6 +207,7 @@ impl Config {
         self.site = site;
 
         let Self { poll, placeholder_time, grace, heartbeat_timeout, .. } = self;
+        let start_up = Settings::default().start_up;
         if self.projects.is_empty() {
             Err(invalid!("`projects` must name at least one project, such as \"default\""))
         } else if self.caution > policy::MAX_CAUTION {
@@ -191,11 +218,11 @@ impl Config {
             Err(invalid!(
                 "`heartbeat_timeout` ({heartbeat_timeout}) must be at least three times `poll` ({poll})"
             ))
-        } else if policy::whole_minutes(placeholder_time.duration()) < self.margin() + START_UP {
+        } else if policy::whole_minutes(placeholder_time.duration()) < self.margin() + start_up {
             Err(invalid!(
                 "`placeholder_time` ({placeholder_time}) leaves no time to work: it is cut to whole \
                  minutes, and must cover `grace` ({grace}) and {} more",
-                Span::from(LEAVING_TIME + START_UP)
+                Span::from(LEAVING_TIME + start_up)
             ))
         } else if self.max_placeholder_time() < placeholder_time {
             Err(invalid!("`max_placeholder_time` is shorter than `placeholder_time`"))
@@ -205,7 +232,8 @@ impl Config {
     }
 
     fn max_placeholder_time(&self) -> Span {
-        self.max_placeholder_time.unwrap_or(self.placeholder_time.max(Span::from_secs(4 * 3600)))
+        let default = self.placeholder_time.max(Settings::default().max_placeholder_time.into());
+        self.max_placeholder_time.unwrap_or(default)
     }
 
     /// How long before its time limit a worker begins to leave.
@@ -218,19 +246,18 @@ impl Config {
     }
 
     /// `stopped`: the user has turned the scavenger off.
-    pub fn policy(&self, tag_prefix: String, stopped: bool) -> policy::Settings {
+    pub fn policy(&self, tag_prefix: String, stopped: bool) -> Settings {
         let off = match self.site.enabled {
             Some(false) => {
                 Some(format!("the cluster's administrator has turned Gleaner off in {SITE_FILE}"))
             }
             _ => stopped.then(|| "the scavenger is stopped".to_owned()),
         };
-        policy::Settings {
+        Settings {
             tag_prefix,
             off,
             placeholder_time: self.placeholder_time.duration(),
             max_placeholder_time: self.max_placeholder_time().duration(),
-            start_up: START_UP,
             margin: self.margin(),
             caution: self.caution,
             patience: self.patience.duration(),
@@ -239,6 +266,7 @@ impl Config {
             keep_free: self.keep_free,
             windows: self.windows.clone(),
             budget: self.budget,
+            ..Settings::default()
         }
     }
 }
@@ -260,6 +288,10 @@ mod tests {
             ("budget = 'lots'", "\"unlimited\""),
             ("budget = { core_hour = 5, per = 'day' }", "nearest known key is `core_hours`"),
             ("budget = 'unlimited'\npol = '1s'", "line 6: unknown key `pol`"),
+            (
+                "budget = 'unlimited'\n[submit]\nmax_jobs = 3",
+                "line 7: the key `max_jobs` belongs above",
+            ),
             ("budget = 'unlimited'\ngrace = 5", "\"90s\""),
             ("budget = 'unlimited'\ngrace = '2min'\nplaceholder_time = '2min'", "no time to work"),
         ];

@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::Config;
 use crate::liaison::Ferry;
-use crate::lock::{self, Lock, State};
+use crate::lock::{self, Lock};
+use crate::meter::Reading;
 use crate::policy::{self, Action};
 use crate::state::{self, StateFolder};
 use crate::{Error, about, watch};
@@ -75,6 +76,9 @@ pub struct Status {
     pub period: String,
     pub core_hours_spent: f64,
     pub core_hours_budget: Option<f64>,
+    /// Harvest and held time over all the months.
+    pub measured: Option<Reading>,
+    pub measured_by_month: Vec<Reading>,
     /// What leaving workers wrote that the server does not have yet.
     pub unsent_parcels: usize,
     pub cron_error: Option<String>,
@@ -83,17 +87,17 @@ pub struct Status {
 
 pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
     let record = folder.record();
-    let holder = lock::current(&folder.lock()).ok().and_then(|(_, holder)| holder);
-    let holder = holder.filter(|holder| holder.state == State::Held && !holder.is_dead());
     Ok(Status {
         stopped: folder.is_stopped(),
-        running: holder.map(|holder| format!("process {} on {}", holder.pid, holder.host)),
+        running: lock::holder(&folder.lock()),
         seconds_since_poll: record.age().map(|age| age.as_secs()),
         nodes: record.profile.nodes,
         hindrance: record.profile.hindrance,
         period: record.memory.spending.period,
         core_hours_spent: record.memory.spending.core_seconds / 3600.0,
         core_hours_budget: config.budget.map(|budget| budget.core_hours),
+        measured: record.meter.total(),
+        measured_by_month: record.meter.by_month(),
         unsent_parcels: folder.spool().list().map_err(about(folder.root()))?.len(),
         cron_error: state::last_line(&folder.cron_output())
             .filter(|line| line.starts_with("error")),
@@ -135,12 +139,10 @@ pub async fn give_all_back(
         );
         placeholders.retain(|placeholder| placeholder.state != PlaceholderState::Leaving);
         placeholders.sort_by_key(|placeholder| placeholder.state != PlaceholderState::Waiting);
-        if !placeholders.is_empty() {
-            batch
-                .cancel(
-                    &placeholders.into_iter().map(|placeholder| placeholder.id).collect::<Vec<_>>(),
-                )
-                .await?;
+        let ids: Vec<_> = placeholders.into_iter().map(|placeholder| placeholder.id).collect();
+        if !ids.is_empty() {
+            tracing::info!("yield every node (jobs {}): the scavenger is ending", ids.join(","));
+            batch.cancel(&ids).await?;
         }
         sleep(config.poll.duration().min(Duration::from_secs(1))).await;
     }

@@ -7,7 +7,11 @@ pub mod control;
 pub mod crontab;
 mod liaison;
 mod lock;
+pub mod meter;
+pub mod outlook;
 pub mod policy;
+#[cfg(test)]
+mod scene;
 mod script;
 pub mod state;
 pub mod watch;

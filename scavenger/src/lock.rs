@@ -60,10 +60,17 @@ fn generations(root: &Path) -> io::Result<Vec<u64>> {
 }
 
 /// The highest number, or 0, and its holder if that can be read.
-pub fn current(root: &Path) -> io::Result<(u64, Option<Holder>)> {
+fn current(root: &Path) -> io::Result<(u64, Option<Holder>)> {
     let number = generations(root)?.into_iter().max().unwrap_or(0);
     let bytes = fs::read(root.join(number.to_string()).join("holder")).unwrap_or_default();
     Ok((number, serde_json::from_slice(&bytes).ok()))
+}
+
+/// The run that holds the lock, as `process 123 on login1`.
+pub fn holder(root: &Path) -> Option<String> {
+    let holder = current(root).ok()?.1?;
+    let is_alive = holder.state == State::Held && !holder.is_dead();
+    is_alive.then(|| format!("process {} on {}", holder.pid, holder.host))
 }
 
 #[derive(Debug)]

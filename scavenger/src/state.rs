@@ -12,6 +12,7 @@ use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::random_hex;
 use serde::{Deserialize, Serialize};
 
+use crate::meter::Meter;
 use crate::policy::Memory;
 use crate::{Error, about, host};
 
@@ -31,6 +32,7 @@ pub struct Record {
     format: u32,
     pub memory: Memory,
     pub profile: Profile,
+    pub meter: Meter,
     /// The latest actions, oldest first.
     pub recent: Vec<String>,
     /// The host that wrote this, and its time then. No other host can interpret that.
@@ -45,11 +47,12 @@ fn unix_time() -> Duration {
 impl Record {
     fn new() -> Self {
         let memory = Memory::new(u32::from_str_radix(&random_hex(3), 16).unwrap_or_default());
-        let (profile, recent) = Default::default();
+        let (profile, meter, recent) = Default::default();
         Self {
             format: FORMAT,
             memory,
             profile,
+            meter,
             recent,
             host: String::new(),
             written: Duration::ZERO,
@@ -146,7 +149,7 @@ impl StateFolder {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Record::new(),
             Err(error) => {
                 tracing::warn!(
-                    "cannot read {}, so the budget's count starts again: {error}",
+                    "cannot read {}, so the budget's count and the measurements start again: {error}",
                     file.display()
                 );
                 Record::new()

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Config;
 use crate::liaison::Liaison;
 use crate::lock::{self, Lock};
+use crate::outlook::outlook;
 use crate::policy::{self, Action, Decision, Deed, Now};
 use crate::state::{Record, StateFolder};
 use crate::{Error, about, control, script};
@@ -30,6 +31,8 @@ pub struct Scavenger<B> {
     pub batch: B,
     /// The program that placeholders run.
     pub binary: PathBuf,
+    /// Ends a run and leaves its placeholders, for one with new settings to follow.
+    pub superseded: CancellationToken,
 }
 
 struct Watch<'a, B> {
@@ -61,6 +64,9 @@ impl<B: BatchSystem> Scavenger<B> {
         let client = self.config.client()?;
         let (end, lock_folder) =
             (duration.map(|duration| Instant::now() + duration), self.folder.lock());
+        if let Some(holder) = lock::holder(&lock_folder).filter(|_| duration.is_none()) {
+            tracing::warn!("{holder} is running already; this one waits, and takes over from it");
+        }
         let acquired = tokio::select! {
             biased;
             lock = Lock::acquire(&lock_folder) => lock.map_err(about(&lock_folder))?,
@@ -155,6 +161,7 @@ impl<B: BatchSystem> Watch<'_, B> {
             tokio::select! {
                 biased;
                 () = quit.cancelled() => return,
+                () = self.scavenger.superseded.cancelled() => return,
                 () = &mut handed_over => return,
                 () = sleep_until(latest) => {}
                 () = work_appears => {}
@@ -181,8 +188,12 @@ impl<B: BatchSystem> Watch<'_, B> {
         let answer = self.liaison.answer.borrow().clone();
         let clock = self.clock.0 + self.clock.1.elapsed();
         let memory = std::mem::take(&mut self.record.memory);
-        let decision =
-            policy::decide(&snapshot, answer.as_ref().ok(), &settings, memory, now(clock));
+        let (demand, now) = (answer.as_ref().ok(), now(clock));
+        let decision = policy::decide(&snapshot, demand, &settings, memory, now);
+        let sees = !matches!(snapshot.queue, Queue::Unknown(_));
+        if sees {
+            self.record.meter.observe(&snapshot, demand, &decision, now);
+        }
         let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
         let pace = decision.pace(period);
         let Decision { actions, hindrance, memory, next, .. } = decision;
@@ -191,7 +202,7 @@ impl<B: BatchSystem> Watch<'_, B> {
         // Owners first: this needs no file, so a full disk cannot hold it up.
         self.give_back(&actions).await;
         let hindrance = self.explain(hindrance, answer.err(), settings.off.is_some());
-        if matches!(snapshot.queue, Queue::Unknown(_)) {
+        if !sees {
             self.record.profile.hindrance = hindrance;
         } else {
             self.record.profile = policy::profile(&snapshot, &settings, hindrance);
@@ -205,6 +216,9 @@ impl<B: BatchSystem> Watch<'_, B> {
         self.liaison
             .report
             .send_if_modified(|earlier| std::mem::replace(earlier, report.clone()) != report);
+        if sees {
+            self.liaison.show(outlook(&snapshot), began);
+        }
         if self.polls.is_multiple_of(TIDY_EVERY) {
             self.scavenger.folder.tidy(&self.record.memory);
         }
@@ -223,11 +237,11 @@ impl<B: BatchSystem> Watch<'_, B> {
     ) -> Option<String> {
         let trouble = self.record.memory.trouble.as_ref();
         let last_words = trouble.and_then(|trouble| self.scavenger.folder.last_words(&trouble.tag));
-        let hindrance =
-            hindrance.map(|hindrance| match server_error.or(last_words).filter(|_| !off) {
-                Some(detail) => format!("{hindrance} ({detail})"),
-                None => hindrance,
-            });
+        let hindrance = hindrance.map(|hindrance| match (server_error, last_words) {
+            (Some(error), _) if hindrance == policy::NO_ANSWER => error,
+            (_, Some(words)) if !off => format!("{hindrance} ({words})"),
+            _ => hindrance,
+        });
         let news = hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance);
         if let Some(news) = news.filter(|news| *news != policy::NO_IDLE_NODE) {
             tracing::info!("taking no nodes: {news}");
@@ -288,7 +302,10 @@ impl<B: BatchSystem> Watch<'_, B> {
                 longest,
             };
             match self.submit(&placeholder, nodes, partition).await {
-                Ok(()) => self.note(action),
+                Ok(()) => {
+                    self.record.memory.submitted(tag);
+                    self.note(action);
+                }
                 Err(error) => {
                     tracing::error!("{error}");
                     self.record.memory.submit_failed(tag, error.to_string());
@@ -307,7 +324,7 @@ impl<B: BatchSystem> Watch<'_, B> {
         nodes: &[String],
         partition: &str,
     ) -> Result<(), Error> {
-        let Scavenger { config, folder, batch, binary } = &mut *self.scavenger;
+        let Scavenger { config, folder, batch, binary, .. } = &mut *self.scavenger;
         let submission = Submission {
             tag: placeholder.tag.to_owned(),
             nodes: nodes.to_vec(),

@@ -7,14 +7,14 @@ use cron::{Schedule, TimeUnitSpec};
 use gleaner_workunits::{Invalid, invalid, serde_as_text};
 use serde::Deserialize;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
     pub when: Times,
     pub max_nodes: u32,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Times {
     text: String,
     dates: Schedule,

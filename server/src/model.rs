@@ -171,7 +171,8 @@ pub struct Attempt {
     pub lease_sequence: u32,
     pub resumed_from: Option<SaveOrder>,
     pub started: bool,
-    pub saved: bool,
+    /// The part of its running time that went into the result or a checkpoint.
+    pub kept: Span,
     /// When it was leased or last saved.
     pub safe_tick: i64,
     /// Its place among the job's ended attempts.
@@ -225,6 +226,8 @@ pub struct SetAside {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Cluster {
+    /// Of its account.
+    pub id: i64,
     pub name: Name,
     pub projects: Vec<Name>,
     pub profile: Profile,

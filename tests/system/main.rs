@@ -5,6 +5,7 @@ mod bad_input;
 mod commands;
 mod local;
 mod protocol;
+mod simulate;
 mod slurm;
 mod support;
 mod worker;

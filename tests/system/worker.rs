@@ -90,7 +90,9 @@ fn a_periodic_checkpoint_outlives_its_worker() {
         "retries = 0\ncheckpoint = { files = ['state'], copy_every = '200ms' }",
     );
     let doomed = grid.worker(1);
-    wait_until("a checkpoint", || grid.attempts(job).iter().any(|attempt| attempt["kept"] == true));
+    wait_until("a checkpoint", || {
+        grid.attempts(job).iter().any(|attempt| attempt["kept_seconds"] != 0.0)
+    });
     drop(doomed);
 
     let _heir = grid.worker(1);

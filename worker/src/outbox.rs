@@ -236,7 +236,11 @@ mod tests {
             executable: false,
         };
         Event {
-            save: Some(Save { sequence, files: contents.iter().map(file).collect() }),
+            save: Some(Save {
+                sequence,
+                time: Default::default(),
+                files: contents.iter().map(file).collect(),
+            }),
             ..Event::new(attempt)
         }
     }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::{Invalid, invalid};
 
 const MAX_BYTES: u64 = 1 << 20;
+const UNKNOWN: &str = "unknown field ";
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
     let mut bytes = Vec::new();
@@ -23,12 +24,20 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
     toml::from_str(text).map_err(|error| {
-        let message = reword(error.message());
+        let message = misplaced::<T>(error.message()).unwrap_or_else(|| reword(error.message()));
         match error.span().filter(|span| span.end > 0 && span.len() < text.trim_end().len()) {
             Some(span) => invalid!("line {}: {message}", line_at(text.as_bytes(), span.start)),
             None => Invalid(message),
         }
     })
+}
+
+/// A line added at the end of a file falls into the file's last table.
+fn misplaced<T: DeserializeOwned>(message: &str) -> Option<String> {
+    let key = message.strip_prefix(UNKNOWN)?.split('`').nth(1)?;
+    let alone = toml::Table::from_iter([(key.to_owned(), toml::Value::Boolean(true))]);
+    let is_unknown = alone.try_into::<T>().is_err_and(|error| error.message().starts_with(UNKNOWN));
+    (!is_unknown).then(|| format!("the key `{key}` belongs above the first [table] of the file"))
 }
 
 /// Accepts what Windows editors write: a byte-order mark, UTF-16 and CRLF.
@@ -58,7 +67,7 @@ pub fn reword(message: &str) -> String {
     if let Some(key) = message.strip_prefix("missing field ") {
         return format!("the key {key} is missing");
     }
-    let Some(rest) = message.strip_prefix("unknown field ") else {
+    let Some(rest) = message.strip_prefix(UNKNOWN) else {
         return message.to_owned();
     };
     let mut quoted = rest.split('`').skip(1).step_by(2);

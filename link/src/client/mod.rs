@@ -21,6 +21,7 @@ use crate::jobs::{
     AttemptLog, AttemptsQuery, JobStatus, Order, Page, PageQuery, ResultsQuery, StatusQuery,
     Submitted, UnitResult,
 };
+use crate::outlook::Outlook;
 use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use crate::{
     Credentials, Identity, LoginLink, NewAccount, PROTOCOL, PROTOCOL_HEADER, Problem, Token,
@@ -200,6 +201,10 @@ impl Client {
         self.json(self.call(Method::POST, "work/demand").json(report)).await
     }
 
+    pub async fn send_outlook(&self, outlook: &Outlook) -> Result<(), Error> {
+        self.json(self.call(Method::POST, "work/outlook").json(outlook)).await
+    }
+
     fn request(&self, method: Method, route: &str) -> RequestBuilder {
         self.http
             .request(method, format!("{}/api/v1/{route}", self.url))
@@ -262,7 +267,11 @@ impl Client {
 
 fn unreachable(url: &ServerUrl, error: &(dyn std::error::Error + 'static)) -> Error {
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    Error::Unreachable { url: url.clone(), cause: root.to_string() }
+    let mut cause = root.to_string();
+    if cause.contains("InvalidContentType") {
+        cause = "it does not speak TLS; its address may begin with http://".into();
+    }
+    Error::Unreachable { url: url.clone(), cause }
 }
 
 /// Repeats a call while it fails for a passing reason, for at most `patience`.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use gleaner_adapters::{NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
+use gleaner_adapters::{Condition, NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
 use serde::{Deserialize, Serialize};
 
 use super::cluster::{Cluster, Usage};
@@ -53,6 +53,8 @@ impl std::fmt::Display for Claim<'_> {
 pub struct Expectations {
     /// By the waiting job's id.
     promises: BTreeMap<String, Promise>,
+    /// When the forecast changes by itself.
+    expires: Option<Duration>,
     doubt: Doubt,
     /// Kept until the queue changes, so that a close call does not flip with every poll.
     guards: Vec<StandingGuard>,
@@ -69,7 +71,7 @@ struct StandingGuard {
 
 impl Expectations {
     pub fn alarms(&self) -> impl Iterator<Item = Duration> {
-        let promises = self.promises.values().map(|promise| promise.until);
+        let promises = self.promises.values().map(|promise| promise.until).chain(self.expires);
         promises.chain(self.guards.iter().map(|standing| standing.until)).chain(self.doubt.alarms())
     }
 }
@@ -91,6 +93,8 @@ pub struct Claims<'a> {
     pub shortenings: Vec<Shortening<'a>>,
     /// The jobs that would start now but for placeholders.
     pub held_jobs: Vec<&'a str>,
+    /// The jobs that have had their nodes for long and not started, so something else holds them.
+    pub stuck_jobs: Vec<&'a str>,
     /// An owner job is waiting for a placeholder to leave.
     pub awaits_our_nodes: bool,
 }
@@ -158,6 +162,7 @@ impl<'a> Claims<'a> {
             let in_doubt = memory.doubt.distrusts();
             memory.guards.extend(claims.guard(cluster, &forecast, due, listed, in_doubt, &earlier));
         }
+        memory.expires = forecast.steady_for(cluster).and_then(|time| now.checked_add(time));
         (memory.promises, memory.step) = (forecast.promises, 0);
         Self { reservations: forecast.reservations, ..claims }
     }
@@ -190,6 +195,7 @@ impl<'a> Claims<'a> {
         self.awaits_our_nodes = !self.held_jobs.is_empty();
         let mut cleared = vec![false; cluster.snapshot.pools.len()];
         for job in forecast.starts.iter().filter(|start| start.overdue).map(|start| start.job) {
+            self.stuck_jobs.push(&job.id);
             for &pool in
                 job.pools.iter().filter(|&&pool| !std::mem::replace(&mut cleared[pool], true))
             {
@@ -209,7 +215,7 @@ impl<'a> Claims<'a> {
             let cores = |node: NodeId| u64::from(cluster.capacity(node).cores);
             let node_cores = cluster.spare_in(pool).map(cores).max().unwrap_or(1);
             let widths =
-                jobs.iter().map(|job| guard::width(job, node_cores) * u64::from(job.copies));
+                jobs.iter().map(|job| job.request.cores_taken(node_cores) * u64::from(job.copies));
             let mut lacking = widths.fold(0, u64::saturating_add);
             let nodes = cluster.spare_in(pool).take_while(|&node| {
                 // Only a whole node is sure to suit them.
@@ -232,7 +238,11 @@ impl<'a> Claims<'a> {
     ) -> Option<StandingGuard> {
         let is_vacant = |&node: &NodeId| forecast.free[node] == cluster.capacity(node);
         let vacant = cluster.spare_in(pool).filter(is_vacant);
-        let vacant: Vec<NodeId> = vacant.filter(|&node| cluster.is_usable(node)).collect();
+        let could_be_ours = |&node: &NodeId| {
+            cluster.is_usable(node)
+                && cluster.snapshot.nodes[node].condition != Condition::OwnersOnly
+        };
+        let vacant: Vec<NodeId> = vacant.filter(could_be_ours).collect();
         let cores: u64 = vacant.iter().map(|&node| u64::from(cluster.capacity(node).cores)).sum();
         let node_cores = cores.checked_div(vacant.len() as u64)?.max(1);
         let ledger = Ledger::new(cluster, forecast, pool, node_cores);
@@ -260,7 +270,7 @@ impl<'a> Claims<'a> {
         if self.reservations.is_empty() {
             return;
         }
-        for held in cluster.held.iter().rev() {
+        for held in cluster.held.iter().rev().copied().chain(cluster.waiting()) {
             if self.claimed(held) > 0 {
                 continue;
             }

@@ -84,6 +84,11 @@ impl<'a> Cluster<'a> {
         Self { held, ..self.clone() }.arranged()
     }
 
+    /// The placeholders that have not started.
+    pub fn waiting(&self) -> impl Iterator<Item = &'a Placeholder> + use<'a> {
+        self.snapshot.placeholders.iter().filter(|own| own.state == PlaceholderState::Waiting)
+    }
+
     pub fn is_open(&self, node: NodeId) -> bool {
         self.snapshot.nodes[node].condition != Condition::Closed
     }

@@ -21,22 +21,19 @@ pub fn actions(
     settings: &Settings,
     memory: &mut Memory,
 ) -> Vec<Action> {
-    let staying = || {
-        cluster.snapshot.placeholders.iter().filter(|own| own.state != PlaceholderState::Leaving)
-    };
+    let placeholders = cluster.snapshot.placeholders.iter();
     let nothing_waits = demand.is_some_and(|demand| demand.waiting.is_empty());
     let mut reasons = Reasons::new();
-    for placeholder in staying() {
+    for placeholder in placeholders.filter(|own| own.state != PlaceholderState::Leaving) {
         let reason = (settings.off.clone())
-            .or_else(|| in_the_way(placeholder, cluster, claims))
-            .or_else(|| useless(&placeholder.tag, nothing_waits, memory));
+            .or_else(|| useless(&placeholder.tag, nothing_waits, memory))
+            .or_else(|| in_the_way(placeholder, cluster, claims));
         reasons.extend(reason.map(|reason| (placeholder.tag.as_str(), reason)));
     }
     keep_within_limits((cluster, claims), limit, settings, memory, &mut reasons);
 
-    let is_waiting = |placeholder: &&Placeholder| placeholder.state == PlaceholderState::Waiting;
     if claims.awaits_our_nodes {
-        for placeholder in staying().filter(is_waiting) {
+        for placeholder in cluster.waiting() {
             reasons
                 .entry(&placeholder.tag)
                 .or_insert_with(|| "it could take a node that is being given back".into());
@@ -87,8 +84,8 @@ fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> 
             Some("it would run into a reservation or maintenance".into())
         }
         None => (placeholder.state == PlaceholderState::Waiting
-            && cluster.usage[node] == Usage::Owned)
-            .then(|| "an owner job has got the node".into()),
+            && matches!(cluster.usage[node], Usage::Owned | Usage::Held))
+        .then(|| "another job has got the node".into()),
     })
 }
 
@@ -118,14 +115,17 @@ fn keep_within_limits<'a>(
     memory: &Memory,
     reasons: &mut Reasons<'a>,
 ) {
-    let waiting =
-        cluster.snapshot.placeholders.iter().filter(|own| own.state == PlaceholderState::Waiting);
-    let (going, kept): (Vec<&Placeholder>, Vec<_>) = waiting
+    let (going, kept): (Vec<&Placeholder>, Vec<_>) = cluster
+        .waiting()
         .chain(cluster.held.iter().copied())
         .partition(|own| reasons.contains_key(own.tag.as_str()));
 
     let unheld = |&&node: &&NodeId| matches!(cluster.usage[node], Usage::Idle | Usage::Freed);
-    let free = cluster.spare.iter().filter(unheld).chain(going.iter().flat_map(|own| &own.nodes));
+    let freed = going.iter().flat_map(|own| {
+        let has_started = own.state == PlaceholderState::Running;
+        own.nodes.iter().filter(move |&&node| has_started || cluster.usage[node] == Usage::Wanted)
+    });
+    let free = cluster.spare.iter().filter(unheld).chain(freed);
     let free = free.filter(|&&node| cluster.is_usable(node) && !claims.is_for_a_job(node));
     let mut free = free.take(settings.keep_free as usize).count();
     let (mut jobs, mut nodes) = (kept.len(), kept.iter().map(|own| own.nodes.len()).sum::<usize>());

@@ -79,7 +79,7 @@ pub struct Own {
     /// When it entered its phase.
     pub since: Duration,
     pub submitted: Duration,
-    /// Its submission failed, and may yet turn out to have worked.
+    /// Its submission has not been confirmed, and may yet turn out to have worked.
     in_doubt: bool,
     pub given_back: bool,
     /// The server has given it a unit.
@@ -113,7 +113,7 @@ impl Own {
             phase,
             since,
             submitted,
-            in_doubt: false,
+            in_doubt: true,
             given_back: false,
             worked: false,
             work: None,
@@ -171,6 +171,13 @@ impl Memory {
         self.placeholders.values().any(|own| own.phase != Phase::Gone)
     }
 
+    /// Some placeholders have ended, and the server is yet to say whether they did any work.
+    pub(super) fn has_suspects(&self) -> bool {
+        self.placeholders
+            .values()
+            .any(|own| own.phase == Phase::Gone && !own.worked && !own.given_back)
+    }
+
     /// What to tell the server about each placeholder.
     pub fn phases(&self) -> impl Iterator<Item = (&str, PlaceholderPhase)> {
         self.placeholders.iter().map(|(tag, own)| {
@@ -191,6 +198,13 @@ impl Memory {
         tag
     }
 
+    /// The batch system has taken a submission, so the next poll must show it.
+    pub fn submitted(&mut self, tag: &str) {
+        if let Some(own) = self.placeholders.get_mut(tag) {
+            own.in_doubt = false;
+        }
+    }
+
     /// A submission was never made.
     pub fn not_submitted(&mut self, tag: &str) {
         self.placeholders.remove(tag);
@@ -198,9 +212,6 @@ impl Memory {
 
     /// A submission failed. It may have worked all the same, so its tag is still looked for.
     pub fn submit_failed(&mut self, tag: &str, cause: String) {
-        if let Some(own) = self.placeholders.get_mut(tag) {
-            own.in_doubt = true;
-        }
         self.pause.strike(FIRST_PAUSE, self.clock);
         self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
     }
@@ -240,6 +251,12 @@ impl Memory {
         for own in self.placeholders.values_mut() {
             if !std::mem::take(&mut own.shown) && (!own.in_doubt || now >= own.since + WAITING_TIME)
             {
+                let is_unstarted = matches!(own.phase, Phase::Submitted | Phase::Waiting);
+                if is_unstarted && !own.given_back && !own.in_doubt {
+                    // It may have run from start to end with no poll there to see it.
+                    let unseen = own.time_left.min(now.saturating_sub(own.since));
+                    self.spending.core_seconds += unseen.as_secs_f64() * own.cores();
+                }
                 own.given_back |= settings.off.is_some();
                 own.enter(Phase::Gone, now);
             }
@@ -261,7 +278,9 @@ impl Memory {
             own.work = demand.and_then(|demand| demand.placeholders.get(tag.as_str())).copied();
             if !own.worked && own.work.is_some_and(|work| work.worked) {
                 own.worked = true;
-                self.node_pauses.retain(|node, _| !own.nodes.contains(node));
+                for node in &own.nodes {
+                    self.node_pauses.remove(node);
+                }
                 (self.pause, self.trouble) = (Pause::default(), None);
             }
         }

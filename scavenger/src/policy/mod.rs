@@ -31,10 +31,10 @@ pub use self::profile::{node_states, profile, resources};
 use crate::window::Window;
 
 pub const DEFAULT_CAUTION: u8 = 5;
-pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(120);
 pub const MAX_CAUTION: u8 = 10;
 /// The hindrance of a scavenger that has all there is.
 pub const NO_IDLE_NODE: &str = "no node is idle";
+pub const NO_ANSWER: &str = "the server has not answered";
 const IDLE_SLOWDOWN: u32 = 4;
 const MINUTE: Duration = Duration::from_secs(60);
 const BLIND_POLLS: u32 = 3;
@@ -58,6 +58,26 @@ pub struct Settings {
     pub keep_free: u32,
     pub windows: Vec<Window>,
     pub budget: Option<Budget>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            tag_prefix: String::new(),
+            off: None,
+            placeholder_time: 30 * MINUTE,
+            max_placeholder_time: 240 * MINUTE,
+            start_up: Duration::from_secs(15),
+            margin: Duration::from_secs(10),
+            patience: 2 * MINUTE,
+            caution: DEFAULT_CAUTION,
+            max_nodes: None,
+            max_jobs: 200,
+            keep_free: 0,
+            windows: Vec::new(),
+            budget: None,
+        }
+    }
 }
 
 impl Settings {
@@ -124,6 +144,8 @@ pub struct Decision {
     pub hindrance: Option<String>,
     /// The owner jobs that would start now but for placeholders.
     pub held_jobs: Vec<String>,
+    /// The owner jobs that do not start although their nodes are free.
+    pub stuck_jobs: Vec<String>,
     pub memory: Memory,
     /// The next reading of the clock at which the same input could give another answer.
     pub next: Option<Duration>,
@@ -132,7 +154,11 @@ pub struct Decision {
 impl Decision {
     /// The time between polls. They are rarer while no owner can be waiting for placeholders.
     pub fn pace(&self, poll: Duration) -> Duration {
-        if self.memory.holds_nodes() { poll } else { poll * IDLE_SLOWDOWN }
+        if self.memory.holds_nodes() || self.memory.has_suspects() {
+            poll
+        } else {
+            poll * IDLE_SLOWDOWN
+        }
     }
 }
 
@@ -159,7 +185,8 @@ pub fn decide(
         }
         queue => Claims::counted(&cluster, queue.has_waiting(), &mut memory.expectations),
     };
-    let held_jobs = claims.held_jobs.iter().map(|&job| job.to_owned()).collect();
+    let owned = |jobs: &[&str]| jobs.iter().map(|&job| job.to_owned()).collect();
+    let (held_jobs, stuck_jobs) = (owned(&claims.held_jobs), owned(&claims.stuck_jobs));
     let limit = node_limit(settings, now.local);
     let mut actions = give_back::actions((&cluster, &claims), limit, demand, settings, &mut memory);
     let mut hindrance = settings.off.clone();
@@ -177,7 +204,7 @@ pub fn decide(
         now.clock + MINUTE - Duration::from_secs(chrono::Timelike::second(&now.local).into())
     });
     let next = memory.alarms().chain(next_minute).filter(|&alarm| alarm > now.clock).min();
-    Decision { actions, hindrance, held_jobs, memory, next }
+    Decision { actions, hindrance, held_jobs, stuck_jobs, memory, next }
 }
 
 /// When it cannot see, it takes nothing, and soon gives back what it holds.
@@ -192,6 +219,7 @@ fn blind(cause: &str, mut memory: Memory, now: Now) -> Decision {
         actions,
         hindrance: Some(reason),
         held_jobs: Vec::new(),
+        stuck_jobs: Vec::new(),
         memory,
         next: Some(now.clock),
     }
@@ -222,3 +250,6 @@ pub fn whole_minutes(time: Duration) -> Duration {
 fn growing(first: Duration, times: u32, longest: Duration) -> Duration {
     first.saturating_mul(1 << times.min(20)).min(longest)
 }
+
+#[cfg(test)]
+mod tests;

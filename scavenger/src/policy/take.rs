@@ -12,7 +12,7 @@ use super::claims::Claims;
 use super::cluster::{Cluster, Usage};
 use super::memory::{Memory, Own, Phase};
 use super::profile::{longest_placeholder, resources};
-use super::{Action, Deed, MINUTE, NO_IDLE_NODE, Settings, whole_minutes, widths};
+use super::{Action, Deed, MINUTE, NO_ANSWER, NO_IDLE_NODE, Settings, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
 pub const MAX_WAITING: usize = 32;
@@ -65,8 +65,8 @@ pub fn actions<'a>(
     let trouble = memory.trouble.as_ref().map(|trouble| format!("backing off: {}", trouble.cause));
     let demand = match (&settings.off, demand) {
         (Some(off), _) => return nothing(Some(off.clone())),
-        (None, None) => return nothing(Some("the server cannot be reached".into())),
-        (None, Some(demand)) if demand.waiting.is_empty() => return nothing(None),
+        (None, None) => return nothing(Some(NO_ANSWER.into())),
+        (None, Some(demand)) if demand.waiting.is_empty() => return nothing(demand.notice.clone()),
         _ if memory.clock() < memory.pause.until => return nothing(trouble),
         (None, Some(demand)) => demand,
     };
@@ -127,7 +127,7 @@ fn allowance(
         all().filter(|own| matches!(own.phase, Phase::Submitted | Phase::Waiting)).count();
     // One that has ended counts until the server has said whether it worked.
     let unproven = || memory.placeholders.values().filter(|own| !own.worked && !own.given_back);
-    let on_trial = memory.pause.strikes > 0 || unproven().any(|own| own.phase == Phase::Gone);
+    let on_trial = memory.pause.strikes > 0 || memory.has_suspects();
     let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
 
     let Settings { max_jobs, keep_free, .. } = *settings;
@@ -139,7 +139,7 @@ fn allowance(
         (idle.saturating_sub(keep_free as usize), format!("`keep_free` is {keep_free}")),
         (unless_spent(jobs_left), format!("`max_jobs` is {max_jobs}")),
         (unless_spent(queue_room), "placeholders wait in the queue".to_owned()),
-        (probes, "a placeholder is on trial".to_owned()),
+        (probes, "placeholders have ended with no work done, so one is tried at a time".to_owned()),
     ];
     let (nodes, reason) = limits.into_iter().min_by_key(|(nodes, _)| *nodes).unwrap_or_default();
     // Where jobs are scarce, half are saved for the nodes that come free next.

@@ -12,6 +12,8 @@ CREATE TABLE accounts (
     kind TEXT NOT NULL,
     name TEXT NOT NULL,
     role TEXT NOT NULL,
+    -- The core time of its workers that went into results and checkpoints.
+    kept BIGINT NOT NULL DEFAULT 0,
     UNIQUE (kind, name)
 );
 
@@ -34,6 +36,19 @@ CREATE TABLE cluster_reports (
     projects TEXT NOT NULL,
     profile TEXT NOT NULL,
     seen_at BIGINT NOT NULL
+);
+
+CREATE TABLE outlooks (
+    account_id BIGINT PRIMARY KEY REFERENCES accounts (id),
+    outlook TEXT NOT NULL,
+    polled_at BIGINT NOT NULL
+);
+
+CREATE TABLE loads (
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    minute_at BIGINT NOT NULL,
+    load TEXT NOT NULL,
+    PRIMARY KEY (account_id, minute_at)
 );
 
 CREATE TABLE jobs (
@@ -102,7 +117,8 @@ CREATE TABLE attempts (
     lease_sequence BIGINT NOT NULL,
     resumed_from TEXT NOT NULL,
     started BIGINT NOT NULL,
-    saved BIGINT NOT NULL,
+    -- The part of its running time that went into the result or a checkpoint.
+    kept BIGINT NOT NULL,
     -- When it was leased or last saved.
     safe_tick BIGINT NOT NULL,
     -- Its place among the job's ended attempts. Both columns are null while it is open.

@@ -11,10 +11,11 @@ use gleaner_link::jobs::{
     AttemptLog, AttemptsQuery, JobStatus, Page, PageQuery, ResultsQuery, StatusQuery, Submitted,
     UnitResult,
 };
+use gleaner_link::outlook::{ClusterStatus, LoadsQuery, Outlook, PastLoad};
 use gleaner_link::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_link::{Credentials, Identity, LoginLink, NewAccount, Piece, UploadProgress};
 use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::invalid;
 use gleaner_workunits::job::JobSpec;
 use tower_http::services::ServeFile;
@@ -46,6 +47,24 @@ pub async fn add_cluster(
     Body(new): Body<NewAccount>,
 ) -> Result<Created<Credentials>> {
     app.add_cluster(&caller, new.name).await.map(created)
+}
+
+pub async fn cluster(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+) -> Result<Json<ClusterStatus>> {
+    app.cluster_status(&caller, name).await.map(Json)
+}
+
+pub async fn loads(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Query(LoadsQuery { after }): Query<LoadsQuery>,
+) -> Result<Json<Page<PastLoad>>> {
+    let items = app.loads(&caller, name, after).await?;
+    Ok(Json(Page { cursor: items.last().map_or(after, |load| load.at).to_string(), items }))
 }
 
 pub async fn upload(
@@ -150,4 +169,8 @@ pub async fn demand(
     Body(report): Body<ClusterReport>,
 ) -> Result<Json<Demand>> {
     app.demand(caller.0, report).await.map(Json)
+}
+
+pub async fn outlook(app: App, caller: Caller, Body(outlook): Body<Outlook>) -> Result<Json<()>> {
+    app.take_outlook(caller.0, outlook).await.map(Json)
 }

@@ -26,6 +26,7 @@ pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
         .route("/lease", post(handlers::lease))
         .route("/report", post(handlers::report))
         .route("/demand", post(handlers::demand))
+        .route("/outlook", post(handlers::outlook))
         .layer(DefaultBodyLimit::max(MAX_WORK_REQUEST))
         .layer(middleware::from_fn(check_protocol));
     let blob = get(handlers::download).put(handlers::upload).patch(handlers::upload_piece);
@@ -33,6 +34,8 @@ pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
         .route("/identity", get(handlers::identity))
         .route("/login-links", post(handlers::login_link))
         .route("/clusters", post(handlers::add_cluster))
+        .route("/clusters/{name}", get(handlers::cluster))
+        .route("/clusters/{name}/loads", get(handlers::loads))
         .route("/blobs/{sha256}", blob)
         .route("/jobs", get(handlers::jobs).post(handlers::submit))
         .route("/jobs/{id}", get(handlers::status))

@@ -34,7 +34,7 @@ impl Entry<'_> {
     pub fn save(&mut self, save: Save, tick: i64) {
         let order = SaveOrder { attempt: self.attempt.number, sequence: save.sequence };
         if self.unit.life.save(Checkpoint { order, files: save.files }) {
-            self.attempt.saved = true;
+            self.attempt.kept = save.time;
             self.attempt.safe_tick = tick;
         }
     }
@@ -67,6 +67,10 @@ impl Entry<'_> {
         let (run, retries) = (Run { number, resumed_from, time: *time }, self.job.spec.retries);
         self.unit.tally.cpu = (self.unit.tally.cpu.duration() + cpu.duration()).into();
         self.change_unit(*exit_code, |unit| unit.life.end(run, ending, retries));
+        if matches!(ending, Ending::Finished { .. }) && self.unit.life.decided_by() == Some(number)
+        {
+            self.attempt.kept = *time;
+        }
         self.job.progress.ended += 1;
         self.attempt.ended = Some(self.job.progress.ended);
         self.attempt.outcome = Some(outcome);

@@ -78,7 +78,7 @@ mod tests {
             ..Profile::default()
         };
         let (name, projects) = ("alpha".parse().unwrap(), vec![Name::default_project()]);
-        let cluster = Cluster { name, projects, profile, silence: Some(Span::ZERO) };
+        let cluster = Cluster { id: 1, name, projects, profile, silence: Some(Span::ZERO) };
         let grid = Grid { clusters: vec![cluster], standalone: Vec::new() };
         let why = |change: fn(&mut JobSpec)| {
             let mut spec = JobSpec::new(vec!["a".into()], "1".parse().unwrap());

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_link::Role;
 use gleaner_link::cluster::{
     ClusterReport, Demand, PlaceholderPhase, PlaceholderWork, WaitingUnits,
 };
@@ -10,19 +9,15 @@ use gleaner_workunits::ids::Name;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 
-use super::Service;
 use super::leases::places_to_avoid;
 use super::shift::Shift;
-use crate::error::{Error, Result};
+use super::{Service, require_cluster};
+use crate::error::Result;
 use crate::model::{Account, Worker, WorkerState, now, span};
 
 impl Service {
     pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
-        if caller.role != Role::Cluster {
-            return Err(Error::Forbidden(
-                "a scavenger needs the token that `gleaner cluster add` gives",
-            ));
-        }
+        require_cluster(&caller)?;
         self.shift(move |shift| {
             Box::pin(async move {
                 shift.db.put_cluster_report(&caller, &report, now()).await?;
@@ -31,9 +26,11 @@ impl Service {
                     let work = shift.follow_placeholder(&caller, &tag, phase).await?;
                     placeholders.insert(tag, work);
                 }
-                shift.write_jobs().await?;
+                shift.write_counters().await?;
                 let waiting = shift.waiting_for(&caller.name, &report.projects).await?;
-                Ok(Demand { waiting, placeholders })
+                let kept_core_ms = shift.db.kept(caller.id).await?.unsigned_abs();
+                let notice = shift.unknown_project(&report.projects).await?;
+                Ok(Demand { waiting, placeholders, kept_core_ms, notice })
             })
         })
         .await
@@ -74,6 +71,17 @@ impl Shift<'_> {
             }
         }
         Ok(PlaceholderWork { unsaved: span(unsaved), ..work })
+    }
+
+    async fn unknown_project(&mut self, projects: &[Name]) -> Result<Option<String>> {
+        for name in projects {
+            if self.db.project_id(name).await?.is_none() {
+                return Ok(Some(format!(
+                    "`projects` names {name}, which the server does not have"
+                )));
+            }
+        }
+        Ok(None)
     }
 
     async fn waiting_for(

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 use super::results::parse_cursor;
 use super::{Service, deadline, require_user};
 use crate::error::{Error, Result};
-use crate::model::{Account, BlobPurpose, Cluster, Job, SetAside, now};
+use crate::model::{Account, BlobPurpose, Job, SetAside, now};
 use crate::rules::waiting::{self, Grid};
 use crate::store::Db;
 
@@ -78,11 +78,6 @@ impl Service {
             items.push(describe(&mut db, job, &grid).await?);
         }
         Ok(Page { cursor: items.last().map_or(before, |job| job.id.0).to_string(), items })
-    }
-
-    pub async fn clusters(&self, caller: &Account) -> Result<Vec<Cluster>> {
-        require_user(caller)?;
-        self.store.read().await?.clusters(now()).await
     }
 
     /// Results so far are kept. A job that is over stays as it is.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use gleaner_link::work::{Batch, Lease, LeaseReply, LeaseRequest, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name};
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
 
 use super::shift::Shift;
 use super::{Service, deadline};
@@ -85,7 +86,7 @@ impl Shift<'_> {
                 self.amend(open.attempt, |entry| entry.presume(Ending::Returned)).await?;
             }
         }
-        self.write_jobs().await?;
+        self.write_counters().await?;
         let batches = if unheard.is_empty() {
             self.grant(caller, request, has_suspect).await?
         } else {
@@ -164,7 +165,7 @@ impl Shift<'_> {
                 lease_sequence: request.sequence,
                 resumed_from: run.resumed_from,
                 started: false,
-                saved: false,
+                kept: Span::ZERO,
                 safe_tick: self.tick,
                 ended: None,
                 outcome: None,

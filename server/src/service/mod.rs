@@ -3,6 +3,7 @@
 
 mod accounts;
 mod blobs;
+mod clusters;
 mod demand;
 mod expiry;
 mod jobs;
@@ -79,6 +80,15 @@ impl Service {
 
 fn deadline(wait: Span) -> Instant {
     Instant::now() + wait.min(LONGEST_WAIT).duration()
+}
+
+fn require_cluster(caller: &Account) -> Result<()> {
+    match caller.role {
+        Role::Cluster => Ok(()),
+        Role::Admin => {
+            Err(Error::Forbidden("a scavenger needs the token that `gleaner cluster add` gives"))
+        }
+    }
 }
 
 fn require_user(caller: &Account) -> Result<()> {

@@ -101,7 +101,7 @@ fn attempt_log(attempt: Attempt, streams: Streams) -> AttemptLog {
         number: attempt.number,
         resumed: attempt.resumed_from.is_some(),
         outcome: attempt.ending().map(Ending::to_string),
-        kept: attempt.saved || matches!(attempt.ending(), Some(Ending::Finished { .. })),
+        kept_seconds: attempt.kept.seconds(),
         seconds: attempt.outcome.map_or(0.0, |outcome| outcome.end.time.seconds()),
         cluster: attempt.cluster,
         node: attempt.node,

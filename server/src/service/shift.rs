@@ -22,6 +22,8 @@ pub struct Shift<'a> {
     pub tick: i64,
     lease_time: Span,
     changed_jobs: HashMap<JobId, Job>,
+    /// By account: the core time that has become kept work.
+    kept: HashMap<i64, i64>,
     requeued: bool,
 }
 
@@ -35,12 +37,12 @@ impl Service {
         let committed = self.store.write(move |db| {
             Box::pin(async move {
                 let (tick, _) = db.clock().await?;
-                let changed_jobs = HashMap::new();
-                let mut shift = Shift { db, tick, lease_time, changed_jobs, requeued: false };
+                let (changed_jobs, kept) = Default::default();
+                let mut shift = Shift { db, tick, lease_time, changed_jobs, kept, requeued: false };
                 let value = work(&mut shift).await?;
                 let job_ended =
                     shift.changed_jobs.values().any(|job| job.progress.state().is_over());
-                shift.write_jobs().await?;
+                shift.write_counters().await?;
                 Ok((value, shift.requeued, job_ended))
             })
         });
@@ -61,9 +63,12 @@ impl Service {
 }
 
 impl Shift<'_> {
-    pub async fn write_jobs(&mut self) -> Result<()> {
+    pub async fn write_counters(&mut self) -> Result<()> {
         for job in std::mem::take(&mut self.changed_jobs).into_values() {
             self.db.put_progress(&job).await?;
+        }
+        for (account, kept) in std::mem::take(&mut self.kept) {
+            self.db.add_kept(account, kept).await?;
         }
         Ok(())
     }
@@ -116,8 +121,13 @@ impl Shift<'_> {
             None => self.db.job(attempt.job).await?,
         };
         let mut unit = self.db.unit(attempt.job, attempt.index).await?;
-        let before = unit.life.clone();
+        let (before, kept_before) = (unit.life.clone(), attempt.kept);
         change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
+        if attempt.kept > kept_before {
+            let gain = millis(attempt.kept) - millis(kept_before);
+            let kept = self.kept.entry(attempt.account).or_default();
+            *kept = kept.saturating_add(gain.saturating_mul(job.spec.needs.cores.into()));
+        }
         self.changed_jobs.insert(job.id, job);
         self.requeued |= unit.life.state() == UnitState::Waiting;
 

@@ -9,7 +9,7 @@ use sqlx::query;
 use super::columns::{Columns, json};
 use super::{Db, PAGE_BYTES, Row};
 use crate::error::Result;
-use crate::model::{Attempt, Progress};
+use crate::model::{Attempt, Progress, millis, span};
 
 /// An attempt that a worker holds, with the state of what it works on.
 pub struct OpenAttempt {
@@ -25,7 +25,7 @@ pub type AttemptCursor = (i64, i64);
 macro_rules! attempt_columns {
     () => {
         "a.id, a.job_id, a.unit_index, a.number, a.worker_id, a.account_id, a.cluster, a.node,
-         a.lease_sequence, a.resumed_from, a.started, a.saved, a.safe_tick, a.ended, a.outcome"
+         a.lease_sequence, a.resumed_from, a.started, a.kept, a.safe_tick, a.ended, a.outcome"
     };
 }
 
@@ -42,7 +42,7 @@ fn attempt(row: &Row) -> Result<Attempt> {
         lease_sequence: row.count("lease_sequence")?,
         resumed_from: row.json("resumed_from")?,
         started: row.flag("started")?,
-        saved: row.flag("saved")?,
+        kept: span(row.integer("kept")?),
         safe_tick: row.integer("safe_tick")?,
         ended: row.optional_integer("ended")?,
         outcome: row.json("outcome")?,
@@ -81,10 +81,10 @@ impl Db {
     pub async fn put_attempt(&mut self, attempt: &Attempt) -> Result<()> {
         query(
             "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster,
-                 node, lease_sequence, resumed_from, started, saved, safe_tick, ended, outcome)
+                 node, lease_sequence, resumed_from, started, kept, safe_tick, ended, outcome)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
              ON CONFLICT (id) DO UPDATE
-             SET started = $11, saved = $12, safe_tick = $13, ended = $14, outcome = $15",
+             SET started = $11, kept = $12, safe_tick = $13, ended = $14, outcome = $15",
         )
         .bind(attempt.id.to_string())
         .bind(attempt.job.0)
@@ -97,7 +97,7 @@ impl Db {
         .bind(i64::from(attempt.lease_sequence))
         .bind(json(&attempt.resumed_from)?)
         .bind(i64::from(attempt.started))
-        .bind(i64::from(attempt.saved))
+        .bind(millis(attempt.kept))
         .bind(attempt.safe_tick)
         .bind(attempt.ended)
         .bind(attempt.outcome.as_ref().map(json).transpose()?)

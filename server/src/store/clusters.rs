@@ -32,7 +32,7 @@ impl Db {
 
     pub async fn clusters(&mut self, now: i64) -> Result<Vec<Cluster>> {
         let rows = query(
-            "SELECT a.name, r.projects, r.profile, r.seen_at
+            "SELECT a.id, a.name, r.projects, r.profile, r.seen_at
              FROM accounts a LEFT JOIN cluster_reports r ON r.account_id = a.id
              WHERE a.kind = 'cluster' ORDER BY a.name",
         )
@@ -40,6 +40,7 @@ impl Db {
         .await?;
         let cluster = |row: &Row| {
             Ok(Cluster {
+                id: row.integer("id")?,
                 name: row.word("name")?,
                 projects: row.json::<Option<_>>("projects")?.unwrap_or_default(),
                 profile: row.json::<Option<_>>("profile")?.unwrap_or_default(),
@@ -47,6 +48,19 @@ impl Db {
             })
         };
         rows.iter().map(cluster).collect()
+    }
+
+    /// The core time of an account's workers that went into results and checkpoints.
+    pub async fn kept(&mut self, account: i64) -> Result<i64> {
+        let select = query("SELECT kept FROM accounts WHERE id = $1").bind(account);
+        select.fetch_one(&mut *self.connection).await?.integer("kept")
+    }
+
+    pub async fn add_kept(&mut self, account: i64, more: i64) -> Result<()> {
+        let kept = self.kept(account).await?.saturating_add(more);
+        let update = query("UPDATE accounts SET kept = $2 WHERE id = $1").bind(account).bind(kept);
+        update.execute(&mut *self.connection).await?;
+        Ok(())
     }
 
     pub async fn set_aside(&mut self, job: JobId, aside: &SetAside, until: i64) -> Result<()> {

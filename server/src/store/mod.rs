@@ -9,6 +9,7 @@ mod blobs;
 mod clusters;
 mod columns;
 mod jobs;
+mod outlooks;
 mod units;
 mod workers;
 mod writer;

@@ -29,19 +29,15 @@ impl<'a> Gleaner<'a> {
     pub fn new(processors: u32, conditions: &'a Conditions) -> Self {
         let Conditions { node_size, sight, caution, max_nodes, keep_free, poll, .. } = *conditions;
         let settings = Settings {
-            tag_prefix: String::new(),
-            off: None,
             placeholder_time: Duration::from_secs(conditions.placeholder_time),
             max_placeholder_time: Duration::from_secs(conditions.placeholder_time),
             start_up: Duration::from_secs(conditions.start_up),
             margin: Duration::from_secs(conditions.leave),
-            patience: policy::DEFAULT_PATIENCE,
             caution,
             max_nodes,
             max_jobs: conditions.max_jobs.unwrap_or(u32::MAX),
             keep_free,
-            windows: Vec::new(),
-            budget: None,
+            ..Settings::default()
         };
         let (memory, view) = (Memory::default(), View::new(processors, node_size, sight));
         let demand = Demand::plenty();
@@ -74,6 +70,7 @@ impl<'a> Gleaner<'a> {
                 let (ask, overhead) = (Ask { width: cores.sum(), limit }, (start_up, leave));
                 let id =
                     machine.submit(Order { ask, runs: limit, overhead, is_low_priority: true });
+                self.memory.submitted(&tag);
                 self.view.add(id, tag, nodes);
             }
         }

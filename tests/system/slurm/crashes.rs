@@ -66,5 +66,5 @@ fn without_their_scavenger_workers_save_and_leave() {
     drop(scavenger);
     bed.wait_for_no_placeholders();
     assert_eq!(bed.units(job, "waiting"), 4);
-    assert!(bed.attempts(job).iter().all(|attempt| attempt["kept"] == true));
+    assert!(bed.attempts(job).iter().all(|attempt| attempt["kept_seconds"] != 0.0));
 }

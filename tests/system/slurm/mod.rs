@@ -2,6 +2,7 @@
 
 mod crashes;
 mod cron;
+mod forecast;
 mod owners;
 mod results;
 

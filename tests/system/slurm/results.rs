@@ -8,7 +8,7 @@ use crate::support::{Testbed, is_empty, processes_in, wait_until};
 fn has_moved(bed: &Testbed, job: u64) -> bool {
     bed.attempts(job).windows(2).any(|pair| {
         let (before, after) = (&pair[0], &pair[1]);
-        let continues = before["index"] == after["index"] && before["kept"] == true;
+        let continues = before["index"] == after["index"] && before["kept_seconds"] != 0.0;
         continues && after["resumed"] == true && before["node"] != after["node"]
     })
 }

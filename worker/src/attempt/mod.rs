@@ -50,6 +50,8 @@ struct Attempt<'a> {
     /// The checkpoint that the server has, or is being sent.
     saved: Manifest,
     saves: u32,
+    /// When the program was started.
+    began: Instant,
 }
 
 pub async fn run(
@@ -64,9 +66,19 @@ pub async fn run(
         Ok(invocation) => {
             let saved = lease.checkpoint.clone().unwrap_or_default();
             let (worker, folder) = (&*worker, &folder);
-            Attempt { worker, spec, lease, invocation, folder, revoked, saved, saves: 0 }
-                .run(slot)
-                .await
+            Attempt {
+                worker,
+                spec,
+                lease,
+                invocation,
+                folder,
+                revoked,
+                saved,
+                saves: 0,
+                began: Instant::now(),
+            }
+            .run(slot)
+            .await
         }
         Err(error) => {
             (Event::unstarted(lease.attempt, Ending::Failed { reason: error.0 }), Vec::new())
@@ -90,9 +102,9 @@ impl Attempt<'_> {
             return unstarted(ending);
         }
 
-        let started = Instant::now();
+        self.began = Instant::now();
         let watched = self.supervise(self.launch(&slot)).await;
-        let time = started.elapsed();
+        let time = self.began.elapsed();
         drop(slot);
         match watched {
             Ok(Watched::NotStarted { errno, message }) => {
@@ -203,7 +215,7 @@ impl Attempt<'_> {
                 (ending, None)
             }
         };
-        let (save, blobs) = copied.and_then(|copied| self.changes(copied)).unzip();
+        let (save, blobs) = copied.and_then(|copied| self.changes(copied, time)).unzip();
         (Event { save, ..self.last_event(ending, remains, time) }, blobs.unwrap_or_default())
     }
 
@@ -227,6 +239,7 @@ impl Attempt<'_> {
     fn changes(
         &mut self,
         (files, mut blobs): (Manifest, Vec<Staged>),
+        time: Duration,
     ) -> Option<(Save, Vec<Staged>)> {
         if self.worker.outbox.has_dropped_save(self.lease.attempt) {
             self.saved.clear();
@@ -239,7 +252,7 @@ impl Attempt<'_> {
             earlier.iter().map(|file| file.sha256).collect();
         blobs.retain(|blob| !earlier.contains(&blob.source.digest));
         self.saves += 1;
-        Some((Save { sequence: self.saves, files }, blobs))
+        Some((Save { sequence: self.saves, time: time.into(), files }, blobs))
     }
 
     fn last_event(&self, ending: Ending, remains: Remains, time: Duration) -> Event {

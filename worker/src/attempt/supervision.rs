@@ -160,7 +160,9 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 tracing::warn!("unit {}: no checkpoint: {error}", self.attempt.lease.index)
             }
             Some(Ok(copied)) => {
-                if let Some((save, blobs)) = copied.and_then(|copied| self.attempt.changes(copied))
+                let time = self.attempt.began.elapsed();
+                if let Some((save, blobs)) =
+                    copied.and_then(|copied| self.attempt.changes(copied, time))
                 {
                     worker
                         .outbox

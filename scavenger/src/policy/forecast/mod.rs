@@ -118,6 +118,15 @@ impl<'a> Forecast<'a> {
         planner.forecast.timeline.sort_by_key(|job| ends_in(job));
         planner.forecast
     }
+
+    /// How long until a job or a placeholder that should be starting is too late for its hole.
+    pub fn steady_for(&self, cluster: &Cluster) -> Option<Duration> {
+        let jobs = self.starts.iter().map(|start| limit_of(start.job));
+        let limits = jobs.chain(cluster.waiting().map(|placeholder| placeholder.time_left));
+        let slack =
+            |limit| self.reservations.iter().filter_map(move |due| due.after.checked_sub(limit));
+        limits.flat_map(slack).min()?.checked_add(Duration::from_secs(1))
+    }
 }
 
 impl<'a> Planner<'a, '_> {

@@ -77,7 +77,7 @@ impl Ledger {
         let reach = room + running.iter().map(|job| job.hold.cores).max().unwrap_or(0);
         let (mut waiting, mut blocked) = (Vec::<Kind>::new(), false);
         for &(job, copies) in forecast.left.iter().filter(|(job, _)| competes(job)) {
-            let (cores, limit) = (width(job, node_cores), limit_of(job).as_secs());
+            let (cores, limit) = (job.request.cores_taken(node_cores), limit_of(job).as_secs());
             // A job that no single ending makes room for matters only as the first to be reserved for.
             if cores > room + freed || (cores > reach && std::mem::replace(&mut blocked, true)) {
                 continue;
@@ -105,15 +105,6 @@ impl Ledger {
         let running = self.running.iter().map(|job| job.hold.cores.wrapping_pow(2));
         (self.room, running.fold(0, u64::wrapping_add), &self.waiting).hash(&mut hasher);
         hasher.finish()
-    }
-}
-
-/// The cores that a job takes.
-pub fn width(job: &WaitingJob, node_cores: u64) -> u64 {
-    let (nodes, cores) = (u64::from(job.request.min_nodes), u64::from(job.request.cores));
-    match job.request.exclusive {
-        true => nodes.max(cores.div_ceil(node_cores)) * node_cores,
-        false => cores.max(nodes * u64::from(job.request.each.cores)).max(1),
     }
 }
 

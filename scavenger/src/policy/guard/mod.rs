@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::ledger::Ledger;
 use self::ledger::{Hold, Kind, Moment, Running};
-pub use self::ledger::{Ledger, width};
 use super::whole_minutes;
 
 /// Bound the work of one decision.
@@ -25,6 +25,10 @@ const MAX_LENGTHS: usize = 4;
 
 /// Added to each lost turn, in seconds, since even a short one is noticed.
 const NUISANCE: u64 = 1800;
+/// The seconds from an ending to the nodes' return: a poll, and the workers' leaving.
+const REACTION: u64 = 10;
+/// What a job loses by waiting for that, counting the chance that the queue changes meanwhile.
+const HICCUP: u64 = 30;
 /// No job is expected to wait longer for a second chance, in seconds.
 const LONGEST_DELAY: u64 = 24 * 3600;
 const SOONEST_REVIEW: u64 = 10;
@@ -54,20 +58,27 @@ pub struct Stakes {
     pub in_doubt: bool,
 }
 
+/// One way in which the scheduler may go through the queue.
+struct Habit {
+    queue: Vec<Kind>,
+    reserves: bool,
+}
+
 /// One way for things to go wrong: a job ends, and the scheduler acts.
-struct Risk {
+struct Risk<'a> {
     ended: Hold,
     /// Its chance, for each second.
     rate: f64,
     /// The seconds until that chance has changed by about a half.
     steady_for: u64,
-    reserves: bool,
+    habit: &'a Habit,
     /// How many of each kind would start if there were no placeholders.
     due: Vec<u64>,
 }
 
 pub fn choose(ledger: &Ledger, stakes: Stakes) -> Guard {
-    let risks = risks(ledger, stakes);
+    let habits = habits(ledger, stakes);
+    let risks = risks(ledger, &habits, stakes);
     let pool_cores = ledger.room + ledger.running.iter().map(|job| job.hold.cores).sum::<u64>();
     let node_price = stakes.node_cores as f64 / pool_cores as f64 / weight(stakes.caution);
 
@@ -85,7 +96,9 @@ pub fn choose(ledger: &Ledger, stakes: Stakes) -> Guard {
             for risk in &risks {
                 let delay = risk.delay(ledger, &placeholders);
                 cost += risk.rate * delay as f64;
-                steady_for = if delay > 0 { steady_for.min(risk.steady_for) } else { steady_for };
+                if delay >= NUISANCE {
+                    steady_for = steady_for.min(risk.steady_for);
+                }
             }
             if cost < least {
                 let longest = (length < stakes.length).then_some(length);
@@ -107,8 +120,22 @@ fn chance_of_ending(job: &Running) -> f64 {
     0.5 / (job.elapsed as f64 + 60.0) + 0.5 / job.hold.left as f64
 }
 
-/// The endings after which placeholders would be in some job's way.
-fn risks(ledger: &Ledger, stakes: Stakes) -> Vec<Risk> {
+/// That of the forecast; and for a scheduler in doubt, others that differ from it in every way.
+fn habits(ledger: &Ledger, stakes: Stakes) -> Vec<Habit> {
+    let listed = || ledger.waiting.clone();
+    let mut habits = vec![Habit { queue: listed(), reserves: true }];
+    if stakes.in_doubt {
+        let (mut widest_first, mut reversed) = (listed(), listed());
+        widest_first.sort_by_key(|kind| std::cmp::Reverse(kind.cores));
+        reversed.reverse();
+        let orders = [listed(), widest_first, reversed];
+        habits.extend(orders.map(|queue| Habit { queue, reserves: false }));
+    }
+    habits
+}
+
+/// The endings after which placeholders could be in some job's way.
+fn risks<'a>(ledger: &Ledger, habits: &'a [Habit], stakes: Stakes) -> Vec<Risk<'a>> {
     // Of many jobs, those of one width that end on the same side of the reservation act alike.
     let reserved = ledger.waiting.first().map_or(0, |head| ledger.as_it_is().wait_for(head.cores));
     let mut alike: BTreeMap<(u64, u64), (Hold, f64, u64)> = BTreeMap::new();
@@ -123,12 +150,11 @@ fn risks(ledger: &Ledger, stakes: Stakes) -> Vec<Risk> {
     endings.sort_by(|a, b| b.1.total_cmp(&a.1));
     endings.truncate(MAX_ENDINGS);
 
-    let schedulers = if stakes.in_doubt { &[true, false][..] } else { &[true] };
     let mut risks = Vec::new();
     for (ended, rate, steady_for) in endings {
-        for &reserves in schedulers {
-            let due = Moment { ledger, ended, others: Vec::new() }.pass(&ledger.waiting, reserves);
-            let risk = Risk { ended, rate, steady_for, reserves, due };
+        for habit @ Habit { queue, reserves } in habits {
+            let due = Moment { ledger, ended, others: Vec::new() }.pass(queue, *reserves);
+            let risk = Risk { ended, rate, steady_for, habit, due };
             if stakes.in_doubt || risk.shortfalls(ledger, stakes).next().is_some() {
                 risks.push(risk);
             }
@@ -169,11 +195,11 @@ fn placeholders(ledger: &Ledger, nodes: usize, length: Duration, stakes: Stakes)
     ]
 }
 
-impl Risk {
+impl Risk<'_> {
     /// For each job that is due: the nodes that must be free for it and those before it to start.
     fn shortfalls(&self, ledger: &Ledger, stakes: Stakes) -> impl Iterator<Item = usize> {
         let never_ours = ledger.room.saturating_sub(stakes.nodes as u64 * stakes.node_cores);
-        let due = ledger.waiting.iter().zip(&self.due).filter(|(_, due)| **due > 0);
+        let due = self.habit.queue.iter().zip(&self.due).filter(|(_, due)| **due > 0);
         let needs = due.scan(0, move |sum, (kind, due)| {
             *sum += kind.cores * due;
             Some(sum.saturating_sub(self.ended.cores + never_ours))
@@ -186,20 +212,29 @@ impl Risk {
     /// The seconds that jobs would lose in all, if this ending found these placeholders.
     fn delay(&self, ledger: &Ledger, placeholders: &[Hold]) -> u64 {
         let mut moment = Moment { ledger, ended: self.ended, others: placeholders.to_vec() };
-        let started = moment.pass(&ledger.waiting, self.reserves);
-        if started.iter().zip(&self.due).all(|(started, due)| started <= due) {
+        let Habit { queue, reserves } = self.habit;
+        let started = moment.pass(queue, *reserves);
+        if started == self.due {
             return 0;
         }
-        // The next poll yields, and the scheduler acts again, but the overtakers are there to stay.
+        // The next poll yields, and the scheduler acts again. But overtakers are there to stay,
+        // and a job that only just fitted into a hole no longer does.
         moment.others.drain(..placeholders.len());
-        let rest = |(kind, started): (&Kind, &u64)| Kind { copies: kind.copies - started, ..*kind };
-        let waiting: Vec<Kind> = ledger.waiting.iter().zip(&started).map(rest).collect();
-        let later = moment.pass(&waiting, self.reserves);
-        let mut delay = NUISANCE;
+        let rest = |(kind, started): (&Kind, &u64)| Kind {
+            copies: kind.copies - started,
+            limit: kind.limit.saturating_add(REACTION),
+            ..*kind
+        };
+        let waiting: Vec<Kind> = queue.iter().zip(&started).map(rest).collect();
+        let later = moment.pass(&waiting, *reserves);
+        let is_overtaken = started.iter().zip(&self.due).any(|(started, due)| started > due);
+        let mut delay = if is_overtaken { NUISANCE } else { 0 };
         for (place, kind) in waiting.iter().enumerate() {
-            let victims = self.due[place].saturating_sub(started[place] + later[place]);
-            if victims > 0 {
-                delay += victims * (NUISANCE + moment.wait_for(kind.cores).min(LONGEST_DELAY) / 2);
+            let held = self.due[place].saturating_sub(started[place]);
+            delay += held * HICCUP;
+            if held > later[place] {
+                let wait = moment.wait_for(kind.cores).min(LONGEST_DELAY);
+                delay += (held - later[place]) * (NUISANCE + wait / 2);
             }
         }
         delay

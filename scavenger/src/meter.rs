@@ -1,0 +1,218 @@
+//! Measures harvest and held time on a real cluster, as far as polls can tell.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use gleaner_adapters::{Condition, Obstacle, Queue, Snapshot};
+use gleaner_link::cluster::Demand;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::{Decision, Now};
+
+const MONTHS_KEPT: usize = 36;
+/// Nothing is known of a longer time between two polls.
+const LONGEST_GAP: Duration = Duration::from_secs(300);
+const MOST_FOLLOWED: usize = 10_000;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Meter {
+    /// By month, as in `2026-12`.
+    months: BTreeMap<String, Counts>,
+    last_poll: Option<Duration>,
+    /// At that poll, if there was work for them.
+    idle_cores: u64,
+    /// The server's count at its last answer.
+    kept_core_ms: Option<u64>,
+    /// When each waiting job was first seen to be held.
+    held_since: BTreeMap<String, Duration>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Counts {
+    idle_core_seconds: f64,
+    kept_core_seconds: f64,
+    owner_jobs: u64,
+    /// How many jobs were held for each number of seconds, rounded up.
+    held: BTreeMap<u64, u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Reading {
+    /// The first month that it covers.
+    pub since: String,
+    /// While there was work.
+    pub idle_core_hours: f64,
+    pub kept_core_hours: f64,
+    pub harvest_pct: Option<f64>,
+    /// Those seen to start. None are where the queue is hidden.
+    pub owner_jobs: u64,
+    pub held_jobs: u64,
+    pub held_mean_s: f64,
+    pub held_p99_s: u64,
+    pub held_max_s: u64,
+    pub held_over_60s_pct: f64,
+}
+
+impl Meter {
+    /// After each poll that has shown the cluster.
+    pub fn observe(
+        &mut self,
+        snapshot: &Snapshot,
+        demand: Option<&Demand>,
+        decision: &Decision,
+        now: Now,
+    ) {
+        let before = self.last_poll.replace(now.clock).unwrap_or(now.clock);
+        let watched = now.clock.checked_sub(before).filter(|&gap| gap <= LONGEST_GAP);
+        let counts = self.months.entry(now.local.format("%Y-%m").to_string()).or_default();
+
+        let has_work = demand.is_some_and(|demand| !demand.waiting.is_empty());
+        let wanted = has_work || decision.memory.holds_nodes();
+        let idle =
+            std::mem::replace(&mut self.idle_cores, if wanted { idle_cores(snapshot) } else { 0 });
+        counts.idle_core_seconds += idle as f64 * watched.unwrap_or_default().as_secs_f64();
+        if let Some(kept) = demand.map(|demand| demand.kept_core_ms) {
+            let earlier = self.kept_core_ms.replace(kept).unwrap_or(kept);
+            counts.kept_core_seconds += kept.saturating_sub(earlier) as f64 / 1000.0;
+        }
+
+        if let Queue::Listed { running, waiting } = &snapshot.queue {
+            // Batch systems give a job's age in whole seconds.
+            let since_then = watched.map_or(0, |_| now.clock.as_secs() - before.as_secs());
+            counts.owner_jobs +=
+                running.iter().filter(|job| job.elapsed.as_secs() < since_then).count() as u64;
+            let waiting = waiting.iter().filter(|job| job.obstacle != Obstacle::Other);
+            let waiting: BTreeSet<&str> = waiting.map(|job| job.id.as_str()).collect();
+            for (_, since) in
+                self.held_since.extract_if(.., |job, _| !waiting.contains(job.as_str()))
+            {
+                let until = if watched.is_some() { now.clock } else { before };
+                *counts.held.entry(rounded(until.saturating_sub(since))).or_default() += 1;
+            }
+        }
+        for job in
+            decision.held_jobs.iter().take(MOST_FOLLOWED - self.held_since.len().min(MOST_FOLLOWED))
+        {
+            self.held_since.entry(job.clone()).or_insert(now.clock);
+        }
+        for job in &decision.stuck_jobs {
+            self.held_since.remove(job);
+        }
+        if self.months.len() > MONTHS_KEPT {
+            self.months.pop_first();
+        }
+    }
+
+    /// Absent before the first poll.
+    pub fn total(&self) -> Option<Reading> {
+        let mut total = Counts::default();
+        for counts in self.months.values() {
+            total.idle_core_seconds += counts.idle_core_seconds;
+            total.kept_core_seconds += counts.kept_core_seconds;
+            total.owner_jobs += counts.owner_jobs;
+            counts
+                .held
+                .iter()
+                .for_each(|(&time, jobs)| *total.held.entry(time).or_default() += jobs);
+        }
+        Some(total.reading(self.months.keys().next()?))
+    }
+
+    pub fn by_month(&self) -> Vec<Reading> {
+        self.months.iter().map(|(month, counts)| counts.reading(month)).collect()
+    }
+}
+
+impl Counts {
+    fn reading(&self, since: &str) -> Reading {
+        let jobs_over =
+            |seconds: u64| self.held.range(seconds + 1..).map(|(_, jobs)| jobs).sum::<u64>();
+        let held_jobs = jobs_over(0);
+        // A job that starts and ends between two polls is not seen to start.
+        let owner_jobs = self.owner_jobs.max(held_jobs);
+        let per_job = |sum: u64| sum as f64 / owner_jobs.max(1) as f64;
+        let mut times = [0].into_iter().chain(self.held.keys().copied());
+        let (idle, kept) = (self.idle_core_seconds, self.kept_core_seconds);
+        Reading {
+            since: since.to_owned(),
+            idle_core_hours: idle / 3600.0,
+            kept_core_hours: kept / 3600.0,
+            harvest_pct: (idle > 0.0).then(|| 100.0 * kept / idle),
+            owner_jobs,
+            held_jobs,
+            held_mean_s: per_job(self.held.iter().map(|(time, jobs)| time * jobs).sum()),
+            held_p99_s: times.find(|&time| jobs_over(time) * 100 <= owner_jobs).unwrap_or(0),
+            held_max_s: self.held.keys().next_back().copied().unwrap_or(0),
+            held_over_60s_pct: 100.0 * per_job(jobs_over(60)),
+        }
+    }
+}
+
+/// What owners leave of the nodes that placeholders may use.
+fn idle_cores(snapshot: &Snapshot) -> u64 {
+    let usable = snapshot.partitions.iter().flat_map(|partition| &snapshot.pools[partition.pool]);
+    let nodes = BTreeSet::from_iter(usable).into_iter().map(|&node| &snapshot.nodes[node]);
+    let open = nodes.filter(|node| matches!(node.condition, Condition::Up | Condition::Clearing));
+    open.map(|node| u64::from(node.capacity.less(node.used).cores)).sum()
+}
+
+/// To whole seconds, and beyond a minute up by at most 3%, so that few different times are kept.
+fn rounded(time: Duration) -> u64 {
+    let seconds = (time + Duration::from_millis(500)).as_secs().max(1);
+    seconds.next_multiple_of(1 << seconds.ilog2().saturating_sub(5))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scene::Scene;
+
+    /// Polls at once and then every 5 s, for as long as given.
+    fn watch(scene: &mut Scene, meter: &mut Meter, seconds: u64) {
+        for _ in 0..seconds / 5 {
+            let decision = scene.decide();
+            meter.observe(&scene.snapshot, Some(&scene.demand), &decision, scene.now());
+            scene.obey(&decision.actions);
+            scene.pass(5);
+        }
+    }
+
+    #[test]
+    fn harvest_is_kept_work_over_the_idle_time_that_there_was_work_for() {
+        let (mut scene, mut meter) = (Scene::new(3), Meter::default());
+        scene.runs(0..1, 600);
+        let waiting = std::mem::take(&mut scene.demand.waiting);
+        scene.demand.kept_core_ms = 77_000;
+        watch(&mut scene, &mut meter, 100);
+        scene.demand.waiting = waiting;
+        watch(&mut scene, &mut meter, 100);
+        scene.demand.kept_core_ms += 600_000;
+        watch(&mut scene, &mut meter, 5);
+        assert_eq!(meter.total().unwrap().harvest_pct, Some(75.0));
+    }
+
+    #[test]
+    fn a_job_is_held_from_when_it_could_start_until_it_does() {
+        let (mut scene, mut meter) = (Scene::new(2), Meter::default());
+        watch(&mut scene, &mut meter, 10);
+        scene.waits("7", 2, 10);
+        watch(&mut scene, &mut meter, 15);
+        scene.starts("7", 0..2);
+        watch(&mut scene, &mut meter, 10);
+        let Reading { owner_jobs, held_jobs, held_mean_s, held_p99_s, .. } = meter.total().unwrap();
+        assert_eq!((owner_jobs, held_jobs, held_mean_s, held_p99_s), (1, 1, 15.0, 15));
+    }
+
+    #[test]
+    fn a_job_that_does_not_start_on_free_nodes_was_not_held_by_placeholders() {
+        let (mut scene, mut meter) = (Scene::new(2), Meter::default());
+        watch(&mut scene, &mut meter, 10);
+        scene.waits("7", 2, 10);
+        watch(&mut scene, &mut meter, 200);
+        scene.starts("7", 0..2);
+        watch(&mut scene, &mut meter, 10);
+        assert_eq!(meter.total().unwrap().held_jobs, 0);
+    }
+}
