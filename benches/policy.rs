@@ -20,13 +20,15 @@ const CORES: u32 = 64;
 const ROUNDS: usize = 11;
 
 type Random = Xoshiro256PlusPlus;
+/// Gives what the job at a place in the queue asks for.
+type Requests = fn(usize, &mut Random) -> Request;
 
 fn hours(random: &mut Random) -> Duration {
     Duration::from_secs(random.random_range(60..24 * 3600))
 }
 
 /// Owners have 8,000 nodes, 200 placeholders have 1,000, and 1,000 are idle.
-fn cluster(pools: usize, request: fn(usize, &mut Random) -> Request) -> Snapshot {
+fn cluster(pools: usize, request: Requests) -> Snapshot {
     let (random, capacity) = (&mut Random::seed_from_u64(1), Capacity::cores(CORES));
     let node = |id| Node {
         used: if id < OWNED { capacity } else { Capacity::default() },
@@ -90,7 +92,7 @@ fn main() {
         0 => Request::whole_nodes(9000),
         _ => Request::cores(random.random_range(1..8)),
     };
-    let queues: [(&str, usize, fn(usize, &mut Random) -> Request); 4] = [
+    let queues: [(&str, usize, Requests); 4] = [
         ("1 to 2,048 nodes each", 1, any_width),
         ("the same, in 32 partitions", 32, any_width),
         ("all too wide to start", 1, too_wide),

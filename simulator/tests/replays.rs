@@ -134,7 +134,7 @@ fn traces() -> Option<PathBuf> {
     if folder.is_none() {
         // Not `eprintln!`, which the test runner would hide.
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "skipped {test}: GLEANER_SAMPLES is unset").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped {test}: GLEANER_SAMPLES is unset");
     }
     Some(PathBuf::from(folder?).join("traces"))
 }

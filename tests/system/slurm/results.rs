@@ -5,11 +5,13 @@ use rand::seq::IndexedRandom;
 use super::{WALKS, assert_exact, submit_walk};
 use crate::support::{Testbed, is_empty, processes_in, wait_until};
 
+/// Whether some unit has continued from a checkpoint that another node made.
 fn has_moved(bed: &Testbed, job: u64) -> bool {
-    bed.attempts(job).windows(2).any(|pair| {
-        let (before, after) = (&pair[0], &pair[1]);
-        let continues = before["index"] == after["index"] && before["kept_seconds"] != 0.0;
-        continues && after["resumed"] == true && before["node"] != after["node"]
+    let attempts = bed.attempts(job);
+    attempts.iter().enumerate().any(|(place, after)| {
+        let mut earlier = attempts[..place].iter().filter(|it| it["index"] == after["index"]);
+        let saver = earlier.rfind(|it| it["kept_seconds"] != 0.0);
+        after["resumed"] == true && saver.is_some_and(|saver| saver["node"] != after["node"])
     })
 }
 
@@ -18,9 +20,10 @@ fn has_moved(bed: &Testbed, job: u64) -> bool {
 fn results_are_exact_although_owners_come_and_go() {
     let bed = Testbed::new(6, "");
     let gate = bed.write("gate", "");
-    let jobs = WALKS.map(|walk| submit_walk(&bed, walk, 3, 0.2));
+    // No more units than fit beside an owner, or the last job would hardly ever run.
+    let jobs = WALKS.map(|walk| submit_walk(&bed, walk, 2, 0.2));
     let _scavenger = bed.start_scavenger();
-    wait_until("every unit to run", || jobs.iter().all(|&job| bed.units(job, "running") == 3));
+    wait_until("every unit to run", || jobs.iter().all(|&job| bed.units(job, "running") == 2));
 
     let (mut random, mut owner) = (StdRng::seed_from_u64(1), None);
     wait_until("the jobs to end", || {
@@ -38,7 +41,7 @@ fn results_are_exact_although_owners_come_and_go() {
     });
     assert!(!gate.exists());
     for (job, (kind, _)) in jobs.into_iter().zip(WALKS) {
-        assert_exact(&bed, job, kind, 3);
+        assert_exact(&bed, job, kind, 2);
         assert!(bed.rows(job).iter().any(|row| row["resumes"].as_u64() > Some(0)));
     }
 

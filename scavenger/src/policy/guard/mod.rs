@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::ledger::Ledger;
 use self::ledger::{Hold, Kind, Moment, Running};
-use super::whole_minutes;
+use super::{DEFAULT_CAUTION, whole_minutes};
 
 /// Bound the work of one decision.
 const MAX_ENDINGS: usize = 48;
@@ -111,8 +111,7 @@ pub fn choose(ledger: &Ledger, stakes: Stakes) -> Guard {
 
 /// For how many seconds the whole pool may stand idle in order to spare one job a second's delay.
 fn weight(caution: u8) -> f64 {
-    let scale: f64 = std::env::var("W").ok().and_then(|w| w.parse().ok()).unwrap_or(1.0);
-    scale * 3f64.powi(i32::from(caution) - 5)
+    3f64.powi(i32::from(caution) - i32::from(DEFAULT_CAUTION))
 }
 
 /// Jobs mostly fail soon after their start, or else end at any time up to their limit.
