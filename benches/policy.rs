@@ -64,7 +64,7 @@ fn cluster(pools: usize, request: Requests) -> Snapshot {
         partitions: vec![Partition { name: "all".into(), pool: 0, max_time: None }],
         placeholders: (OWNED..OWNED + 1000).step_by(5).map(placeholder).collect(),
         queue: Queue::Listed { running, waiting: waiting.collect() },
-        hole_margin: Duration::ZERO,
+        ..Snapshot::unknown(String::new())
     }
 }
 

@@ -111,6 +111,11 @@ pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
     Ok(printer.result(&json!({ "url": url, "name": identity.name }), text)?)
 }
 
+pub async fn reach(LoginArguments { url, token_file }: LoginArguments) -> Result<()> {
+    let token = token_file.as_deref().map(Token::read).transpose()?;
+    Ok(client_with(Some(url), token)?.identity().await.map(drop)?)
+}
+
 pub async fn login_link(printer: Printer) -> Result<()> {
     let link = client()?.login_link().await?;
     Ok(printer.result(&json!({ "url": link }), &link)?)

@@ -37,7 +37,7 @@ const CORES: u32 = 2;
 const OWNERS: [OwnerJob; 4] = [owner(3, 2, 6), owner(6, 3, 4), owner(13, 6, 3), owner(19, 1, 5)];
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 
-const fn owner(arrives: u64, nodes: u32, runs: u64) -> OwnerJob {
+const fn owner(arrives: u64, nodes: usize, runs: u64) -> OwnerJob {
     OwnerJob { arrives: Duration::from_secs(arrives), nodes, runs: Duration::from_secs(runs) }
 }
 
@@ -108,11 +108,11 @@ async fn play(
     let config = scavenger_file(client, root).await?;
     let job = client.submit(&job(binary)?, "demo").await?;
     let folder = StateFolder::create(&config.state_dir)?;
-    let cluster = LiveCluster::new(NODES, CORES, &OWNERS, folder.placeholders());
+    let cluster = LiveCluster::new(NODES, CORES, &OWNERS);
     let mut scavenger = Scavenger {
         config,
         folder,
-        batch: cluster.clone(),
+        batch: Box::new(cluster.clone()),
         binary: binary.to_owned(),
         superseded: Default::default(),
     };

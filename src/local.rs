@@ -1,21 +1,29 @@
-//! `gleaner run`: a server and a worker in this process, with their state beside the results.
+//! `gleaner run`: a server in this process, with its state beside the results, and a worker or a
+//! scavenger.
 
+use std::cell::Cell;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use gleaner_link::client::Client;
 use gleaner_link::jobs::JobStatus;
-use gleaner_link::{Token, durable};
+use gleaner_link::{Link, Token, durable};
+use gleaner_scavenger::lock;
 use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, admin_token_file};
 use gleaner_worker::{Cause, Departure, Settings};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::platform::{Platform, Provision};
+use gleaner_workunits::quantity::Span;
 use tokio_util::sync::CancellationToken;
 
 use crate::results::{self, Selection};
+use crate::scavenge::Scavenging;
 use crate::submit::Packed;
 use crate::terminal::{self, Printer, say};
 use crate::{Outcome, logs, progress, worker};
@@ -32,36 +40,103 @@ pub struct Arguments {
     /// The folder for results.csv and the output files. Run again, the job continues from there
     #[arg(long, value_name = "DIR", default_value = "results")]
     out: PathBuf,
+    /// Run it on this cluster's idle nodes, and not on this machine
+    #[arg(long, conflicts_with_all = ["cores", "memory", "scratch", "grace"])]
+    pub scavenge: bool,
+    /// The scavenger's file [default: ~/.config/gleaner/scavenger.toml]
+    #[arg(long, value_name = "FILE", requires = "scavenge")]
+    config: Option<PathBuf>,
+    /// Exit after this long, and leave the placeholders to the next run
+    #[arg(long = "for", value_name = "DURATION", requires = "scavenge")]
+    duration: Option<Span>,
+    /// `scavenger install` added its line, which goes when the job is over.
+    #[arg(long, hide = true, requires = "scavenge")]
+    installed: bool,
     #[command(flatten)]
     machine: worker::Machine,
 }
 
-pub async fn run(Arguments { job, out, machine }: &Arguments, printer: Printer) -> Result<Outcome> {
-    terminal::log_warnings_only();
-    let (settings, state) = (machine.settings(), out.join(STATE_FOLDER));
-    let packed = read(job, out, &settings)?;
-    let is_new = !state.exists();
-    check_folder(out, &state, &packed.spec)?;
+/// Where the units run.
+enum Engine {
+    Here(Box<Settings>, Departure),
+    Cluster(Scavenging),
+}
 
-    let departure = Departure::on_signals()?;
+pub async fn run(arguments: &Arguments, printer: Printer) -> Result<Outcome> {
+    let (Arguments { job, out, .. }, state) = (arguments, arguments.out.join(STATE_FOLDER));
+    terminal::log_warnings_only();
+    if !arguments.scavenge {
+        let mut settings = arguments.machine.settings();
+        let packed = read_for_this_machine(job, out, &settings)?;
+        // Whoever runs it here has set up what it needs.
+        settings.provides.extend(
+            packed.spec.needs.provides.iter().map(|name| (name.clone(), Provision::default())),
+        );
+        let engine = Engine::Here(Box::new(settings), Departure::on_signals()?);
+        return run_with(&engine, &packed, arguments, printer).await;
+    }
+
+    let (end, quit) = (
+        arguments.duration.map(|time| Instant::now() + time.duration()),
+        terminal::interruption()?,
+    );
+    let engine =
+        Engine::Cluster(Scavenging::new(arguments.config.clone(), &state, end, quit.clone())?);
+    let (packed, lock) = (read_for_a_cluster(job, out)?, state.join("lock"));
+    if let Some(holder) = lock::holder(&lock).filter(|_| end.is_none()) {
+        say!("{holder} runs this job already; this one waits, and takes over from it");
+    }
+    let has_begun = Cell::new(false);
+    let work = async {
+        has_begun.set(true);
+        run_with(&engine, &packed, arguments, printer).await
+    };
+    let mut held = pin!(lock::holding(&lock, end, work));
+    let held = match quit.run_until_cancelled(&mut held).await {
+        Some(held) => held,
+        None if has_begun.get() => held.await,
+        None => return Ok(Outcome::WorkFailed),
+    };
+    held.with_context(|| format!("cannot hold {}", lock.display()))?.unwrap_or(Ok(Outcome::Success))
+}
+
+async fn run_with(
+    engine: &Engine,
+    packed: &Packed,
+    arguments: &Arguments,
+    printer: Printer,
+) -> Result<Outcome> {
+    let (out, state) = (&arguments.out, arguments.out.join(STATE_FOLDER));
+    let is_new = !state.exists();
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-    let listen = "127.0.0.1:0".to_owned();
-    let options = Options { data: state.clone(), listen, lease_time: DEFAULT_LEASE_TIME };
+    let (listen, on_shared_disk) = ("127.0.0.1:0".to_owned(), arguments.scavenge);
+    let options =
+        Options { data: state.clone(), listen, lease_time: DEFAULT_LEASE_TIME, on_shared_disk };
     let server = Server::open(&options).await?;
-    server.dismiss_workers().await?;
+    match engine {
+        Engine::Here(..) => server.dismiss_workers().await?,
+        Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
+    }
     let url = format!("http://{}", server.address()?).parse()?;
     let client = Client::new(url, Token::read(&admin_token_file(&state))?)?;
     let shutdown = CancellationToken::new();
     let serving = tokio::spawn(server.serve(shutdown.clone()));
 
+    let goes_on = |status: &JobStatus| matches!(engine, Engine::Cluster(it) if it.goes_on(status));
     let work = async {
         let id = packed.send(&client, "run").await?;
         durable::write(&spec_file(&state), serde_json::to_vec(&packed.spec)?)?;
         if client.status(id, None).await?.state.is_over() {
             say!("the run in {} has ended already; to run the job anew, {ADVICE}", out.display());
         }
-        let status = compute(&client, id, settings, departure).await?;
-        if !is_stuck(&status) || status.units.done + status.units.failed > 0 {
+        let status = match engine {
+            Engine::Here(settings, departure) => {
+                compute(&client, id, (**settings).clone(), departure.clone()).await?
+            }
+            Engine::Cluster(scavenging) => scavenging.compute(&client, id).await?,
+        };
+        if !goes_on(&status) && (!is_stuck(&status) || status.units.done + status.units.failed > 0)
+        {
             write_results(&client, &status, out).await?;
         }
         anyhow::Ok(status)
@@ -71,7 +146,7 @@ pub async fn run(Arguments { job, out, machine }: &Arguments, printer: Printer) 
     serving.await??;
 
     let status = status?;
-    if let Some(fault) = status.set_aside.first() {
+    if let Some(fault) = status.set_aside.first().filter(|_| !arguments.scavenge) {
         if is_new && !out.join(TABLE).exists() {
             // Nothing is worth keeping, and the mended job would be refused as another one.
             let _ = fs::remove_dir_all(&state).and_then(|()| fs::remove_dir(out));
@@ -79,21 +154,39 @@ pub async fn run(Arguments { job, out, machine }: &Arguments, printer: Printer) 
         bail!("{}", fault.reason);
     }
     let outcome = progress::conclude(&status, printer)?;
+    if goes_on(&status) {
+        say!("its time is up; the same command continues it");
+        return Ok(Outcome::Success);
+    }
     match status.state.is_over() {
         true => say!("the results are in {}", out.join(TABLE).display()),
         false => say!("it was interrupted; the same command continues it"),
     }
+    match engine {
+        Engine::Cluster(it) if arguments.installed && status.state.is_over() => it.uninstall()?,
+        _ => {}
+    }
     Ok(outcome)
 }
 
-/// Reads the job, and refuses one that this machine could never run.
-fn read(job: &Path, out: &Path, settings: &Settings) -> Result<Packed> {
-    let out = out.canonicalize().ok();
-    let mut packed = Packed::read(job, out.as_deref())?;
+/// Reads the job, and refuses a folder that belongs to another.
+pub fn read_for_a_cluster(job: &Path, out: &Path) -> Result<Packed> {
+    let mut packed = Packed::read(job, out.canonicalize().ok().as_deref())?;
     // These say where on a grid the job belongs.
     (packed.spec.project, packed.spec.needs.clusters) = (Name::default_project(), Vec::new());
+    check_folder(out, &out.join(STATE_FOLDER), &packed.spec)?;
+    Ok(packed)
+}
+
+/// The same, and refuses a job that this machine could never run.
+fn read_for_this_machine(job: &Path, out: &Path, settings: &Settings) -> Result<Packed> {
+    let packed = read_for_a_cluster(job, out)?;
     let (need, here) = (packed.spec.needs.resources(), settings.grant.resources());
     ensure!(here.fits(need) > 0, "a unit needs {need}, but only {here} can be used here");
+    if let Some(lack) = Platform::here(packed.spec.needs.provides.clone()).lack(&packed.spec.needs)
+    {
+        bail!("this machine cannot run the job: {lack}");
+    }
     let program = packed.spec.program();
     ensure!(!packed.program_is_absent(), "the program {program:?} is not installed here");
     Ok(packed)
@@ -133,7 +226,7 @@ async fn compute(
     settings: Settings,
     departure: Departure,
 ) -> Result<JobStatus> {
-    let worker = gleaner_worker::run(settings, client.clone(), departure.clone());
+    let worker = gleaner_worker::run(settings, Link::Direct(client.clone()), departure.clone());
     tokio::pin!(worker);
     tokio::select! {
         left = &mut worker => drop(left?),

@@ -6,6 +6,7 @@ mod local;
 mod logs;
 mod progress;
 mod results;
+mod scavenge;
 mod scavenger;
 mod server;
 mod simulate;
@@ -39,7 +40,7 @@ struct CommandLine {
 enum Command {
     /// Show the whole system on this machine, with a model cluster
     Demo(demo::Arguments),
-    /// Run a job on this machine, with no server to set up
+    /// Run a job on this machine or on its cluster's idle nodes, with no server to set up
     Run(local::Arguments),
     /// Send a job to the server
     Submit(submit::Arguments),
@@ -68,6 +69,9 @@ enum Command {
     Scavenger(scavenger::Arguments),
     /// Replay a cluster's workload log, to see what Gleaner would gain and what owners would lose
     Simulate(simulate::Arguments),
+    /// Tries a server from a compute node, for `scavenger check`.
+    #[command(hide = true)]
+    Reach(account::LoginArguments),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keeper,
     #[command(name = demo::PROGRAM, hide = true)]
@@ -110,7 +114,8 @@ fn reader_has_gone(error: &anyhow::Error) -> bool {
 fn on_a_runtime(command: Command, printer: Printer) -> anyhow::Result<Outcome> {
     // A thread for each core of a login node would run into its limit on processes.
     let mut builder = match command {
-        Command::Server(_) | Command::Run(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Server(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Run(ref run) if !run.scavenge => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = builder.enable_all().build()?;
@@ -141,7 +146,8 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Cluster(command) => account::cluster(command, printer).await?,
         Command::Server(arguments) => server::run(arguments, printer).await?,
         Command::Worker(arguments) => worker::run(*arguments).await?,
-        Command::Scavenger(arguments) => scavenger::run(arguments, printer).await?,
+        Command::Scavenger(arguments) => return scavenger::run(arguments, printer).await,
+        Command::Reach(arguments) => account::reach(arguments).await?,
         // `main` runs these with no runtime, so that they start fast and stay small.
         Command::Keeper | Command::DemoProgram(_) | Command::Simulate(_) => {}
     }

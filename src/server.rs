@@ -47,7 +47,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     }
 
     let token_file = admin_token_file(&data);
-    let server = Server::open(&Options { data, listen, lease_time }).await?;
+    let server = Server::open(&Options { data, listen, lease_time, on_shared_disk: false }).await?;
     let address = server.address()?;
     let url = format!("http://{address}");
     tracing::info!("listening on {url}");

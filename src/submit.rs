@@ -1,6 +1,7 @@
 //! `gleaner submit`: reads a job, packs its files and sends both.
 
-use std::io::BufWriter;
+use std::fs::File;
+use std::io::{BufWriter, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use gleaner_link::jobs::Submitted;
 use gleaner_workunits::ids::{JobId, random_hex};
 use gleaner_workunits::job::{JobFile, JobSpec};
 use gleaner_workunits::pattern::{Found, Kind, Pattern};
+use gleaner_workunits::platform::Arch;
 use gleaner_workunits::range::Range;
 use gleaner_workunits::{bundle, digest, toml_file};
 use tempfile::NamedTempFile;
@@ -61,9 +63,14 @@ impl Packed {
         Self::new(toml_file::read(path)?, &folder, skip).with_context(|| path.display().to_string())
     }
 
-    pub fn new(job: JobFile, folder: &Path, skip: Option<&Path>) -> Result<Self> {
+    pub fn new(mut job: JobFile, folder: &Path, skip: Option<&Path>) -> Result<Self> {
         job.check()?;
         let (found, program) = (find_files(&job, folder, skip)?, job.own_program()?);
+        if let Some(program) = &program {
+            let mut start = Vec::new();
+            File::open(folder.join(program))?.take(20).read_to_end(&mut start)?;
+            job.needs.arch = job.needs.arch.or(Arch::of_program(&start));
+        }
         if found.is_empty() {
             return Ok(Self { spec: job.with_files(Vec::new()), bundle: None });
         }
@@ -79,6 +86,7 @@ impl Packed {
         let (spec, path) = (&self.spec, std::env::var("PATH").ok());
         let installed = !spec.program_varies() && matches!(spec.own_program(), Ok(None));
         installed
+            && spec.needs.provides.is_empty()
             && which::which_in(spec.program(), spec.env.get("PATH").or(path.as_ref()), "/").is_err()
     }
 

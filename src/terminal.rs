@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
@@ -101,7 +102,9 @@ pub fn interruption() -> io::Result<CancellationToken> {
 
 pub fn start_log() {
     let log = tracing_subscriber::fmt().with_max_level(Level::INFO).event_format(LogLine);
-    log.with_writer(|| LogSink).init();
+    let sink = || LogSink { is_shown: true };
+    let quiet = || LogSink { is_shown: !WARNINGS_ONLY.load(Ordering::Relaxed) };
+    log.with_writer(sink.with_max_level(Level::WARN).or_else(quiet)).init();
 }
 
 /// For commands in which a server's or worker's ordinary doings are noise.
@@ -129,7 +132,6 @@ where
         let label = match *event.metadata().level() {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
-            _ if WARNINGS_ONLY.load(Ordering::Relaxed) => return Ok(()),
             _ => "",
         };
         write!(line, "{} {label}", chrono::Local::now().format("%F %T"))?;
@@ -138,11 +140,16 @@ where
     }
 }
 
-struct LogSink;
+/// The scavenger's log also keeps what the terminal is spared.
+struct LogSink {
+    is_shown: bool,
+}
 
 impl Write for LogSink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        tell(&String::from_utf8_lossy(line));
+        if self.is_shown {
+            tell(&String::from_utf8_lossy(line));
+        }
         // A full disk is no reason to stop watching over owners.
         let _ = LOG_FOLDER.get().map(|folder| folder.append_to_log(line));
         Ok(line.len())

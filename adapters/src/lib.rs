@@ -2,14 +2,23 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+mod cleo;
 pub mod command;
-pub mod slurm;
+mod pbs;
+mod settings;
+mod slurm;
 mod snapshot;
+mod suppz;
+mod system;
 
-use std::future::Future;
+use std::path::PathBuf;
 use std::time::Duration;
 
+pub use async_trait::async_trait;
+
+pub use crate::settings::Settings;
 pub use crate::snapshot::*;
+pub use crate::system::System;
 
 /// Starts the name of every Gleaner's placeholders.
 pub const NAME_PREFIX: &str = "gleaner-";
@@ -26,36 +35,91 @@ pub enum Error {
     Misconfigured(String),
 }
 
+impl Error {
+    fn unreadable(command: &'static str, cause: impl Into<String>) -> Self {
+        Self::Unreadable { command, cause: cause.into() }
+    }
+
+    fn cut_off(command: &'static str) -> Self {
+        Self::unreadable(command, "it is cut off or has an unknown form")
+    }
+}
+
+/// What a batch system lets an ordinary user do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Abilities {
+    pub chooses_nodes: bool,
+    pub lowers_priority: bool,
+    /// A cancel signals a job at once and gives it time to save. Elsewhere it is asked first.
+    pub cancels_gently: bool,
+    pub launch: Launch,
+    /// Holds the node's name inside a job.
+    pub node_variable: &'static str,
+}
+
+/// How often a placeholder's script is started on each of its nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Launch {
+    Once,
+    /// By an MPI launcher, which may pin it to a core, or start several. The node is all ours.
+    AtLeastOnce,
+    /// By an MPI launcher, for each core that is ours.
+    PerCore,
+}
+
 /// A placeholder to submit.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Submission {
     pub tag: String,
+    /// Where nodes cannot be chosen, only their number counts.
     pub nodes: Vec<String>,
+    pub each: Capacity,
     pub partition: String,
     /// Whole minutes.
     pub time: Duration,
-    pub script: String,
+    /// An executable bash script for every node, with the placeholder's name as its own.
+    pub script: PathBuf,
 }
 
-/// How a placeholder's script starts a command once on each of its nodes.
+impl Submission {
+    pub fn name(&self) -> String {
+        format!("{NAME_PREFIX}{}", self.tag)
+    }
+}
+
+/// An ordinary parallel job, which goes into the queue at normal priority.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Launcher {
-    /// Shell words that go before the command.
-    pub prefix: String,
-    /// The variable in which each copy finds its node's name.
-    pub node_variable: &'static str,
+pub struct MpiJob {
+    pub nodes: u32,
+    pub ranks_per_node: u32,
+    /// Whole minutes.
+    pub time: Duration,
+    pub partition: Option<String>,
+    pub account: Option<String>,
+    pub args: Vec<String>,
+    /// An executable script, whose name and folder are the job's. Under [`Launch::Once`] it runs
+    /// once and starts the ranks itself; elsewhere it is started for each rank.
+    pub script: PathBuf,
 }
 
+#[async_trait]
 pub trait BatchSystem: Send {
-    fn launcher(&self, nodes: usize) -> Launcher;
+    fn abilities(&self) -> Abilities;
 
     /// Never takes a failed command for an empty queue.
-    fn poll(&mut self) -> impl Future<Output = Result<Snapshot, Error>> + Send;
+    async fn poll(&mut self) -> Result<Snapshot, Error>;
 
     /// Gives no id: the next poll finds the job by its tag. It may do so even after an error.
-    fn submit(&mut self, submission: &Submission)
-    -> impl Future<Output = Result<(), Error>> + Send;
+    async fn submit(&mut self, submission: &Submission) -> Result<(), Error>;
 
-    /// Ends placeholders by their ids, with time for the workers to save.
-    fn cancel(&mut self, ids: &[String]) -> impl Future<Output = Result<(), Error>> + Send;
+    /// Ends jobs by their ids. One that has gone already is no error.
+    async fn cancel(&mut self, ids: &[String]) -> Result<(), Error>;
+
+    /// Gives the job's id.
+    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error>;
+
+    /// The partitions whose jobs are preempted or cost nothing, as far as the system tells.
+    async fn cheap_partitions(&mut self) -> Result<Vec<String>, Error> {
+        Ok(Vec::new())
+    }
 }

@@ -19,13 +19,26 @@ pub struct Snapshot {
     pub queue: Queue,
     /// How long before a reserved time a job must end for the scheduler to let it in.
     pub hole_margin: Duration,
+    pub room: Room,
+}
+
+/// The most placeholders that the batch system has room for without keeping other jobs out.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Room {
+    pub jobs: Option<u32>,
+    pub waiting: Option<u32>,
 }
 
 impl Snapshot {
+    /// With no nodes.
+    pub fn of(queue: Queue) -> Self {
+        let (nodes, pools, partitions, placeholders, hole_margin, room) = Default::default();
+        Self { nodes, pools, partitions, placeholders, queue, hole_margin, room }
+    }
+
     /// What a failed poll shows.
     pub fn unknown(cause: String) -> Self {
-        let (nodes, pools, partitions, placeholders, hole_margin) = Default::default();
-        Self { nodes, pools, partitions, placeholders, queue: Queue::Unknown(cause), hole_margin }
+        Self::of(Queue::Unknown(cause))
     }
 }
 

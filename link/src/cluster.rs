@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::ids::{InstallationId, Name};
+use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,7 @@ pub struct Profile {
     pub nodes: ByState,
     /// Each kind of node that the scavenger may take.
     pub node_kinds: Vec<Resources>,
+    pub platform: Platform,
     /// The working time of its longest placeholder.
     pub longest: Span,
     /// Why it takes no nodes, if that is so.
@@ -66,6 +68,8 @@ impl FromIterator<(NodeState, u32)> for ByState {
 pub enum PlaceholderPhase {
     /// Its workers speak for themselves.
     Live,
+    /// It runs, and the scavenger keeps its workers' leases, since their news is slow to come.
+    Spooled,
     /// Its workers have gone, and the scavenger keeps their leases while it uploads what they left.
     HandingOver,
     /// It was given back: what its workers still hold is released.
@@ -83,6 +87,7 @@ pub struct Demand {
     pub kept_core_ms: u64,
     /// What the server finds wrong with the scavenger's settings.
     pub notice: Option<String>,
+    pub installation: Option<InstallationId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

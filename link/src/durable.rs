@@ -17,7 +17,14 @@ pub fn private_folder(path: &Path) -> io::Result<()> {
 
 /// A private file beside `path`, which is removed unless it is published.
 pub fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    tempfile::Builder::new().prefix(UNPUBLISHED).tempfile_in(folder_of(path))
+    // The name says whose it is, should its writer be killed.
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let owner =
+        name.split_inclusive('+').next().filter(|start| start.len() < 80).unwrap_or_default();
+    tempfile::Builder::new()
+        .prefix(&format!("{UNPUBLISHED}{owner}"))
+        .suffix(".draft")
+        .tempfile_in(folder_of(path))
 }
 
 /// Puts a draft in place so that it survives a power cut.

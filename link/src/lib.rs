@@ -6,6 +6,7 @@ pub mod client;
 pub mod cluster;
 pub mod durable;
 pub mod jobs;
+mod link;
 pub mod outlook;
 pub mod pulse;
 pub mod spool;
@@ -17,6 +18,8 @@ use std::path::Path;
 use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
+
+pub use crate::link::Link;
 
 /// The version of the messages of workers and scavengers.
 pub const PROTOCOL: u32 = 1;

@@ -7,6 +7,7 @@ use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name, UnitIndex, 
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,7 @@ pub struct Offer {
     pub loads: Vec<Load>,
     /// The projects that the worker accepts; absent means all.
     pub projects: Option<Vec<Name>>,
+    pub platform: Platform,
     /// Absent for a worker with no time limit.
     pub time: Option<TimeOffer>,
 }

@@ -1,11 +1,15 @@
 //! The scavenger's file, and the limits that the site's own file puts on it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gleaner_adapters::command::Commands;
+use gleaner_adapters::{Abilities, System};
 use gleaner_link::Token;
 use gleaner_link::client::{Client, ServerUrl};
 use gleaner_workunits::ids::Name;
+use gleaner_workunits::platform::{Platform, Provision};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid, toml_file};
 use serde::de::value::MapAccessDeserializer;
@@ -13,20 +17,26 @@ use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::Error;
+use crate::placeholder::text_of;
 use crate::policy::{self, Budget, Settings};
+use crate::state::StateFolder;
 use crate::window::Window;
 
 const SITE_FILE: &str = "/etc/gleaner/site.toml";
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
 const LEAVING_TIME: Duration = Duration::from_secs(5);
+/// Beyond `grace`: 2 s for the worker to go, and the time that it takes to see its stop file.
+const ASKING_TIME: Duration = Duration::from_millis(2500);
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    pub server: ServerUrl,
-    pub token_file: PathBuf,
+    /// These three are not needed by a run that has its own server.
+    pub server: Option<ServerUrl>,
+    pub token_file: Option<PathBuf>,
+    #[serde(default)]
     pub projects: Vec<Name>,
-    pub scheduler: Scheduler,
+    pub scheduler: System,
     #[serde(deserialize_with = "budget")]
     pub budget: Option<Budget>,
     #[serde(default)]
@@ -56,6 +66,11 @@ pub struct Config {
     pub windows: Vec<Window>,
     #[serde(default)]
     pub submit: Submit,
+    #[serde(default)]
+    pub provides: BTreeMap<Name, Provision>,
+    /// The paths of the batch system's commands that are not on the PATH.
+    #[serde(default)]
+    pub commands: BTreeMap<String, PathBuf>,
     #[serde(skip)]
     pub site: Site,
 }
@@ -80,17 +95,12 @@ fn default_placeholder_time() -> Span {
     Settings::default().placeholder_time.into()
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Scheduler {
-    Slurm,
-}
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Link {
     #[default]
     Direct,
+    Spool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -111,6 +121,15 @@ pub struct Site {
     pub min_poll: Span,
     pub max_nodes: Option<u32>,
     pub partitions: Option<Vec<String>>,
+    /// These go before the user's.
+    pub commands: BTreeMap<String, PathBuf>,
+}
+
+impl Site {
+    pub fn load() -> Result<Self, Invalid> {
+        let file = Path::new(SITE_FILE);
+        if file.exists() { toml_file::read(file) } else { Ok(Self::default()) }
+    }
 }
 
 /// Written by hand so that a mistake inside the table keeps its own message.
@@ -155,10 +174,22 @@ impl Config {
         Ok(xdg_folder("XDG_CONFIG_HOME", ".config")?.join("scavenger.toml"))
     }
 
+    /// For a scavenger that serves a server.
     pub fn load(path: &Path) -> Result<Self, Invalid> {
-        let site = Path::new(SITE_FILE);
-        let site = if site.exists() { toml_file::read(site)? } else { Site::default() };
-        Self::load_within(path, site)
+        let config = Self::load_alone(path)?;
+        config.access().map_err(|error| error.within(path.display()))?;
+        Ok(config)
+    }
+
+    /// The keys that name a server may be absent.
+    pub fn load_alone(path: &Path) -> Result<Self, Invalid> {
+        if !path.exists() {
+            return Err(invalid!(
+                "there is no {}; `gleaner scavenger init` writes one",
+                path.display()
+            ));
+        }
+        Self::load_within(path, Site::load()?)
     }
 
     pub fn load_within(path: &Path, site: Site) -> Result<Self, Invalid> {
@@ -171,7 +202,9 @@ impl Config {
             (Ok(rest), Some(home)) => home.join(rest),
             _ => file.with_file_name("").join(path),
         };
-        config.token_file = resolve(&config.token_file);
+        config.token_file = config.token_file.as_deref().map(resolve);
+        config.commands.values_mut().for_each(|path| *path = resolve(path));
+        config.commands.extend(config.site.commands.clone());
         config.scratch = config.scratch.as_deref().map(resolve);
         config.state_dir = match config.state_dir.as_os_str().is_empty() {
             true => xdg_folder("XDG_STATE_HOME", ".local/state")?.join("scavenger"),
@@ -180,12 +213,12 @@ impl Config {
         Ok(config)
     }
 
-    /// Waits until its file or the site's gives other settings that can be used.
-    pub async fn changed(&self, path: &Path) -> Self {
+    /// Waits until `load` gives other settings that can be used.
+    pub async fn changed(&self, load: impl Fn() -> Result<Self, Invalid>) -> Self {
         let mut complaint = None;
         loop {
             tokio::time::sleep(self.poll.duration()).await;
-            let problem = match Self::load(path) {
+            let problem = match load() {
                 Ok(new) if new == *self => continue,
                 Ok(new) if new.state_dir != self.state_dir => "`state_dir` needs a new run".into(),
                 Ok(new) => match new.client() {
@@ -204,12 +237,14 @@ impl Config {
     fn within(mut self, site: Site) -> Result<Self, Invalid> {
         self.poll = self.poll.max(site.min_poll);
         self.max_nodes = self.max_nodes.into_iter().chain(site.max_nodes).min();
+        self.heartbeat_timeout = self.heartbeat_timeout.max((site.min_poll.duration() * 3).into());
         self.site = site;
 
         let Self { poll, placeholder_time, grace, heartbeat_timeout, .. } = self;
         let start_up = Settings::default().start_up;
-        if self.projects.is_empty() {
-            Err(invalid!("`projects` must name at least one project, such as \"default\""))
+        let known = [self.scheduler.commands(), self.scheduler.optional_commands()].concat();
+        if let Some(name) = self.commands.keys().find(|name| !known.contains(&name.as_str())) {
+            Err(invalid!("commands: `{name}` is not one of: {}", known.join(", ")))
         } else if self.caution > policy::MAX_CAUTION {
             Err(invalid!("`caution` goes from 0 to {}", policy::MAX_CAUTION))
         } else if poll < Span::from_millis(200) {
@@ -241,20 +276,51 @@ impl Config {
         self.grace.duration() + LEAVING_TIME
     }
 
-    pub fn client(&self) -> Result<Client, Error> {
-        Ok(Client::new(self.server.clone(), Token::read(&self.token_file)?)?)
+    /// The server, and the file with the token for it.
+    pub fn access(&self) -> Result<(&ServerUrl, &Path), Invalid> {
+        let missing = |key| invalid!("the key `{key}` is missing");
+        let server = self.server.as_ref().ok_or_else(|| missing("server"))?;
+        let token_file = self.token_file.as_deref().ok_or_else(|| missing("token_file"))?;
+        if self.projects.is_empty() {
+            return Err(invalid!("`projects` must name at least one project, such as \"default\""));
+        }
+        Ok((server, token_file))
     }
 
-    /// `stopped`: the user has turned the scavenger off.
-    pub fn policy(&self, tag_prefix: String, stopped: bool) -> Settings {
+    /// The same, as the names and values of a command's options.
+    pub fn access_options(&self) -> Result<[(&'static str, String); 2], Invalid> {
+        let (server, token_file) = self.access()?;
+        Ok([("server", server.to_string()), ("token-file", text_of(token_file)?.to_owned())])
+    }
+
+    pub fn client(&self) -> Result<Client, Error> {
+        let (server, token_file) = self.access()?;
+        Ok(Client::new(server.clone(), Token::read(token_file)?)?)
+    }
+
+    pub fn commands(&self) -> Commands {
+        Commands::new(self.commands.clone())
+    }
+
+    pub fn platform(&self) -> Platform {
+        Platform::here(self.provides.keys().cloned())
+    }
+
+    /// How long before a cancel a placeholder is asked to leave, where that is needed.
+    pub fn notice(&self, abilities: Abilities) -> Option<Duration> {
+        (!abilities.cancels_gently).then(|| self.grace.duration() + ASKING_TIME)
+    }
+
+    pub fn policy(&self, folder: &StateFolder, abilities: Abilities) -> Settings {
         let off = match self.site.enabled {
             Some(false) => {
                 Some(format!("the cluster's administrator has turned Gleaner off in {SITE_FILE}"))
             }
-            _ => stopped.then(|| "the scavenger is stopped".to_owned()),
+            _ => folder.is_stopped().then(|| "the scavenger is stopped".to_owned()),
         };
         Settings {
-            tag_prefix,
+            tag_prefix: folder.tag_prefix(),
+            notice: self.notice(abilities),
             off,
             placeholder_time: self.placeholder_time.duration(),
             max_placeholder_time: self.max_placeholder_time().duration(),
@@ -307,6 +373,8 @@ mod tests {
         let config =
             config("budget = { core_hours = 5, per = 'month' }\nmax_nodes = 64", site).unwrap();
         assert_eq!((config.poll, config.max_nodes), (Span::from_secs(30), Some(4)));
-        assert!(config.policy(String::new(), false).off.is_some());
+        let folder = StateFolder::at(Path::new("/nowhere"));
+        let abilities = crate::batch_system(&config, &folder).abilities();
+        assert!(config.policy(&folder, abilities).off.is_some());
     }
 }

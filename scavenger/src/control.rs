@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, PlaceholderState};
-use gleaner_link::Role;
 use gleaner_link::cluster::{ByState, ClusterReport, Demand, NodeState, PlaceholderPhase};
 use gleaner_workunits::invalid;
+use gleaner_workunits::resources::counted;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::Config;
-use crate::liaison::Ferry;
+use crate::ferry::Ferry;
 use crate::lock::{self, Lock};
 use crate::meter::Reading;
-use crate::policy::{self, Action};
+use crate::policy::{self, Action, Memory};
 use crate::state::{self, StateFolder};
-use crate::{Error, about, watch};
+use crate::{Error, about, liaison, placeholder, watch};
 
 /// Beyond `grace`, how long placeholders get to leave the queue.
 const LEAVING_TIME: Duration = Duration::from_secs(60);
@@ -38,30 +38,17 @@ pub struct PlannedNode {
 
 /// What the scavenger would do now if there were work. Changes nothing.
 pub async fn plan(
-    batch: &mut impl BatchSystem,
+    batch: &mut dyn BatchSystem,
     config: &Config,
     folder: &StateFolder,
 ) -> Result<Plan, Error> {
     let (snapshot, record) = (batch.poll().await?, folder.record());
-    let (settings, now) =
-        (config.policy(folder.tag_prefix(), folder.is_stopped()), watch::now(record.clock()));
+    let (settings, now) = (config.policy(folder, batch.abilities()), watch::now(record.clock()));
     let decision =
         policy::decide(&snapshot, Some(&Demand::plenty()), &settings, record.memory, now);
     let nodes = snapshot.nodes.iter().zip(policy::node_states(&snapshot));
     let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
     Ok(Plan { nodes, actions: decision.actions, hindrance: decision.hindrance })
-}
-
-/// Tries the token against the server.
-pub async fn check_server(config: &Config) -> Result<(), Error> {
-    match config.client()?.identity().await?.role {
-        Role::Cluster => Ok(()),
-        Role::Admin => Err(invalid!(
-            "{} holds a user's token; a scavenger needs one from `gleaner cluster add`",
-            config.token_file.display()
-        )
-        .into()),
-    }
 }
 
 #[derive(Debug, Serialize)]
@@ -113,11 +100,12 @@ pub fn end_runs(folder: &StateFolder) -> Result<(), Error> {
 /// Cancels every placeholder, waits until they have gone, and sends on what their workers left.
 /// It needs no lock, since giving back is always safe. Gives how many there were.
 pub async fn give_all_back(
-    batch: &mut impl BatchSystem,
+    batch: &mut dyn BatchSystem,
     config: &Config,
     folder: &StateFolder,
 ) -> Result<usize, Error> {
     let give_up = Instant::now() + config.grace.duration() + LEAVING_TIME;
+    let cancel_at = Instant::now() + config.notice(batch.abilities()).unwrap_or_default();
     let mut ended = BTreeMap::new();
     loop {
         let mut placeholders = batch.poll().await?.placeholders;
@@ -137,25 +125,43 @@ pub async fn give_all_back(
                 .iter()
                 .filter_map(|own| Some((own.tag.parse().ok()?, PlaceholderPhase::Yielded))),
         );
-        placeholders.retain(|placeholder| placeholder.state != PlaceholderState::Leaving);
+        placeholders.retain(|own| match own.state {
+            PlaceholderState::Running if Instant::now() < cancel_at => {
+                placeholder::ask_to_stop(folder, &own.tag).is_err()
+            }
+            state => state != PlaceholderState::Leaving,
+        });
         placeholders.sort_by_key(|placeholder| placeholder.state != PlaceholderState::Waiting);
         let ids: Vec<_> = placeholders.into_iter().map(|placeholder| placeholder.id).collect();
         if !ids.is_empty() {
-            tracing::info!("yield every node (jobs {}): the scavenger is ending", ids.join(","));
             batch.cancel(&ids).await?;
         }
         sleep(config.poll.duration().min(Duration::from_secs(1))).await;
     }
 
     let count = ended.len();
+    if count > 0 {
+        tracing::info!(
+            "yield every node ({}): the scavenger is ending",
+            counted(count, "placeholder")
+        );
+    }
+    folder.tidy(&Memory::default());
+    if config.server.is_none() {
+        return Ok(count);
+    }
     let mut profile = folder.record().profile;
     profile.nodes.idle += std::mem::take(&mut profile.nodes.placeholder);
     profile.hindrance = Some("the scavenger is stopped".into());
-    let report = ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
+    profile.platform = config.platform();
+    let mut report =
+        ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
     let send = async {
-        let ferry = Ferry::new(config.client()?, folder.spool());
-        ferry.deliver_all().await?;
-        Ok::<_, Error>(ferry.report(report).await?)
+        let client = config.client()?;
+        let ferry = Ferry::new(client.clone(), folder.spool());
+        ferry.empty().await?;
+        liaison::vouch(&mut report, ferry.senders().await.map_err(about(folder.root()))?);
+        Ok::<_, Error>(client.demand(&report).await?)
     };
     match timeout(FERRY_TIME, send).await {
         Ok(Ok(_)) => {}

@@ -1,54 +1,103 @@
-//! The scavenger's line in the user's crontab.
+//! The scavenger's line in the user's crontab, or in Slurm's `scrontab`.
 
 use std::collections::BTreeSet;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use gleaner_adapters::command::INHERITED;
-use gleaner_adapters::slurm;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::{Invalid, invalid};
 
-use crate::script::{quote, text_of};
+use crate::config::Config;
+use crate::placeholder::{quote, text_of};
 use crate::state::StateFolder;
 
+/// What cron gives a line that sets none.
+pub const BARE_PATH: &str = "/usr/bin:/bin";
 /// Debian's cron cuts longer commands short.
 const MAX_LINE: usize = 990;
+const SERVE: &str = " scavenger run ";
+/// Starts the options of the line below it.
+const SCRON: &str = "#SCRON --job-name=gleaner ";
 
-/// Ends the line of one scavenger's file, so that several can be installed side by side.
-fn mark(config: &Path) -> String {
-    format!(" # gleaner {:.8}", Digest::of(config.as_os_str().as_encoded_bytes()).to_string())
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Table {
+    Cron,
+    Scrontab,
 }
 
-/// Adds the line, or replaces it. `config` is the file's canonical path. Gives the line.
-pub fn install(binary: &Path, config: &Path, folder: &StateFolder) -> Result<String, Invalid> {
-    let line = line(binary, config, &folder.cron_output(), &environment()?)?;
-    write(&edited(&read()?, &mark(config), Some(&line)))?;
+pub enum Task {
+    /// Works for the server of the scavenger's file.
+    Serve,
+    Run {
+        job: PathBuf,
+        out: PathBuf,
+    },
+}
+
+pub struct Entry {
+    pub table: Table,
+    pub task: Task,
+    pub binary: PathBuf,
+    /// The canonical path of the scavenger's file.
+    pub file: PathBuf,
+    pub scron_options: Vec<String>,
+}
+
+/// Ends the line of one scavenger's file, so that several can be installed side by side.
+fn mark(file: &Path) -> String {
+    format!(" # gleaner {:.8}", Digest::of(file.as_os_str().as_encoded_bytes()).to_string())
+}
+
+/// Adds the line, or replaces it. Gives the line.
+pub fn install(entry: &Entry, config: &Config, folder: &StateFolder) -> Result<String, Invalid> {
+    if let Some((table, line)) = installed(&entry.file)
+        && (table != entry.table || line.contains(SERVE) != matches!(entry.task, Task::Serve))
+    {
+        return Err(invalid!(
+            "it is installed in another way; `gleaner scavenger uninstall` removes: {line}"
+        ));
+    }
+    let line = entry.line(&folder.cron_output(), &environment(config)?)?;
+    entry.table.write(&edited(&entry.table.read()?, &mark(&entry.file), Some(&line)))?;
     Ok(line)
 }
 
 /// Says whether there was a line.
-pub fn uninstall(config: &Path) -> Result<bool, Invalid> {
-    let table = read()?;
-    let installed = has_mark(&table, &mark(config));
-    if installed {
-        write(&edited(&table, &mark(config), None))?;
-    }
-    Ok(installed)
+pub fn uninstall(file: &Path) -> Result<bool, Invalid> {
+    let Some((table, _)) = installed(file) else { return Ok(false) };
+    table.write(&edited(&table.read()?, &mark(file), None))?;
+    Ok(true)
 }
 
-pub fn is_installed(config: &Path) -> bool {
-    read().is_ok_and(|table| has_mark(&table, &mark(config)))
+/// Where the file's line is, and the line. A table that the user may not read has none.
+pub fn installed(file: &Path) -> Option<(Table, String)> {
+    Table::ALL.into_iter().find_map(|table| {
+        let lines = table.read().ok()?;
+        let line = lines.split(|&byte| byte == b'\n').find(|line| is_marked(line, &mark(file)))?;
+        Some((table, String::from_utf8_lossy(line).into_owned()))
+    })
+}
+
+/// The PATH of the installed line.
+pub fn path(file: &Path) -> Option<String> {
+    shlex::split(&installed(file)?.1)?
+        .iter()
+        .find_map(|word| Some(word.strip_prefix("PATH=")?.into()))
 }
 
 /// cron gives almost no environment, so the line carries what the scavenger needs of this one.
-fn environment() -> Result<Vec<(String, String)>, Invalid> {
-    let mut folders = BTreeSet::new();
-    for command in slurm::COMMANDS {
-        let path = which::which(command).map_err(|_| invalid!("`{command}` is not on the PATH"))?;
-        folders.extend(path.parent().map(text_of).transpose()?.map(str::to_owned));
+fn environment(config: &Config) -> Result<Vec<(String, String)>, Invalid> {
+    let (system, commands) = (config.scheduler, config.commands());
+    let mut paths = Vec::new();
+    for name in system.commands() {
+        paths.push(commands.find(name).map_err(|error| invalid!("{error}"))?);
     }
+    paths.extend(system.optional_commands().iter().filter_map(|name| commands.find(name).ok()));
+    let folders =
+        paths.iter().filter_map(|path| path.parent()).map(|it| text_of(it).map(str::to_owned));
+    let mut folders: BTreeSet<String> = folders.collect::<Result<_, _>>()?;
     let usual = ["/usr/local/bin", "/usr/bin", "/bin"].map(String::from);
     folders.retain(|folder| !usual.contains(folder));
     let path = folders.into_iter().chain(usual).collect::<Vec<_>>().join(":");
@@ -60,43 +109,56 @@ fn environment() -> Result<Vec<(String, String)>, Invalid> {
     Ok([("PATH".to_owned(), path)].into_iter().chain(carried).collect())
 }
 
-fn line(
-    binary: &Path,
-    config: &Path,
-    output: &Path,
-    environment: &[(String, String)],
-) -> Result<String, Invalid> {
-    let mut command = String::new();
-    for (name, value) in environment {
-        command += &format!("{name}={} ", quote(value)?);
+impl Entry {
+    fn line(&self, output: &Path, environment: &[(String, String)]) -> Result<String, Invalid> {
+        let word = |path: &Path| quote(text_of(path)?);
+        let mut command = String::new();
+        for (name, value) in environment {
+            command += &format!("{name}={} ", quote(value)?);
+        }
+        command += &word(&self.binary)?;
+        command += &match &self.task {
+            Task::Serve => SERVE.to_owned(),
+            Task::Run { job, out } => {
+                format!(" run {} --scavenge --installed --out {} ", word(job)?, word(out)?)
+            }
+        };
+        // Each of scrontab's runs is a job that may have to wait, so they are few and long.
+        let length = if self.table == Table::Cron { "1m" } else { "50m" };
+        command +=
+            &format!("--for {length} --config {} >{} 2>&1", word(&self.file)?, word(output)?);
+        let options = self.scron_options.join(" ");
+        if command.contains(['\n', '\\']) || command.len() > MAX_LINE || options.contains('\n') {
+            return Err(invalid!(
+                "cron cannot run this command, which is too long or holds a newline or backslash: {command}"
+            ));
+        }
+        let mark = mark(&self.file);
+        Ok(match self.table {
+            // To cron, a bare percent sign ends the command.
+            Table::Cron => format!("* * * * * {}{mark}", command.replace('%', "\\%")),
+            Table::Scrontab => {
+                format!("{SCRON}--time=55 --output=/dev/null {options}\n* * * * * {command}{mark}")
+            }
+        })
     }
-    let [binary_text, config_text, output] =
-        [binary, config, output].map(|path| quote(text_of(path)?));
-    command += &format!(
-        "{} scavenger run --for 1m --config {} >{} 2>&1",
-        binary_text?, config_text?, output?
-    );
-    if command.contains(['\n', '\\']) || command.len() > MAX_LINE {
-        return Err(invalid!(
-            "cron cannot run this command, which is too long or holds a newline or backslash: {command}"
-        ));
-    }
-    // To cron, a bare percent sign ends the command.
-    Ok(format!("* * * * * {}{}", command.replace('%', "\\%"), mark(config)))
 }
 
 fn is_marked(line: &[u8], mark: &str) -> bool {
     line.trim_ascii_end().ends_with(mark.as_bytes())
 }
 
-fn has_mark(table: &[u8], mark: &str) -> bool {
-    table.split(|&byte| byte == b'\n').any(|line| is_marked(line, mark))
-}
-
 /// The user's other lines stay byte for byte.
 fn edited(table: &[u8], mark: &str, line: Option<&str>) -> Vec<u8> {
-    let others = table.split_inclusive(|&byte| byte == b'\n').filter(|line| !is_marked(line, mark));
-    let mut table: Vec<u8> = others.flatten().copied().collect();
+    let mut others = Vec::new();
+    for line in table.split_inclusive(|&byte| byte == b'\n') {
+        if is_marked(line, mark) {
+            others.pop_if(|above: &mut &[u8]| above.starts_with(SCRON.as_bytes()));
+        } else {
+            others.push(line);
+        }
+    }
+    let mut table = others.concat();
     if table.last().is_some_and(|&byte| byte != b'\n') {
         table.push(b'\n');
     }
@@ -104,37 +166,61 @@ fn edited(table: &[u8], mark: &str, line: Option<&str>) -> Vec<u8> {
     table
 }
 
-fn crontab(argument: &str, input: &[u8]) -> Result<Output, Invalid> {
-    let run = || {
-        let mut command = Command::new("crontab");
-        command.arg(argument).env("LC_ALL", "C");
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        // A crontab that refuses says why on standard error.
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input));
-        child.wait_with_output()
-    };
-    run().map_err(|error| invalid!("cannot run `crontab`: {error}"))
-}
+impl Table {
+    pub const ALL: [Self; 2] = [Self::Cron, Self::Scrontab];
 
-fn refusal(output: &Output) -> Invalid {
-    invalid!("`crontab` refused: {}", String::from_utf8_lossy(&output.stderr).trim())
-}
+    pub fn name(self) -> &'static str {
+        if self == Self::Cron { "cron" } else { "scrontab" }
+    }
 
-/// Only "no crontab" counts as empty. Any other failure taken for that would wipe the user's lines.
-fn read() -> Result<Vec<u8>, Invalid> {
-    match crontab("-l", b"")? {
-        output if output.status.success() => Ok(output.stdout),
-        output if String::from_utf8_lossy(&output.stderr).contains("no crontab for") => {
-            Ok(Vec::new())
+    fn program(self) -> &'static str {
+        if self == Self::Cron { "crontab" } else { "scrontab" }
+    }
+
+    fn call(self, argument: &str, input: &[u8]) -> Result<Output, Invalid> {
+        let run = || {
+            let mut command = Command::new(self.program());
+            command.arg(argument).env("LC_ALL", "C");
+            let mut child = command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()?;
+            // One that refuses says why on standard error.
+            let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input));
+            child.wait_with_output()
+        };
+        run()
+            .map_err(|error| invalid!("cannot run `{}`: {error}{}", self.program(), self.way_out()))
+    }
+
+    fn way_out(self) -> &'static str {
+        if self == Self::Cron { "; on Slurm, try `--via scrontab`" } else { "" }
+    }
+
+    fn refusal(self, output: &Output) -> Invalid {
+        invalid!("`{}` refused: {}{}", self.program(), words(output).trim(), self.way_out())
+    }
+
+    /// Only "no crontab" counts as empty. Any other failure taken for that would wipe the user's lines.
+    fn read(self) -> Result<Vec<u8>, Invalid> {
+        match self.call("-l", b"")? {
+            output if words(&output).starts_with("no crontab for") => Ok(Vec::new()),
+            output if output.status.success() => Ok(output.stdout),
+            output if words(&output).contains("no crontab for") => Ok(Vec::new()),
+            output => Err(self.refusal(&output)),
         }
-        output => Err(refusal(&output)),
+    }
+
+    fn write(self, table: &[u8]) -> Result<(), Invalid> {
+        let output =
+            self.call(if table.is_empty() && self == Self::Scrontab { "-r" } else { "-" }, table)?;
+        if output.status.success() { Ok(()) } else { Err(self.refusal(&output)) }
     }
 }
 
-fn write(table: &[u8]) -> Result<(), Invalid> {
-    let output = crontab("-", table)?;
-    if output.status.success() { Ok(()) } else { Err(refusal(&output)) }
+fn words(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stderr[..], &output.stdout].concat()).into_owned()
 }
 
 #[cfg(test)]
@@ -144,7 +230,13 @@ mod tests {
     #[test]
     fn one_line_is_kept_beside_the_users_own() {
         let config = Path::new("/home/a b/100%.toml");
-        let ours = line(Path::new("/bin/gleaner"), config, Path::new("/out"), &[]).unwrap();
+        let line = |table| {
+            let (binary, file, scron_options) = ("/bin/gleaner".into(), config.into(), Vec::new());
+            Entry { table, task: Task::Serve, binary, file, scron_options }
+                .line(Path::new("/out"), &[])
+                .unwrap()
+        };
+        let ours = line(Table::Cron);
         assert!(ours.contains(r"--config '/home/a b/100\%.toml' >/out"), "{ours}");
 
         let theirs = b"# caf\xe9\n0 3 * * * backup".as_slice();
@@ -153,5 +245,7 @@ mod tests {
         assert_eq!(edited(&once, &mark(config), Some(&ours)), once);
         assert_eq!(edited(&once, &mark(Path::new("/other")), None), once);
         assert_eq!(edited(&once, &mark(config), None), [theirs, b"\n"].concat());
+        let with_options = edited(theirs, &mark(config), Some(&line(Table::Scrontab)));
+        assert_eq!(edited(&with_options, &mark(config), None), [theirs, b"\n"].concat());
     }
 }

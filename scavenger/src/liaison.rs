@@ -1,36 +1,31 @@
 //! The scavenger's dealings with the server. They run beside the polls and never delay one.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_link::client::{self, Client};
 use gleaner_link::cluster::{ClusterReport, Demand, PlaceholderPhase};
 use gleaner_link::outlook::Outlook;
-use gleaner_link::spool::{self, Parcel, Spool};
-use gleaner_workunits::ids::InstallationId;
+use gleaner_link::spool::Spool;
+use gleaner_workunits::ids::Name;
 use tokio::sync::watch;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::config::{Config, Link};
+use crate::ferry::Ferry;
 use crate::policy;
 
-/// How long a parcel that could not be delivered is left alone. It is never removed.
-const PARCEL_PAUSE: Duration = Duration::from_secs(30);
-const FERRY_EVERY: Duration = Duration::from_secs(1);
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-
 /// An outlook is sent this often even if only time has passed.
 const OUTLOOK_LIFE: Duration = Duration::from_secs(240);
+/// How long after a placeholder's end its last parcels may become visible.
+const LATENESS: Duration = Duration::from_secs(30);
 
 /// The server's latest answer, or why there is none.
 pub type Answer = Result<Demand, String>;
-
-/// Parcels that failed, and when.
-type Stuck = Arc<watch::Sender<HashMap<PathBuf, Instant>>>;
 
 pub struct Liaison {
     pub report: watch::Sender<ClusterReport>,
@@ -40,21 +35,17 @@ pub struct Liaison {
 }
 
 impl Liaison {
-    pub fn start(client: Client, spool: Spool, report: ClusterReport, period: Duration) -> Self {
+    pub fn start(client: Client, spool: Spool, report: ClusterReport, config: &Config) -> Self {
         let (report, reports) = watch::channel(report);
         let (answers, answer) = watch::channel(Err(policy::NO_ANSWER.to_owned()));
-        let (stuck, mut tasks) = (Stuck::default(), JoinSet::new());
         let (outlook, outlooks) = watch::channel(None);
+        let (ferry, mut tasks) = (Ferry::new(client.clone(), spool), JoinSet::new());
+        let between_runs =
+            Duration::from_millis(if config.link == Link::Spool { 300 } else { 1000 });
+        tasks.spawn(ferry.clone().keep_running(reports.clone(), between_runs));
         tasks.spawn(keep_showing(client.clone(), outlooks));
-        let ferry = Ferry { client, spool, stuck };
-        tasks.spawn(ferry.clone().keep_reporting(reports, answers, period.min(LONGEST_SILENCE)));
-        tasks.spawn(async move {
-            loop {
-                // The reports say so when the server is away.
-                let _ = ferry.deliver_all().await;
-                sleep(FERRY_EVERY).await;
-            }
-        });
+        let reporter = Reporter { client, ferry, link: config.link, busy: BTreeMap::new() };
+        tasks.spawn(reporter.run(reports, answers, config.poll.duration().min(LONGEST_SILENCE)));
         Self { report, answer, outlook, _tasks: tasks }
     }
 
@@ -85,86 +76,62 @@ async fn keep_showing(
     std::future::pending().await
 }
 
-#[derive(Clone)]
-pub struct Ferry {
-    client: Client,
-    spool: Spool,
-    stuck: Stuck,
+/// Has the server keep the leases of placeholders whose news may still be on its way.
+pub fn vouch(report: &mut ClusterReport, senders: BTreeSet<Name>) {
+    for tag in senders {
+        let phase = report.placeholders.entry(tag).or_insert(PlaceholderPhase::Ended);
+        *phase = match phase {
+            PlaceholderPhase::Live => PlaceholderPhase::Spooled,
+            _ => PlaceholderPhase::HandingOver,
+        };
+    }
 }
 
-impl Ferry {
-    pub fn new(client: Client, spool: Spool) -> Self {
-        Self { client, spool, stuck: Stuck::default() }
-    }
+struct Reporter {
+    client: Client,
+    ferry: Ferry,
+    link: Link,
+    /// The placeholders that hold units, and when each was last seen alive.
+    busy: BTreeMap<Name, Instant>,
+}
 
-    async fn parcels(&self) -> std::io::Result<Vec<PathBuf>> {
-        let spool = self.spool.clone();
-        spawn_blocking(move || spool.list()).await?
-    }
-
-    pub async fn deliver_all(&self) -> Result<(), client::Error> {
-        let mut parcels = self.parcels().await?;
-        self.stuck.send_modify(|stuck| stuck.retain(|path, _| parcels.binary_search(path).is_ok()));
-        parcels.retain(|path| {
-            self.stuck.borrow().get(path).is_none_or(|failed| failed.elapsed() > PARCEL_PAUSE)
-        });
-        if parcels.is_empty() {
-            return Ok(());
-        }
-        let installation = self.client.identity().await?.installation;
-        for path in parcels {
-            match self.deliver(&path, installation).await {
-                Ok(()) => {}
-                // Another process of this scavenger has delivered it.
-                Err(_) if matches!(path.try_exists(), Ok(false)) => {}
-                Err(error) if error.is_transient() => return Err(error),
-                Err(error) => self.stuck.send_modify(|stuck| {
-                    if stuck.insert(path.clone(), Instant::now()).is_none() {
-                        tracing::warn!("cannot deliver {}, which is kept: {error}", path.display());
-                    }
-                }),
-            }
-        }
-        Ok(())
-    }
-
-    async fn deliver(
-        &self,
-        path: &Path,
-        installation: InstallationId,
-    ) -> Result<(), client::Error> {
-        let file = path.to_owned();
-        let parcel =
-            spawn_blocking(move || Parcel::open(&file)).await.map_err(std::io::Error::from)??;
-        if parcel.report.sender.installation != installation {
-            return Err(client::Error::Damaged("it belongs to a server with other data".into()));
-        }
-        parcel.deliver(&self.client).await
-    }
-
-    /// Reports, and keeps the leases of placeholders whose parcels are still on their way.
-    pub async fn report(&self, mut report: ClusterReport) -> Result<Demand, client::Error> {
-        let mut parcels = self.parcels().await?;
-        parcels.retain(|path| !self.stuck.borrow().contains_key(path));
-        for tag in parcels.iter().filter_map(|path| spool::placeholder_of(path)) {
-            report.placeholders.insert(tag, PlaceholderPhase::HandingOver);
-        }
-        self.client.demand(&report).await
-    }
-
-    async fn keep_reporting(
-        self,
+impl Reporter {
+    async fn run(
+        mut self,
         mut reports: watch::Receiver<ClusterReport>,
         answers: watch::Sender<Answer>,
         period: Duration,
     ) -> Infallible {
         loop {
             let report = reports.borrow_and_update().clone();
-            let answer = self.report(report).await.map_err(|error| error.to_string());
+            let answer = self.send(report).await.map_err(|error| error.to_string());
             answers.send_modify(|earlier| *earlier = answer);
             if let Ok(Err(_)) = timeout(period, reports.changed()).await {
                 return std::future::pending().await;
             }
         }
+    }
+
+    async fn send(&mut self, mut report: ClusterReport) -> Result<Demand, client::Error> {
+        let is_live = |(_, phase): &(&Name, &PlaceholderPhase)| **phase == PlaceholderPhase::Live;
+        let live = report.placeholders.iter().filter(is_live).map(|(tag, _)| tag.clone());
+        let (live, mut senders): (BTreeSet<Name>, _) =
+            (live.collect(), self.ferry.senders().await?);
+        self.busy.retain(|tag, seen| live.contains(tag) || seen.elapsed() < LATENESS);
+        senders.extend(self.busy.keys().filter(|tag| !live.contains(*tag)).cloned());
+        if self.link == Link::Spool {
+            senders.extend(live.iter().cloned());
+        }
+        vouch(&mut report, senders);
+
+        let demand = self.client.demand(&report).await?;
+        for (tag, work) in &demand.placeholders {
+            if work.units == 0 {
+                self.busy.remove(tag);
+            } else if live.contains(tag) && self.link == Link::Spool {
+                self.busy.insert(tag.clone(), Instant::now());
+            }
+        }
+        Ok(demand)
     }
 }

@@ -2,17 +2,21 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+pub mod capture;
+pub mod check;
 pub mod config;
 pub mod control;
 pub mod crontab;
+mod ferry;
+pub mod init;
 mod liaison;
-mod lock;
+pub mod lock;
 pub mod meter;
 pub mod outlook;
+pub mod placeholder;
 pub mod policy;
 #[cfg(test)]
 mod scene;
-mod script;
 pub mod state;
 pub mod watch;
 pub mod window;
@@ -20,11 +24,11 @@ pub mod window;
 use std::io;
 use std::path::PathBuf;
 
-use gleaner_adapters::slurm::{self, Slurm};
+use gleaner_adapters::{BatchSystem, Settings};
 use gleaner_link::client;
 use gleaner_workunits::Invalid;
 
-use crate::config::{Config, Scheduler};
+use crate::config::Config;
 use crate::state::StateFolder;
 
 #[derive(Debug, thiserror::Error)]
@@ -45,19 +49,28 @@ fn about(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {
 }
 
 /// The batch system that the scavenger's file names.
-pub fn batch_system(config: &Config, folder: &StateFolder) -> Slurm {
+pub fn batch_system(config: &Config, folder: &StateFolder) -> Box<dyn BatchSystem> {
+    config.scheduler.open(adapter_settings(config, folder))
+}
+
+fn adapter_settings(config: &Config, folder: &StateFolder) -> Settings {
     let submit = config.submit.clone();
-    match config.scheduler {
-        Scheduler::Slurm => Slurm::new(slurm::Settings {
-            tag_prefix: folder.tag_prefix(),
-            folder: folder.placeholders(),
-            partitions: submit.partitions,
-            allowed_partitions: config.site.partitions.clone(),
-            account: submit.account,
-            qos: submit.qos,
-            args: submit.args,
-        }),
+    Settings {
+        tag_prefix: folder.tag_prefix(),
+        folder: folder.placeholders(),
+        user: user(),
+        partitions: submit.partitions,
+        allowed_partitions: config.site.partitions.clone(),
+        account: submit.account,
+        qos: submit.qos,
+        args: submit.args,
+        commands: config.commands(),
     }
+}
+
+fn user() -> String {
+    let known = nix::unistd::User::from_uid(nix::unistd::getuid()).ok().flatten().map(|it| it.name);
+    known.or_else(|| std::env::var("LOGNAME").ok()).unwrap_or_default()
 }
 
 pub fn host() -> String {

@@ -73,6 +73,31 @@ pub fn holder(root: &Path) -> Option<String> {
     is_alive.then(|| format!("process {} on {}", holder.pid, holder.host))
 }
 
+/// Does `work` as the only holder, and drops it if the lock is lost. `None` if no turn came by `end`.
+pub async fn holding<T>(
+    root: &Path,
+    end: Option<Instant>,
+    work: impl Future<Output = T>,
+) -> io::Result<Option<T>> {
+    let patience = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+    let acquired = tokio::time::timeout(patience, Lock::acquire(root)).await.unwrap_or(Ok(None));
+    let Some(mut lock) = acquired? else { return Ok(None) };
+    let lost = async {
+        // A lock that cannot be read or written goes stale, and is then seen to be lost.
+        while lock.is_held().unwrap_or(true) {
+            let _ = lock.tick();
+            sleep(TICK).await;
+        }
+    };
+    let done = tokio::select! {
+        biased;
+        () = lost => return Err(io::Error::other("another run has taken it over")),
+        done = work => done,
+    };
+    lock.release();
+    Ok(Some(done))
+}
+
 #[derive(Debug)]
 pub struct Lock {
     root: PathBuf,

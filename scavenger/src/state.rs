@@ -1,10 +1,12 @@
 //! The state folder, which the login nodes and the compute nodes share.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use gleaner_adapters::NAME_PREFIX;
 use gleaner_link::cluster::Profile;
 use gleaner_link::durable;
 use gleaner_link::spool::Spool;
@@ -94,6 +96,10 @@ impl StateFolder {
         self.root.join("placeholders")
     }
 
+    pub fn placeholder_log(&self, tag: &str) -> PathBuf {
+        self.placeholders().join(format!("{tag}.log"))
+    }
+
     pub fn spool(&self) -> Spool {
         Spool::new(self.root.join("spool"))
     }
@@ -174,25 +180,31 @@ impl StateFolder {
 
     /// The last words of a placeholder.
     pub(crate) fn last_words(&self, tag: &str) -> Option<String> {
-        last_line(&self.placeholders().join(format!("{tag}.log")))
+        last_line(&self.placeholder_log(tag))
     }
 
-    /// Removes old placeholders' logs, and drafts that a killed run left.
+    /// Removes ended placeholders' files but for the latest logs, and drafts that a killed run left.
     pub(crate) fn tidy(&self, memory: &Memory) {
         let names = |folder: &Path| {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
             entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>()
         };
-        let mut logs = names(&self.placeholders());
-        logs.retain(|name| {
-            name.strip_suffix(".log").is_some_and(|of| memory.phases().all(|(tag, _)| tag != of))
-        });
+        // Cleo and SUPPZ add files and folders of their own, named after the script.
+        let (prefix, known) =
+            (self.tag_prefix(), HashSet::<&str>::from_iter(memory.phases().map(|it| it.0)));
+        let has_ended = |name: &String| {
+            let tag = name.trim_start_matches(NAME_PREFIX).split('.').next().unwrap_or_default();
+            tag.starts_with(&prefix) && !known.contains(tag)
+        };
+        let ended = names(&self.placeholders()).into_iter().filter(has_ended);
+        let (mut logs, others): (Vec<_>, Vec<_>) = ended.partition(|name| name.ends_with(".log"));
         logs.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
-        let logs = logs.iter().skip(OLD_LOGS).map(|name| self.placeholders().join(name));
+        let logs =
+            logs.iter().skip(OLD_LOGS).chain(&others).map(|name| self.placeholders().join(name));
         let drafts =
             names(&self.root).into_iter().filter(|name| name.starts_with(durable::UNPUBLISHED));
         for path in logs.chain(drafts.map(|name| self.root.join(name))) {
-            let _ = fs::remove_file(path);
+            let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
         }
     }
 }

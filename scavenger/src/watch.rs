@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gleaner_adapters::{BatchSystem, Queue, Snapshot, Submission};
-use gleaner_link::cluster::ClusterReport;
-use gleaner_workunits::quantity::Size;
+use gleaner_adapters::{BatchSystem, Queue, Snapshot};
+use gleaner_link::cluster::{ClusterReport, Profile};
+use gleaner_workunits::ids::InstallationId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -14,29 +14,30 @@ use crate::config::Config;
 use crate::liaison::Liaison;
 use crate::lock::{self, Lock};
 use crate::outlook::outlook;
+use crate::placeholder::{self, Order, Template};
 use crate::policy::{self, Action, Decision, Deed, Now};
 use crate::state::{Record, StateFolder};
-use crate::{Error, about, control, script};
+use crate::{Error, about, control};
 
 const RECENT_ACTIONS: usize = 20;
-const TIDY_EVERY: u32 = 500;
+const TIDY_EVERY: u32 = 50;
 /// The scheduler is kept busy for at most one part in this many.
 const DUTY: u32 = 5;
 const FIRST_ANSWER: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-pub struct Scavenger<B> {
+pub struct Scavenger {
     pub config: Config,
     pub folder: StateFolder,
-    pub batch: B,
+    pub batch: Box<dyn BatchSystem>,
     /// The program that placeholders run.
     pub binary: PathBuf,
     /// Ends a run and leaves its placeholders, for one with new settings to follow.
     pub superseded: CancellationToken,
 }
 
-struct Watch<'a, B> {
-    scavenger: &'a mut Scavenger<B>,
+struct Watch<'a> {
+    scavenger: &'a mut Scavenger,
     lock: &'a std::sync::Mutex<Lock>,
     liaison: Liaison,
     record: Record,
@@ -53,7 +54,7 @@ fn with<T>(lock: &std::sync::Mutex<Lock>, action: impl FnOnce(&mut Lock) -> T) -
     action(&mut lock.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
 }
 
-impl<B: BatchSystem> Scavenger<B> {
+impl Scavenger {
     /// Watches for `duration`, or else until `quit`. At `quit` it gives everything back, since
     /// nobody may come after it.
     pub async fn run(
@@ -80,12 +81,7 @@ impl<B: BatchSystem> Scavenger<B> {
 
         let record = self.folder.record();
         let report = cluster_report(&self.config, &record);
-        let liaison = Liaison::start(
-            client.clone(),
-            self.folder.spool(),
-            report,
-            self.config.poll.duration(),
-        );
+        let liaison = Liaison::start(client.clone(), self.folder.spool(), report, &self.config);
         let clock = (record.clock(), Instant::now());
         let mut watch = Watch { scavenger: self, lock: &lock, liaison, record, clock, polls: 0 };
         // cron is never quite on time, so the run stays a little for the one that follows it.
@@ -101,7 +97,7 @@ impl<B: BatchSystem> Scavenger<B> {
         }
         with(&lock, Lock::release);
         if quit.is_cancelled() {
-            control::give_all_back(&mut self.batch, &self.config, &self.folder).await?;
+            control::give_all_back(&mut *self.batch, &self.config, &self.folder).await?;
         }
         Ok(())
     }
@@ -127,12 +123,12 @@ fn cluster_report(config: &Config, record: &Record) -> ClusterReport {
         record.memory.phases().filter_map(|(tag, phase)| Some((tag.parse().ok()?, phase)));
     ClusterReport {
         projects: config.projects.clone(),
-        profile: record.profile.clone(),
+        profile: Profile { platform: config.platform(), ..record.profile.clone() },
         placeholders: placeholders.collect(),
     }
 }
 
-impl<B: BatchSystem> Watch<'_, B> {
+impl Watch<'_> {
     /// `ends`: when it may hand over, and when it must.
     async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
         let _ = timeout(FIRST_ANSWER, self.liaison.answer.changed()).await;
@@ -182,7 +178,7 @@ impl<B: BatchSystem> Watch<'_, B> {
         let took = began.elapsed();
 
         let Scavenger { config, folder, .. } = &*self.scavenger;
-        let settings = config.policy(folder.tag_prefix(), folder.is_stopped());
+        let settings = config.policy(folder, self.scavenger.batch.abilities());
         let (poll, heartbeat_timeout) =
             (config.poll.duration(), config.heartbeat_timeout.duration());
         let answer = self.liaison.answer.borrow().clone();
@@ -199,8 +195,9 @@ impl<B: BatchSystem> Watch<'_, B> {
         let Decision { actions, hindrance, memory, next, .. } = decision;
         self.record.memory = memory;
 
-        // Owners first: this needs no file, so a full disk cannot hold it up.
+        // Owners first: this needs no new file, so a full disk cannot hold it up.
         self.give_back(&actions).await;
+        let installation = demand.and_then(|demand| demand.installation);
         let hindrance = self.explain(hindrance, answer.err(), settings.off.is_some());
         if !sees {
             self.record.profile.hindrance = hindrance;
@@ -210,7 +207,7 @@ impl<B: BatchSystem> Watch<'_, B> {
                 tracing::error!("cannot write the heartbeat, so the workers will leave: {error}");
             }
         }
-        self.take(&actions, &snapshot, began + poll).await;
+        self.take(&actions, &snapshot, installation, began + poll).await;
 
         let report = cluster_report(&self.scavenger.config, &self.record);
         self.liaison
@@ -225,7 +222,11 @@ impl<B: BatchSystem> Watch<'_, B> {
         self.polls = self.polls.wrapping_add(1);
 
         let alarm = next.map_or(Duration::MAX, |next| next.saturating_sub(clock));
-        (began + period, began + alarm.clamp(period, pace))
+        let cancel =
+            self.record.memory.next_cancel().map(|due| Instant::now() + due.saturating_sub(clock));
+        [period, alarm.clamp(period, pace)]
+            .map(|time| cancel.map_or(began + time, |due| due.min(began + time)))
+            .into()
     }
 
     /// Adds what only the loop knows to the policy's reason, and logs it when it changes.
@@ -261,6 +262,11 @@ impl<B: BatchSystem> Watch<'_, B> {
         for action in actions {
             match &action.deed {
                 Deed::Withdraw { job, .. } => withdrawn.push(job.clone()),
+                Deed::Yield { job, asked: Some(tag), .. } => {
+                    if placeholder::ask_to_stop(&self.scavenger.folder, tag).is_err() {
+                        yielded.push(job.clone());
+                    }
+                }
                 Deed::Yield { job, .. } => yielded.push(job.clone()),
                 Deed::Submit { .. } => {}
             }
@@ -278,7 +284,13 @@ impl<B: BatchSystem> Watch<'_, B> {
     }
 
     /// Stops at `next_poll`, since an owner may be waiting by then.
-    async fn take(&mut self, actions: &[Action], snapshot: &Snapshot, next_poll: Instant) {
+    async fn take(
+        &mut self,
+        actions: &[Action],
+        snapshot: &Snapshot,
+        installation: Option<InstallationId>,
+        next_poll: Instant,
+    ) {
         // The tags are on disk first, so that a run that is killed here leaves no stranger behind.
         let mut going = self.save();
         let mut submitted = 0;
@@ -292,16 +304,8 @@ impl<B: BatchSystem> Watch<'_, B> {
                 continue;
             };
             submitted += 1;
-            let (memory, longest) =
-                (Size::mebibytes(node.capacity.memory_mib), self.record.profile.longest);
-            let placeholder = script::Placeholder {
-                tag,
-                launcher: self.scavenger.batch.launcher(nodes.len()),
-                memory,
-                time: time.duration(),
-                longest,
-            };
-            match self.submit(&placeholder, nodes, partition).await {
+            let order = Order { tag, nodes, each: node.capacity, partition, time: time.duration() };
+            match self.submit(&order, installation).await {
                 Ok(()) => {
                     self.record.memory.submitted(tag);
                     self.note(action);
@@ -320,18 +324,13 @@ impl<B: BatchSystem> Watch<'_, B> {
 
     async fn submit(
         &mut self,
-        placeholder: &script::Placeholder<'_>,
-        nodes: &[String],
-        partition: &str,
+        order: &Order<'_>,
+        installation: Option<InstallationId>,
     ) -> Result<(), Error> {
         let Scavenger { config, folder, batch, binary, .. } = &mut *self.scavenger;
-        let submission = Submission {
-            tag: placeholder.tag.to_owned(),
-            nodes: nodes.to_vec(),
-            partition: partition.to_owned(),
-            time: placeholder.time,
-            script: script::script(placeholder, binary, config, folder)?,
-        };
+        let (abilities, longest) = (batch.abilities(), self.record.profile.longest);
+        let template = Template { config, folder, binary, abilities, longest, installation };
+        let submission = order.prepare(&template.worker_command(order)?, config, folder)?;
         Ok(batch.submit(&submission).await?)
     }
 

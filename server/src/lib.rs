@@ -20,7 +20,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
-use gleaner_link::durable;
+use gleaner_link::{Role, durable};
+use gleaner_workunits::ids::Name;
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
 use tokio::net::TcpListener;
@@ -40,6 +41,8 @@ pub struct Options {
     pub listen: String,
     /// How long a silent worker keeps its leases.
     pub lease_time: Span,
+    /// The folder may be on NFS or Lustre, and the caller sees to it that no other server opens it.
+    pub on_shared_disk: bool,
 }
 
 pub fn admin_token_file(data: &Path) -> PathBuf {
@@ -55,24 +58,34 @@ pub struct Server {
 
 impl Server {
     pub async fn open(options: &Options) -> Result<Self, Error> {
-        let Options { data, listen, lease_time } = options;
+        let Options { data, listen, lease_time, on_shared_disk } = options;
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
         let listener = TcpListener::bind(listen)
             .await
             .map_err(|error| invalid!("cannot listen on {listen}: {error}"))?;
-        let folder_lock = lock_folder(data)
+        let folder_lock = lock_folder(data, *on_shared_disk)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
-        let store = Store::open(&data.join("gleaner.db")).await?;
+        let store = Store::open(&data.join("gleaner.db"), *on_shared_disk).await?;
         let blobs = BlobFolder::open(data.join("blobs"))?;
         let service = Arc::new(Service::open(store, blobs, *lease_time).await?);
-        let token_file = admin_token_file(data);
-        if !token_file.try_exists()? {
-            let token = service.issue_admin_token().await?;
-            durable::write(&token_file, format!("{}\n", token.expose()))?;
+        let server = Self { service, listener, _folder_lock: folder_lock };
+        server.keep_token("admin".parse()?, Role::Admin, &admin_token_file(data)).await?;
+        Ok(server)
+    }
+
+    /// Sees to it that the cluster exists, and that the file holds a token of its.
+    pub async fn keep_cluster_token(&self, name: Name, file: &Path) -> Result<(), Error> {
+        self.keep_token(name, Role::Cluster, file).await
+    }
+
+    async fn keep_token(&self, name: Name, role: Role, file: &Path) -> Result<(), Error> {
+        if !file.try_exists()? {
+            let token = self.service.issue_token(name, role).await?;
+            durable::write(file, format!("{}\n", token.expose()))?;
         }
-        Ok(Self { service, listener, _folder_lock: folder_lock })
+        Ok(())
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -105,12 +118,13 @@ impl Server {
     }
 }
 
-fn lock_folder(data: &Path) -> io::Result<File> {
+fn lock_folder(data: &Path, may_lack_locks: bool) -> io::Result<File> {
     durable::private_folder(data)?;
     let file = File::options().create(true).append(true).open(data.join("server.lock"))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(io::Error::other("another Gleaner has it open")),
+        Err(TryLockError::Error(_)) if may_lack_locks => Ok(file),
         Err(TryLockError::Error(error)) => Err(error),
     }
 }

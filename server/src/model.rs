@@ -11,6 +11,7 @@ use gleaner_link::work::End;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Ending, JobState, SaveOrder, Unit, UnitState};
+use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
@@ -209,10 +210,17 @@ pub struct Worker {
     pub account: i64,
     pub placeholder: Option<Name>,
     pub state: WorkerState,
-    pub capacity: Resources,
+    pub machine: Machine,
     pub lease_sequence: u32,
     pub worked: bool,
     pub expiry_tick: i64,
+}
+
+/// What a worker has.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub capacity: Resources,
+    pub platform: Platform,
 }
 
 /// A place where a job's program cannot start.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gleaner_link::client::{self, Client};
+use gleaner_link::{Link, client};
 use gleaner_workunits::bundle;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::quantity::Size;
@@ -23,8 +23,8 @@ const MAX_BUNDLES: usize = 256;
 /// How long a download waits for a server that is away.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-pub async fn fetch(client: &Client, blob: Digest, path: &Path) -> Result<(), client::Error> {
-    let download = || client::persist(PATIENCE, || client.download(blob, path));
+pub async fn fetch(link: &Link, blob: Digest, path: &Path) -> Result<(), client::Error> {
+    let download = || client::persist(PATIENCE, || link.download(blob, path));
     match download().await {
         // Once more, in case it was damaged on the way and not on the server.
         Err(client::Error::Damaged(_)) => download().await,
@@ -51,16 +51,12 @@ impl Cache {
         Self { root: root.to_owned(), entries: Mutex::default() }
     }
 
-    pub async fn get(
-        &self,
-        client: &Client,
-        bundle: Digest,
-    ) -> Result<Arc<Unpacked>, client::Error> {
+    pub async fn get(&self, link: &Link, bundle: Digest) -> Result<Arc<Unpacked>, client::Error> {
         let entry = self.entry(bundle);
         let unpack = || async {
             let (packed, folder) =
                 (NamedTempFile::new_in(&self.root)?, TempDir::new_in(&self.root)?);
-            fetch(client, bundle, packed.path()).await?;
+            fetch(link, bundle, packed.path()).await?;
             let unpacked = blocking(move || {
                 bundle::unpack(File::open(packed.path())?, folder.path())
                     .map_err(io::Error::other)?;

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use gleaner_link::client;
+use gleaner_link::client::{self, BlobSource};
 use gleaner_link::spool::Spool;
 use gleaner_link::work::Report;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -14,6 +14,9 @@ use crate::{Worker, blocking};
 
 /// Lets the results of very short units gather, so that they share a request.
 const PACE: Duration = Duration::from_millis(10);
+/// The same through the spool, where each request is a file; and the least time between empty ones.
+const SPOOL_PACE: Duration = Duration::from_millis(500);
+const SPOOL_HEARTBEAT: Duration = Duration::from_secs(10);
 /// How long after `grace` copies to the spool may go on.
 const SPOOL_TIME: Duration = Duration::from_millis(1500);
 /// How long after `grace` a worker that nobody is waiting for goes on sending.
@@ -32,6 +35,7 @@ pub async fn run(worker: &Worker) -> Leave {
         let until = leave.at + settings.grace + LINGER;
         let direct = timeout_at(until, say_farewell(worker));
         match (&leave.cause, &settings.placeholder) {
+            _ if worker.link.direct().is_none() => false,
             // An owner never waits for the wide-area network.
             (Cause::Signal | Cause::Deadline, Some(_)) | (Cause::TurnedAway(_), _) => false,
             (_, Some(placeholder)) => tokio::select! {
@@ -67,17 +71,26 @@ fn report_of(worker: &Worker, batch: &[Entry], farewell: bool) -> Report {
     Report { sender: worker.sender.clone(), events, holding: worker.outbox.holding(), farewell }
 }
 
+fn blobs_of(batch: &[Entry]) -> Vec<BlobSource> {
+    batch.iter().flat_map(|entry| &entry.blobs).map(|blob| blob.source.clone()).collect()
+}
+
+/// Over HTTP a report waits until its files are uploaded. Through the spool it carries them.
 async fn report(worker: &Worker) -> Infallible {
-    let mut heartbeat = Duration::ZERO;
+    let is_spooled = worker.link.direct().is_none();
+    let (pace, least) =
+        if is_spooled { (SPOOL_PACE, SPOOL_HEARTBEAT) } else { (PACE, Duration::ZERO) };
+    let mut heartbeat = least;
     loop {
-        let batch = timeout(heartbeat, worker.outbox.batch(|entry| entry.blobs.is_empty())).await;
-        let batch = batch.unwrap_or_default();
-        let report = report_of(worker, &batch, false);
-        match client::persist(Duration::MAX, || worker.client.report(&report)).await {
+        let batch = worker.outbox.batch(|entry| is_spooled || entry.blobs.is_empty());
+        let mut batch = timeout(heartbeat, batch).await.unwrap_or_default();
+        keep_smallest(&mut batch);
+        let (report, blobs) = (report_of(worker, &batch, false), blobs_of(&batch));
+        match client::persist(Duration::MAX, || worker.link.report(&report, &blobs)).await {
             Ok(receipt) => {
                 worker.outbox.delivered(&batch);
                 worker.outbox.revoke(receipt.revoked);
-                heartbeat = receipt.heartbeat.duration();
+                heartbeat = receipt.heartbeat.duration().max(least);
             }
             Err(error) => {
                 worker.departure.begin(Cause::TurnedAway(error.to_string()));
@@ -85,23 +98,23 @@ async fn report(worker: &Worker) -> Infallible {
                 sleep(LINGER).await;
             }
         }
-        sleep(PACE).await;
+        sleep(pace).await;
     }
 }
 
 async fn upload(worker: &Worker) -> Infallible {
+    let Some(client) = worker.link.direct() else { return std::future::pending().await };
     loop {
         let blob = worker.outbox.claim_blob().await;
-        let failure =
-            match client::persist(Duration::MAX, || worker.client.upload(&blob.source)).await {
-                Ok(()) => None,
-                // The file is not at fault, and stays for the spool.
-                Err(error @ client::Error::Refused { status: 401, .. }) => {
-                    worker.departure.begin(Cause::TurnedAway(error.to_string()));
-                    continue;
-                }
-                Err(error) => Some(format!("a file could not be uploaded: {error}")),
-            };
+        let failure = match client::persist(Duration::MAX, || client.upload(&blob.source)).await {
+            Ok(()) => None,
+            // The file is not at fault, and stays for the spool.
+            Err(error @ client::Error::Refused { status: 401, .. }) => {
+                worker.departure.begin(Cause::TurnedAway(error.to_string()));
+                continue;
+            }
+            Err(error) => Some(format!("a file could not be uploaded: {error}")),
+        };
         failure.iter().for_each(|failure| tracing::warn!("{failure}"));
         worker.outbox.release_blob(blob.source.digest, failure.as_deref());
     }
@@ -109,7 +122,7 @@ async fn upload(worker: &Worker) -> Infallible {
 
 async fn say_farewell(worker: &Worker) -> bool {
     worker.outbox.emptied().await;
-    worker.client.report(&report_of(worker, &[], true)).await.is_ok()
+    worker.link.report(&report_of(worker, &[], true), &[]).await.is_ok()
 }
 
 /// Writes parcels as the attempts end, so that a slow one cannot cost the others their work.
@@ -125,9 +138,7 @@ async fn hand_over(worker: &Worker, spool: &Spool, until: Instant) {
         let report = Report { holding: Vec::new(), ..report_of(worker, &batch, farewell) };
         let spool = spool.clone();
         let put = blocking(move || {
-            let blobs: Vec<_> =
-                batch.iter().flat_map(|e| &e.blobs).map(|b| b.source.clone()).collect();
-            spool.put(sequence, report, &blobs, || Instant::now() >= until)
+            spool.put(sequence, report, &blobs_of(&batch), || Instant::now() >= until)
         });
         if let Err(error) = put.await {
             tracing::error!("cannot write to the spool, so some work will be done again: {error}");

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use gleaner_link::pulse::Pulse;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
@@ -15,6 +16,7 @@ use crate::Placeholder;
 /// What batch systems and people send to end a job or to warn of its end.
 const STOP_SIGNALS: [i32; 5] = [SIGTERM, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU];
 const HEARTBEAT_READINGS: u32 = 12;
+const STOP_FILE_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Cause {
@@ -111,7 +113,8 @@ impl Departure {
         self.raised.load(Ordering::SeqCst) || self.leave.borrow().is_some()
     }
 
-    /// Begins the departure at the placeholder's deadline, or when the scavenger falls silent.
+    /// Begins the departure at the placeholder's deadline, or when the scavenger asks for that or
+    /// falls silent.
     pub(crate) async fn watch(self, placeholder: Placeholder) {
         let orphaned = async {
             let period = placeholder.heartbeat_timeout / HEARTBEAT_READINGS;
@@ -128,7 +131,14 @@ impl Departure {
                 sleep(period).await;
             }
         };
+        let asked = async {
+            let Some(file) = &placeholder.stop_file else { return std::future::pending().await };
+            while !tokio::fs::read(file).await.is_ok_and(|text| text == b"stop") {
+                sleep(STOP_FILE_EVERY).await;
+            }
+        };
         tokio::select! {
+            () = asked => self.begin(Cause::Signal),
             () = sleep_until(placeholder.deadline) => self.begin(Cause::Deadline),
             () = orphaned => self.begin(Cause::Orphaned),
             _ = self.begun() => {}

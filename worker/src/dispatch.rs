@@ -10,6 +10,7 @@ use gleaner_link::client;
 use gleaner_link::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer};
 use gleaner_workunits::ids::{AttemptId, JobId};
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -18,23 +19,29 @@ use tokio_util::sync::CancellationToken;
 
 use crate::attempt::{self, Assignment};
 use crate::departure::Cause;
+use crate::foresight::Foresight;
 use crate::grant::Grant;
 use crate::slots::Slots;
 use crate::{Placeholder, Worker};
 
 const LONG_POLL: Span = Span::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The spool has no long polls.
+const SPOOL_PAUSE: Duration = Duration::from_secs(3);
 /// The worker queues as many short units as it has run in this time.
 const AHEAD: Duration = Duration::from_millis(500);
 /// A queued unit that has not started by now goes back, so that another worker can have it.
 const QUEUE_TIME: Duration = Duration::from_secs(2);
 /// How long a placeholder is kept with nothing to do.
 const IDLE_TIME: Duration = Duration::from_secs(15);
+/// The same while a request is still in the spool, where files can take a minute each way.
+const SPOOL_IDLE_TIME: Duration = Duration::from_secs(150);
 
 struct Question {
     answer: Pin<Box<dyn Future<Output = Result<LeaseReply, client::Error>> + Send>>,
     /// A long poll is dropped when the offer changes; an answer on its way never is.
     long_poll: bool,
+    asked: Instant,
 }
 
 struct Running {
@@ -53,6 +60,8 @@ struct Dispatcher {
     attempts: JoinSet<()>,
     vacated: JoinSet<AttemptId>,
     short_units: VecDeque<(Instant, JobId)>,
+    /// Only for the spool.
+    foresight: Option<Foresight>,
     sequence: u32,
     /// The last answer was empty, and the offer has not changed since.
     dry: bool,
@@ -69,6 +78,7 @@ pub async fn run(worker: Arc<Worker>) {
         attempts: JoinSet::new(),
         vacated: JoinSet::new(),
         short_units: VecDeque::new(),
+        foresight: worker.link.direct().is_none().then(Foresight::default),
         sequence: 0,
         dry: false,
         failing: false,
@@ -91,8 +101,8 @@ pub async fn run(worker: Arc<Worker>) {
             biased;
             _ = worker.departure.begun() => break,
             answer = answer => {
-                question = None;
-                dispatcher.accept(answer);
+                let took = question.take().map(|question| question.asked.elapsed());
+                dispatcher.accept(answer, took.unwrap_or_default());
             }
             revoked = worker.outbox.revoked() => dispatcher.revoke(&revoked),
             _ = ticks.tick() => dispatcher.tidy(),
@@ -109,9 +119,23 @@ pub async fn run(worker: Arc<Worker>) {
 }
 
 impl Dispatcher {
+    /// How many units to queue for the slots that will soon be free, by job.
+    fn ahead(&self) -> Vec<(JobId, u32)> {
+        let Some(foresight) = &self.foresight else {
+            return self.short_units.iter().map(|&(_, job)| (job, 1)).collect();
+        };
+        let starts = |it: &Running| (it.job, foresight.starts(it.job, it.since.elapsed()));
+        self.running.values().map(starts).collect()
+    }
+
     fn wants_work(&self) -> bool {
         let has_room = self.queue.is_empty() && self.slots.free().cores > 0;
-        let runs_low = self.queue.len() < self.short_units.len() / 2;
+        let runs_low = match self.foresight {
+            None => self.queue.len() < self.short_units.len() / 2,
+            Some(_) => {
+                self.queue.len() < self.ahead().iter().map(|&(_, count)| count as usize).sum()
+            }
+        };
         (has_room || runs_low) && !self.worker.outbox.is_full()
     }
 
@@ -119,11 +143,11 @@ impl Dispatcher {
         let mut loads: BTreeMap<JobId, Load> = BTreeMap::new();
         let mut add = |job, units, ahead| {
             let load = loads.entry(job).or_insert(Load { job, units: 0, ahead: 0 });
-            (load.units, load.ahead) = (load.units + units, load.ahead + ahead);
+            (load.units, load.ahead) = (load.units + units, load.ahead.saturating_add(ahead));
         };
         self.running.values().for_each(|running| add(running.job, 1, 0));
         self.queue.iter().for_each(|(queued, _)| add(queued.job, 1, 0));
-        self.short_units.iter().for_each(|&(_, job)| add(job, 0, 1));
+        self.ahead().into_iter().for_each(|(job, count)| add(job, 0, count));
         let settings = &self.worker.settings;
         let queued = self.queue.iter().map(|(queued, _)| queued.spec.needs.resources());
         Offer {
@@ -131,6 +155,7 @@ impl Dispatcher {
             free: queued.fold(self.slots.free(), |free, need| free.less(need, 1)),
             loads: loads.into_values().collect(),
             projects: settings.projects.clone(),
+            platform: Platform::here(settings.provides.keys().cloned()),
             time: settings.placeholder.as_ref().map(Placeholder::time_offer),
         }
     }
@@ -144,25 +169,31 @@ impl Dispatcher {
             offer: self.offer(),
             wait: if self.dry { LONG_POLL } else { Span::ZERO },
         };
-        let client = self.worker.client.clone();
+        let (link, asked, is_spooled) =
+            (self.worker.link.clone(), Instant::now(), self.foresight.is_some());
+        let pause = if is_spooled { SPOOL_PAUSE } else { RETRY_PAUSE };
         let answer = Box::pin(async move {
-            let asked = Instant::now();
-            let answer = client.lease(&request).await;
+            let answer = link.lease(&request).await;
             // A long poll that comes back early and empty must not become a busy loop.
             if answer
                 .as_ref()
                 .map_or(true, |reply| reply.batches.is_empty() && request.wait > Span::ZERO)
             {
-                sleep(RETRY_PAUSE.saturating_sub(asked.elapsed())).await;
+                sleep(pause.saturating_sub(asked.elapsed())).await;
             }
             answer
         });
-        Question { answer, long_poll: self.dry }
+        Question { answer, long_poll: self.dry && !is_spooled, asked }
     }
 
-    fn accept(&mut self, answer: Result<LeaseReply, client::Error>) {
+    fn accept(&mut self, answer: Result<LeaseReply, client::Error>, took: Duration) {
         match answer {
             Ok(reply) => {
+                if let Some(foresight) =
+                    self.foresight.as_mut().filter(|_| !reply.batches.is_empty())
+                {
+                    foresight.answered_in(took);
+                }
                 (self.dry, self.failing) = (reply.batches.is_empty(), false);
                 reply.batches.into_iter().for_each(|batch| self.enqueue(batch));
             }
@@ -217,7 +248,9 @@ impl Dispatcher {
     fn vacate(&mut self, attempt: AttemptId) {
         if let Some(Running { job, slot, since, .. }) = self.running.remove(&attempt) {
             self.slots.give_back(slot);
-            if since.elapsed() < AHEAD {
+            if let Some(foresight) = &mut self.foresight {
+                foresight.ended_after(job, since.elapsed());
+            } else if since.elapsed() < AHEAD {
                 self.short_units.push_back((Instant::now(), job));
             }
         }
@@ -249,10 +282,13 @@ impl Dispatcher {
 
     fn tidy(&mut self) {
         self.forget_the_past();
-        self.give_back(|(_, since)| since.elapsed() > QUEUE_TIME, &Ending::Returned);
+        let queue_time = self.foresight.as_ref().map_or(QUEUE_TIME, |it| it.horizon() * 2);
+        let idle_time =
+            if self.foresight.is_some() && !self.dry { SPOOL_IDLE_TIME } else { IDLE_TIME };
+        self.give_back(|(_, since)| since.elapsed() > queue_time, &Ending::Returned);
         if !self.attempts.is_empty() {
             self.busy_at = Instant::now();
-        } else if self.worker.settings.placeholder.is_some() && self.busy_at.elapsed() > IDLE_TIME {
+        } else if self.worker.settings.placeholder.is_some() && self.busy_at.elapsed() > idle_time {
             self.worker.departure.begin(Cause::NoWork);
         }
     }

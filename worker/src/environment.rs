@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use gleaner_link::Token;
 
 /// A program that saw these would take itself for the placeholder: MPI would try to spread over it.
-const HIDDEN_PREFIXES: [&str; 14] = [
+const HIDDEN_PREFIXES: [&str; 18] = [
     "GLEANER_",
     "SLURM_",
     "SLURMD_",
@@ -14,6 +14,10 @@ const HIDDEN_PREFIXES: [&str; 14] = [
     "SALLOC_",
     "PBS_",
     "NCPUS",
+    "CLEO_",
+    "OMPI_COMM_WORLD_",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_",
     "PMI_",
     "PMIX_",
     "HYDRA_BOOTSTRAP",
@@ -25,12 +29,12 @@ const HIDDEN_PREFIXES: [&str; 14] = [
 /// The worker's environment, less its token under any name and the batch system's variables.
 pub fn for_units(
     own: impl Iterator<Item = (OsString, OsString)>,
-    token: &Token,
+    token: Option<&Token>,
 ) -> Vec<(OsString, OsString)> {
     own.filter(|(name, value)| {
         let name = name.to_string_lossy();
         !HIDDEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-            && !value.to_string_lossy().contains(token.expose())
+            && token.is_none_or(|token| !value.to_string_lossy().contains(token.expose()))
     })
     .collect()
 }
@@ -45,7 +49,7 @@ mod tests {
             [("PATH", "/bin"), ("SLURM_JOB_ID", "7"), ("GLEANER_TOKEN", "x"), ("MINE", "=secret")];
         let own = own.into_iter().map(|(name, value)| (name.into(), value.into()));
         assert_eq!(
-            for_units(own, &Token::new("secret").unwrap()),
+            for_units(own, Some(&Token::new("secret").unwrap())),
             [("PATH".into(), "/bin".into())]
         );
     }

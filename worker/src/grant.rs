@@ -60,7 +60,7 @@ pub fn in_batch_job() -> bool {
 }
 
 fn is_batch_job(variable: &dyn Fn(&str) -> Option<String>) -> bool {
-    ["SLURM_JOB_ID", "PBS_JOBID"].into_iter().any(|name| variable(name).is_some())
+    ["SLURM_JOB_ID", "PBS_JOBID", "CLEO_JOBID"].into_iter().any(|name| variable(name).is_some())
 }
 
 /// CUDA stops at the first entry that names no device, such as `-1` or `NoDevFiles`.

@@ -7,21 +7,27 @@ mod cache;
 mod courier;
 mod departure;
 mod dispatch;
+pub mod election;
 mod environment;
+mod foresight;
 pub mod grant;
 pub mod keeper;
 mod outbox;
+mod provisions;
 mod scratch;
 mod slots;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gleaner_link::Link;
 use gleaner_link::client::{self, Client};
 use gleaner_link::spool::Spool;
 use gleaner_link::work::{Sender, TimeOffer};
 use gleaner_workunits::ids::{Name, WorkerId};
+use gleaner_workunits::platform::Provision;
 use tokio::time::{Instant, timeout_at};
 
 use crate::cache::Cache;
@@ -29,6 +35,7 @@ pub use crate::departure::{Cause, Departure};
 use crate::grant::Grant;
 use crate::keeper::Keepers;
 use crate::outbox::Outbox;
+use crate::provisions::Provisions;
 use crate::scratch::Scratch;
 
 /// How long after `grace` the worker may take to be gone.
@@ -43,6 +50,7 @@ pub struct Settings {
     pub grace: Duration,
     /// The projects whose units may run; absent means all.
     pub projects: Option<Vec<Name>>,
+    pub provides: BTreeMap<Name, Provision>,
     /// A batch system signals all of a job's processes at once, so an exit proves nothing yet.
     pub in_batch_job: bool,
     pub placeholder: Option<Placeholder>,
@@ -59,6 +67,8 @@ pub struct Placeholder {
     /// The file with the scavenger's counter.
     pub heartbeat: PathBuf,
     pub heartbeat_timeout: Duration,
+    /// Where a cancel gives no time to save, the scavenger first writes `stop` here.
+    pub stop_file: Option<PathBuf>,
 }
 
 impl Placeholder {
@@ -83,7 +93,8 @@ pub enum Error {
 /// What the parts of one worker share.
 struct Worker {
     settings: Settings,
-    client: Client,
+    link: Link,
+    provisions: Provisions,
     sender: Sender,
     departure: Departure,
     scratch: Scratch,
@@ -93,31 +104,41 @@ struct Worker {
 }
 
 /// Runs units until something makes the worker leave, and says what did.
-pub async fn run(settings: Settings, client: Client, departure: Departure) -> Result<Cause, Error> {
+pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result<Cause, Error> {
+    if let Some(placeholder) = settings.placeholder.clone() {
+        tokio::spawn(departure.clone().watch(placeholder));
+    }
     // A person would rather hear at once that the address is wrong.
     let patience = Duration::from_secs(if settings.placeholder.is_some() { 30 } else { 0 });
-    let identity = tokio::select! {
-        identity = client::persist(patience, || client.identity()) => identity?,
+    let installation = tokio::select! {
+        found = client::persist(patience, || link.installation()) => found?,
         leave = departure.begun() => return Ok(leave.cause),
     };
     let sender = Sender {
-        installation: identity.installation,
+        installation,
         worker: WorkerId::random(),
         node: settings.node.clone(),
         placeholder: settings.placeholder.as_ref().map(|placeholder| placeholder.tag.clone()),
     };
     let scratch = Scratch::create(&settings.scratch)
         .map_err(|error| Error::Scratch(settings.scratch.clone(), error))?;
-    let environment = environment::for_units(std::env::vars_os(), client.token());
+    let environment = environment::for_units(std::env::vars_os(), link.direct().map(Client::token));
+    let provisions = Provisions::new(settings.provides.clone(), environment.clone());
     let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
     let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
     tracing::info!("working on {} with {}", settings.node, settings.grant.resources());
 
-    let worker =
-        Arc::new(Worker { settings, client, sender, departure, scratch, keepers, cache, outbox });
-    if let Some(placeholder) = worker.settings.placeholder.clone() {
-        tokio::spawn(worker.departure.clone().watch(placeholder));
-    }
+    let worker = Arc::new(Worker {
+        settings,
+        link,
+        provisions,
+        sender,
+        departure,
+        scratch,
+        keepers,
+        cache,
+        outbox,
+    });
     let dispatching = tokio::spawn(dispatch::run(worker.clone()));
     let leave = courier::run(&worker).await;
     dispatching.abort();

@@ -8,6 +8,7 @@ use crate::digest::Digest;
 use crate::files::InnerPath;
 use crate::ids::{Name, UnitIndex};
 use crate::pattern::Pattern;
+use crate::platform::Arch;
 use crate::quantity::{Size, Span};
 use crate::range::Range;
 use crate::resources::Resources;
@@ -69,13 +70,17 @@ pub struct Needs {
     pub memory: Option<Size>,
     pub gpus: u32,
     pub expected_time: Option<Span>,
+    pub arch: Option<Arch>,
+    /// Software and data that must be there already.
+    pub provides: Vec<Name>,
     /// Empty means any.
     pub clusters: Vec<Name>,
 }
 
 impl Default for Needs {
     fn default() -> Self {
-        Self { cores: 1, memory: None, gpus: 0, expected_time: None, clusters: Vec::new() }
+        let (memory, expected_time, arch, provides, clusters) = Default::default();
+        Self { cores: 1, memory, gpus: 0, expected_time, arch, provides, clusters }
     }
 }
 

@@ -10,6 +10,7 @@ pub mod job;
 pub mod lifecycle;
 pub mod output;
 pub mod pattern;
+pub mod platform;
 pub mod quantity;
 pub mod range;
 pub mod resources;

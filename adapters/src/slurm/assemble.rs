@@ -7,10 +7,11 @@ use std::time::Duration;
 use super::jobs::{JobRow, JobState};
 use super::nodes::{NodeRow, PartitionRow};
 use super::reasons::{self, Shared};
-use super::{Settings, text};
+use super::text;
+use crate::settings::Offered;
 use crate::{
     Capacity, Condition, Error, NAME_PREFIX, Node, NodeId, Obstacle, Partition, Placeholder,
-    PlaceholderState, PoolId, Queue, Request, RunningJob, Snapshot, WaitingJob,
+    PlaceholderState, PoolId, Queue, Request, RunningJob, Settings, Snapshot, WaitingJob,
 };
 
 /// Backfill works in whole minutes.
@@ -19,7 +20,7 @@ const HOLE_MARGIN: Duration = Duration::from_secs(60);
 /// What `scontrol show config` says.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Site {
-    hides_jobs: bool,
+    pub hides_jobs: bool,
     whole_nodes: bool,
     counts_memory: bool,
 }
@@ -47,6 +48,8 @@ pub struct Observed<'a> {
     pub site: Site,
     pub nodes: Vec<NodeRow>,
     pub jobs: Vec<JobRow>,
+    /// How many jobs wait, where they are hidden.
+    pub hidden: Option<u32>,
     pub exclusions: &'a HashMap<String, String>,
     pub closings: HashMap<&'a str, Duration>,
 }
@@ -66,9 +69,7 @@ impl Observed<'_> {
     pub fn snapshot(mut self, settings: &Settings, user: u32) -> Result<Snapshot, Error> {
         self.jobs.sort_by_key(|job| (Reverse(job.priority), job.id.len(), job.id.clone()));
         let mut machine = Machine::new(&self.nodes);
-        let own_name = format!("{NAME_PREFIX}{}", settings.tag_prefix);
-        let is_own =
-            |job: &&JobRow| job.user == user && job.in_folder && job.name.starts_with(&own_name);
+        let is_own = |job: &&JobRow| job.is_own(settings, user);
         let (own, others): (Vec<_>, Vec<_>) = self.jobs.iter().partition(is_own);
         let accounts: HashSet<&str> = own.iter().map(|job| job.account.as_str()).collect();
 
@@ -77,7 +78,7 @@ impl Observed<'_> {
         let (mut running, mut waiting) = (Vec::new(), Vec::new());
         let mut listed_use = vec![None; machine.rows.len()];
         for job in others {
-            if job.state == JobState::Running {
+            if matches!(job.state, JobState::Running | JobState::Suspended) {
                 let each = job.size.cores.div_ceil(job.size.nodes).min(1 << 16);
                 let shares: Vec<_> =
                     machine.find(&job.nodes)?.into_iter().map(|node| (node, each)).collect();
@@ -101,27 +102,24 @@ impl Observed<'_> {
                 waiting.push(machine.waiting_job(job, self.site, obstacle, excluded));
             }
         }
-        let nodes = machine.rows.iter().zip(listed_use).map(|(row, cores)| Node {
-            closes_in: self.closings.get(row.name.as_str()).copied(),
-            ..node(row, cores, self.site)
-        });
+        let placeholders = own.into_iter().map(|job| machine.placeholder(job));
+        let placeholders = placeholders.collect::<Result<Vec<_>, _>>()?;
+        let started = placeholders.iter().filter(|own| own.state != PlaceholderState::Waiting);
+        let ours: HashSet<NodeId> = started.flat_map(|own| own.nodes.clone()).collect();
+        let nodes =
+            machine.rows.iter().zip(listed_use).enumerate().map(|(id, (row, cores))| Node {
+                closes_in: self.closings.get(row.name.as_str()).copied(),
+                ..node(row, cores, self.hidden.is_some() && !ours.contains(&id))
+            });
         let nodes: Vec<Node> = nodes.collect();
         fit_shares(&mut running, &nodes);
-        let queue = match self.site.hides_jobs {
-            true => Queue::Unknown("Slurm hides other users' jobs here (PrivateData=jobs)".into()),
-            false => Queue::Listed { running, waiting },
+        let queue = match self.hidden {
+            Some(waiting) => Queue::Counted { waiting },
+            None => Queue::Listed { running, waiting },
         };
-        Ok(Snapshot {
-            nodes,
-            hole_margin: HOLE_MARGIN,
-            partitions: machine.usable_partitions(settings)?,
-            placeholders: own
-                .into_iter()
-                .map(|job| machine.placeholder(job))
-                .collect::<Result<_, _>>()?,
-            pools: machine.pools,
-            queue,
-        })
+        let partitions = settings.usable(&machine.offered())?;
+        let (pools, hole_margin) = (machine.pools, HOLE_MARGIN);
+        Ok(Snapshot { nodes, pools, partitions, placeholders, hole_margin, ..Snapshot::of(queue) })
     }
 }
 
@@ -143,13 +141,13 @@ fn fit_shares(running: &mut [RunningJob], nodes: &[Node]) {
 }
 
 /// `listed_cores` is what the listed owner jobs take of the node, if any is on it.
-fn node(row: &NodeRow, listed_cores: Option<u32>, site: Site) -> Node {
+fn node(row: &NodeRow, listed_cores: Option<u32>, may_hide_jobs: bool) -> Node {
     let allocated = row.allocated.cores > 0;
     let (used, condition) = match listed_cores {
         Some(_) if allocated => (row.allocated, row.condition),
         // The job started between the two commands.
         Some(cores) => (Capacity::cores(cores.max(1)), row.condition),
-        None if allocated && site.hides_jobs => (row.allocated, row.condition),
+        None if allocated && may_hide_jobs => (row.allocated, row.condition),
         // A placeholder has it, or its job ended between the two commands.
         None if allocated && row.condition == Condition::Up => {
             (Capacity::default(), Condition::Clearing)
@@ -189,44 +187,19 @@ impl<'a> Machine<'a> {
         Ok(names.iter().filter_map(|name| self.ids.get(name.as_str()).copied()).collect())
     }
 
-    fn usable_partitions(&self, settings: &Settings) -> Result<Vec<Partition>, Error> {
-        let default =
-            self.partitions.iter().filter(|row| row.is_default).map(|row| row.name.clone());
-        let mut names = match (&settings.partitions[..], &settings.allowed_partitions) {
-            ([], None) => default.collect(),
-            ([], Some(allowed)) => {
-                allowed.iter().filter(|name| self.partition(name).is_some()).cloned().collect()
-            }
-            (named, _) => named.to_vec(),
+    fn offered(&self) -> Vec<Offered> {
+        let offer = |(pool, row): (PoolId, &&PartitionRow)| {
+            let partition = Partition { name: row.name.clone(), pool, max_time: row.max_time };
+            Offered { partition, is_default: row.is_default, is_up: row.is_up }
         };
-        names.retain(|name| {
-            settings.allowed_partitions.as_ref().is_none_or(|all| all.contains(name))
-        });
-        let misconfigured = |problem: String| {
-            let known: Vec<&str> = self.partitions.iter().map(|row| row.name.as_str()).collect();
-            Error::Misconfigured(format!(
-                "{problem}; set `submit.partitions` to some of: {}",
-                known.join(", ")
-            ))
-        };
-        if names.is_empty() && settings.allowed_partitions.is_none() {
-            return Err(misconfigured("the cluster has no default partition".into()));
-        }
-        let mut usable = Vec::new();
-        for name in names {
-            let pool = self
-                .partition(&name)
-                .ok_or_else(|| misconfigured(format!("there is no partition {name:?}")))?;
-            if self.partitions[pool].is_up {
-                usable.push(Partition { name, pool, max_time: self.partitions[pool].max_time });
-            }
-        }
-        Ok(usable)
+        self.partitions.iter().enumerate().map(offer).collect()
     }
 
     fn placeholder(&self, job: &JobRow) -> Result<Placeholder, Error> {
         let (state, nodes) = match job.state {
             JobState::Waiting => (PlaceholderState::Waiting, &job.required),
+            // Its worker is frozen, and it waits for nodes that an owner has.
+            JobState::Suspended => (PlaceholderState::Waiting, &job.nodes),
             JobState::Running => (PlaceholderState::Running, &job.nodes),
             JobState::Ending => (PlaceholderState::Leaving, &job.nodes),
         };

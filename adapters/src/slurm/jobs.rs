@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::text;
-use crate::{Error, NAME_PREFIX};
+use crate::{Error, NAME_PREFIX, Settings};
 
 const NAME_WIDTH: usize = 32;
 const ACCOUNT_WIDTH: usize = 24;
@@ -51,6 +51,8 @@ pub fn format(folder: &str) -> String {
 pub enum JobState {
     Waiting,
     Running,
+    /// It has given way to another job on its nodes.
+    Suspended,
     Ending,
 }
 
@@ -73,7 +75,7 @@ pub struct JobRow {
     pub features: Option<String>,
     pub has_reservation: bool,
     /// From when it may start, on the controller's clock. Absent while it is held or dependent.
-    eligible: Option<u64>,
+    pub eligible: Option<u64>,
     /// When the scheduler last looked at it, on the same clock.
     pub evaluated: Option<u64>,
     pub elapsed: Duration,
@@ -98,6 +100,12 @@ pub struct JobSize {
 }
 
 impl JobRow {
+    pub fn is_own(&self, settings: &Settings, user: u32) -> bool {
+        self.user == user
+            && self.in_folder
+            && settings.own_tag(&settings.user, &self.name).is_some()
+    }
+
     /// Of any Gleaner. A job that only copies the name keeps its priority, and is an owner's.
     pub fn is_a_placeholder(&self) -> bool {
         self.name.starts_with(NAME_PREFIX) && self.nice > 0
@@ -182,6 +190,7 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
 fn job_state(state: &str, nodes: &str) -> JobState {
     match state {
         "PENDING" => JobState::Waiting,
+        "SUSPENDED" => JobState::Suspended,
         "COMPLETING" | "CANCELLED" | "COMPLETED" | "FAILED" | "TIMEOUT" | "PREEMPTED"
         | "NODE_FAIL" => JobState::Ending,
         _ if nodes.is_empty() => JobState::Waiting,

@@ -1,8 +1,10 @@
 //! Slurm, through `sinfo`, `squeue`, `scontrol`, `sbatch` and `scancel`.
 
 mod assemble;
+mod backlog;
 mod jobs;
 mod nodes;
+mod partitions;
 mod reasons;
 mod reservations;
 #[cfg(test)]
@@ -10,38 +12,24 @@ mod tests;
 mod text;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use self::assemble::{Observed, Site};
+use self::backlog::{Backlog, Sdiag};
 use self::jobs::{JobRow, JobState};
 use self::reservations::Reservation;
-use crate::{BatchSystem, Error, Launcher, NAME_PREFIX, Snapshot, Submission, command};
+use crate::command::quote;
+use crate::settings::{minutes, split_script, unix_time};
+use crate::{
+    Abilities, BatchSystem, Error, Launch, MpiJob, Settings, Snapshot, Submission, async_trait,
+};
 
-pub const COMMANDS: [&str; 5] = ["sinfo", "squeue", "scontrol", "sbatch", "scancel"];
-
-/// Without it, `squeue` silently cuts an array's list of tasks short.
-const FULL_LISTS: (&str, &str) = ("SLURM_BITSTR_LEN", "0");
-const UNIX_TIMES: (&str, &str) = ("SLURM_TIME_FORMAT", "%s");
+/// Without the first, `squeue` silently cuts an array's list of tasks short.
+const PLAIN_OUTPUT: &[(&str, &str)] = &[("SLURM_BITSTR_LEN", "0"), ("SLURM_TIME_FORMAT", "%s")];
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
 const SITE_REFRESH: Duration = Duration::from_secs(600);
 const RESERVATIONS_REFRESH: Duration = Duration::from_secs(30);
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Settings {
-    /// Starts the tag of each of this scavenger's placeholders.
-    pub tag_prefix: String,
-    /// Where placeholders start and write their logs.
-    pub folder: PathBuf,
-    /// Empty means the cluster's default partition.
-    pub partitions: Vec<String>,
-    /// All that the site allows, if it says.
-    pub allowed_partitions: Option<Vec<String>>,
-    pub account: Option<String>,
-    pub qos: Option<String>,
-    pub args: Vec<String>,
-}
 
 #[derive(Debug)]
 pub struct Slurm {
@@ -52,11 +40,8 @@ pub struct Slurm {
     reservations_read: Option<Instant>,
     /// The nodes that each waiting job excludes, which only a second `squeue` can tell.
     exclusions: HashMap<String, String>,
-}
-
-async fn ask(program: &str, args: &[&str]) -> Result<Vec<u8>, Error> {
-    let args: Vec<String> = args.iter().map(|&arg| arg.to_owned()).collect();
-    command::run(program, &args, &[FULL_LISTS, UNIX_TIMES], "").await
+    /// Where jobs are hidden: their count, and the placeholders that waited at the last poll.
+    hidden: Option<(Backlog, Vec<String>)>,
 }
 
 impl Slurm {
@@ -68,7 +53,12 @@ impl Slurm {
             reservations: Vec::new(),
             reservations_read: None,
             exclusions: HashMap::new(),
+            hidden: None,
         }
+    }
+
+    async fn ask(&self, line: &str) -> Result<Vec<u8>, Error> {
+        self.settings.commands.call(line).env(PLAIN_OUTPUT).output().await
     }
 
     async fn site(&mut self) -> Result<Site, Error> {
@@ -77,14 +67,14 @@ impl Slurm {
         {
             return Ok(site);
         }
-        let site = Site::parse(&ask("scontrol", &["show", "config"]).await?)?;
+        let site = Site::parse(&self.ask("scontrol show config").await?)?;
         self.site = Some((site, Instant::now()));
         Ok(site)
     }
 
     async fn update_reservations(&mut self) -> Result<(), Error> {
         if self.reservations_read.is_none_or(|read| read.elapsed() > RESERVATIONS_REFRESH) {
-            let output = ask("scontrol", &["--oneliner", "show", "reservation"]).await?;
+            let output = self.ask("scontrol --oneliner show reservation").await?;
             self.reservations = reservations::parse(&output)?;
             self.reservations_read = Some(Instant::now());
         }
@@ -97,13 +87,31 @@ impl Slurm {
             jobs.iter().filter(|job| job.state == JobState::Waiting && !job.is_a_placeholder());
         if others.any(|job| !self.exclusions.contains_key(&job.id)) {
             let output =
-                ask("squeue", &["--all", "--noheader", "--states=PENDING", "--format=%A|%x"])
-                    .await?;
+                self.ask("squeue --all --noheader --states=PENDING --format=%A|%x").await?;
             let output = String::from_utf8_lossy(&output);
             let rows = output.lines().filter_map(|line| line.split_once('|'));
             self.exclusions = rows.map(|(id, nodes)| (id.to_owned(), nodes.to_owned())).collect();
         }
         Ok(())
+    }
+
+    async fn count_hidden(&mut self, jobs: &[JobRow]) -> Result<u32, Error> {
+        let (sdiag, file) =
+            (Sdiag::parse(&self.ask("sdiag").await?)?, self.settings.folder.join("backlog"));
+        let own: Vec<&JobRow> =
+            jobs.iter().filter(|job| job.is_own(&self.settings, self.user)).collect();
+        let (backlog, waiting) =
+            self.hidden.get_or_insert_with(|| (Backlog::load(&file), Vec::new()));
+        let (before, count) = (*backlog, backlog.update(sdiag, &own));
+        if *backlog != before {
+            backlog.save(&file);
+        }
+        *waiting = own
+            .iter()
+            .filter(|job| job.state == JobState::Waiting)
+            .map(|job| job.id.clone())
+            .collect();
+        Ok(count)
     }
 
     fn sbatch_args(&self, submission: &Submission) -> Vec<String> {
@@ -118,28 +126,30 @@ impl Slurm {
         all.extend(args.iter().cloned());
         // Last, so that no argument of the user's can undo what the scavenger relies on.
         all.extend([
-            format!("--job-name={NAME_PREFIX}{tag}"),
+            format!("--job-name={}", submission.name()),
             format!("--chdir={}", folder.display()),
             format!("--output={tag}.log"),
             format!("--partition={partition}"),
             format!("--nodelist={}", nodes.join(",")),
             format!("--nodes={}", nodes.len()),
-            format!("--time={}", time.as_secs() / 60),
+            format!("--time={}", minutes(*time)),
         ]);
-        all.extend(["--exclusive", "--no-requeue", LOWEST_PRIORITY].map(String::from));
+        all.extend(
+            ["--exclusive", "--no-requeue", "--open-mode=append", LOWEST_PRIORITY]
+                .map(String::from),
+        );
         all
     }
 }
 
+#[async_trait]
 impl BatchSystem for Slurm {
-    fn launcher(&self, nodes: usize) -> Launcher {
-        // One worker that leaves or fails must not take the others with it.
-        let srun = format!(
-            "srun --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task=\"$SLURM_CPUS_ON_NODE\" \
-             --cpu-bind=none --mpi=none --export=ALL --kill-on-bad-exit=0 --wait=0 "
-        );
-        Launcher {
-            prefix: if nodes > 1 { srun } else { String::new() },
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            chooses_nodes: true,
+            lowers_priority: true,
+            cancels_gently: true,
+            launch: Launch::Once,
             node_variable: "SLURMD_NODENAME",
         }
     }
@@ -148,26 +158,66 @@ impl BatchSystem for Slurm {
         let site = self.site().await?;
         self.update_reservations().await?;
         // Nodes first: the jobs are the newer reading, and settle any disagreement.
-        let nodes =
-            nodes::parse(&ask("sinfo", &["--all", "--noheader", "--Node", nodes::FORMAT]).await?)?;
+        let nodes = nodes::parse(
+            &self.ask(&format!("sinfo --all --noheader --Node {}", nodes::FORMAT)).await?,
+        )?;
         let folder = self.settings.folder.to_string_lossy().into_owned();
-        let output = ask("squeue", &["--all", "--noheader", &jobs::format(&folder)]).await?;
+        let output =
+            self.ask(&format!("squeue --all --noheader {}", jobs::format(&folder))).await?;
         let jobs = jobs::parse(&output, &folder)?;
         self.update_exclusions(&jobs).await?;
+        let hidden = if site.hides_jobs { Some(self.count_hidden(&jobs).await?) } else { None };
         let Self { settings, user, exclusions, reservations, .. } = self;
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let closings = reservations::closings(reservations, now.as_secs());
-        Observed { site, nodes, jobs, exclusions, closings }.snapshot(settings, *user)
+        let closings = reservations::closings(reservations, unix_time());
+        Observed { site, nodes, jobs, hidden, exclusions, closings }.snapshot(settings, *user)
     }
 
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
-        command::run("sbatch", &self.sbatch_args(submission), &[], &submission.script)
-            .await
-            .map(drop)
+        // One worker that leaves or fails must not take the others with it.
+        let launcher = match submission.nodes.len() {
+            1 => String::new(),
+            nodes => format!(
+                "{} --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task=\"$SLURM_CPUS_ON_NODE\" \
+                 --cpu-bind=none --mpi=none --export=ALL --kill-on-bad-exit=0 --wait=0 ",
+                quote(&self.settings.commands.find("srun")?)
+            ),
+        };
+        let script =
+            format!("#!/bin/bash\nexec {launcher}/bin/bash {}\n", quote(&submission.script));
+        let sbatch = self.settings.commands.call("sbatch").args(self.sbatch_args(submission));
+        sbatch.input(script).output().await.map(drop)
     }
 
     /// A plain `scancel` is the fastest way found to pass a node on.
     async fn cancel(&mut self, ids: &[String]) -> Result<(), Error> {
-        command::run("scancel", ids, &[], "").await.map(drop)
+        self.settings.commands.call("scancel").args(ids).output().await?;
+        if let Some((backlog, waiting)) = &mut self.hidden {
+            backlog.withdrawn(waiting.extract_if(.., |id| ids.contains(id)).count());
+        }
+        Ok(())
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
+        let (MpiJob { nodes, ranks_per_node, time, .. }, (folder, _)) =
+            (job, split_script(&job.script));
+        let line = format!(
+            "sbatch --parsable --nodes={nodes} --ntasks-per-node={ranks_per_node} --time={}",
+            minutes(*time)
+        );
+        let partition = job.partition.iter().map(|name| format!("--partition={name}"));
+        let account = job.account.iter().map(|name| format!("--account={name}"));
+        let sbatch =
+            self.settings.commands.call(&line).args(partition.chain(account)).args(&job.args);
+        let output = sbatch.args([job.script.to_string_lossy()]).in_folder(folder).output().await?;
+        let id = String::from_utf8_lossy(&output)
+            .trim()
+            .split(';')
+            .next()
+            .and_then(|id| id.parse::<u32>().ok());
+        Ok(id.ok_or(Error::unreadable("sbatch", "it gives no id"))?.to_string())
+    }
+
+    async fn cheap_partitions(&mut self) -> Result<Vec<String>, Error> {
+        Ok(partitions::cheap(&self.ask("scontrol --oneliner show partition").await?))
     }
 }

@@ -22,6 +22,7 @@ fn snapshot_with(
         site: Site::parse(config.as_bytes())?,
         nodes: nodes::parse(sinfo)?,
         jobs: jobs::parse(squeue, FOLDER)?,
+        hidden: config.contains("jobs").then_some(2),
         exclusions: &HashMap::from([("8".into(), "n3".into())]),
         closings: HashMap::new(),
     };
@@ -92,10 +93,10 @@ fn a_job_that_may_not_start_is_no_demand_whatever_its_first_reason() {
 }
 
 #[test]
-fn hidden_jobs_make_the_queue_unknown() {
+fn hidden_jobs_are_counted_and_their_nodes_are_owners() {
     let snapshot =
         snapshot_with("PrivateData = jobs,usage", Settings::default(), SINFO, b"").unwrap();
-    assert!(matches!(snapshot.queue, Queue::Unknown(_)));
+    assert_eq!((snapshot.queue, snapshot.nodes[4].used.cores), (Queue::Counted { waiting: 2 }, 4));
 }
 
 #[test]
@@ -131,7 +132,8 @@ fn the_users_arguments_cannot_raise_the_priority() {
         nodes,
         partition,
         time: Duration::from_secs(120),
-        script: String::new(),
+        each: Default::default(),
+        script: Default::default(),
     });
     assert_eq!(args.last().unwrap(), LOWEST_PRIORITY);
     assert!(args.contains(&"--time=2".to_owned()) && !args.contains(&"--mem=0".to_owned()));

@@ -41,6 +41,8 @@ pub enum Error {
     Refused { status: u16, detail: String },
     #[error("the answer from {url} is not that of a Gleaner server: {cause}")]
     Garbled { url: ServerUrl, cause: String },
+    #[error("the spool is not working: {0}")]
+    Spool(String),
     #[error("{0}")]
     Damaged(String),
     #[error(transparent)]
@@ -51,7 +53,7 @@ impl Error {
     /// Whether the same request may well work later.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Unreachable { .. } | Self::Garbled { .. } => true,
+            Self::Unreachable { .. } | Self::Garbled { .. } | Self::Spool(_) => true,
             Self::Refused { status, .. } => matches!(status, 408 | 429 | 500..),
             Self::Damaged(_) | Self::Local(_) => false,
         }
@@ -195,6 +197,18 @@ impl Client {
     pub async fn report(&self, report: &Report) -> Result<Receipt, Error> {
         let limit = if report.events.is_empty() { CALL_TIMEOUT } else { TRANSFER_TIMEOUT };
         self.json(self.request(Method::POST, "work/report").timeout(limit).json(report)).await
+    }
+
+    /// Uploads the report's files first.
+    pub async fn report_with(
+        &self,
+        report: &Report,
+        blobs: &[BlobSource],
+    ) -> Result<Receipt, Error> {
+        for blob in blobs {
+            self.upload(blob).await?;
+        }
+        self.report(report).await
     }
 
     pub async fn demand(&self, report: &ClusterReport) -> Result<Demand, Error> {

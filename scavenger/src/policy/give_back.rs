@@ -1,6 +1,7 @@
 //! Which placeholders to end.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use gleaner_adapters::{NodeId, Placeholder, PlaceholderState};
 use gleaner_link::cluster::Demand;
@@ -39,34 +40,42 @@ pub fn actions(
                 .or_insert_with(|| "it could take a node that is being given back".into());
         }
     }
-    let ended = reasons
-        .into_iter()
-        .filter_map(|(tag, reason)| end(memory.placeholders.get_mut(tag)?, reason));
+    let now = memory.clock();
+    let ended = reasons.into_iter().filter_map(|(tag, reason)| {
+        end(memory.placeholders.get_mut(tag)?, tag, reason, settings, now)
+    });
     withdrawals_first(ended.collect())
 }
 
 /// From memory alone. Those past their time limit are left out: their ids may be others' by now.
-pub fn everything(memory: &mut Memory, reason: &str) -> Vec<Action> {
-    let held = |own: &&mut Own| {
+pub fn everything(memory: &mut Memory, reason: &str, settings: &Settings) -> Vec<Action> {
+    let is_held = |own: &Own| {
         matches!(own.phase, Phase::Waiting | Phase::Running) && !own.time_left.is_zero()
     };
+    let now = memory.clock();
+    let held = memory.placeholders.iter_mut().filter(|(_, own)| is_held(own));
     withdrawals_first(
-        memory
-            .placeholders
-            .values_mut()
-            .filter(held)
-            .filter_map(|own| end(own, reason.into()))
-            .collect(),
+        held.filter_map(|(tag, own)| end(own, tag, reason.into(), settings, now)).collect(),
     )
 }
 
-fn end(own: &mut Own, reason: String) -> Option<Action> {
+fn end(
+    own: &mut Own,
+    tag: &str,
+    reason: String,
+    settings: &Settings,
+    now: Duration,
+) -> Option<Action> {
     let (job, nodes) = (own.job.clone()?, own.nodes.clone());
-    own.given_back = true;
-    let deed = if own.phase == Phase::Waiting {
-        Deed::Withdraw { job, nodes }
-    } else {
-        Deed::Yield { job, nodes }
+    let is_first = !std::mem::replace(&mut own.given_back, true);
+    let deed = match settings.notice {
+        _ if own.phase == Phase::Waiting => Deed::Withdraw { job, nodes },
+        Some(notice) if is_first => {
+            own.cancel_at = Some(now + notice);
+            Deed::Yield { job, asked: Some(tag.to_owned()), nodes }
+        }
+        _ if own.cancel_at.is_some_and(|deadline| now < deadline) => return None,
+        _ => Deed::Yield { job, asked: None, nodes },
     };
     Some(Action { deed, reason })
 }
@@ -93,7 +102,7 @@ fn useless(tag: &str, nothing_waits: bool, memory: &mut Memory) -> Option<String
     let (own, now) = (memory.placeholders.get(tag)?, memory.clock());
     let never_arrived = own.work.is_some_and(|work| !work.arrived) && !own.worked;
     Some(if own.given_back {
-        "it was cancelled and is still there".into()
+        "it was given back and is still there".into()
     } else if nothing_waits && own.work.is_some_and(|work| work.units == 0) {
         "there is no work for it".into()
     } else if own.phase == Phase::Waiting && now >= own.since + WAITING_TIME {

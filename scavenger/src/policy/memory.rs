@@ -82,6 +82,8 @@ pub struct Own {
     /// Its submission has not been confirmed, and may yet turn out to have worked.
     in_doubt: bool,
     pub given_back: bool,
+    /// It has been asked to leave, and is cancelled then.
+    pub cancel_at: Option<Duration>,
     /// The server has given it a unit.
     pub worked: bool,
     /// What the server says of it at this poll.
@@ -115,6 +117,7 @@ impl Own {
             submitted,
             in_doubt: true,
             given_back: false,
+            cancel_at: None,
             worked: false,
             work: None,
             shown: false,
@@ -128,11 +131,12 @@ impl Own {
     /// Gives the core time that it has used with no poll there to see it.
     fn see(&mut self, placeholder: &Placeholder, snapshot: &Snapshot, now: Duration) -> f64 {
         let mut nodes = placeholder.nodes.iter().map(|&node| &snapshot.nodes[node]).peekable();
-        if let Some(first) = nodes.peek().filter(|_| self.nodes.is_empty()) {
+        let had_started = matches!(self.phase, Phase::Running | Phase::Leaving);
+        // Not every system gives a job the nodes that it asked for.
+        if let Some(first) = nodes.peek().filter(|_| !had_started || self.nodes.is_empty()) {
             self.each = resources(first.capacity);
             self.nodes = nodes.map(|node| node.name.clone()).collect();
         }
-        let had_started = matches!(self.phase, Phase::Running | Phase::Leaving);
         let unseen = self.time_left.saturating_sub(placeholder.time_left).as_secs_f64();
         self.job.get_or_insert_default().clone_from(&placeholder.id);
         (self.time_left, self.in_doubt, self.shown) = (placeholder.time_left, false, true);
@@ -176,6 +180,12 @@ impl Memory {
         self.placeholders
             .values()
             .any(|own| own.phase == Phase::Gone && !own.worked && !own.given_back)
+    }
+
+    /// When the next placeholder that was asked to leave is cancelled. That waits for no poll.
+    pub fn next_cancel(&self) -> Option<Duration> {
+        let running = self.placeholders.values().filter(|own| own.phase == Phase::Running);
+        running.filter_map(|own| own.cancel_at).filter(|&deadline| deadline > self.clock).min()
     }
 
     /// What to tell the server about each placeholder.
@@ -329,6 +339,6 @@ impl Memory {
             Phase::Running | Phase::Leaving => None,
         });
         let pauses = self.node_pauses.values().chain([&self.pause]).map(|pause| pause.until);
-        placeholders.chain(self.expectations.alarms()).chain(pauses)
+        placeholders.chain(self.expectations.alarms()).chain(pauses).chain(self.next_cancel())
     }
 }

@@ -50,6 +50,8 @@ pub struct Settings {
     pub start_up: Duration,
     /// How long before its time limit a worker begins to leave.
     pub margin: Duration,
+    /// Where a cancel gives no time to save: how long before it a placeholder is asked to leave.
+    pub notice: Option<Duration>,
     pub patience: Duration,
     /// From 0, for the most harvest, to [`MAX_CAUTION`], for the least held time.
     pub caution: u8,
@@ -69,6 +71,7 @@ impl Default for Settings {
             max_placeholder_time: 240 * MINUTE,
             start_up: Duration::from_secs(15),
             margin: Duration::from_secs(10),
+            notice: None,
             patience: 2 * MINUTE,
             caution: DEFAULT_CAUTION,
             max_nodes: None,
@@ -113,6 +116,9 @@ pub enum Deed {
     /// Ends a running placeholder.
     Yield {
         job: String,
+        /// The tag of a placeholder that is only asked to leave, and not yet cancelled.
+        #[serde(skip)]
+        asked: Option<String>,
         nodes: Vec<String>,
     },
     Submit {
@@ -129,7 +135,7 @@ impl std::fmt::Display for Action {
             Deed::Withdraw { job, nodes } => {
                 write!(f, "withdraw from {} (job {job})", nodes.join(","))?
             }
-            Deed::Yield { job, nodes } => write!(f, "yield {} (job {job})", nodes.join(","))?,
+            Deed::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(","))?,
             Deed::Submit { nodes, time, .. } => write!(f, "take {} for {time}", nodes.join(","))?,
         }
         write!(f, ": {}", self.reason)
@@ -172,7 +178,7 @@ pub fn decide(
 ) -> Decision {
     memory.pass_time(settings, now);
     if let Queue::Unknown(cause) = &snapshot.queue {
-        return blind(cause, memory, now);
+        return blind(cause, settings, memory, now);
     }
     memory.observe(snapshot, demand, settings, now.clock);
 
@@ -208,11 +214,11 @@ pub fn decide(
 }
 
 /// When it cannot see, it takes nothing, and soon gives back what it holds.
-fn blind(cause: &str, mut memory: Memory, now: Now) -> Decision {
+fn blind(cause: &str, settings: &Settings, mut memory: Memory, now: Now) -> Decision {
     memory.failed_polls = memory.failed_polls.saturating_add(1);
     let reason = format!("the queue cannot be seen: {cause}");
     let actions = match memory.failed_polls >= BLIND_POLLS {
-        true => give_back::everything(&mut memory, &reason),
+        true => give_back::everything(&mut memory, &reason, settings),
         false => Vec::new(),
     };
     Decision {

@@ -44,5 +44,6 @@ pub fn profile(snapshot: &Snapshot, settings: &Settings, hindrance: Option<Strin
         node_kinds: kinds.into_iter().map(resources).collect(),
         longest: longest.saturating_sub(settings.overhead()).into(),
         hindrance,
+        ..Profile::default()
     }
 }

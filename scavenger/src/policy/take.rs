@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use gleaner_adapters::{Capacity, Condition, NodeId};
+use gleaner_adapters::{Capacity, Condition, NodeId, Room};
 use gleaner_link::cluster::{Demand, WaitingUnits};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::{Resources, counted};
@@ -81,7 +81,8 @@ pub fn actions<'a>(
     }
 
     let (idle, paused) = taker.idle_nodes(memory);
-    let (allowed, limit_reached) = allowance(memory, idle.len() + paused, limit, settings);
+    let (allowed, limit_reached) =
+        allowance(memory, idle.len() + paused, limit, cluster.snapshot.room, settings);
     let (mut groups, mut nodes_left) = (BTreeMap::<Terms, Vec<NodeId>>::new(), allowed.nodes);
     for &node in &idle {
         if nodes_left > 0
@@ -119,6 +120,7 @@ fn allowance(
     memory: &Memory,
     idle: usize,
     limit: usize,
+    room: Room,
     settings: &Settings,
 ) -> (Allowance, String) {
     let all = || memory.placeholders.values().filter(|own| own.phase != Phase::Gone);
@@ -131,14 +133,15 @@ fn allowance(
     let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
 
     let Settings { max_jobs, keep_free, .. } = *settings;
+    let max_jobs = max_jobs.min(room.jobs.unwrap_or(u32::MAX));
     let jobs_left = (max_jobs as usize).saturating_sub(all().count());
-    let queue_room = MAX_WAITING.saturating_sub(waiting);
+    let queue_room = room.waiting.map_or(MAX_WAITING, |room| room as usize).saturating_sub(waiting);
     let unless_spent = |jobs: usize| if jobs == 0 { 0 } else { usize::MAX };
     let limits = [
         (limit.saturating_sub(held), format!("the limit of {} is reached", counted(limit, "node"))),
         (idle.saturating_sub(keep_free as usize), format!("`keep_free` is {keep_free}")),
-        (unless_spent(jobs_left), format!("`max_jobs` is {max_jobs}")),
-        (unless_spent(queue_room), "placeholders wait in the queue".to_owned()),
+        (unless_spent(jobs_left), format!("the limit of {} is reached", counted(max_jobs, "job"))),
+        (unless_spent(queue_room), "the queue has no room for more placeholders".to_owned()),
         (probes, "placeholders have ended with no work done, so one is tried at a time".to_owned()),
     ];
     let (nodes, reason) = limits.into_iter().min_by_key(|(nodes, _)| *nodes).unwrap_or_default();
@@ -292,7 +295,8 @@ impl<'a> Taker<'a, '_> {
 }
 
 fn may_use(units: &WaitingUnits, node: &str) -> bool {
-    !units.avoid.iter().any(|avoided| avoided == node)
+    // A host may know itself by a longer name than the batch system does.
+    !units.avoid.iter().any(|avoided| avoided.split('.').next() == node.split('.').next())
 }
 
 /// The shortest placeholder that is of use to these units.

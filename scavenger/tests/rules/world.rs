@@ -203,7 +203,7 @@ impl World {
                 true => Queue::Counted { waiting: waiting.len() as u32 },
                 false => Queue::Listed { running: self.running.clone(), waiting },
             },
-            hole_margin: Duration::ZERO,
+            ..Snapshot::unknown(String::new())
         }
     }
 

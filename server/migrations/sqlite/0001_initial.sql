@@ -95,7 +95,7 @@ CREATE TABLE workers (
     account_id BIGINT NOT NULL REFERENCES accounts (id),
     placeholder TEXT,
     state TEXT NOT NULL,
-    capacity TEXT NOT NULL,
+    machine TEXT NOT NULL,
     lease_sequence BIGINT NOT NULL,
     worked BIGINT NOT NULL,
     -- When all its leases expire: a heartbeat costs one write, however many it holds.

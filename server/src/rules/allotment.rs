@@ -10,6 +10,7 @@ use gleaner_workunits::resources::Resources;
 pub fn suits(spec: &JobSpec, offer: &Offer, cluster: &Name) -> bool {
     offer.projects.as_ref().is_none_or(|projects| projects.contains(&spec.project))
         && spec.needs.allows(cluster)
+        && offer.platform.lack(&spec.needs).is_none()
         && offer.capacity.fits(spec.needs.resources()) > 0
         && offer.time.is_none_or(|time| time.left >= spec.unbroken_time())
 }

@@ -2,15 +2,15 @@
 
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::resources::{Resources, counted};
+use gleaner_workunits::resources::counted;
 
-use crate::model::{Cluster, SetAside};
+use crate::model::{Cluster, Machine, SetAside};
 
 /// Who could run units now.
 pub struct Grid {
     pub clusters: Vec<Cluster>,
     /// Workers in no placeholder, by the cluster they count as.
-    pub standalone: Vec<(Name, Resources)>,
+    pub standalone: Vec<(Name, Machine)>,
 }
 
 /// Empty while the units merely wait their turn.
@@ -33,9 +33,12 @@ pub fn reasons(spec: &JobSpec, grid: &Grid, asides: &[SetAside], running: bool) 
     if clusters.clone().next().is_none() && workers.is_empty() {
         reasons.push("no cluster or worker that may run it is connected".into());
     }
-    if !workers.is_empty() && workers.iter().all(|(_, capacity)| capacity.fits(need) == 0) {
+    if !workers.is_empty() && workers.iter().all(|(_, it)| it.capacity.fits(need) == 0) {
         reasons.push(format!("no connected worker has {need}"));
     }
+    let lacks: Option<Vec<String>> =
+        workers.iter().map(|(_, it)| it.platform.lack(&spec.needs)).collect();
+    reasons.extend(lacks.iter().flatten().next().map(|lack| format!("a connected worker: {lack}")));
     reasons.extend(clusters.filter_map(|cluster| {
         Some(format!("cluster {}: {}", cluster.name, obstacle(spec, cluster)?))
     }));
@@ -59,7 +62,7 @@ fn obstacle(spec: &JobSpec, cluster: &Cluster) -> Option<String> {
             spec.unbroken_time(),
             profile.longest
         ),
-        _ => return profile.hindrance.clone(),
+        _ => return profile.platform.lack(&spec.needs).or(profile.hindrance.clone()),
     })
 }
 
@@ -67,6 +70,7 @@ fn obstacle(spec: &JobSpec, cluster: &Cluster) -> Option<String> {
 mod tests {
     use gleaner_link::cluster::Profile;
     use gleaner_workunits::quantity::Span;
+    use gleaner_workunits::resources::Resources;
 
     use super::*;
 

@@ -40,15 +40,15 @@ impl Service {
         }
     }
 
-    pub async fn issue_admin_token(&self) -> Result<Token> {
-        let name: Name = "admin".parse()?;
+    /// Makes the account if it is new.
+    pub async fn issue_token(&self, name: Name, role: Role) -> Result<Token> {
         let issued = self.store.write(move |db| {
             Box::pin(async move {
-                let admin = match db.account(&name, Role::Admin).await? {
-                    Some(admin) => admin,
-                    None => db.add_account(&name, Role::Admin).await?,
+                let account = match db.account(&name, role).await? {
+                    Some(account) => account,
+                    None => db.add_account(&name, role).await?,
                 };
-                issue(db, &admin, TokenPurpose::Api).await
+                issue(db, &account, TokenPurpose::Api).await
             })
         });
         issued.await

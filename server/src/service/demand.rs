@@ -18,19 +18,20 @@ use crate::model::{Account, Worker, WorkerState, now, span};
 impl Service {
     pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
         require_cluster(&caller)?;
+        let installation = Some(self.installation);
         self.shift(move |shift| {
             Box::pin(async move {
                 shift.db.put_cluster_report(&caller, &report, now()).await?;
                 let mut placeholders = BTreeMap::new();
-                for (tag, phase) in report.placeholders {
-                    let work = shift.follow_placeholder(&caller, &tag, phase).await?;
-                    placeholders.insert(tag, work);
+                for (tag, &phase) in &report.placeholders {
+                    let work = shift.follow_placeholder(&caller, tag, phase).await?;
+                    placeholders.insert(tag.clone(), work);
                 }
                 shift.write_counters().await?;
-                let waiting = shift.waiting_for(&caller.name, &report.projects).await?;
+                let waiting = shift.waiting_for(&caller.name, &report).await?;
                 let kept_core_ms = shift.db.kept(caller.id).await?.unsigned_abs();
                 let notice = shift.unknown_project(&report.projects).await?;
-                Ok(Demand { waiting, placeholders, kept_core_ms, notice })
+                Ok(Demand { waiting, placeholders, kept_core_ms, notice, installation })
             })
         })
         .await
@@ -51,16 +52,20 @@ impl Shift<'_> {
             work.arrived = true;
             work.worked |= worker.worked;
             match phase {
-                PlaceholderPhase::Live => {
+                PlaceholderPhase::Live
+                | PlaceholderPhase::Spooled
+                | PlaceholderPhase::HandingOver => {
                     for open in self.db.open_attempts(worker.id).await? {
                         let cores = self.db.job(open.attempt.job).await?.spec.needs.cores;
                         let time = self.tick - open.attempt.safe_tick;
                         unsaved = unsaved.saturating_add(time.saturating_mul(cores.into()));
                         work.units += 1;
                     }
-                }
-                PlaceholderPhase::HandingOver => {
-                    self.db.put_worker(&Worker { expiry_tick: self.expiry(), ..worker }).await?;
+                    if phase != PlaceholderPhase::Live {
+                        self.db
+                            .put_worker(&Worker { expiry_tick: self.expiry(), ..worker })
+                            .await?;
+                    }
                 }
                 PlaceholderPhase::Yielded => {
                     self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
@@ -87,11 +92,13 @@ impl Shift<'_> {
     async fn waiting_for(
         &mut self,
         cluster: &Name,
-        projects: &[Name],
+        ClusterReport { projects, profile, .. }: &ClusterReport,
     ) -> Result<Vec<WaitingUnits>> {
         let mut waiting = Vec::new();
         for job in self.db.jobs_with_waiting_units().await? {
-            if !projects.contains(&job.spec.project) || !job.spec.needs.allows(cluster) {
+            let can_run =
+                job.spec.needs.allows(cluster) && profile.platform.lack(&job.spec.needs).is_none();
+            if !projects.contains(&job.spec.project) || !can_run {
                 continue;
             }
             let Some(avoid) = places_to_avoid(self.db, job.id, cluster).await? else {

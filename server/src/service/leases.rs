@@ -11,7 +11,7 @@ use gleaner_workunits::quantity::Span;
 use super::shift::Shift;
 use super::{Service, deadline};
 use crate::error::Result;
-use crate::model::{Account, Attempt, Job, SetAside, UnitRecord, WorkerState, now};
+use crate::model::{Account, Attempt, Job, Machine, SetAside, UnitRecord, WorkerState, now};
 use crate::rules::allotment::{self, Allotment};
 use crate::rules::ledger;
 use crate::store::Db;
@@ -94,7 +94,8 @@ impl Shift<'_> {
         };
 
         worker.lease_sequence = request.sequence;
-        worker.capacity = request.offer.capacity;
+        worker.machine =
+            Machine { capacity: request.offer.capacity, platform: request.offer.platform.clone() };
         worker.worked |= !batches.is_empty();
         self.db.put_worker(&worker).await?;
         Ok(Some(batches))

@@ -8,11 +8,10 @@ use gleaner_link::work::Sender;
 use gleaner_workunits::ids::{AttemptId, JobId, WorkerId};
 use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
 
 use super::Service;
 use crate::error::{Error, Result};
-use crate::model::{Account, Attempt, BlobPurpose, Job, Worker, WorkerState, millis};
+use crate::model::{Account, Attempt, BlobPurpose, Job, Machine, Worker, WorkerState, millis};
 use crate::rules::ledger::Entry;
 use crate::store::Db;
 
@@ -88,7 +87,7 @@ impl Shift<'_> {
             account: caller.id,
             placeholder: sender.placeholder.clone(),
             state: WorkerState::Active,
-            capacity: Resources::default(),
+            machine: Machine::default(),
             lease_sequence: 0,
             worked: false,
             expiry_tick: 0,

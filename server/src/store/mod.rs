@@ -20,7 +20,8 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use sqlx::pool::PoolConnection;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, SqliteSynchronous};
+use sqlx::{ConnectOptions, Connection};
 
 pub use self::attempts::AttemptCursor;
 use self::jobs::SpecCache;
@@ -49,9 +50,24 @@ pub struct Db {
     specs: Arc<SpecCache>,
 }
 
+/// A write-ahead log needs shared memory and locks, which network file systems may lack. With a
+/// plain journal, this process's connections take turns by a lock folder.
+async fn without_system_locks(
+    file: &Path,
+    options: SqliteConnectOptions,
+) -> sqlx::Result<SqliteConnectOptions> {
+    // One that is there was left by a killed process.
+    let _ = std::fs::remove_dir(file.with_added_extension("lock"));
+    let options = options.journal_mode(SqliteJournalMode::Truncate).vfs("unix-dotfile");
+    // Only an exclusive connection can take in a log that an ordinary server has left.
+    let alone = options.clone().create_if_missing(true).locking_mode(SqliteLockingMode::Exclusive);
+    alone.connect().await?.close().await?;
+    Ok(options)
+}
+
 impl Store {
-    pub async fn open(file: &Path) -> Result<Self> {
-        let options = SqliteConnectOptions::new()
+    pub async fn open(file: &Path, on_shared_disk: bool) -> Result<Self> {
+        let mut options = SqliteConnectOptions::new()
             .filename(file)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
@@ -61,6 +77,10 @@ impl Store {
         let unusable = |error: &dyn std::fmt::Display| {
             Error::Database(format!("cannot open {}: {error}", file.display()))
         };
+        if on_shared_disk {
+            options =
+                without_system_locks(file, options).await.map_err(|error| unusable(&error))?;
+        }
         let writers = pool(1).connect_with(options.clone().create_if_missing(true)).await;
         let writers = writers.map_err(|error| unusable(&error))?;
         sqlx::migrate!("migrations/sqlite").run(&writers).await.map_err(|error| match error {

@@ -1,13 +1,12 @@
 //! Workers, and the clock by which their leases expire.
 
 use gleaner_workunits::ids::{Name, WorkerId};
-use gleaner_workunits::resources::Resources;
 use sqlx::query;
 
 use super::columns::{Columns, json, word};
 use super::{Db, Row};
 use crate::error::Result;
-use crate::model::Worker;
+use crate::model::{Machine, Worker};
 
 fn worker(row: &Row) -> Result<Worker> {
     Ok(Worker {
@@ -15,7 +14,7 @@ fn worker(row: &Row) -> Result<Worker> {
         account: row.integer("account_id")?,
         placeholder: row.optional_word("placeholder")?,
         state: row.word("state")?,
-        capacity: row.json("capacity")?,
+        machine: row.json("machine")?,
         lease_sequence: row.count("lease_sequence")?,
         worked: row.flag("worked")?,
         expiry_tick: row.integer("expiry_tick")?,
@@ -43,17 +42,17 @@ impl Db {
 
     pub async fn put_worker(&mut self, worker: &Worker) -> Result<()> {
         query(
-            "INSERT INTO workers (id, account_id, placeholder, state, capacity, lease_sequence,
+            "INSERT INTO workers (id, account_id, placeholder, state, machine, lease_sequence,
                                   worked, expiry_tick)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
              ON CONFLICT (id) DO UPDATE
-             SET state = $4, capacity = $5, lease_sequence = $6, worked = $7, expiry_tick = $8",
+             SET state = $4, machine = $5, lease_sequence = $6, worked = $7, expiry_tick = $8",
         )
         .bind(worker.id.to_string())
         .bind(worker.account)
         .bind(worker.placeholder.as_ref().map(Name::as_str))
         .bind(word(&worker.state)?)
-        .bind(json(&worker.capacity)?)
+        .bind(json(&worker.machine)?)
         .bind(i64::from(worker.lease_sequence))
         .bind(i64::from(worker.worked))
         .bind(worker.expiry_tick)
@@ -83,15 +82,15 @@ impl Db {
     }
 
     /// Each size of active worker that is in no placeholder, with its cluster if it has one.
-    pub async fn standalone_workers(&mut self) -> Result<Vec<(Option<Name>, Resources)>> {
+    pub async fn standalone_workers(&mut self) -> Result<Vec<(Option<Name>, Machine)>> {
         let rows = query(
-            "SELECT DISTINCT c.name, w.capacity FROM workers w
+            "SELECT DISTINCT c.name, w.machine FROM workers w
              LEFT JOIN accounts c ON c.id = w.account_id AND c.kind = 'cluster'
              WHERE w.state = 'active' AND w.placeholder IS NULL",
         )
         .fetch_all(&mut *self.connection)
         .await?;
-        rows.iter().map(|row| Ok((row.optional_word("name")?, row.json("capacity")?))).collect()
+        rows.iter().map(|row| Ok((row.optional_word("name")?, row.json("machine")?))).collect()
     }
 
     pub async fn forget_workers(&mut self, gone_before_tick: i64) -> Result<()> {

@@ -110,7 +110,7 @@ mod tests {
     #[tokio::test]
     async fn a_failed_change_is_undone_and_its_group_is_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&folder.path().join("db")).await.unwrap();
+        let store = Store::open(&folder.path().join("db"), false).await.unwrap();
         let add = |name: &'static str| {
             store.write(move |db| {
                 Box::pin(async move {

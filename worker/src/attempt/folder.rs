@@ -93,7 +93,7 @@ impl Folder {
         durable::private_folder(&self.path)?;
         for &bundle in &spec.files {
             let (unpacked, path) =
-                (worker.cache.get(&worker.client, bundle).await?, self.path.clone());
+                (worker.cache.get(&worker.link, bundle).await?, self.path.clone());
             blocking(move || unpacked.copy_into(&path)).await?;
         }
         Ok(())
@@ -103,7 +103,7 @@ impl Folder {
         let path = self.path.join(&file.path);
         fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
         durable::remove(&path)?;
-        cache::fetch(&worker.client, file.sha256, &path).await?;
+        cache::fetch(&worker.link, file.sha256, &path).await?;
         Ok(fs::set_permissions(
             &path,
             Permissions::from_mode(if file.executable { 0o755 } else { 0o644 }),

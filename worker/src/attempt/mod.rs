@@ -96,10 +96,11 @@ impl Attempt<'_> {
             biased;
             _ = self.worker.departure.begun() => Err(Ending::Returned),
             () = self.revoked.cancelled() => Err(Ending::Revoked),
-            prepared = self.folder.prepare(self.worker, self.spec, self.lease) => prepared,
+            prepared = self.prepare() => prepared,
         };
-        if let Err(ending) = prepared {
-            return unstarted(ending);
+        match prepared {
+            Ok(provided) => drop(self.invocation.env.splice(..0, provided)),
+            Err(ending) => return unstarted(ending),
         }
 
         self.began = Instant::now();
@@ -130,6 +131,13 @@ impl Attempt<'_> {
                 unstarted(if stopped { Ending::Yielded } else { Ending::Lost })
             }
         }
+    }
+
+    /// Gives the variables of what the job needs the machine to provide.
+    async fn prepare(&self) -> Result<Vec<(String, String)>, Ending> {
+        self.folder.prepare(self.worker, self.spec, self.lease).await?;
+        let provided = self.worker.provisions.variables(&self.spec.needs.provides).await;
+        provided.map_err(|reason| Ending::NodeFault { reason })
     }
 
     async fn supervise(&mut self, launch: Launch) -> io::Result<Watched> {

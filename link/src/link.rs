@@ -1,0 +1,54 @@
+//! A worker's way to the server.
+
+use std::path::Path;
+
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::InstallationId;
+
+use crate::client::{BlobSource, Client, Error};
+use crate::spool::Mailbox;
+use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
+
+#[derive(Debug, Clone)]
+pub enum Link {
+    Direct(Client),
+    Spool(Mailbox),
+}
+
+impl Link {
+    pub fn direct(&self) -> Option<&Client> {
+        match self {
+            Self::Direct(client) => Some(client),
+            Self::Spool(_) => None,
+        }
+    }
+
+    pub async fn installation(&self) -> Result<InstallationId, Error> {
+        match self {
+            Self::Direct(client) => Ok(client.identity().await?.installation),
+            Self::Spool(mailbox) => Ok(mailbox.installation),
+        }
+    }
+
+    pub async fn lease(&self, request: &LeaseRequest) -> Result<LeaseReply, Error> {
+        match self {
+            Self::Direct(client) => client.lease(request).await,
+            Self::Spool(mailbox) => mailbox.lease(request).await,
+        }
+    }
+
+    /// `blobs`: those of the report's files that the server does not have yet.
+    pub async fn report(&self, report: &Report, blobs: &[BlobSource]) -> Result<Receipt, Error> {
+        match self {
+            Self::Direct(client) => client.report_with(report, blobs).await,
+            Self::Spool(mailbox) => mailbox.report(report, blobs.to_vec()).await,
+        }
+    }
+
+    pub async fn download(&self, digest: Digest, path: &Path) -> Result<(), Error> {
+        match self {
+            Self::Direct(client) => client.download(digest, path).await,
+            Self::Spool(mailbox) => mailbox.download(digest, path).await,
+        }
+    }
+}

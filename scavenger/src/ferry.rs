@@ -1,0 +1,240 @@
+//! Carries what is in the spool to the server, and the answers back.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::convert::Infallible;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gleaner_link::client::{Client, Error};
+use gleaner_link::cluster::{ClusterReport, PlaceholderPhase};
+use gleaner_link::durable;
+use gleaner_link::spool::{self, Message, Parcel, Reply, Spool};
+use gleaner_link::work::{LeaseReply, LeaseRequest};
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::{InstallationId, Name};
+use gleaner_workunits::quantity::Span;
+use tokio::sync::{Mutex, OnceCell, watch};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep};
+
+const AT_ONCE: usize = 16;
+/// A file that is still incomplete or refused after this long is reported. It is never removed.
+const STUCK: Duration = Duration::from_secs(30);
+const SOONEST_RETRY: Duration = Duration::from_secs(1);
+const SWEEP_EVERY: Duration = Duration::from_secs(10);
+const DOWNLOAD_LANES: usize = 8;
+
+/// Why a file is still in the spool.
+#[derive(Debug, Clone, Copy)]
+struct Setback {
+    since: Instant,
+    retry: Instant,
+    /// Trying again is unlikely to help.
+    is_stuck: bool,
+}
+
+#[derive(Clone)]
+pub struct Ferry {
+    client: Client,
+    spool: Spool,
+    installation: Arc<OnceCell<InstallationId>>,
+    /// So that no two requests download one blob together.
+    downloads: Arc<[Mutex<()>; DOWNLOAD_LANES]>,
+    setbacks: Arc<watch::Sender<HashMap<PathBuf, Setback>>>,
+}
+
+async fn on_files<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    spawn_blocking(work).await?
+}
+
+/// A placeholder's parcels go one by one and in order. Requests wait for nothing.
+fn lane(path: &Path) -> PathBuf {
+    match spool::placeholder_of(path).filter(|_| !spool::is_request(path)) {
+        Some(tag) => tag.as_str().into(),
+        None => path.to_owned(),
+    }
+}
+
+impl Ferry {
+    pub fn new(client: Client, spool: Spool) -> Self {
+        let (installation, downloads, setbacks) = Default::default();
+        Self { client, spool, installation, downloads, setbacks }
+    }
+
+    async fn list(&self) -> io::Result<Vec<PathBuf>> {
+        let spool = self.spool.clone();
+        on_files(move || spool.list()).await
+    }
+
+    /// The placeholders that have files on their way to the server.
+    pub async fn senders(&self) -> io::Result<BTreeSet<Name>> {
+        let mut files = self.list().await?;
+        files.retain(|path| self.setbacks.borrow().get(path).is_none_or(|it| !it.is_stuck));
+        Ok(files.iter().filter_map(|path| spool::placeholder_of(path)).collect())
+    }
+
+    /// For when every placeholder has gone.
+    pub async fn empty(&self) -> Result<(), Error> {
+        for path in self.list().await? {
+            match self.carry(&path, false).await {
+                Err(error) if error.is_transient() => return Err(error),
+                outcome => self.note(path, outcome),
+            }
+        }
+        Ok(self.spool.sweep(|_| false)?)
+    }
+
+    pub async fn keep_running(
+        self,
+        report: watch::Receiver<ClusterReport>,
+        pause: Duration,
+    ) -> Infallible {
+        let (mut crossings, mut busy) = (JoinSet::new(), HashSet::new());
+        let mut swept = Instant::now();
+        loop {
+            // The reports say so when the spool cannot be read.
+            for path in self.due(self.list().await.unwrap_or_default()) {
+                if busy.len() < AT_ONCE && busy.insert(lane(&path)) {
+                    let phase = |tag| report.borrow().placeholders.get(&tag).copied();
+                    let is_live = spool::placeholder_of(&path).and_then(phase)
+                        == Some(PlaceholderPhase::Live);
+                    let ferry = self.clone();
+                    crossings.spawn(async move { (ferry.carry(&path, is_live).await, path) });
+                }
+            }
+            if busy.is_empty() && swept.elapsed() > SWEEP_EVERY {
+                let (spool, known) = (self.spool.clone(), report.borrow().placeholders.clone());
+                let _ = on_files(move || spool.sweep(|tag| known.contains_key(tag))).await;
+                swept = Instant::now();
+            }
+            // With more to carry than fits, the next run starts as soon as there is room.
+            let mut crossed = match busy.len() {
+                AT_ONCE => crossings.join_next().await,
+                _ => (sleep(pause).await, crossings.try_join_next()).1,
+            };
+            while let Some(Ok((outcome, path))) = crossed {
+                busy.remove(&lane(&path));
+                self.note(path, outcome);
+                crossed = crossings.try_join_next();
+            }
+        }
+    }
+
+    /// Leaves out what has just failed, and the parcels behind it unless it is stuck.
+    fn due(&self, mut files: Vec<PathBuf>) -> Vec<PathBuf> {
+        self.setbacks.send_modify(|all| all.retain(|path, _| files.binary_search(path).is_ok()));
+        let (setbacks, mut blocked) = (self.setbacks.borrow(), HashSet::new());
+        files.retain(|path| match setbacks.get(path).filter(|it| Instant::now() < it.retry) {
+            Some(setback) => {
+                blocked.extend((!setback.is_stuck).then(|| lane(path)));
+                false
+            }
+            None => !blocked.contains(&lane(path)),
+        });
+        files
+    }
+
+    fn note(&self, path: PathBuf, outcome: Result<(), Error>) {
+        // Another process of this scavenger may have carried it.
+        let Some(error) = outcome.err().filter(|_| path.exists()) else { return };
+        self.setbacks.send_modify(|all| {
+            let now = Instant::now();
+            let setback = all.entry(path.clone()).or_insert(Setback {
+                since: now,
+                retry: now,
+                is_stuck: false,
+            });
+            let is_stuck = !error.is_transient() && setback.since.elapsed() >= STUCK;
+            if is_stuck && !setback.is_stuck {
+                tracing::warn!("cannot deliver {}, which is kept: {error}", path.display());
+            }
+            (setback.is_stuck, setback.retry) =
+                (is_stuck, now + if is_stuck { STUCK } else { SOONEST_RETRY });
+        });
+    }
+
+    /// Removes the file only once the server has committed what it holds.
+    async fn carry(&self, path: &Path, is_live: bool) -> Result<(), Error> {
+        let file = path.to_owned();
+        let Parcel { message, blobs } = on_files(move || Parcel::open(&file)).await?;
+        let identify = async || self.client.identity().await.map(|it| it.installation);
+        let reply = if message.sender().installation
+            != *self.installation.get_or_try_init(identify).await?
+        {
+            Err(Error::Refused {
+                status: 409,
+                detail: "it belongs to a server with other data".into(),
+            })
+        } else {
+            match &message {
+                Message::Report(report) => {
+                    self.client.report_with(report, &blobs).await.map(Reply::Receipt)
+                }
+                Message::Lease(request) if is_live => self.lease(request, message.tag()).await,
+                // Units for a placeholder that has gone would be lost to other clusters.
+                Message::Lease(_) => {
+                    Ok(Reply::Leases { leases: LeaseReply::default(), missing: Vec::new() })
+                }
+            }
+        };
+        let (spool, path) = (self.spool.clone(), path.to_owned());
+        let is_awaited = spool::is_request(&path);
+        let has_news = matches!(&message, Message::Report(report) if !report.events.is_empty());
+        let (reply, refusal) = match reply {
+            Err(error @ Error::Refused { status, .. }) if is_awaited && !error.is_transient() => (
+                Reply::Refused { status, detail: error.to_string() },
+                Some(error).filter(|_| has_news),
+            ),
+            reply => (reply?, None),
+        };
+        let stays = refusal.is_some();
+        let finish = on_files(move || {
+            is_awaited.then(|| spool.answer(&path, &reply)).transpose()?;
+            if stays { Ok(()) } else { durable::remove(&path) }
+        });
+        finish.await.map_err(|error| Error::Spool(format!("cannot write to it: {error}")))?;
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// The reply comes only when all that its units need is in the spool.
+    async fn lease(&self, request: &LeaseRequest, tag: &str) -> Result<Reply, Error> {
+        let leases =
+            self.client.lease(&LeaseRequest { wait: Span::ZERO, ..request.clone() }).await?;
+        let mut needed = HashSet::new();
+        for batch in &leases.batches {
+            let checkpoints =
+                batch.leases.iter().flat_map(|lease| lease.checkpoint.iter().flatten());
+            needed.extend(
+                batch.spec.files.iter().copied().chain(checkpoints.map(|file| file.sha256)),
+            );
+        }
+        let (spool, tag, digests) = (self.spool.clone(), tag.to_owned(), needed.clone());
+        on_files(move || spool.keep_blobs(&tag, &digests)).await?;
+        let mut missing = Vec::new();
+        for digest in needed {
+            match self.fetch(digest).await {
+                Err(error) if error.is_transient() || matches!(error, Error::Local(_)) => {
+                    return Err(error);
+                }
+                Err(_) => missing.push(digest),
+                Ok(()) => {}
+            }
+        }
+        Ok(Reply::Leases { leases, missing })
+    }
+
+    async fn fetch(&self, digest: Digest) -> Result<(), Error> {
+        let (whole, partial) = (self.spool.blob(digest), self.spool.partial_blob(digest));
+        let lane = digest.to_string().bytes().map(usize::from).sum::<usize>() % DOWNLOAD_LANES;
+        let _alone = self.downloads[lane].lock().await;
+        if !tokio::fs::try_exists(&whole).await? {
+            self.client.download(digest, &partial).await?;
+            tokio::fs::rename(partial, whole).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! `scavenger init`: a first file for this cluster.
+
+use gleaner_adapters::command::Commands;
+use gleaner_adapters::{Settings, System};
+use gleaner_link::client::ServerUrl;
+use gleaner_workunits::invalid;
+use serde::Serialize;
+
+use crate::Error;
+use crate::config::Site;
+
+const FIRST_BUDGET: &str = "{ core_hours = 1000, per = \"month\" }";
+
+/// What was found out about the cluster.
+#[derive(Debug, Serialize)]
+pub struct Survey {
+    pub scheduler: System,
+    /// Preemptible or free.
+    pub cheap_partitions: Vec<String>,
+}
+
+pub async fn survey(named: Option<System>) -> Result<Survey, Error> {
+    let site = Site::load()?;
+    let commands = Commands::new(site.commands);
+    let scheduler = if named.is_some() { named } else { System::detect(&commands).await };
+    let scheduler = scheduler.ok_or_else(|| {
+        invalid!("found no Slurm, PBS, Torque, Cleo or SUPPZ on the PATH; load its module, or give --scheduler")
+    })?;
+    let mut batch = scheduler.open(Settings { commands, ..Settings::default() });
+    // `check` tells what is wrong with a batch system that does not answer.
+    let mut cheap_partitions = batch.cheap_partitions().await.unwrap_or_default();
+    cheap_partitions.retain(|name| site.partitions.as_ref().is_none_or(|all| all.contains(name)));
+    Ok(Survey { scheduler, cheap_partitions })
+}
+
+impl Survey {
+    pub fn file(&self, server: Option<&ServerUrl>) -> String {
+        let quoted = |text: &str| serde_json::Value::from(text).to_string();
+        let (off, server) =
+            server.map_or(("# ", "https://grid.example.org".into()), |url| ("", url.to_string()));
+        let partitions = match &self.cheap_partitions[..] {
+            [] => "# partitions = [\"batch\"]     # queues, on other systems; the default one if absent".to_owned(),
+            cheap => {
+                let names: Vec<String> = cheap.iter().map(|name| quoted(name)).collect();
+                format!("partitions = [{}]   # preemptible or free", names.join(", "))
+            }
+        };
+        let (scheduler, server) = (self.scheduler.name(), quoted(&server));
+        format!(
+            r#"# Gleaner's scavenger. `gleaner scavenger check` tries these settings.
+scheduler = "{scheduler}"
+
+# Placeholders spend the account's allocation and fair share. "unlimited" lifts the limit.
+budget = {FIRST_BUDGET}
+
+# To work for a server; `gleaner run --scavenge` needs none of the three. The token is from
+# `gleaner cluster add`. The projects' members and the server's administrator get this account's rights.
+{off}server = {server}
+{off}token_file = "cluster.token"
+{off}projects = ["default"]
+
+# link = "spool"                      # if compute nodes have no route to the server
+# state_dir = "/scratch/me/gleaner"   # a folder that the compute nodes share
+# max_nodes = 64
+# keep_free = 2
+# windows = [{{ when = "* 8-20 * * 1-5", max_nodes = 8 }}]
+
+[submit]
+{partitions}
+# account = "abc123"
+# prologue = "module load gcc"
+
+# Software or data that jobs can ask for by name.
+# [provides.gromacs]
+# setup = "module load gromacs"
+"#
+        )
+    }
+}

@@ -1,0 +1,138 @@
+//! A placeholder's files: the script that it runs on each node, and the file that tells it to stop.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gleaner_adapters::{Abilities, Capacity, Launch, NAME_PREFIX, Submission};
+use gleaner_workunits::ids::InstallationId;
+use gleaner_workunits::quantity::{Size, Span};
+use gleaner_workunits::{Invalid, invalid};
+
+use crate::config::{Config, Link};
+use crate::state::StateFolder;
+use crate::{Error, about};
+
+const PROLOGUE_OUTPUT: usize = 64 << 10;
+/// Carries `[provides]` to the worker, out of sight of `ps`.
+pub const PROVIDES_VARIABLE: &str = "GLEANER_PROVIDES";
+
+pub fn quote(text: &str) -> Result<String, Invalid> {
+    shlex::try_quote(text).map(String::from).map_err(|_| invalid!("{text:?} holds a NUL"))
+}
+
+pub fn text_of(path: &Path) -> Result<&str, Invalid> {
+    path.to_str().ok_or_else(|| invalid!("the path {path:?} is not UTF-8"))
+}
+
+/// What the placeholders of one scavenger have in common.
+pub struct Template<'a> {
+    pub config: &'a Config,
+    pub folder: &'a StateFolder,
+    pub binary: &'a Path,
+    pub abilities: Abilities,
+    /// The working time of the longest placeholder.
+    pub longest: Span,
+    pub installation: Option<InstallationId>,
+}
+
+pub struct Order<'a> {
+    pub tag: &'a str,
+    pub nodes: &'a [String],
+    pub each: Capacity,
+    pub partition: &'a str,
+    pub time: Duration,
+}
+
+impl Order<'_> {
+    /// Writes its files. The script runs `command` after the user's prologue.
+    pub fn prepare(
+        &self,
+        command: &str,
+        config: &Config,
+        folder: &StateFolder,
+    ) -> Result<Submission, Error> {
+        let Self { tag, nodes, each, partition, time } = *self;
+        let log = quote(text_of(&folder.placeholder_log(tag))?)?;
+        // A login shell has `module`. The prologue's output is cut short, and its failure is fatal.
+        let prologue = match config.submit.prologue.trim() {
+            "" => String::new(),
+            prologue => format!(
+                "shopt -q login_shell || exec /bin/bash -l \"$0\"\n\
+                 {{\n{prologue}\n}} > >(head -c {PROLOGUE_OUTPUT}; cat > /dev/null) 2>&1 ||\n    \
+                 {{ status=$?; sleep 1; echo \"the prologue failed with status $status\"; exit 1; }}\n"
+            ),
+        };
+        let (script, stop) =
+            (folder.placeholders().join(format!("{NAME_PREFIX}{tag}")), stop_file(folder, tag));
+        let text = format!("#!/bin/bash\nexec >>{log} 2>&1\n{prologue}{command}\n");
+        let file =
+            File::options().create(true).write(true).truncate(true).mode(0o700).open(&script);
+        file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(about(&script))?;
+        // Overwriting it later needs no room on the disk, and NFS shows that sooner than a new file.
+        fs::write(&stop, "work").map_err(about(stop))?;
+        let (tag, nodes, partition) = (tag.to_owned(), nodes.to_vec(), partition.to_owned());
+        Ok(Submission { tag, nodes, each, partition, time, script })
+    }
+}
+
+pub fn stop_file(folder: &StateFolder, tag: &str) -> PathBuf {
+    folder.placeholders().join(format!("{tag}.stop"))
+}
+
+/// Tells the placeholder's workers to save and leave.
+pub fn ask_to_stop(folder: &StateFolder, tag: &str) -> io::Result<()> {
+    File::options().write(true).open(stop_file(folder, tag))?.write_all(b"stop")
+}
+
+impl Template<'_> {
+    /// It names the token's file and never holds the token: some systems show scripts to every user.
+    pub fn worker_command(&self, order: &Order) -> Result<String, Invalid> {
+        let Self { config, folder, abilities, longest, .. } = *self;
+        let projects: Vec<&str> = config.projects.iter().map(|project| project.as_str()).collect();
+        let mut options = vec![
+            ("placeholder", order.tag.to_owned()),
+            ("state-dir", text_of(folder.root())?.to_owned()),
+            ("projects", projects.join(",")),
+            ("grace", config.grace.to_string()),
+            ("work-for", Span::from(order.time.saturating_sub(config.margin())).to_string()),
+            ("longest", longest.to_string()),
+            ("heartbeat-timeout", config.heartbeat_timeout.to_string()),
+        ];
+        match self.installation.filter(|_| config.link == Link::Spool) {
+            Some(installation) => options.push(("spool-to", installation.to_string())),
+            None => options.extend(config.access_options()?),
+        }
+        if order.each.memory_mib > 0 {
+            options.push(("memory", Size::mebibytes(order.each.memory_mib).to_string()));
+        }
+        if let Some(scratch) = &config.scratch {
+            options.push(("scratch", text_of(scratch)?.to_owned()));
+        }
+        if !abilities.cancels_gently {
+            options.push(("stop-file", text_of(&stop_file(folder, order.tag))?.to_owned()));
+        }
+        let cores = order.each.cores.to_string();
+        match abilities.launch {
+            Launch::Once if abilities.cancels_gently => {}
+            Launch::Once => options.push(("cores", cores)),
+            Launch::AtLeastOnce => options.extend([("cores", cores), ("copies", "any".into())]),
+            Launch::PerCore => options.extend([("cores", cores), ("copies", "per-core".into())]),
+        }
+
+        let provides =
+            serde_json::to_string(&config.provides).map_err(|error| invalid!("{error}"))?;
+        // With `exec` the batch system waits for the worker itself, and not for a shell that dies first.
+        let mut command = format!(
+            "{PROVIDES_VARIABLE}={} exec {} worker",
+            quote(&provides)?,
+            quote(text_of(self.binary)?)?
+        );
+        for (name, value) in options {
+            command += &format!(" --{name} {}", quote(&value)?);
+        }
+        Ok(format!("{command} --node \"${}\" --late \"${{SECONDS}}s\"", abilities.node_variable))
+    }
+}

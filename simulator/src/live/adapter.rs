@@ -1,0 +1,94 @@
+//! The live cluster as a batch system, with no commands in between.
+
+use std::path::Path;
+
+use gleaner_adapters::{
+    Abilities, BatchSystem, Capacity, Error, Launch, MpiJob, Node, Obstacle, Partition,
+    Placeholder, PlaceholderState, Queue, Request, RunningJob, Snapshot, Submission, WaitingJob,
+    async_trait,
+};
+
+use super::{Job, LiveCluster, Order, Payload, Signal, node_name};
+
+fn script(script: &Path, nodes: usize) -> Payload {
+    let args = vec![script.to_string_lossy().into_owned()];
+    Payload::Bash { args, folder: script.with_file_name(""), nodes, copies: 1 }
+}
+
+fn placeholder(job: &Job) -> Placeholder {
+    let (state, nodes) = match job.has_started() {
+        false => (PlaceholderState::Waiting, &job.order.named),
+        true if job.is_cancelled => (PlaceholderState::Leaving, &job.nodes),
+        true => (PlaceholderState::Running, &job.nodes),
+    };
+    let (id, tag) = (job.id.to_string(), job.order.name.clone());
+    Placeholder { id, tag, state, nodes: nodes.clone(), time_left: job.time_left() }
+}
+
+#[async_trait]
+impl BatchSystem for LiveCluster {
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            chooses_nodes: true,
+            lowers_priority: true,
+            cancels_gently: true,
+            launch: Launch::Once,
+            node_variable: "HOSTNAME",
+        }
+    }
+
+    async fn poll(&mut self) -> Result<Snapshot, Error> {
+        let (own, owners): (Vec<Job>, Vec<Job>) =
+            self.jobs().into_iter().partition(|job| job.order.is_low_priority);
+        let capacity = Capacity::cores(self.cores);
+        let node = |node| Node {
+            used: if owners.iter().any(|job| job.nodes.contains(&node)) {
+                capacity
+            } else {
+                Capacity::default()
+            },
+            ..Node::idle(node_name(node), capacity)
+        };
+        let running = owners.iter().filter(|job| job.has_started()).map(|job| RunningJob {
+            shares: job.nodes.iter().map(|&node| (node, self.cores)).collect(),
+            elapsed: job.elapsed,
+            time_left: Some(job.time_left()),
+        });
+        let waiting = owners.iter().filter(|job| job.is_in_line()).map(|job| WaitingJob {
+            id: job.id.to_string(),
+            copies: 1,
+            pools: vec![0],
+            required: Vec::new(),
+            request: Request::whole_nodes(job.order.width as u32),
+            time_limit: Some(job.order.limit),
+            obstacle: Obstacle::Nodes,
+        });
+        Ok(Snapshot {
+            nodes: (0..self.nodes).map(node).collect(),
+            pools: vec![(0..self.nodes).collect()],
+            partitions: vec![Partition { name: "model".into(), pool: 0, max_time: None }],
+            placeholders: own.iter().map(placeholder).collect(),
+            ..Snapshot::of(Queue::Listed { running: running.collect(), waiting: waiting.collect() })
+        })
+    }
+
+    async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
+        let Submission { tag, nodes, time, .. } = submission;
+        let named = nodes.iter().filter_map(|name| self.node_named(name)).collect();
+        let order = Order::new("grid", nodes.len(), *time, script(&submission.script, nodes.len()));
+        Self::submit(self, Order { name: tag.clone(), named, is_low_priority: true, ..order });
+        Ok(())
+    }
+
+    async fn cancel(&mut self, ids: &[String]) -> Result<(), Error> {
+        for id in ids.iter().filter_map(|id| id.parse().ok()) {
+            Self::cancel(self, id, Signal::SIGTERM);
+        }
+        Ok(())
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
+        let order = Order::new("grid", job.nodes as usize, job.time, script(&job.script, 1));
+        Ok(Self::submit(self, order).to_string())
+    }
+}

@@ -1,0 +1,81 @@
+//! `gleaner run --scavenge`: the run's own server, with a scavenger in place of a worker.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::Result;
+use gleaner_link::client::Client;
+use gleaner_link::jobs::JobStatus;
+use gleaner_scavenger::config::{Config, Link};
+use gleaner_scavenger::crontab;
+use gleaner_server::Server;
+use gleaner_workunits::ids::{JobId, Name};
+use tokio_util::sync::CancellationToken;
+
+use crate::{progress, scavenger};
+
+/// What the results name as their cluster.
+const CLUSTER: &str = "here";
+
+pub struct Scavenging {
+    file: PathBuf,
+    token_file: PathBuf,
+    /// When to leave the placeholders to the next run.
+    end: Option<Instant>,
+    quit: CancellationToken,
+}
+
+impl Scavenging {
+    pub fn new(
+        file: Option<PathBuf>,
+        state: &Path,
+        end: Option<Instant>,
+        quit: CancellationToken,
+    ) -> Result<Self> {
+        let file = file.map_or_else(Config::default_path, Ok)?;
+        Config::load_alone(&file)?;
+        let token_file = std::path::absolute(state.join("cluster.token"))?;
+        Ok(Self { file: file.canonicalize()?, token_file, end, quit })
+    }
+
+    pub async fn introduce(&self, server: &Server) -> Result<()> {
+        Ok(server.keep_cluster_token(CLUSTER.parse()?, &self.token_file).await?)
+    }
+
+    /// Whether the time was up before the job was over or anybody stopped the run.
+    pub fn goes_on(&self, status: &JobStatus) -> bool {
+        !status.state.is_over() && !self.quit.is_cancelled()
+    }
+
+    /// Returns when the job is over and the nodes are given back, or the run's time is up.
+    pub async fn compute(&self, client: &Client, job: JobId) -> Result<JobStatus> {
+        let load = || {
+            let (server, token_file) = (Some(client.url().clone()), Some(self.token_file.clone()));
+            let projects = vec![Name::default_project()];
+            Ok(Config {
+                server,
+                token_file,
+                projects,
+                link: Link::Spool,
+                ..Config::load_alone(&self.file)?
+            })
+        };
+        let over = self.quit.child_token();
+        let watch = scavenger::watch(&load, self.end, over.clone());
+        tokio::pin!(watch);
+        tokio::select! {
+            watched = &mut watch => watched?,
+            followed = progress::wait(client, job) => {
+                over.cancel();
+                watch.await?;
+                followed?;
+            }
+        }
+        Ok(client.status(job, None).await?)
+    }
+
+    /// Removes the line that `scavenger install --run` added for a job that is now over.
+    pub fn uninstall(&self) -> Result<()> {
+        Ok(crontab::uninstall(&self.file).map(drop)?)
+    }
+}

@@ -1,0 +1,168 @@
+//! `gleaner scavenger …`.
+
+mod report;
+mod setup;
+
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Instant;
+
+use anyhow::Result;
+use gleaner_scavenger::config::Config;
+use gleaner_scavenger::state::StateFolder;
+use gleaner_scavenger::watch::Scavenger;
+use gleaner_scavenger::{batch_system, control, crontab};
+use gleaner_workunits::Invalid;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::counted;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use self::report::{Report, plan_text};
+use crate::Outcome;
+use crate::terminal::{self, Printer};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// The scavenger's file [default: ~/.config/gleaner/scavenger.toml]
+    #[arg(long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Find the batch system, and write a first file
+    Init(setup::InitArguments),
+    /// Try everything that it needs, with one real placeholder, and say how to mend what fails
+    Check,
+    /// Show what it sees and would do if there were work; changes nothing
+    Plan,
+    /// Watch the queue, take idle nodes and give them back
+    Run {
+        /// Exit after this long, and leave the placeholders to the next run [default: never]
+        #[arg(long = "for", value_name = "DURATION")]
+        duration: Option<Span>,
+    },
+    /// Add its line to your crontab
+    Install(setup::InstallArguments),
+    /// Remove its line from your crontab, and give all nodes back
+    Uninstall,
+    /// Show what it holds and what it did last
+    Status,
+    /// Give all nodes back and stay off
+    Stop,
+    /// Go on again after a stop
+    Start,
+    /// Save the batch system's raw output, for a bug report
+    Capture {
+        /// The file to write
+        #[arg(long, value_name = "FILE", default_value = "gleaner-capture.tar.gz")]
+        out: PathBuf,
+    },
+}
+
+pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> Result<Outcome> {
+    let file = config.map_or_else(Config::default_path, Ok)?;
+    let config = match command {
+        Command::Init(arguments) => {
+            return setup::init(arguments, &file, printer).await.map(|()| Outcome::Success);
+        }
+        Command::Run { .. } | Command::Install(setup::InstallArguments { run: None, .. }) => {
+            Config::load(&file)?
+        }
+        _ => Config::load_alone(&file)?,
+    };
+    let file = file.canonicalize()?;
+    let folder = StateFolder::at(&config.state_dir);
+    match command {
+        Command::Init(_) => {}
+        Command::Check => return setup::check(&config, &file, printer).await,
+        Command::Capture { out } => setup::capture(&config, &out, printer).await?,
+        Command::Plan => {
+            let plan =
+                control::plan(&mut *batch_system(&config, &folder), &config, &folder).await?;
+            printer.result(&plan, plan_text(&plan))?;
+        }
+        Command::Run { duration } => {
+            let end = duration.map(|time| Instant::now() + time.duration());
+            watch(&|| Config::load(&file), end, terminal::interruption()?).await?;
+        }
+        Command::Install(arguments) => setup::install(arguments, &config, &file, printer).await?,
+        Command::Uninstall => {
+            let had_line = crontab::uninstall(&file)?;
+            let folder = StateFolder::create(&config.state_dir)?;
+            control::end_runs(&folder)?;
+            let done =
+                if had_line { "removed the crontab line" } else { "there was no crontab line" };
+            give_all_back(&config, &folder, done, printer).await?;
+        }
+        Command::Status => {
+            let (installed, status) =
+                (crontab::installed(&file).is_some(), control::status(&config, &folder)?);
+            let report = Report { installed, log: folder.log(), status };
+            printer.result(&report, report.text())?;
+        }
+        Command::Stop => {
+            let folder = StateFolder::create(&config.state_dir)?;
+            // Even with a full disk, the nodes go back.
+            let stays_off = folder.set_stopped(true);
+            give_all_back(&config, &folder, "stopped", printer).await?;
+            stays_off?;
+        }
+        Command::Start => {
+            folder.set_stopped(false)?;
+            let text = match crontab::installed(&file).is_some() {
+                true => "started",
+                false => "started; it works while `gleaner scavenger run` runs, or once installed",
+            };
+            printer.result(&json!({ "stopped": false }), text)?;
+        }
+    }
+    Ok(Outcome::Success)
+}
+
+/// Runs the scavenger until `end` or `quit`, with whatever settings `load` gives at the time.
+pub async fn watch(
+    load: &dyn Fn() -> Result<Config, Invalid>,
+    end: Option<Instant>,
+    quit: CancellationToken,
+) -> Result<()> {
+    let mut config = load()?;
+    // A missing token file is reported before any folder is made.
+    config.client()?;
+    let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
+    terminal::log_also_to(folder.clone());
+    loop {
+        let superseded = CancellationToken::new();
+        let mut scavenger = Scavenger {
+            batch: batch_system(&config, &folder),
+            config: config.clone(),
+            folder: folder.clone(),
+            binary: binary.clone(),
+            superseded: superseded.clone(),
+        };
+        let time_left = end.map(|end| end.saturating_duration_since(Instant::now()));
+        let mut run = pin!(scavenger.run(time_left, quit.clone()));
+        config = tokio::select! {
+            ended = &mut run => return Ok(ended?),
+            changed = config.changed(load) => changed,
+        };
+        tracing::info!("its settings have changed, and it goes on with the new ones");
+        superseded.cancel();
+        run.await?;
+    }
+}
+
+async fn give_all_back(
+    config: &Config,
+    folder: &StateFolder,
+    done: &str,
+    printer: Printer,
+) -> Result<()> {
+    terminal::log_also_to(folder.clone());
+    let ended = control::give_all_back(&mut *batch_system(config, folder), config, folder).await?;
+    let text = format!("{done}; ended {}", counted(ended, "placeholder"));
+    Ok(printer.result(&json!({ "placeholders_ended": ended }), text)?)
+}

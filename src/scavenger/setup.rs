@@ -1,0 +1,148 @@
+//! Getting a scavenger going: `init`, `check`, `install` and `capture`.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use gleaner_adapters::System;
+use gleaner_link::client::ServerUrl;
+use gleaner_link::durable;
+use gleaner_scavenger::check::{self, Finding, Verdict};
+use gleaner_scavenger::config::Config;
+use gleaner_scavenger::crontab::{self, Entry, Table, Task};
+use gleaner_scavenger::state::StateFolder;
+use gleaner_scavenger::{batch_system, capture, control, init};
+use gleaner_workunits::resources::counted;
+use serde_json::json;
+
+use crate::terminal::{Printer, say};
+use crate::{Outcome, local};
+
+#[derive(Debug, clap::Args)]
+pub struct InitArguments {
+    /// slurm, pbs, torque, cleo or suppz [default: the one whose commands are here]
+    #[arg(long, value_name = "NAME", value_parser = system)]
+    scheduler: Option<System>,
+    /// The server to work for [default: none, for `gleaner run --scavenge`]
+    #[arg(long, value_name = "URL")]
+    server: Option<ServerUrl>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct InstallArguments {
+    /// What starts it
+    #[arg(long, value_parser = table, value_name = "cron|scrontab", default_value = "cron")]
+    via: Table,
+    /// Run this job with `gleaner run --scavenge` until it is over, instead of working for a server
+    #[arg(long, value_name = "JOB.toml")]
+    pub run: Option<PathBuf>,
+    /// The folder for that job's results
+    #[arg(long, value_name = "DIR", default_value = "results", requires = "run")]
+    out: PathBuf,
+    /// An option for the job that scrontab starts, such as --partition=service
+    #[arg(long = "scron", value_name = "OPTION", allow_hyphen_values = true)]
+    scron_options: Vec<String>,
+}
+
+fn system(name: &str) -> serde_json::Result<System> {
+    serde_json::from_value(name.into())
+}
+
+fn table(name: &str) -> Result<Table> {
+    Table::ALL.into_iter().find(|table| table.name() == name).context("use cron or scrontab")
+}
+
+fn create_new(path: &Path) -> Result<File> {
+    ensure!(!path.exists(), "{} exists already; remove it, or name another file", path.display());
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path);
+    file.with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub async fn init(
+    InitArguments { scheduler, server }: InitArguments,
+    file: &Path,
+    printer: Printer,
+) -> Result<()> {
+    let (survey, file) = (init::survey(scheduler).await?, std::path::absolute(file)?);
+    let folder = file.with_file_name("");
+    durable::private_folder(&folder)
+        .with_context(|| format!("cannot make {}", folder.display()))?;
+    create_new(&file)?.write_all(survey.file(server.as_ref()).as_bytes())?;
+
+    let mut lines =
+        vec![format!("found {}, and wrote {}", survey.scheduler.name(), file.display())];
+    if !survey.cheap_partitions.is_empty() {
+        lines.push(format!("it uses {}: preemptible or free", survey.cheap_partitions.join(", ")));
+    }
+    if survey.scheduler == System::Suppz {
+        lines.push("support for SUPPZ is experimental; watch the first runs".to_owned());
+    }
+    let token = folder.join("cluster.token");
+    lines.extend(server.map(|_| format!("put the cluster's token into {}", token.display())));
+    lines.push("look at its `budget`, and then run `gleaner scavenger check`".to_owned());
+    let value = json!({ "file": file, "scheduler": survey.scheduler, "partitions": survey.cheap_partitions });
+    Ok(printer.result(&value, lines.join("\n"))?)
+}
+
+pub async fn check(config: &Config, file: &Path, printer: Printer) -> Result<Outcome> {
+    let mut findings = Vec::new();
+    let mut tell = |finding: Finding| {
+        let verdict = match finding.verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Failure => "FAILED",
+        };
+        let fix = finding.fix.as_ref().map_or(String::new(), |fix| format!("\n{:9}fix: {fix}", ""));
+        if !printer.json {
+            let _ = printer
+                .result(&(), format!("{verdict:9}{}: {}{fix}", finding.topic, finding.detail));
+        }
+        findings.push(finding);
+    };
+    check::check(config, file, &std::env::current_exe()?, &mut tell).await;
+    let is_ok = findings.iter().all(|finding| finding.verdict != Verdict::Failure);
+    printer.result(&json!({ "ok": is_ok, "findings": findings }), "")?;
+    Ok(if is_ok { Outcome::Success } else { Outcome::WorkFailed })
+}
+
+/// Tries the server or the job, and the batch system, first: cron would fail where nobody looks.
+pub async fn install(
+    arguments: InstallArguments,
+    config: &Config,
+    file: &Path,
+    printer: Printer,
+) -> Result<()> {
+    let InstallArguments { via, run, out, scron_options } = arguments;
+    let task = match run {
+        Some(job) => {
+            local::read_for_a_cluster(&job, &out)?;
+            Task::Run { job: job.canonicalize()?, out: std::path::absolute(out)? }
+        }
+        None => match check::server(config).await {
+            Finding { detail, fix: Some(fix), .. } => bail!("{detail}; {fix}"),
+            _ => Task::Serve,
+        },
+    };
+    let folder = StateFolder::at(&config.state_dir);
+    control::plan(&mut *batch_system(config, &folder), config, &folder).await?;
+    let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
+    ensure!(binary.exists(), "{} has been moved or replaced; run it again", binary.display());
+    let entry = Entry { table: via, task, binary, file: file.to_owned(), scron_options };
+    let line = crontab::install(&entry, config, &folder)?;
+    let mut text = format!("{} now keeps the scavenger running:\n{line}", via.name());
+    if folder.is_stopped() {
+        text += "\nit takes no nodes until `gleaner scavenger start`";
+    }
+    Ok(printer.result(&json!({ "line": line }), text)?)
+}
+
+pub async fn capture(config: &Config, out: &Path, printer: Printer) -> Result<()> {
+    let commands = capture::capture(config, create_new(out)?).await?;
+    say!(
+        "it shows other users' names and jobs, and on PBS their variables; read it before you send it"
+    );
+    let text = format!("saved the output of {} in {}", counted(commands, "command"), out.display());
+    Ok(printer.result(&json!({ "file": out, "commands": commands }), text)?)
+}
