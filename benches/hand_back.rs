@@ -8,7 +8,7 @@ mod support;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use support::{Run, Testbed, wait_for, wait_until};
+use support::{Run, Site, Testbed, wait_for, wait_until};
 
 const NODES: u16 = 4;
 const ROUNDS: usize = 21;

@@ -48,7 +48,7 @@ pub struct Config {
     pub poll: Span,
     #[serde(default = "default_placeholder_time")]
     pub placeholder_time: Span,
-    max_placeholder_time: Option<Span>,
+    pub max_placeholder_time: Option<Span>,
     #[serde(default = "seconds::<5>")]
     pub grace: Span,
     #[serde(default = "default_patience")]

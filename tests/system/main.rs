@@ -3,9 +3,13 @@
 
 mod bad_input;
 mod commands;
+mod conformance;
 mod local;
 mod protocol;
+mod setup;
 mod simulate;
 mod slurm;
+mod spool;
+mod standin;
 mod support;
 mod worker;

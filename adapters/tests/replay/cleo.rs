@@ -19,12 +19,12 @@ fn every_captured_state_gives_its_truth() {
         ("03-running", "node2", 0, 1, ""),
         ("05-queued", "", 0, 2, "main:4 main:6"),
         ("07-held", "", 0, 2, "main:6"),
-        ("09-blocked-node", "", 1, 2, "main:4"),
+        ("09-blocked-node", "", 1, 2, "main:4 main:6"),
         ("11-job-on-blocked-node-being-killed", "", 1, 2, "main:4"),
-        ("24-node-down", "node1 node2 node3", 1, 0, ""),
+        ("24-node-down", "node1 node3", 1, 0, ""),
         ("32-subqueue-parent-job", "node1 node2 node3", 0, 0, "main:1"),
-        ("71-waiting-with-free-cpus", "node4", 0, 2, "main:3"),
-        ("74-being-cancelled", "node4", 0, 1, "main:3"),
+        ("71-waiting-with-free-cpus", "node2", 0, 2, "main:3"),
+        ("74-being-cancelled", "node2", 0, 1, "main:3"),
     ];
     let mut wrong = Vec::new();
     for (name, free, closed, own, waiting) in truths {

@@ -6,8 +6,8 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
-use super::{WALKS, assert_exact, submit_walk};
-use crate::support::{Testbed, processes_in, wait_until};
+use crate::support::walk::{WALKS, assert_exact, submit_walk};
+use crate::support::{Site, Testbed, processes_in, wait_until};
 
 /// In the order in which the server committed them.
 fn committed(bed: &Testbed, job: u64) -> Vec<(Value, Value, Value)> {

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use crate::support::{Run, Testbed, wait_until};
+use crate::support::{Run, Site, Testbed, wait_until};
 
 const OWN_LINES: &str = "MAILTO=\"\"\n# 100% mine\n0 3 29 2 * true\n";
 

@@ -1,8 +1,8 @@
 use gleaner_workunits::quantity::Span;
 use serde_json::json;
 
-use super::{WALKS, assert_exact, submit_walk};
-use crate::support::{Run, Testbed, processes_in, wait_for, wait_until};
+use crate::support::walk::{WALKS, assert_exact, submit_walk};
+use crate::support::{Run, Site, Testbed, wait_for, wait_until};
 
 /// Only the backfill scheduler lets a job past a waiting one, and by default it runs every 30 s.
 const QUICK_BACKFILL: &str = "KillWait=900\nSchedulerParameters=bf_interval=2";
@@ -70,10 +70,7 @@ fn a_wide_placeholder_works_on_every_node_and_saves_at_a_yield() {
     bed.write("gate", "");
     let job = submit_walk(&bed, WALKS[0], 6, 0.4);
     let _scavenger = bed.start_scavenger();
-    let scratch = bed.path("slurm/home/grid/scratch");
-    wait_until("six programs at work", || {
-        processes_in(&scratch).iter().filter(|(_, line)| line.starts_with("sleep")).count() == 6
-    });
+    bed.wait_for_sleepers(6);
     assert_eq!(bed.placeholders("PD,R").len(), 1);
 
     let owner = bed.sbatch("owner", "");

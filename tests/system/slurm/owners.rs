@@ -1,4 +1,4 @@
-use crate::support::{Run, Testbed, processes_in, wait_until};
+use crate::support::{Run, Site, Testbed, processes_in, wait_until};
 
 #[test]
 #[ignore = "needs Slurm and root: use tests/run"]

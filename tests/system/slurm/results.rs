@@ -2,8 +2,8 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
-use super::{WALKS, assert_exact, submit_walk};
-use crate::support::{Testbed, is_empty, processes_in, wait_until};
+use crate::support::walk::{WALKS, assert_exact, submit_walk};
+use crate::support::{Site, Testbed, is_empty, processes_in, wait_until};
 
 /// Whether some unit has continued from a checkpoint that another node made.
 fn has_moved(bed: &Testbed, job: u64) -> bool {

@@ -8,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use gleaner_adapters::System;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -112,6 +113,23 @@ impl Grid {
         let ready = File::create(self.path("ready")).unwrap();
         self.server = Some(self.gleaner(&line).stdout(ready).stderr(self.log("server")).start());
         wait_until("the server", || self.read("ready").ends_with('\n'));
+    }
+
+    /// Adds the cluster too. Its `state` and `scratch` are in `folder`.
+    pub fn write_scavenger_file(&self, name: &str, system: System, folder: &str, settings: &str) {
+        let token =
+            self.write("cluster.token", self.gleaner(&format!("cluster add {name}")).text());
+        fs::set_permissions(token, Permissions::from_mode(0o600)).unwrap();
+        let [state, scratch] = ["state", "scratch"]
+            .map(|name| self.root().join(folder).join(name).components().collect::<PathBuf>());
+        let file = format!(
+            "server = '{}'\ntoken_file = 'cluster.token'\nprojects = ['default']\n\
+             scheduler = '{}'\nbudget = 'unlimited'\npoll = '1s'\ngrace = '2s'\n\
+             state_dir = {state:?}\nscratch = {scratch:?}\n{settings}",
+            self.url(),
+            system.name(),
+        );
+        self.write("scavenger.toml", file);
     }
 
     pub fn worker_command(&self, cores: u32) -> Command {

@@ -1,7 +1,9 @@
 //! What the system tests and the benchmarks share.
 
 mod grid;
+mod site;
 mod testbed;
+pub mod walk;
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -14,6 +16,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 pub use self::grid::{Grid, Home};
+pub use self::site::Site;
 pub use self::testbed::Testbed;
 
 /// Only a test that is failing waits this long.
@@ -99,8 +102,12 @@ impl Run for Command {
 pub struct Process(Child);
 
 impl Process {
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
+        kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
     }
 
     #[track_caller]

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 
+use gleaner_adapters::System;
 use nix::unistd::{User, geteuid};
 
-use super::{Grid, Process, Run, free_ports, wait_for, wait_until};
+use super::{Grid, Run, Site, free_ports, wait_until};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slurm-testbed");
 const CORES: u32 = 2;
@@ -46,14 +48,9 @@ impl Testbed {
         // The checkout may lie where other users cannot look. Writing the copy in this process
         // would let another test's fork hold it open, and so make it impossible to run.
         Command::new("cp").arg(env!("CARGO_BIN_EXE_gleaner")).arg(bed.root()).text();
-        bed.write("cluster.token", bed.gleaner("cluster add alpha").text());
-        let file = format!(
-            "server = '{}'\ntoken_file = 'cluster.token'\nprojects = ['default']\n\
-             scheduler = 'slurm'\nbudget = 'unlimited'\npoll = '1s'\ngrace = '2s'\n\
-             state_dir = 'slurm/home/grid/state'\nscratch = 'slurm/home/grid/scratch'\n{settings}",
-            bed.url()
-        );
-        bed.write("scavenger.toml", file);
+        bed.write_scavenger_file("alpha", System::Slurm, "slurm/home/grid", settings);
+        let grid = User::from_name("grid").unwrap().unwrap().uid.as_raw();
+        std::os::unix::fs::chown(bed.path("cluster.token"), Some(grid), None).unwrap();
         bed
     }
 
@@ -64,17 +61,6 @@ impl Testbed {
         command.current_dir(self.path("slurm/home").join(user)).env("HOME", account.dir);
         command.env("PATH", "/usr/bin:/bin").env("SLURM_CONF", self.path("slurm/slurm.conf"));
         command
-    }
-
-    pub fn scavenger(&self, line: &str) -> Command {
-        let mut command = self.command("grid", self.path("gleaner"));
-        command.arg("scavenger").args(line.split_whitespace());
-        command.arg("--config").arg(self.path("scavenger.toml"));
-        command
-    }
-
-    pub fn start_scavenger(&self) -> Process {
-        self.scavenger("run").stderr(self.log("scavenger")).start()
     }
 
     /// Submits a job that sleeps until it is cancelled, and gives its id.
@@ -91,11 +77,6 @@ impl Testbed {
 
     pub fn state_of(&self, job: &str) -> String {
         self.slurm(&format!("squeue --noheader --states=all --format=%T --jobs={job}"))
-    }
-
-    #[track_caller]
-    pub fn wait_to_run(&self, job: &str) {
-        wait_until("an owner's job to start", || self.state_of(job) == "RUNNING");
     }
 
     /// The ids of the jobs that were submitted from the scavenger's folder.
@@ -116,18 +97,52 @@ impl Testbed {
         wait_until("full nodes", || self.units(job, "running") == u64::from(nodes * CORES));
         (job, self.placeholders("R"))
     }
+}
 
-    /// The scavenger's clock, in milliseconds, at its latest successful poll.
-    pub fn heartbeat(&self) -> Option<u64> {
-        self.read("slurm/home/grid/state/heartbeat").trim().parse().ok()
+impl Site for Testbed {
+    fn system(&self) -> System {
+        System::Slurm
     }
 
-    pub fn wait_for_polls(&self, count: usize) {
-        let mut seen = BTreeSet::new();
-        wait_for("polls", || {
-            seen.extend(self.heartbeat());
-            seen.iter().nth(count).copied()
-        });
+    fn lists_jobs(&self) -> bool {
+        !self.read("slurm/slurm.conf").contains("PrivateData=jobs")
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.path("slurm/home/grid")
+    }
+
+    fn as_user(&self, line: &str) -> Command {
+        let mut command = self.command("grid", self.path("gleaner"));
+        command.args(line.split_whitespace());
+        command
+    }
+
+    fn command_path(&self, name: &str) -> PathBuf {
+        let conf = self.path("slurm/slurm.conf");
+        let script =
+            self.write("wrapper", format!("#!/bin/sh\nSLURM_CONF={conf:?} exec {name} \"$@\"\n"));
+        Command::new("install").arg(script).arg(self.path(name)).text();
+        self.path(name)
+    }
+
+    fn owner_submits(&self, nodes: usize, is_held: bool) -> String {
+        self.sbatch("owner", &format!("--nodes={nodes} {}", if is_held { "--hold" } else { "" }))
+    }
+
+    fn runs(&self, job: &str) -> bool {
+        self.state_of(job) == "RUNNING"
+    }
+
+    fn owner_cancels(&self, job: &str) {
+        self.slurm(&format!("scancel {job}"));
+    }
+
+    fn own_jobs(&self) -> Vec<String> {
+        self.slurm("squeue --noheader --user=grid --format=%i --sort=i")
+            .lines()
+            .map(String::from)
+            .collect()
     }
 }
 

@@ -1,0 +1,168 @@
+//! One suite for every adapter. Slurm is real; the others have stand-in commands.
+
+use std::process::Command;
+use std::time::Duration;
+
+use gleaner_adapters::command::Commands;
+use gleaner_adapters::{Launch, MpiJob, Settings, System};
+
+use crate::standin::{Kind, Standin};
+use crate::support::walk::{WALKS, assert_exact, submit_walk};
+use crate::support::{Run, Site, Testbed, processes_in, wait_until};
+
+/// Makes a cluster of so many nodes of two cores, with these settings in the scavenger's file.
+type Maker<S> = fn(usize, &str) -> S;
+
+fn a_new_user_gets_going<S: Site>(make: Maker<S>) {
+    let site = make(3, "");
+    site.wait_to_run(&site.owner_submits(1, false));
+    let file = site.folder().join("first/scavenger.toml");
+    let first =
+        |line: &str| site.as_user(&format!("scavenger {line} --json --config {}", file.display()));
+    assert_eq!(first("init").json()["scheduler"], site.system().name());
+    first("init").is_refused("exists already");
+
+    let plan = first("plan").json();
+    let in_state = |state: &str| {
+        plan["nodes"].as_array().unwrap().iter().filter(|it| it["state"] == state).count()
+    };
+    assert_eq!(
+        (in_state("idle"), in_state("owner"), &plan["actions"][0]["kind"]),
+        (2, 1, &"submit".into())
+    );
+    assert!(
+        first("capture").json()["commands"].as_u64() > Some(1)
+            && site.folder().join("gleaner-capture.tar.gz").exists()
+    );
+
+    let check = site.scavenger("check --json").json();
+    let trial =
+        check["findings"].as_array().unwrap().iter().find(|it| it["topic"] == "placeholder");
+    assert_eq!(trial.unwrap()["verdict"], "ok", "{check}");
+    wait_until("the trial to go", || site.own_jobs().is_empty());
+}
+
+fn an_owner_gets_nodes_and_the_results_are_exact<S: Site>(make: Maker<S>) {
+    // With two jobs for three nodes, one placeholder is wide.
+    let site = make(3, "max_jobs = 2");
+    let gate = site.write("gate", "");
+    let job = submit_walk(&site, WALKS[0], 6, 0.2);
+    let _scavenger = site.start_scavenger();
+    site.wait_for_sleepers(6);
+    let all = site.own_jobs();
+    if site.lists_jobs() {
+        site.owner_submits(1, true);
+        site.wait_for_polls(3);
+        assert_eq!(site.own_jobs(), all, "a held job causes no yield");
+    }
+
+    let owner = site.owner_submits(2, false);
+    site.wait_to_run(&owner);
+    if site.lists_jobs() {
+        assert!(
+            site.own_jobs().iter().any(|id| all.contains(id)),
+            "more were yielded than it needs"
+        );
+    }
+    site.owner_cancels(&owner);
+    std::fs::remove_file(gate).unwrap();
+    let resumed = site.finish(job).iter().filter(|row| row["resumes"] != 0).count();
+    assert!(resumed >= 4, "only {resumed} units saved at the yield");
+    assert_exact(&site, job, WALKS[0].0, 6);
+    wait_until("every placeholder to go", || site.own_jobs().is_empty());
+}
+
+fn when_it_cannot_see_it_gives_back_even_a_stubborn_program<S: Site>(make: Maker<S>) {
+    let site = make(1, "");
+    let _scavenger = site.start_scavenger();
+    site.submit("1-9", "trap '' TERM INT HUP\nsleep 9999", "");
+    site.wait_for_sleepers(2);
+    let eyes = if site.system() == System::Pbs || site.system() == System::Torque {
+        "pbsnodes"
+    } else {
+        site.system().commands()[0]
+    };
+    site.write(
+        "scavenger.toml",
+        format!("{}\ncommands.{eyes} = '/bin/false'", site.read("scavenger.toml")),
+    );
+    wait_until("every placeholder to go", || site.own_jobs().is_empty());
+    wait_until("the programs to go", || processes_in(&site.folder().join("scratch")).is_empty());
+    assert!(site.scavenger("status").text().contains("the queue cannot be seen"));
+}
+
+fn an_mpi_job_runs_and_can_be_cancelled<S: Site>(make: Maker<S>) {
+    let site = make(2, "");
+    let paths = site.system().commands().iter().map(|&name| (name.into(), site.command_path(name)));
+    let mut batch = site
+        .system()
+        .open(Settings { commands: Commands::new(paths.collect()), ..Settings::default() });
+    let script = site.folder().join("solver");
+    let source = site.write("solver.txt", "#!/bin/bash\necho >>ranks\nexec sleep 9999\n");
+    Command::new("install").arg(source).arg(&script).text();
+
+    let (partition, account, args) = Default::default();
+    let job = MpiJob {
+        nodes: 2,
+        ranks_per_node: 2,
+        time: Duration::from_secs(600),
+        partition,
+        account,
+        args,
+        script,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let ids = [runtime.block_on(batch.submit_mpi(&job)).unwrap()];
+    let copies = if batch.abilities().launch == Launch::Once { 1 } else { 4 };
+    let ranks = || std::fs::read(site.folder().join("ranks")).unwrap_or_default().len();
+    wait_until("the job to start in its folder", || ranks() == copies);
+    let owner = site.owner_submits(1, false);
+    runtime.block_on(batch.cancel(&ids)).unwrap();
+    site.wait_to_run(&owner);
+    runtime.block_on(batch.cancel(&ids)).unwrap();
+}
+
+macro_rules! conforms {
+    ($($(#[$attribute:meta])* $name:ident: $make:expr;)*) => {$(
+        conforms!(@one $name, $make, [$(#[$attribute])*]);
+    )*};
+    (@one $name:ident, $make:expr, $attributes:tt) => {
+        mod $name {
+            use super::*;
+            conforms!(@test a_new_user_gets_going, $make, $attributes);
+            conforms!(@test an_owner_gets_nodes_and_the_results_are_exact, $make, $attributes);
+            conforms!(@test when_it_cannot_see_it_gives_back_even_a_stubborn_program, $make, $attributes);
+            conforms!(@test an_mpi_job_runs_and_can_be_cancelled, $make, $attributes);
+        }
+    };
+    (@test $test:ident, $make:expr, [$($attribute:tt)*]) => {
+        #[test]
+        $($attribute)*
+        fn $test() {
+            super::$test($make);
+        }
+    };
+}
+
+fn standin(
+    system: System,
+    hides_jobs: bool,
+    has_helper: bool,
+    nodes: usize,
+    settings: &str,
+) -> Standin {
+    Standin::new(Kind { system, hides_jobs, has_helper }, nodes, settings)
+}
+
+conforms! {
+    pbs: Standin::pbs;
+    pbs_with_hidden_jobs: |nodes, settings| standin(System::Pbs, true, false, nodes, settings);
+    torque_with_maui: |nodes, settings| standin(System::Torque, true, true, nodes, settings);
+    cleo: |nodes, settings| standin(System::Cleo, false, false, nodes, settings);
+    suppz: |nodes, settings| standin(System::Suppz, true, false, nodes, settings);
+    suppz_with_mqinfo: |nodes, settings| standin(System::Suppz, true, true, nodes, settings);
+    #[ignore = "needs Slurm and root: use tests/run"]
+    slurm: |nodes, settings| Testbed::new(nodes as u16, settings);
+    #[ignore = "needs Slurm and root: use tests/run"]
+    slurm_with_hidden_jobs: |nodes, settings| Testbed::with_slurm_conf(nodes as u16, settings, "PrivateData=jobs");
+}
