@@ -18,7 +18,7 @@ const REPLAYS: [(&str, u32, Option<u32>); 5] = [
 ];
 
 fn main() {
-    let Some(samples) = std::env::var_os("GLEANER_SAMPLES") else {
+    let Some(samples) = std::env::var_os("GLEANER_SAMPLES").filter(|it| !it.is_empty()) else {
         return println!("skipped the replays: GLEANER_SAMPLES is unset");
     };
     println!("{:24} max_jobs  harvest  held mean  p99  over 60 s  replayed in", "log");

@@ -70,12 +70,21 @@ impl System {
         }
     }
 
-    /// Slurm and Cleo come with commands that look like those of PBS, so they are tried first.
+    /// Of those whose commands are all here, the one that comes first on the PATH. Slurm and Cleo
+    /// have commands that look like those of PBS, but not all of them.
     pub async fn detect(commands: &Commands) -> Option<Self> {
-        let is_there = |system: &Self| system.commands().iter().all(|it| commands.find(it).is_ok());
-        match [Self::Slurm, Self::Cleo, Self::Suppz].into_iter().find(is_there) {
-            None => pbs::dialect(commands).await.ok().map(Dialect::system),
-            found => found,
+        let folders =
+            Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()));
+        let place = |system: Self| {
+            let paths = system.commands().iter().map(|name| commands.find(name).ok());
+            let first = paths.collect::<Option<Vec<_>>>()?.into_iter().next()?;
+            Some((folders.iter().position(|folder| Some(&**folder) == first.parent()), system))
+        };
+        let present =
+            [Self::Slurm, Self::Cleo, Self::Suppz, Self::Pbs].into_iter().filter_map(place);
+        match present.min_by_key(|(place, _)| *place)?.1 {
+            Self::Pbs => pbs::dialect(commands).await.ok().map(Dialect::system),
+            other => Some(other),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The scavenger's line in the user's crontab, or in Slurm's `scrontab`.
 
 use std::collections::BTreeSet;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
@@ -17,6 +17,7 @@ use crate::state::StateFolder;
 pub const BARE_PATH: &str = "/usr/bin:/bin";
 /// Debian's cron cuts longer commands short.
 const MAX_LINE: usize = 990;
+const MAX_TABLE: u64 = 4 << 20;
 const SERVE: &str = " scavenger run ";
 /// Starts the options of the line below it.
 const SCRON: &str = "#SCRON --job-name=gleaner ";
@@ -59,7 +60,7 @@ pub fn install(entry: &Entry, config: &Config, folder: &StateFolder) -> Result<S
             "it is installed in another way; `gleaner scavenger uninstall` removes: {line}"
         ));
     }
-    let line = entry.line(&folder.cron_output(), &environment(config)?)?;
+    let line = entry.line(&folder.cron_output(), &environment(config, entry.table)?)?;
     entry.table.write(&edited(&entry.table.read()?, &mark(&entry.file), Some(&line)))?;
     Ok(line)
 }
@@ -88,19 +89,22 @@ pub fn path(file: &Path) -> Option<String> {
 }
 
 /// cron gives almost no environment, so the line carries what the scavenger needs of this one.
-fn environment(config: &Config) -> Result<Vec<(String, String)>, Invalid> {
+fn environment(config: &Config, table: Table) -> Result<Vec<(String, String)>, Invalid> {
     let (system, commands) = (config.scheduler, config.commands());
     let mut paths = Vec::new();
     for name in system.commands() {
         paths.push(commands.find(name).map_err(|error| invalid!("{error}"))?);
     }
     paths.extend(system.optional_commands().iter().filter_map(|name| commands.find(name).ok()));
+    paths.extend(which::which(table.program()));
     let folders =
         paths.iter().filter_map(|path| path.parent()).map(|it| text_of(it).map(str::to_owned));
-    let mut folders: BTreeSet<String> = folders.collect::<Result<_, _>>()?;
-    let usual = ["/usr/local/bin", "/usr/bin", "/bin"].map(String::from);
-    folders.retain(|folder| !usual.contains(folder));
-    let path = folders.into_iter().chain(usual).collect::<Vec<_>>().join(":");
+    let mut folders: Vec<String> = folders.collect::<Result<_, _>>()?;
+    folders.extend(["/usr/local/bin", "/usr/bin", "/bin"].map(String::from));
+    // In this order, each command is found where it was found now.
+    let mut seen = BTreeSet::new();
+    folders.retain(|folder| seen.insert(folder.clone()));
+    let path = folders.join(":");
 
     let set_by_cron = ["HOME", "USER", "LOGNAME", "PATH"];
     let names =
@@ -180,7 +184,8 @@ impl Table {
     fn call(self, argument: &str, input: &[u8]) -> Result<Output, Invalid> {
         let run = || {
             let mut command = Command::new(self.program());
-            command.arg(argument).env("LC_ALL", "C");
+            // The first versions of `scrontab` take a table only from an editor.
+            command.arg(argument).env("LC_ALL", "C").env("VISUAL", "tee");
             let mut child = command
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
@@ -188,7 +193,18 @@ impl Table {
                 .spawn()?;
             // One that refuses says why on standard error.
             let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input));
-            child.wait_with_output()
+            let mut stdout = Vec::new();
+            // When it refuses a line, `scrontab` asks what to do for ever.
+            child
+                .stdout
+                .take()
+                .map(|pipe| pipe.take(MAX_TABLE).read_to_end(&mut stdout))
+                .transpose()?;
+            if stdout.len() as u64 == MAX_TABLE {
+                child.kill()?;
+                stdout.truncate(500);
+            }
+            Ok::<_, std::io::Error>(Output { stdout, ..child.wait_with_output()? })
         };
         run()
             .map_err(|error| invalid!("cannot run `{}`: {error}{}", self.program(), self.way_out()))
@@ -205,7 +221,6 @@ impl Table {
     /// Only "no crontab" counts as empty. Any other failure taken for that would wipe the user's lines.
     fn read(self) -> Result<Vec<u8>, Invalid> {
         match self.call("-l", b"")? {
-            output if words(&output).starts_with("no crontab for") => Ok(Vec::new()),
             output if output.status.success() => Ok(output.stdout),
             output if words(&output).contains("no crontab for") => Ok(Vec::new()),
             output => Err(self.refusal(&output)),

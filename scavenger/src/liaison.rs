@@ -116,7 +116,7 @@ impl Reporter {
         let is_live = |(_, phase): &(&Name, &PlaceholderPhase)| **phase == PlaceholderPhase::Live;
         let live = report.placeholders.iter().filter(is_live).map(|(tag, _)| tag.clone());
         let (live, mut senders): (BTreeSet<Name>, _) =
-            (live.collect(), self.ferry.senders().await?);
+            (live.collect(), self.ferry.senders().await.unwrap_or_default());
         self.busy.retain(|tag, seen| live.contains(tag) || seen.elapsed() < LATENESS);
         senders.extend(self.busy.keys().filter(|tag| !live.contains(*tag)).cloned());
         if self.link == Link::Spool {

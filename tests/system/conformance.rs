@@ -8,7 +8,7 @@ use gleaner_adapters::{Launch, MpiJob, Settings, System};
 
 use crate::standin::{Kind, Standin};
 use crate::support::walk::{WALKS, assert_exact, submit_walk};
-use crate::support::{Run, Site, Testbed, processes_in, wait_until};
+use crate::support::{Run, Site, Testbed, processes_in, wait_for, wait_until};
 
 /// Makes a cluster of so many nodes of two cores, with these settings in the scavenger's file.
 type Maker<S> = fn(usize, &str) -> S;
@@ -22,7 +22,10 @@ fn a_new_user_gets_going<S: Site>(make: Maker<S>) {
     assert_eq!(first("init").json()["scheduler"], site.system().name());
     first("init").is_refused("exists already");
 
-    let plan = first("plan").json();
+    // A count of hidden jobs may still include the one that has just started.
+    let plan = wait_for("a plan", || {
+        Some(first("plan").json()).filter(|plan| plan["hindrance"].is_null())
+    });
     let in_state = |state: &str| {
         plan["nodes"].as_array().unwrap().iter().filter(|it| it["state"] == state).count()
     };
@@ -43,12 +46,12 @@ fn a_new_user_gets_going<S: Site>(make: Maker<S>) {
 }
 
 fn an_owner_gets_nodes_and_the_results_are_exact<S: Site>(make: Maker<S>) {
-    // With two jobs for three nodes, one placeholder is wide.
-    let site = make(3, "max_jobs = 2");
+    // With so few jobs, one placeholder is three nodes wide.
+    let site = make(4, "max_jobs = 3");
     let gate = site.write("gate", "");
-    let job = submit_walk(&site, WALKS[0], 6, 0.2);
+    let job = submit_walk(&site, WALKS[0], 8, 0.2);
     let _scavenger = site.start_scavenger();
-    site.wait_for_sleepers(6);
+    site.wait_for_sleepers(8);
     let all = site.own_jobs();
     if site.lists_jobs() {
         site.owner_submits(1, true);
@@ -56,7 +59,7 @@ fn an_owner_gets_nodes_and_the_results_are_exact<S: Site>(make: Maker<S>) {
         assert_eq!(site.own_jobs(), all, "a held job causes no yield");
     }
 
-    let owner = site.owner_submits(2, false);
+    let owner = site.owner_submits(3, false);
     site.wait_to_run(&owner);
     if site.lists_jobs() {
         assert!(
@@ -67,8 +70,8 @@ fn an_owner_gets_nodes_and_the_results_are_exact<S: Site>(make: Maker<S>) {
     site.owner_cancels(&owner);
     std::fs::remove_file(gate).unwrap();
     let resumed = site.finish(job).iter().filter(|row| row["resumes"] != 0).count();
-    assert!(resumed >= 4, "only {resumed} units saved at the yield");
-    assert_exact(&site, job, WALKS[0].0, 6);
+    assert!(resumed >= 6, "only {resumed} units saved at the yield");
+    assert_exact(&site, job, WALKS[0].0, 8);
     wait_until("every placeholder to go", || site.own_jobs().is_empty());
 }
 
@@ -77,6 +80,7 @@ fn when_it_cannot_see_it_gives_back_even_a_stubborn_program<S: Site>(make: Maker
     let _scavenger = site.start_scavenger();
     site.submit("1-9", "trap '' TERM INT HUP\nsleep 9999", "");
     site.wait_for_sleepers(2);
+    site.wait_for_polls(2);
     let eyes = if site.system() == System::Pbs || site.system() == System::Torque {
         "pbsnodes"
     } else {

@@ -149,19 +149,24 @@ fn a_spool_that_cannot_be_written_loses_nothing() {
     let site = Standin::pbs(1, "link = 'spool'");
     let gate = site.write("gate", "");
     let job = submit_walk(&site, WALKS[2], 2, 0.05);
+    let lead_spool_to = |target: &str| {
+        std::os::unix::fs::symlink(site.path(target), site.path("link")).unwrap();
+        fs::rename(site.path("link"), site.path("state/spool")).unwrap();
+    };
+    ["state", "disk"].iter().for_each(|folder| fs::create_dir(site.path(folder)).unwrap());
+    lead_spool_to("disk");
     let _scavenger = site.start_scavenger();
     site.wait_for_sleepers(2);
 
-    // Like a full disk, this fails every write, and it does so for root too.
-    let spool = site.path("state/spool");
-    wait_until("the spool to be blocked", || {
-        let _ = fs::rename(&spool, site.path(&format!("lost-{}", rand::random::<u32>())));
-        fs::write(&spool, "").is_ok()
-    });
+    // Like a full disk, a file in the folder's place fails every write, and does so for root too.
+    lead_spool_to("walk");
     fs::remove_file(gate).unwrap();
-    let logs = || files(&site.path("state/placeholders")).into_iter().flat_map(fs::read_to_string);
-    wait_until("the worker to complain", || logs().any(|log| log.contains("cannot write to it")));
-    fs::remove_file(&spool).unwrap();
+    let programs =
+        || processes_in(&site.path("scratch")).into_iter().filter(|it| it.1.contains("./walk"));
+    wait_until("the programs to end", || programs().count() == 0);
+    site.wait_for_polls(8);
+    assert_eq!(site.units(job, "done"), 0);
+    lead_spool_to("disk");
     assert!(site.finish(job).iter().all(|row| row["attempts"] == 1));
     assert_exact(&site, job, WALKS[2].0, 2);
 }

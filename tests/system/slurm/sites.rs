@@ -1,5 +1,8 @@
 //! Other ways in which sites are set up, and several sites at once.
 
+use std::io::Write;
+use std::path::PathBuf;
+
 use crate::spool::a_run_that_is_killed_continues;
 use crate::support::walk::{WALKS, assert_exact, submit_walk};
 use crate::support::{Run, Site, Testbed, wait_until};
@@ -70,13 +73,25 @@ fn a_run_with_no_server_continues_after_it_is_killed() {
 #[test]
 #[ignore = "needs Slurm and root: use tests/run"]
 fn scrontab_runs_a_job_to_its_end_and_then_removes_its_line() {
+    // Debian's Slurm lacks it.
+    let Some(scrontab) = std::env::var_os("GLEANER_SCRONTAB").map(PathBuf::from) else {
+        return drop(writeln!(std::io::stderr(), "skipped scrontab: GLEANER_SCRONTAB is unset"));
+    };
     let bed = Testbed::with_slurm_conf(3, "", "ScronParameters=enable");
     bed.job("1-4", "echo $(($1 * $1))", "");
-    let install = format!("install --via scrontab --run {}", bed.path("job.toml").display());
+    let install = |more: &str| {
+        let mut command = bed.scavenger(&format!(
+            "install --via scrontab --run {} {more}",
+            bed.path("job.toml").display()
+        ));
+        command.env("PATH", format!("/usr/bin:/bin:{}", scrontab.with_file_name("").display()));
+        command
+    };
+    install("--scron --partition=none").is_refused("`scrontab` refused");
     for _ in 0..2 {
-        bed.scavenger(&install).text();
+        install("").text();
     }
-    let table = || bed.command("grid", "scrontab").arg("-l").ran().stdout;
+    let table = || bed.command("grid", &scrontab).arg("-l").ran().stdout;
     assert_eq!((table().matches("#SCRON").count(), table().matches("--scavenge").count()), (1, 1));
     wait_until("the line to go", || !table().contains("gleaner"));
     assert_eq!(bed.read("slurm/home/grid/results/results.csv").matches(",done,").count(), 4);
