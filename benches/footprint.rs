@@ -43,9 +43,7 @@ fn main() {
         let after = times(scavenger.id());
         let [own, commands] =
             [0, 1].map(|part| 100.0 * (after[part] - before[part]) / TIME.as_secs_f64());
-        let status = std::fs::read_to_string(format!("/proc/{}/status", scavenger.id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        let mib = peak.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0;
+        let mib = scavenger.peak_mebibytes();
         println!("{link:8} {mib:7.1} MiB {own:10.2}% {:18.2}%", own + commands);
     }
 }

@@ -11,20 +11,22 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use gleaner_link::client::Client;
-use gleaner_link::jobs::JobStatus;
+use gleaner_link::jobs::{Action, JobStatus};
 use gleaner_link::{Link, Token, durable};
 use gleaner_scavenger::lock;
 use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, admin_token_file};
 use gleaner_worker::{Cause, Departure, Settings};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::platform::{Platform, Provision};
 use gleaner_workunits::quantity::Span;
+use gleaner_workunits::split::Split;
 use tokio_util::sync::CancellationToken;
 
+use crate::packing::Packed;
 use crate::results::{self, Selection};
 use crate::scavenge::Scavenging;
-use crate::submit::Packed;
 use crate::terminal::{self, Printer, say};
 use crate::{Outcome, logs, progress, worker};
 
@@ -40,6 +42,9 @@ pub struct Arguments {
     /// The folder for results.csv and the output files. Run again, the job continues from there
     #[arg(long, value_name = "DIR", default_value = "results")]
     out: PathBuf,
+    /// Run its failed units again
+    #[arg(long, conflicts_with = "duration")]
+    retry: bool,
     /// Run it on this cluster's idle nodes, and not on this machine
     #[arg(long, conflicts_with_all = ["cores", "memory", "scratch", "grace"])]
     pub scavenge: bool,
@@ -108,6 +113,7 @@ async fn run_with(
 ) -> Result<Outcome> {
     let (out, state) = (&arguments.out, arguments.out.join(STATE_FOLDER));
     let is_new = !state.exists();
+    terminal::warn(packed.survey.warnings.iter().chain(&packed.oversights));
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     let (listen, on_shared_disk) = ("127.0.0.1:0".to_owned(), arguments.scavenge);
     let options =
@@ -124,11 +130,9 @@ async fn run_with(
 
     let goes_on = |status: &JobStatus| matches!(engine, Engine::Cluster(it) if it.goes_on(status));
     let work = async {
-        let id = packed.send(&client, "run").await?;
+        let id = packed.send(&client, "run").await?.id;
         durable::write(&spec_file(&state), serde_json::to_vec(&packed.spec)?)?;
-        if client.status(id, None).await?.state.is_over() {
-            say!("the run in {} has ended already; to run the job anew, {ADVICE}", out.display());
-        }
+        take_up(&client, id, arguments).await?;
         let status = match engine {
             Engine::Here(settings, departure) => {
                 compute(&client, id, (**settings).clone(), departure.clone()).await?
@@ -158,20 +162,46 @@ async fn run_with(
         say!("its time is up; the same command continues it");
         return Ok(Outcome::Success);
     }
-    match status.state.is_over() {
-        true => say!("the results are in {}", out.join(TABLE).display()),
-        false => say!("it was interrupted; the same command continues it"),
+    match status.state {
+        JobState::Paused => say!("to go on all the same, run it again; for a mended job, {ADVICE}"),
+        state if state.is_over() => say!("the results are in {}", out.join(TABLE).display()),
+        _ => say!("it was interrupted; the same command continues it"),
     }
     match engine {
-        Engine::Cluster(it) if arguments.installed && status.state.is_over() => it.uninstall()?,
+        Engine::Cluster(it) if arguments.installed && progress::has_halted(&status) => {
+            it.uninstall()?
+        }
         _ => {}
     }
     Ok(outcome)
 }
 
+/// Goes on from where an earlier run left the job.
+async fn take_up(client: &Client, job: JobId, arguments: &Arguments) -> Result<()> {
+    let mut status = client.status(job, None).await?;
+    if arguments.retry && status.stopped_by.is_none() {
+        status = client.act(job, Action::Retry).await?;
+    }
+    // A run from cron is no word from the user.
+    if status.paused_itself && arguments.duration.is_none() {
+        client.act(job, Action::Resume).await?;
+    }
+    if status.state.is_over() {
+        say!(
+            "the run in {} has ended already; to run the job anew, {ADVICE}",
+            arguments.out.display()
+        );
+    }
+    Ok(())
+}
+
 /// Reads the job, and refuses a folder that belongs to another.
 pub fn read_for_a_cluster(job: &Path, out: &Path) -> Result<Packed> {
     let mut packed = Packed::read(job, out.canonicalize().ok().as_deref())?;
+    ensure!(
+        packed.spec.split != Split::Open && packed.spec.earlier_jobs().is_empty(),
+        "a job with `open`, `after` or `inputs_from` needs a server: use `gleaner submit`"
+    );
     // These say where on a grid the job belongs.
     (packed.spec.project, packed.spec.needs.clusters) = (Name::default_project(), Vec::new());
     check_folder(out, &out.join(STATE_FOLDER), &packed.spec)?;
@@ -243,13 +273,14 @@ async fn write_results(client: &Client, status: &JobStatus, out: &Path) -> Resul
     let (path, selection) =
         (out.join(TABLE), Selection { out: Some(out.to_owned()), ..Selection::default() });
     let mut table = durable::draft(&path)?;
-    results::export(client, status.id, &selection, |text| table.write_all(text)).await?;
+    results::export(client, status, &selection, |text| table.write_all(text)).await?;
     // A draft is private, but the table is as open as its folder.
     let mode = fs::metadata(out)?.permissions().mode() & 0o666;
     table.as_file().set_permissions(PermissionsExt::from_mode(mode))?;
     durable::publish(table, &path)?;
+    let path = out.join("failed.log");
+    durable::remove(&path)?;
     if status.units.failed > 0 {
-        let path = out.join("failed.log");
         logs::write_failed(client, status.id, &mut fs::File::create(&path)?).await?;
         say!("the output of the failed units is in {}", path.display());
     }

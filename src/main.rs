@@ -1,10 +1,13 @@
 //! The `gleaner` command: parse, call a crate, print.
 
 mod account;
+mod control;
 mod demo;
 mod local;
 mod logs;
+mod packing;
 mod progress;
+mod project;
 mod results;
 mod scavenge;
 mod scavenger;
@@ -52,8 +55,8 @@ enum Command {
     Results(results::Arguments),
     /// Print the standard output and error of every attempt
     Logs(logs::Arguments),
-    /// End a job, and keep the results so far
-    Cancel { job: JobId },
+    #[command(flatten)]
+    Control(control::Command),
     /// Save the server's address and a token
     Login(account::LoginArguments),
     /// Print a link that logs a browser in to the web page, once
@@ -63,6 +66,9 @@ enum Command {
     /// Manage the server's clusters
     #[command(subcommand)]
     Cluster(account::ClusterCommand),
+    /// Manage the server's projects and their shares
+    #[command(subcommand)]
+    Project(project::Command),
     /// Run units on this machine
     Worker(Box<worker::Arguments>),
     /// Take a cluster's idle nodes, and give them back
@@ -136,9 +142,8 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
             progress::print(&account::client()?.status(job, None).await?, printer)?;
         }
         Command::Status { job: None } => progress::list(&account::client()?, printer).await?,
-        Command::Cancel { job } => {
-            progress::print(&account::client()?.cancel(job).await?, printer)?
-        }
+        Command::Control(command) => return control::run(command, printer).await,
+        Command::Project(command) => project::run(command, printer).await?,
         Command::Results(arguments) => results::run(arguments, printer).await?,
         Command::Logs(arguments) => logs::run(&arguments, printer).await?,
         Command::Login(arguments) => account::login(arguments, printer).await?,

@@ -1,14 +1,14 @@
 //! A job's progress: `status` and `wait`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gleaner_link::client::{self, Client};
-use gleaner_link::jobs::{JobStatus, UnitCounts};
+use gleaner_link::jobs::{Failure, JobStatus, UnitCounts};
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::quantity::Span;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Outcome;
 use crate::terminal::{self, BARS, Printer, say};
@@ -18,6 +18,7 @@ pub const DOWNTIME: Duration = Duration::from_secs(3600);
 const REFRESH: Span = Span::from_secs(1);
 /// A reason for waiting is shown once it has held for this many refreshes.
 const STEADY: u32 = 3;
+const BAR_STEPS: u64 = 10_000;
 
 fn summary(status: &JobStatus) -> String {
     let UnitCounts { total, waiting, running, done, failed, cancelled } = status.units;
@@ -26,7 +27,23 @@ fn summary(status: &JobStatus) -> String {
     let others = others.iter().filter(|(count, _)| *count > 0);
     let others: String = others.map(|(count, state)| format!(", {count} {state}")).collect();
     let JobStatus { id, name, state, .. } = status;
-    format!("job {id} ({name}) {state}: {done} of {total} units done{others}")
+    let remark = match status.stopped_by {
+        Some(unit) => format!("; unit {unit} met `stop_when`"),
+        None if running > 0 => format!("; {:.0}% of the work", (100.0 * status.progress).floor()),
+        None => String::new(),
+    };
+    format!("job {id} ({name}) {state}: {done} of {total} units done{others}{remark}")
+}
+
+/// The first failed units, less those that repeat the one before.
+fn failures(status: &JobStatus) -> Vec<String> {
+    let mut failures = status.failures.clone();
+    failures.dedup_by(|a, b| (&a.reason, &a.stderr) == (&b.reason, &b.stderr));
+    let describe = |Failure { index, reason, stderr }: &Failure| {
+        let stderr: String = stderr.lines().map(|line| format!("\n    {line}")).collect();
+        format!("unit {index} failed: {reason}{stderr}")
+    };
+    failures.iter().map(describe).collect()
 }
 
 pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
@@ -35,6 +52,7 @@ pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
     let codes = codes.collect::<Vec<_>>().join(", ");
     lines.extend((!codes.is_empty()).then(|| format!("exit codes: {codes}")));
     lines.extend(status.waiting_reasons.iter().map(|reason| format!("waiting: {reason}")));
+    lines.extend(failures(status));
     Ok(printer.result(status, lines.join("\n"))?)
 }
 
@@ -71,42 +89,49 @@ pub async fn follow(client: &Client, job: JobId, printer: Printer) -> Result<Out
     }
 }
 
-/// Follows a job until it is over, or `enough` says so.
+/// Whether nothing more will come of it without a word from its user.
+pub fn has_halted(status: &JobStatus) -> bool {
+    status.state.is_over() || status.paused_itself
+}
+
+/// Follows a job until it has halted, or `enough` says so.
 pub async fn wait_until(
     client: &Client,
     job: JobId,
     enough: impl Fn(&JobStatus) -> bool,
 ) -> Result<JobStatus> {
     let mut status = client.status(job, None).await?;
-    let settled = |units: UnitCounts| (units.done + units.failed).cast_unsigned();
-    let style = |pace| {
-        ProgressStyle::with_template(&format!(
-            "{{wide_bar}} {{human_pos}}/{{human_len}} units{pace}{{msg}}"
-        ))
-    };
-    let bar = BARS.add(ProgressBar::new(status.units.total.cast_unsigned()));
-    let bar = bar.with_style(style("")?);
-    let bar = bar.with_position(settled(status.units)).with_finish(ProgressFinish::AndClear);
-    bar.reset_eta();
+    let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
+    let bar = BARS.add(ProgressBar::new(BAR_STEPS).with_style(style));
+    let (bar, start) =
+        (bar.with_finish(ProgressFinish::AndClear), (Instant::now(), status.clone()));
 
     let mut steady_for = 0;
-    while !status.state.is_over() && !enough(&status) {
+    while !has_halted(&status) && !enough(&status) {
         let news = client::persist(DOWNTIME, || client.status(job, Some(REFRESH))).await?;
         steady_for = if gist(&news) == gist(&status) { steady_for + 1 } else { 1 };
         status = news;
         if steady_for == STEADY {
             status.waiting_reasons.iter().for_each(|reason| say!("waiting: {reason}"));
         }
-        if settled(status.units) > bar.position() {
-            bar.set_style(style(", {per_sec:1}, {eta} left")?);
-            bar.set_position(settled(status.units));
-        }
-        bar.set_message(match status.units.failed {
-            0 => String::new(),
-            failed => format!(", {failed} failed"),
-        });
+        bar.set_position((status.progress * BAR_STEPS as f64) as u64);
+        bar.set_message(pace(&start.1, &status, start.0.elapsed()));
     }
     Ok(status)
+}
+
+/// The counts, and the rate and time left as the last `time` shows them.
+fn pace(then: &JobStatus, now: &JobStatus, time: Duration) -> String {
+    let UnitCounts { total, done, failed, .. } = now.units;
+    let work = |status: &JobStatus| status.progress * status.units.total as f64;
+    let rate = (work(now) - work(then)) / time.as_secs_f64();
+    let mut text = format!("{}/{total} units", done + failed);
+    if rate > 0.0 {
+        let (count, unit) = if rate < 1.0 { (rate * 3600.0, "h") } else { (rate, "s") };
+        let left = Span::from_secs(((total as f64 - work(now)) / rate) as u64);
+        text += &format!(", {count:.1}/{unit}, {} left", HumanDuration(left.duration()));
+    }
+    text + &if failed > 0 { format!(", {failed} failed") } else { String::new() }
 }
 
 /// The reasons without their figures, so that a growing time is no news.
@@ -117,5 +142,7 @@ fn gist(status: &JobStatus) -> String {
 pub fn conclude(status: &JobStatus, printer: Printer) -> Result<Outcome> {
     printer.result(status, "")?;
     say!("{}", summary(status));
+    let reasons = status.waiting_reasons.iter().filter(|_| status.paused_itself).cloned();
+    reasons.chain(failures(status)).for_each(|line| say!("{line}"));
     Ok(if status.state == JobState::Done { Outcome::Success } else { Outcome::WorkFailed })
 }

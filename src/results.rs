@@ -1,6 +1,5 @@
 //! `gleaner results`: the table, and the output files.
 
-use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -9,17 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use gleaner_link::client::{self, Client};
 use gleaner_link::durable;
-use gleaner_link::jobs::{Order, ResultsQuery, UnitResult};
+use gleaner_link::jobs::{JobStatus, Order, ResultsQuery, UnitResult};
 use gleaner_workunits::digest;
 use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::ids::JobId;
 
 use crate::account;
-use crate::submit::PATIENCE;
+use crate::packing::PATIENCE;
 use crate::terminal::{self, JsonArray, Printer, say};
-
-const COLUMNS: &str =
-    "index,state,reason,exit_code,stdout,stdout_truncated,attempts,resumes,clusters,cpu_seconds\n";
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -65,10 +61,10 @@ pub async fn run(Arguments { job, mut selection }: Arguments, printer: Printer) 
         selection.format = Format::Json;
     }
     let client = account::client()?;
-    let state = client.status(job, None).await?.state;
-    export(&client, job, &selection, terminal::print).await?;
-    if !state.is_over() {
-        say!("job {job} is still {state}; these are its results so far");
+    let status = client.status(job, None).await?;
+    export(&client, &status, &selection, terminal::print).await?;
+    if !status.state.is_over() {
+        say!("job {job} is still {}; these are its results so far", status.state);
     }
     Ok(())
 }
@@ -76,7 +72,7 @@ pub async fn run(Arguments { job, mut selection }: Arguments, printer: Printer) 
 /// Passes the table to `write` a page at a time, in index order.
 pub async fn export(
     client: &Client,
-    job: JobId,
+    JobStatus { id, columns, .. }: &JobStatus,
     selection: &Selection,
     mut write: impl FnMut(&[u8]) -> io::Result<()>,
 ) -> Result<()> {
@@ -84,14 +80,16 @@ pub async fn export(
         fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     }
     if selection.format == Format::Csv {
-        write(COLUMNS.as_bytes())?;
+        let mut header = Vec::new();
+        columns.write_header(&mut header)?;
+        write(&header)?;
     }
     let mut array = JsonArray::default();
     let write_page = async |rows: Vec<UnitResult>| {
         let mut text = Vec::new();
         for row in rows.iter().filter(|row| selection.admits(row)) {
             match selection.format {
-                Format::Csv => write_csv(row, &mut text)?,
+                Format::Csv => columns.write_row(row, &mut text)?,
                 Format::Jsonl => text.extend((serde_json::to_string(row)? + "\n").bytes()),
                 Format::Json => array.item(row, &mut text)?,
             }
@@ -104,7 +102,7 @@ pub async fn export(
         }
         Ok(write(&text)?)
     };
-    each_page(client, job, write_page).await?;
+    each_page(client, *id, write_page).await?;
     Ok(write(if selection.format == Format::Json { array.end() } else { b"" })?)
 }
 
@@ -114,7 +112,7 @@ pub async fn each_page(
     job: JobId,
     mut visit: impl AsyncFnMut(Vec<UnitResult>) -> Result<()>,
 ) -> Result<()> {
-    let mut query = ResultsQuery { after: None, order: Order::Index };
+    let mut query = ResultsQuery { after: None, order: Order::Index, wait: None };
     loop {
         let page = client::persist(PATIENCE, || client.results(job, &query)).await?;
         if page.items.is_empty() {
@@ -138,47 +136,4 @@ async fn download(client: &Client, file: &StoredFile, path: &Path) -> Result<()>
         fs::set_permissions(&partial, PermissionsExt::from_mode(mode | (mode & 0o444) >> 2))?;
     }
     Ok(fs::rename(partial, path)?)
-}
-
-fn write_csv(row: &UnitResult, to: &mut Vec<u8>) -> Result<()> {
-    let clusters: Vec<&str> = row.clusters.iter().map(Name::as_str).collect();
-    let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(to);
-    writer.serialize((
-        row.index,
-        row.state,
-        row.reason.as_deref().map(as_cell),
-        row.exit_code,
-        as_cell(row.stdout.trim_end_matches(['\r', '\n'])),
-        row.stdout_truncated,
-        row.attempts,
-        row.resumes,
-        clusters.join(" "),
-        row.cpu_seconds,
-    ))?;
-    Ok(writer.flush()?)
-}
-
-/// Text that a spreadsheet would take for a formula stays text, and a number stays a number.
-fn as_cell(text: &str) -> Cow<'_, str> {
-    let bare = text.trim();
-    let is_number = bare.parse::<f64>().is_ok() && bare.contains(|c: char| c.is_ascii_digit());
-    match bare.starts_with(['=', '+', '-', '@']) && !is_number {
-        true => format!("'{text}").into(),
-        false => text.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn formulas_stay_text_and_numbers_stay_numbers() {
-        for plain in ["-44.3", "+1e-9", " -7", "a=b", ""] {
-            assert_eq!(as_cell(plain), plain);
-        }
-        for formula in ["=1+1", "-1+1", "@SUM(A1)", "\t=A1", "-inf", "+cmd|'x'!A0"] {
-            assert_eq!(as_cell(formula), format!("'{formula}"));
-        }
-    }
 }

@@ -44,7 +44,7 @@ impl Scavenging {
 
     /// Whether the time was up before the job was over or anybody stopped the run.
     pub fn goes_on(&self, status: &JobStatus) -> bool {
-        !status.state.is_over() && !self.quit.is_cancelled()
+        !progress::has_halted(status) && !self.quit.is_cancelled()
     }
 
     /// Returns when the job is over and the nodes are given back, or the run's time is up.

@@ -31,6 +31,10 @@ pub fn tell(text: &str) {
     let _ = BARS.suspend(|| io::stderr().write_all(harmless(text).as_bytes()));
 }
 
+pub fn warn<'a>(warnings: impl IntoIterator<Item = &'a String>) {
+    warnings.into_iter().for_each(|warning| tell(&format!("warning: {warning}\n")));
+}
+
 /// Other people's text without the control characters that a terminal would obey.
 pub fn harmless(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !"\n\r\t".contains(c), "\u{fffd}")

@@ -6,12 +6,59 @@ use gleaner_workunits::files::Manifest;
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::{JobState, UnitState};
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::params::{Object, Params};
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Submitted {
     pub id: JobId,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+/// What can be done to a job with `POST /jobs/ID/ACTION`. Each may be repeated.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Cancel,
+    Pause,
+    Resume,
+    Close,
+    Retry,
+}
+
+impl Action {
+    pub const ALL: [Self; 5] = [Self::Cancel, Self::Pause, Self::Resume, Self::Close, Self::Retry];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Cancel => "cancel",
+            Self::Pause => "pause",
+            Self::Resume => "resume",
+            Self::Close => "close",
+            Self::Retry => "retry",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewUnits {
+    pub units: Vec<NewUnit>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewUnit {
+    #[serde(default)]
+    pub params: Object,
+}
+
+/// The new units have the indices from `first` on, in the order sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Added {
+    pub first: UnitIndex,
+    pub count: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -21,6 +68,15 @@ pub struct JobStatus {
     pub project: Name,
     pub state: JobState,
     pub units: UnitCounts,
+    /// From 0 to 1: the units that are done or failed, and what the others say of themselves.
+    pub progress: f64,
+    /// Units can still be added.
+    pub open: bool,
+    /// It is paused because its first units all failed.
+    pub paused_itself: bool,
+    pub columns: Columns,
+    /// The first few.
+    pub failures: Vec<Failure>,
     /// How many done or failed units ended with each code.
     pub exit_codes: BTreeMap<i32, i64>,
     pub stopped_by: Option<UnitIndex>,
@@ -28,6 +84,21 @@ pub struct JobStatus {
     pub waiting_reasons: Vec<String>,
     /// Some of the nodes that get none of its units for now.
     pub set_aside: Vec<SetAsideNode>,
+}
+
+/// The names in a job's results so far.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Columns {
+    pub params: Vec<String>,
+    pub fields: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub index: UnitIndex,
+    pub reason: String,
+    /// Its last lines.
+    pub stderr: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +141,8 @@ pub struct ResultsQuery {
     pub after: Option<String>,
     #[serde(default)]
     pub order: Order,
+    /// How long the server may wait for a row before it gives an empty page.
+    pub wait: Option<Span>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,15 +153,17 @@ pub enum Order {
     Index,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct UnitResult {
     pub index: UnitIndex,
-    pub params: BTreeMap<String, String>,
+    pub params: Params,
     pub state: UnitState,
     pub reason: Option<String>,
     pub exit_code: Option<i32>,
     pub stdout: String,
     pub stdout_truncated: bool,
+    /// Of `stdout`, if that is one JSON object.
+    pub fields: Object,
     /// Program starts.
     pub attempts: i64,
     /// Starts from a checkpoint.

@@ -8,8 +8,10 @@ pub mod durable;
 pub mod jobs;
 mod link;
 pub mod outlook;
+pub mod projects;
 pub mod pulse;
 pub mod spool;
+mod table;
 pub mod work;
 
 use std::fmt;
@@ -24,6 +26,7 @@ pub use crate::link::Link;
 /// The version of the messages of workers and scavengers.
 pub const PROTOCOL: u32 = 1;
 pub const PROTOCOL_HEADER: &str = "gleaner-protocol";
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 
 /// A secret. It has no `Display`, and its `Debug` hides it, so that it stays out of logs.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use gleaner_workunits::files::Manifest;
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::files::{Manifest, StoredFile};
 use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name, UnitIndex, WorkerId};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::params::Params;
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
@@ -14,6 +16,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most units that one request is given.
 pub const MAX_LEASES: u32 = 1024;
+/// The progress of a unit that is done.
+pub const COMPLETE: u16 = 1000;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sender {
@@ -81,14 +85,31 @@ pub struct LeaseReply {
 pub struct Batch {
     pub job: JobId,
     pub spec: Arc<JobSpec>,
+    /// The bundles with the results of `inputs_from`.
+    pub inputs: Arc<[Digest]>,
     pub leases: Vec<Lease>,
+}
+
+impl Batch {
+    /// All that its units need.
+    pub fn blobs(&self) -> impl Iterator<Item = Digest> {
+        let shared = self.spec.files.iter().chain(&*self.inputs).chain(self.spec.split.formula());
+        let own = self.leases.iter().flat_map(|it| it.checkpoint.iter().flatten().chain(&it.file));
+        shared.copied().chain(own.map(|file| file.sha256))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     pub attempt: AttemptId,
     pub index: UnitIndex,
+    #[serde(default, skip_serializing_if = "Params::is_empty")]
+    pub params: Params,
+    /// The unit's own file, from `each_file`.
+    pub file: Option<StoredFile>,
     pub checkpoint: Option<Manifest>,
+    /// What is left of the job's `time_limit`.
+    pub time_left: Option<Span>,
 }
 
 /// News from a worker. Even an empty report extends all its leases.
@@ -109,13 +130,15 @@ pub struct Event {
     /// The program has been started.
     pub started: bool,
     pub streams: Option<Streams>,
+    /// What the program says of itself, in thousandths.
+    pub progress: Option<u16>,
     pub save: Option<Save>,
     pub end: Option<End>,
 }
 
 impl Event {
     pub fn new(attempt: AttemptId) -> Self {
-        Self { attempt, started: false, streams: None, save: None, end: None }
+        Self { attempt, started: false, streams: None, progress: None, save: None, end: None }
     }
 
     pub fn started(attempt: AttemptId) -> Self {
@@ -159,6 +182,8 @@ pub struct End {
 pub struct Receipt {
     /// Attempts to call off, since their units are settled or cancelled.
     pub revoked: Vec<AttemptId>,
+    /// Attempts to give back where no work is lost by that, since their jobs are paused.
+    pub recalled: Vec<AttemptId>,
     /// How soon to report again, even with no news.
     pub heartbeat: Span,
 }

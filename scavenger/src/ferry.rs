@@ -11,7 +11,7 @@ use gleaner_link::client::{Client, Error};
 use gleaner_link::cluster::{ClusterReport, PlaceholderPhase};
 use gleaner_link::durable;
 use gleaner_link::spool::{self, Message, Parcel, Reply, Spool};
-use gleaner_link::work::{LeaseReply, LeaseRequest};
+use gleaner_link::work::{Batch, LeaseReply, LeaseRequest};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::quantity::Span;
@@ -204,14 +204,7 @@ impl Ferry {
     async fn lease(&self, request: &LeaseRequest, tag: &str) -> Result<Reply, Error> {
         let leases =
             self.client.lease(&LeaseRequest { wait: Span::ZERO, ..request.clone() }).await?;
-        let mut needed = HashSet::new();
-        for batch in &leases.batches {
-            let checkpoints =
-                batch.leases.iter().flat_map(|lease| lease.checkpoint.iter().flatten());
-            needed.extend(
-                batch.spec.files.iter().copied().chain(checkpoints.map(|file| file.sha256)),
-            );
-        }
+        let needed: HashSet<Digest> = leases.batches.iter().flat_map(Batch::blobs).collect();
         let (spool, tag, digests) = (self.spool.clone(), tag.to_owned(), needed.clone());
         on_files(move || spool.keep_blobs(&tag, &digests)).await?;
         let mut missing = Vec::new();

@@ -4,13 +4,15 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use axum::http::StatusCode;
 use gleaner_link::durable;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::invalid;
 use tempfile::NamedTempFile;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Debug, Clone)]
 pub struct BlobFolder {
@@ -58,6 +60,30 @@ impl BlobFolder {
             durable::sync_folder(&self.root)?;
         }
         Ok(durable::publish(draft, &path)?)
+    }
+
+    /// For the write that records a blob just stored: a sweep may have taken an older copy's path.
+    pub fn confirm(&self, digest: Digest) -> Result<()> {
+        let gone = || format!("the blob {digest} was removed as it came; send it again");
+        match self.path(digest).try_exists()? {
+            true => Ok(()),
+            false => Err(Error::Http(StatusCode::SERVICE_UNAVAILABLE, gone())),
+        }
+    }
+
+    pub fn remove(&self, digest: Digest) -> io::Result<()> {
+        durable::remove(&self.path(digest))
+    }
+
+    /// Removes the uploads in pieces that nobody has added to for this long.
+    pub fn remove_partials(&self, age: Duration) -> io::Result<()> {
+        let is_old = |entry: &fs::DirEntry| {
+            Some(entry.metadata().ok()?.modified().ok()?.elapsed().ok()? > age)
+        };
+        let entries = fs::read_dir(self.root.join("partial"))?.flatten();
+        entries
+            .filter(|entry| is_old(entry) == Some(true))
+            .try_for_each(|it| durable::remove(&it.path()))
     }
 
     /// Stores a copy of a finished upload. A rename would be cheaper, but a repeated request could

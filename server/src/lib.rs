@@ -111,6 +111,8 @@ impl Server {
         tokio::select! {
             outcome = serving => outcome?,
             () = service.expire_leases() => {}
+            () = service.keep_gates() => {}
+            () = service.keep_sweeping() => {}
             () = closing => {}
         }
         service.close().await;

@@ -52,8 +52,8 @@ fn a_run_that_cannot_start_leaves_nothing_and_a_failed_one_says_why() {
     home.job("1-2", "echo broken >&2; exit 3", "needs.cores = 2");
     home.gleaner("run job.toml --cores 1").is_refused("a unit needs 2 cores");
     let program = home.read("program");
-    home.write("program", program.replace('\n', "\r\n"));
-    home.gleaner("run job.toml --cores 2").is_refused("Windows line ends");
+    home.write("program", program.replace("bash", "absent"));
+    home.gleaner("run job.toml --cores 2").is_refused("interpreter is missing");
     assert!(!home.path("results").exists());
 
     home.write("program", program);

@@ -4,6 +4,7 @@
 mod bad_input;
 mod commands;
 mod conformance;
+mod jobs;
 mod local;
 mod protocol;
 mod setup;

@@ -1,64 +1,12 @@
 //! The server's promises to workers, tried with messages that repeat, come late or overreach.
 
-use gleaner_link::Token;
-use gleaner_link::client::{Client, Error};
-use gleaner_link::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sender};
+use gleaner_link::client::Error;
+use gleaner_link::jobs::Action;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{InstallationId, JobId, WorkerId};
-use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::output::Streams;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::ids::{InstallationId, JobId};
 
-use crate::support::{Grid, Run, wait_until};
-
-struct FakeWorker {
-    client: Client,
-    sender: Sender,
-}
-
-impl FakeWorker {
-    async fn new(grid: &Grid, cluster: &str) -> Self {
-        let token = Token::new(&grid.gleaner(&format!("cluster add {cluster}")).text()).unwrap();
-        let client = Client::new(grid.url().parse().unwrap(), token).unwrap();
-        let installation = client.identity().await.unwrap().installation;
-        let sender = Sender {
-            installation,
-            worker: WorkerId::random(),
-            node: "n1".into(),
-            placeholder: None,
-        };
-        Self { client, sender }
-    }
-
-    async fn lease(&self) -> Vec<Lease> {
-        let one = Resources { cores: 1, ..Resources::default() };
-        let offer = Offer { capacity: one, free: one, ..Offer::default() };
-        let sender = self.sender.clone();
-        let request =
-            LeaseRequest { sender, sequence: 1, holding: Vec::new(), offer, wait: Span::ZERO };
-        let batches = self.client.lease(&request).await.unwrap().batches;
-        batches.into_iter().flat_map(|batch| batch.leases).collect()
-    }
-
-    async fn finish(
-        &self,
-        lease: &Lease,
-        stdout: &str,
-        outputs: &[StoredFile],
-    ) -> Result<(), Error> {
-        let mut streams = Streams::default();
-        streams.stdout.head = stdout.into();
-        let ending = Ending::Finished { outputs: outputs.to_vec() };
-        let end = End { ending, exit_code: Some(0), time: Span::ZERO, cpu: Span::ZERO };
-        let event =
-            Event { streams: Some(streams), end: Some(end), ..Event::started(lease.attempt) };
-        let sender = self.sender.clone();
-        let report = Report { sender, events: vec![event], holding: Vec::new(), farewell: false };
-        self.client.report(&report).await.map(drop)
-    }
-}
+use crate::support::{FakeWorker, Grid, wait_until};
 
 #[tokio::test]
 async fn every_request_can_be_sent_twice() {
@@ -75,7 +23,7 @@ async fn every_request_can_be_sent_twice() {
     let body = r#"{"command": ["true"], "split": {"range": "1"}}"#;
     let header = format!("Authorization: Bearer {}\r\nIdempotency-Key: k", grid.token());
     for _ in 0..2 {
-        assert!(grid.http("POST /api/v1/jobs", &header, body).1.ends_with(r#"{"id":2}"#));
+        assert!(grid.http("POST /api/v1/jobs", &header, body).1.contains(r#"{"id":2"#));
     }
     assert_eq!(grid.http("POST /api/v1/jobs", &header, body.replace("true", "false")).0, 409);
 }
@@ -122,7 +70,10 @@ async fn a_clusters_token_can_only_work() {
     grid.api("PUT", &format!("blobs/{secret}"), "secret");
     let attempts = [
         client.status(job, None).await.err(),
-        client.cancel(job).await.err(),
+        client.act(job, Action::Cancel).await.err(),
+        client.rerun(job, "key").await.err(),
+        client.delete(job).await.err(),
+        client.projects().await.err(),
         client.results(job, &Default::default()).await.err(),
         client.attempts(job, &Default::default()).await.err(),
         client.add_cluster("b".parse().unwrap()).await.err(),

@@ -1,21 +1,22 @@
-//! Keeps jobs' bundles unpacked, so that each is fetched once per worker.
+//! Keeps jobs' bundles unpacked and their formulas tidied, so that each is fetched once per worker.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufReader, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gleaner_link::{Link, client};
-use gleaner_workunits::bundle;
+use gleaner_link::{Link, client, durable};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::quantity::Size;
+use gleaner_workunits::split::cubes::CNF_FILE;
+use gleaner_workunits::{bundle, cnf};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
 use walkdir::WalkDir;
 
-use crate::{blocking, lock};
+use crate::{blocking, lock, script};
 
 /// Beyond this, or beyond `MAX_BUNDLES`, the bundles that were used longest ago make room.
 const MAX_SIZE: Size = Size::gibibytes(16);
@@ -38,12 +39,32 @@ pub struct Unpacked {
     size: u64,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// A job's own files, whose scripts are mended.
+    Files,
+    /// An earlier job's results, which stay byte for byte.
+    Results,
+    Formula,
+}
+
+impl Kind {
+    fn unpack(self, blob: &Path, folder: &Path) -> io::Result<()> {
+        if self == Self::Formula {
+            return cnf::tidy(blob, BufWriter::new(File::create(folder.join(CNF_FILE))?));
+        }
+        bundle::unpack(File::open(blob)?, folder).map_err(io::Error::other)?;
+        let entries = WalkDir::new(folder).into_iter().flatten().filter(|_| self == Self::Files);
+        entries.filter(|it| it.file_type().is_file()).try_for_each(|it| script::mend(it.path()))
+    }
+}
+
 type Entry = Arc<OnceCell<Arc<Unpacked>>>;
 
 #[derive(Debug)]
 pub struct Cache {
     root: PathBuf,
-    entries: Mutex<HashMap<Digest, (Entry, Instant)>>,
+    entries: Mutex<HashMap<(Digest, Kind), (Entry, Instant)>>,
 }
 
 impl Cache {
@@ -51,15 +72,19 @@ impl Cache {
         Self { root: root.to_owned(), entries: Mutex::default() }
     }
 
-    pub async fn get(&self, link: &Link, bundle: Digest) -> Result<Arc<Unpacked>, client::Error> {
-        let entry = self.entry(bundle);
+    pub async fn get(
+        &self,
+        link: &Link,
+        blob: Digest,
+        kind: Kind,
+    ) -> Result<Arc<Unpacked>, client::Error> {
+        let entry = self.entry((blob, kind));
         let unpack = || async {
             let (packed, folder) =
                 (NamedTempFile::new_in(&self.root)?, TempDir::new_in(&self.root)?);
-            fetch(link, bundle, packed.path()).await?;
+            fetch(link, blob, packed.path()).await?;
             let unpacked = blocking(move || {
-                bundle::unpack(File::open(packed.path())?, folder.path())
-                    .map_err(io::Error::other)?;
+                kind.unpack(packed.path(), folder.path())?;
                 let files = WalkDir::new(folder.path()).into_iter().flatten();
                 let size = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
                 Ok(Arc::new(Unpacked { folder, size }))
@@ -69,9 +94,9 @@ impl Cache {
         entry.get_or_try_init(unpack).await.cloned()
     }
 
-    fn entry(&self, bundle: Digest) -> Entry {
+    fn entry(&self, key: (Digest, Kind)) -> Entry {
         let mut entries = lock(&self.entries);
-        if let Some((entry, used)) = entries.get_mut(&bundle) {
+        if let Some((entry, used)) = entries.get_mut(&key) {
             *used = Instant::now();
             return entry.clone();
         }
@@ -83,11 +108,19 @@ impl Cache {
             // Its folder goes when the last attempt has finished copying from it.
             entries.remove(&oldest);
         }
-        entries.entry(bundle).or_insert_with(|| (Entry::default(), Instant::now())).0.clone()
+        entries.entry(key).or_insert_with(|| (Entry::default(), Instant::now())).0.clone()
     }
 }
 
 impl Unpacked {
+    /// For a formula.
+    pub fn write_cube_into(&self, cube: &str, folder: &Path) -> io::Result<()> {
+        let (formula, target) =
+            (File::open(self.folder.path().join(CNF_FILE))?, folder.join(CNF_FILE));
+        durable::remove(&target)?;
+        cnf::with_cube(BufReader::new(formula), cube, BufWriter::new(File::create_new(target)?))
+    }
+
     /// Copies rather than links, since a program may change its files.
     pub fn copy_into(&self, folder: &Path) -> io::Result<()> {
         for entry in WalkDir::new(self.folder.path()).min_depth(1) {

@@ -89,8 +89,8 @@ async fn report(worker: &Worker) -> Infallible {
         match client::persist(Duration::MAX, || worker.link.report(&report, &blobs)).await {
             Ok(receipt) => {
                 worker.outbox.delivered(&batch);
-                worker.outbox.revoke(receipt.revoked);
                 heartbeat = receipt.heartbeat.duration().max(least);
+                worker.outbox.pass_on(receipt);
             }
             Err(error) => {
                 worker.departure.begin(Cause::TurnedAway(error.to_string()));

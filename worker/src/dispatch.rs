@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_link::client;
-use gleaner_link::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer};
+use gleaner_link::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer, Receipt};
 use gleaner_workunits::ids::{AttemptId, JobId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::platform::Platform;
@@ -15,9 +15,8 @@ use gleaner_workunits::quantity::Span;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
-use tokio_util::sync::CancellationToken;
 
-use crate::attempt::{self, Assignment};
+use crate::attempt::{self, Assignment, Calls};
 use crate::departure::Cause;
 use crate::foresight::Foresight;
 use crate::grant::Grant;
@@ -48,7 +47,7 @@ struct Running {
     job: JobId,
     slot: Grant,
     since: Instant,
-    revoke: CancellationToken,
+    calls: Calls,
 }
 
 struct Dispatcher {
@@ -104,7 +103,7 @@ pub async fn run(worker: Arc<Worker>) {
                 let took = question.take().map(|question| question.asked.elapsed());
                 dispatcher.accept(answer, took.unwrap_or_default());
             }
-            revoked = worker.outbox.revoked() => dispatcher.revoke(&revoked),
+            receipt = worker.outbox.calls() => dispatcher.obey(&receipt),
             _ = ticks.tick() => dispatcher.tidy(),
             Some(Ok(attempt)) = dispatcher.vacated.join_next() => {
                 question.take_if(|question| question.long_poll);
@@ -206,13 +205,13 @@ impl Dispatcher {
         }
     }
 
-    fn enqueue(&mut self, Batch { job, spec, leases }: Batch) {
+    fn enqueue(&mut self, Batch { job, spec, inputs, leases }: Batch) {
         let Worker { settings, outbox, .. } = &*self.worker;
         let accepted = settings.projects.as_ref().is_none_or(|all| all.contains(&spec.project));
         for lease in leases.into_iter().filter(|lease| outbox.open(lease.attempt)) {
             if accepted {
-                self.queue
-                    .push_back((Assignment { job, spec: spec.clone(), lease }, Instant::now()));
+                let (spec, inputs) = (spec.clone(), inputs.clone());
+                self.queue.push_back((Assignment { job, spec, inputs, lease }, Instant::now()));
             } else {
                 let reason = format!("the cluster does not accept the project {}", spec.project);
                 outbox.post(
@@ -229,19 +228,14 @@ impl Dispatcher {
             && let Some((assignment, _)) = self.queue.pop_front()
         {
             let (attempt, job) = (assignment.lease.attempt, assignment.job);
-            let (revoke, (occupied, vacated)) = (CancellationToken::new(), oneshot::channel());
+            let (calls, (occupied, vacated)) = (Calls::default(), oneshot::channel());
             let lent = attempt::Slot { gpus: slot.gpus.clone(), _occupied: occupied };
-            self.attempts.spawn(attempt::run(
-                self.worker.clone(),
-                assignment,
-                lent,
-                revoke.clone(),
-            ));
+            self.attempts.spawn(attempt::run(self.worker.clone(), assignment, lent, calls.clone()));
             self.vacated.spawn(async move {
                 let _ = vacated.await;
                 attempt
             });
-            self.running.insert(attempt, Running { job, slot, since: Instant::now(), revoke });
+            self.running.insert(attempt, Running { job, slot, since: Instant::now(), calls });
         }
     }
 
@@ -263,10 +257,12 @@ impl Dispatcher {
         while self.attempts.try_join_next().is_some() {}
     }
 
-    fn revoke(&mut self, attempts: &[AttemptId]) {
-        let running = attempts.iter().filter_map(|attempt| self.running.get(attempt));
-        running.for_each(|running| running.revoke.cancel());
-        self.give_back(|(queued, _)| attempts.contains(&queued.lease.attempt), &Ending::Revoked);
+    fn obey(&mut self, Receipt { revoked, recalled, .. }: &Receipt) {
+        let calls = |attempt| self.running.get(attempt).map(|running| &running.calls);
+        revoked.iter().filter_map(calls).for_each(|calls| calls.revoked.cancel());
+        recalled.iter().filter_map(calls).for_each(|calls| calls.recalled.cancel());
+        self.give_back(|(queued, _)| revoked.contains(&queued.lease.attempt), &Ending::Revoked);
+        self.give_back(|(queued, _)| recalled.contains(&queued.lease.attempt), &Ending::Returned);
     }
 
     fn give_back(&mut self, select: impl Fn(&(Assignment, Instant)) -> bool, ending: &Ending) {

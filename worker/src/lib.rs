@@ -12,9 +12,11 @@ mod environment;
 mod foresight;
 pub mod grant;
 pub mod keeper;
+mod memory;
 mod outbox;
 mod provisions;
 mod scratch;
+mod script;
 mod slots;
 
 use std::collections::BTreeMap;
@@ -34,6 +36,7 @@ use crate::cache::Cache;
 pub use crate::departure::{Cause, Departure};
 use crate::grant::Grant;
 use crate::keeper::Keepers;
+use crate::memory::Census;
 use crate::outbox::Outbox;
 use crate::provisions::Provisions;
 use crate::scratch::Scratch;
@@ -101,6 +104,7 @@ struct Worker {
     keepers: Keepers,
     cache: Cache,
     outbox: Outbox,
+    census: Arc<Census>,
 }
 
 /// Runs units until something makes the worker leave, and says what did.
@@ -138,6 +142,7 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
         keepers,
         cache,
         outbox,
+        census: Arc::default(),
     });
     let dispatching = tokio::spawn(dispatch::run(worker.clone()));
     let leave = courier::run(&worker).await;

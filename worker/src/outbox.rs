@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use gleaner_link::client::BlobSource;
-use gleaner_link::work::Event;
+use gleaner_link::work::{Event, Receipt};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::AttemptId;
 use gleaner_workunits::lifecycle::Ending;
@@ -41,6 +41,7 @@ impl Entry {
         let event = &mut self.event;
         event.started |= news.started;
         event.streams = news.streams.or(event.streams.take());
+        event.progress = news.progress.or(event.progress);
         event.end = news.end.or(event.end.take());
         event.save = news.save.or(event.save.take());
         if event.outputs().is_some() {
@@ -73,7 +74,8 @@ struct State {
     open: HashSet<AttemptId>,
     entries: HashMap<AttemptId, Entry>,
     uploading: HashSet<Digest>,
-    revoked: Vec<AttemptId>,
+    /// The latest that calls attempts off or back.
+    receipt: Option<Receipt>,
     /// Attempts whose latest checkpoint was given up.
     dropped_saves: HashSet<AttemptId>,
 }
@@ -206,18 +208,15 @@ impl Outbox {
         });
     }
 
-    pub fn revoke(&self, attempts: Vec<AttemptId>) {
-        if !attempts.is_empty() {
-            self.change(|state| state.revoked = attempts);
+    pub fn pass_on(&self, receipt: Receipt) {
+        if !receipt.revoked.is_empty() || !receipt.recalled.is_empty() {
+            self.change(|state| state.receipt = Some(receipt));
         }
     }
 
-    /// Waits for attempts that the server has called off.
-    pub async fn revoked(&self) -> Vec<AttemptId> {
-        self.wait_for(|state| {
-            Some(std::mem::take(&mut state.revoked)).filter(|all| !all.is_empty())
-        })
-        .await
+    /// Waits for the server to call attempts off or back.
+    pub async fn calls(&self) -> Receipt {
+        self.wait_for(|state| state.receipt.take()).await
     }
 }
 

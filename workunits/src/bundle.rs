@@ -27,7 +27,53 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-/// Packs `found`. Times and owners are left out, so the same files always give the same digest.
+/// Writes a bundle. Times and owners are left out, so the same files always give the same digest.
+pub struct Packer<W: Write> {
+    archive: tar::Builder<GzEncoder<W>>,
+    entries: usize,
+    bytes: u64,
+}
+
+fn within_limits(entries: usize, bytes: u64) -> Result<(), Invalid> {
+    if entries > MAX_ENTRIES || bytes > MAX_UNPACKED.0 {
+        return Err(invalid!("it unpacks to over {MAX_UNPACKED} or {MAX_ENTRIES} files"));
+    }
+    Ok(())
+}
+
+impl<W: Write> Packer<W> {
+    pub fn new(to: W) -> Self {
+        let archive = tar::Builder::new(GzEncoder::new(to, Compression::fast()));
+        Self { archive, entries: 0, bytes: 0 }
+    }
+
+    pub fn add(&mut self, path: &InnerPath, executable: bool, file: File) -> Result<(), Error> {
+        let (mut header, size) = (Header::new_gnu(), file.metadata()?.len());
+        (self.entries, self.bytes) = (self.entries + 1, self.bytes.saturating_add(size));
+        within_limits(self.entries, self.bytes)?;
+        header.set_mode(if executable { 0o755 } else { 0o644 });
+        header.set_size(size);
+        let mut content = file.take(size);
+        self.archive.append_data(&mut header, path, &mut content)?;
+        if content.limit() > 0 || content.get_ref().metadata()?.len() != size {
+            return Err(invalid!("{:?} changed while it was being read", path.as_str()).into());
+        }
+        Ok(())
+    }
+
+    fn add_folder(&mut self, path: &InnerPath) -> io::Result<()> {
+        let mut header = Header::new_gnu();
+        header.set_mode(0o755);
+        header.set_size(0);
+        header.set_entry_type(EntryType::Directory);
+        self.archive.append_data(&mut header, path, io::empty())
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        self.archive.into_inner()?.finish()?.flush()
+    }
+}
+
 /// `program` is made executable, since archives and Windows drop the bit.
 pub fn pack(
     root: &Path,
@@ -35,30 +81,22 @@ pub fn pack(
     program: Option<&InnerPath>,
     to: impl Write,
 ) -> Result<(), Error> {
-    let mut archive = tar::Builder::new(GzEncoder::new(to, Compression::fast()));
+    // Beforehand, so that a refusal is quick.
+    let size = |path| root.join(path).metadata().map_or(0, |about| about.len());
+    within_limits(found.len(), found.keys().map(size).fold(0, u64::saturating_add))
+        .map_err(|error| error.within("the bundle is refused"))?;
+    let mut packer = Packer::new(to);
     for (path, kind) in found {
-        let mut header = Header::new_gnu();
-        header.set_mode(0o755);
-        header.set_size(0);
         if *kind == Kind::Folder {
-            header.set_entry_type(EntryType::Directory);
-            archive.append_data(&mut header, path, io::empty())?;
+            packer.add_folder(path)?;
             continue;
         }
         let file = File::open(root.join(path)).map_err(|e| unreadable(path.as_ref(), &e))?;
-        let metadata = file.metadata()?;
-        if metadata.permissions().mode() & 0o100 == 0 && Some(path) != program {
-            header.set_mode(0o644);
-        }
-        header.set_size(metadata.len());
-        let mut content = file.take(metadata.len());
-        archive.append_data(&mut header, path, &mut content)?;
-        if content.limit() > 0 || content.get_ref().metadata()?.len() != metadata.len() {
-            return Err(invalid!("{:?} changed while it was being read", path.as_str()).into());
-        }
+        let executable =
+            file.metadata()?.permissions().mode() & 0o100 != 0 || Some(path) == program;
+        packer.add(path, executable, file)?;
     }
-    archive.into_inner()?.finish()?.flush()?;
-    Ok(())
+    Ok(packer.finish()?)
 }
 
 /// Lists a bundle's paths, and refuses one that could write or point outside its folder.
@@ -76,6 +114,26 @@ pub fn unpack(bundle: impl Read, into: &Path) -> Result<(), Error> {
         entry.unpack_in(into).map(drop)
     };
     walk(bundle, extract).map(drop)
+}
+
+/// Gives each file's path, whether it is executable, and its content.
+pub fn each_file(
+    bundle: impl Read,
+    mut visit: impl FnMut(InnerPath, bool, &mut dyn Read) -> Result<(), Invalid>,
+) -> Result<(), Invalid> {
+    let each = |entry: &mut Entry<'_, _>| {
+        let (path, header) = (InnerPath::from_path(&entry.path()?)?, entry.header());
+        match header.entry_type() {
+            EntryType::Directory => Ok(()),
+            EntryType::Link | EntryType::Symlink => Err(invalid!("{path} is a link").into()),
+            _ => Ok(visit(path, header.mode()? & 0o100 != 0, entry)?),
+        }
+    };
+    match walk(bundle, each) {
+        Ok(_) => Ok(()),
+        Err(Error::Refused(invalid)) => Err(invalid),
+        Err(Error::Io(error)) => Err(error.downcast().unwrap_or_else(damaged)),
+    }
 }
 
 fn walk<R: Read>(
@@ -130,10 +188,7 @@ impl Seen {
         }
         self.bytes = self.bytes.saturating_add(entry.size());
         self.paths.insert(inner);
-        if self.bytes > MAX_UNPACKED.0 || self.paths.len() > MAX_ENTRIES {
-            return Err(invalid!("it unpacks to over {MAX_UNPACKED} or {MAX_ENTRIES} files"));
-        }
-        Ok(())
+        within_limits(self.paths.len(), self.bytes)
     }
 }
 

@@ -7,8 +7,10 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
+use crate::quantity::Size;
 use crate::{Invalid, invalid, serde_as_text};
 
+pub const MAX_BLOB: Size = Size::gibibytes(256);
 /// The most files in one checkpoint or result.
 pub const MAX_FILES: usize = 10_000;
 

@@ -3,18 +3,22 @@
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 pub mod bundle;
+pub mod cnf;
 pub mod digest;
 pub mod files;
 pub mod ids;
 pub mod job;
 pub mod lifecycle;
 pub mod output;
+pub mod params;
 pub mod pattern;
 pub mod platform;
 pub mod quantity;
 pub mod range;
 pub mod resources;
+pub mod split;
 pub mod template;
+pub mod text;
 pub mod toml_file;
 
 /// Serialises a type as the text of its `Display`, and reads it back with `FromStr`.
@@ -55,6 +59,12 @@ impl Invalid {
     #[must_use]
     pub fn within(self, place: impl std::fmt::Display) -> Self {
         Self(format!("{place}: {}", self.0))
+    }
+}
+
+impl From<Invalid> for std::io::Error {
+    fn from(invalid: Invalid) -> Self {
+        Self::new(std::io::ErrorKind::InvalidData, invalid)
     }
 }
 

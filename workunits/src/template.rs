@@ -4,38 +4,52 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
+use crate::params::Params;
 use crate::{Invalid, invalid};
 
 #[expect(clippy::expect_used, reason = "the pattern is a literal")]
 static BRACES: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\{\{(?<escaped>\w+)\}\}|\{(?<name>\w+)\}").expect("a valid pattern")
+    Regex::new(r"\{\{(?<escaped>[^{}]+)\}\}|\{(?<name>[^{}]+)\}").expect("a valid pattern")
 });
 
+pub fn is_word(text: &str) -> bool {
+    text.chars().all(|c| c.is_alphanumeric() || c == '_')
+}
+
 /// Replaces each `{name}` once. Braces that name no parameter stay as typed.
-pub fn fill(template: &str, values: &[(&str, String)]) -> String {
-    let replace = |found: &Captures| {
-        if let Some(escaped) = found.name("escaped") {
-            return format!("{{{}}}", escaped.as_str());
-        }
-        let value = values.iter().find(|(name, _)| *name == &found["name"]);
-        value.map_or(&found[0], |(_, value)| value).to_owned()
+pub fn fill(template: &str, values: &Params) -> String {
+    let replace = |found: &Captures| match found.name("escaped").map(|it| it.as_str()) {
+        Some(name) if is_word(name) || values.contains_key(name) => format!("{{{name}}}"),
+        Some(_) => found[0].to_owned(),
+        None => values.get(&found["name"]).map_or(&found[0], |value| value).to_owned(),
     };
     BRACES.replace_all(template, replace).into_owned()
 }
 
+/// What stands in single braces, and whether a `$` stands before them.
+pub fn names(template: &str) -> impl Iterator<Item = (&str, bool)> {
+    let found = BRACES.captures_iter(template).filter_map(|found| found.name("name"));
+    found.map(|name| (name.as_str(), template[..name.start()].ends_with("${")))
+}
+
+fn is_near(typed: &str, name: &str) -> bool {
+    let plain = |text: &str| text.trim().to_lowercase().replace([' ', '-'], "_");
+    // Any letter is one slip away from any other, and `{2}` or `{a,b}` mean something to programs.
+    let slips = usize::from(name.chars().count() > 2 && is_word(&plain(typed)));
+    strsim::damerau_levenshtein(&plain(typed), &plain(name)) <= slips
+}
+
 /// Refuses a name that is nearly a parameter's, since every unit would then run the same command.
-pub fn check(template: &str, names: &[&str]) -> Result<(), Invalid> {
-    for found in BRACES.captures_iter(template).filter_map(|found| found.name("name")) {
-        let typed = found.as_str();
-        let shell_variable = template[..found.start()].ends_with("${");
-        if shell_variable || names.contains(&typed) {
-            continue;
-        }
-        let near = |name: &&&str| strsim::damerau_levenshtein(&typed.to_lowercase(), name) <= 1;
-        if let Some(meant) = names.iter().find(near) {
+pub fn check(template: &str, known: &[&str]) -> Result<(), Invalid> {
+    for (typed, _) in names(template).filter(|(name, in_shell)| !in_shell && !known.contains(name))
+    {
+        if let Some(meant) = known.iter().find(|name| is_near(typed, name)) {
+            let escape = match is_word(typed) {
+                true => format!(" Write {{{{{typed}}}}} to pass it on as it is"),
+                false => String::new(),
+            };
             return Err(invalid!(
-                "{{{typed}}} is not a parameter; did you mean {{{meant}}}? \
-                 Write {{{{{typed}}}}} to pass it on as it is"
+                "{{{typed}}} is not a parameter; did you mean {{{meant}}}?{escape}"
             ));
         }
     }
@@ -48,11 +62,12 @@ mod tests {
 
     #[test]
     fn only_parameters_are_replaced_and_only_once() {
-        let values = [("index", "{cores}".to_owned()), ("cores", "4".to_owned())];
+        let values = [("index", "{cores}"), ("cores", "4"), ("T (K)", "300")];
+        let values = values.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let cases = [
             ("a{index}b{cores}", "a{cores}b4"),
-            ("{{index}}", "{index}"),
-            ("${HOME} {print $1} {}", "${HOME} {print $1} {}"),
+            ("{{index}} {T (K)} {{T (K)}}", "{index} 300 {T (K)}"),
+            ("${HOME} {print $1} {} {{a; b}}", "${HOME} {print $1} {} {{a; b}}"),
             ("{\"n\":{cores}}", "{\"n\":4}"),
         ];
         for (template, filled) in cases {
@@ -62,11 +77,12 @@ mod tests {
 
     #[test]
     fn near_misses_are_refused() {
-        for typo in ["{indx}", "{INDEX}", "x{idnex}"] {
-            assert!(check(typo, &["index"]).unwrap_err().0.contains("did you mean {index}"));
+        let known = ["index", "x", "step size"];
+        for typo in ["{indx}", "{INDEX}", "x{idnex}", "{ index }", "{X}", "{step_size}"] {
+            assert!(check(typo, &known).unwrap_err().0.contains("did you mean"), "{typo}");
         }
-        for fine in ["{index}", "${INDEX}", "{{indx}}", "{print}"] {
-            assert_eq!(check(fine, &["index"]), Ok(()));
+        for fine in ["{index}", "${INDEX}", "{{indx}}", "{print}", "a{2}", "{index,}"] {
+            assert_eq!(check(fine, &known), Ok(()));
         }
     }
 }

@@ -5,13 +5,20 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
+use toml::de::{DeTable, Deserializer};
 
+use crate::text::{self, Encoding, Guess};
 use crate::{Invalid, invalid};
 
 const MAX_BYTES: u64 = 1 << 20;
+const CURLY_QUOTES: [char; 5] = ['“', '”', '‘', '„', '«'];
 const UNKNOWN: &str = "unknown field ";
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
+    parse(&text_of(path)?).map_err(|error| error.within(path.display()))
+}
+
+pub fn text_of(path: &Path) -> Result<String, Invalid> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
@@ -19,14 +26,29 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(invalid!("{} is over 1 MiB: is it the right file?", path.display()));
     }
-    decode(&bytes).and_then(|text| parse(&text)).map_err(|error| error.within(path.display()))
+    decode(&bytes).map_err(|error| error.within(path.display()))
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Invalid> {
-    toml::from_str(text).map_err(|error| {
+    parse_with(text, |_| ())
+}
+
+/// `edit` may change the values before they get their types.
+pub fn parse_with<'a, T: DeserializeOwned>(
+    text: &'a str,
+    edit: impl FnOnce(&mut DeTable<'a>),
+) -> Result<T, Invalid> {
+    let typed = DeTable::parse(text).and_then(|mut table| {
+        edit(table.get_mut());
+        T::deserialize(Deserializer::from(table))
+    });
+    typed.map_err(|error| {
         let message = misplaced::<T>(error.message()).unwrap_or_else(|| reword(error.message()));
         match error.span().filter(|span| span.end > 0 && span.len() < text.trim_end().len()) {
-            Some(span) => invalid!("line {}: {message}", line_at(text.as_bytes(), span.start)),
+            Some(span) if text.get(span.start..).is_some_and(|it| it.starts_with(CURLY_QUOTES)) => {
+                invalid!("line {}: use straight quotes, as in \"this\"", line_at(text, span.start))
+            }
+            Some(span) => invalid!("line {}: {message}", line_at(text, span.start)),
             None => Invalid(message),
         }
     })
@@ -40,26 +62,24 @@ fn misplaced<T: DeserializeOwned>(message: &str) -> Option<String> {
     (!is_unknown).then(|| format!("the key `{key}` belongs above the first [table] of the file"))
 }
 
-/// Accepts what Windows editors write: a byte-order mark, UTF-16 and CRLF.
+/// Accepts what Windows editors write: a byte-order mark, UTF-16, a code page and CRLF.
 fn decode(bytes: &[u8]) -> Result<String, Invalid> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| invalid!("the file is damaged UTF-16"))
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            let line = line_at(bytes, error.valid_up_to());
-            invalid!("line {line}: the text is not UTF-8; save the file as UTF-8")
-        })?,
-    };
     // A CR left inside a multi-line string would reach the program.
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text =
+        |encoding: Encoding| encoding.decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
+    let values = |encoding| text(encoding).parse::<toml::Table>().ok();
+    match text::guess(bytes).map_err(text::unreadable)? {
+        Guess::Known(encoding) => Ok(text(encoding)),
+        // The doubt is only about comments.
+        _ if values(Encoding::WESTERN) == values(Encoding::CYRILLIC) => Ok(text(Encoding::WESTERN)),
+        Guess::Doubtful(line) => {
+            Err(invalid!("line {line}: the text is not UTF-8; save the file as UTF-8"))
+        }
+    }
 }
 
-fn line_at(bytes: &[u8], offset: usize) -> usize {
-    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
 /// Turns serde's words for keys into ours, and names the nearest known key.
@@ -107,6 +127,9 @@ mod tests {
         let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(decode(windows.as_bytes()).unwrap(), clean);
         assert_eq!(decode(&utf16).unwrap(), clean);
-        assert!(decode(b"\n# caf\xe9").unwrap_err().0.starts_with("line 2"));
+        assert_eq!(decode(b"name = 'caf\xe9'").unwrap(), "name = 'café'");
+        assert!(decode(b"name = 'a' # \xe9").is_ok());
+        assert!(decode(b"\nname = '\xe9'").unwrap_err().0.starts_with("line 2"));
+        assert!(parse::<Sample>("\nname = “a”").unwrap_err().0.contains("straight quotes"));
     }
 }

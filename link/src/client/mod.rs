@@ -1,5 +1,6 @@
 //! The HTTP client of commands, workers and scavengers.
 
+mod jobs;
 mod transfer;
 
 use std::fmt;
@@ -7,9 +8,7 @@ use std::future::Future;
 use std::str::FromStr;
 use std::time::Duration;
 
-use gleaner_workunits::ids::{JobId, Name, UnitIndex};
-use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::ids::Name;
 use gleaner_workunits::{Invalid, invalid, serde_as_text};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
@@ -17,11 +16,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use self::transfer::BlobSource;
 use crate::cluster::{ClusterReport, Demand};
-use crate::jobs::{
-    AttemptLog, AttemptsQuery, JobStatus, Order, Page, PageQuery, ResultsQuery, StatusQuery,
-    Submitted, UnitResult,
-};
 use crate::outlook::Outlook;
+use crate::projects::{NewProject, ProjectChange, ProjectStatus};
 use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use crate::{
     Credentials, Identity, LoginLink, NewAccount, PROTOCOL, PROTOCOL_HEADER, Problem, Token,
@@ -146,47 +142,20 @@ impl Client {
         Ok(format!("{}{}", self.url, link.path))
     }
 
-    /// Repeating a call with the same `key` gives the same job.
-    pub async fn submit(&self, spec: &JobSpec, key: &str) -> Result<JobId, Error> {
-        // The server reads every bundle through before it answers.
-        let call = self.request(Method::POST, "jobs").timeout(Duration::from_secs(3600));
-        Ok(self.json::<Submitted>(call.header("idempotency-key", key).json(spec)).await?.id)
+    pub async fn add_project(&self, new: &NewProject) -> Result<ProjectStatus, Error> {
+        self.json(self.call(Method::POST, "projects").json(new)).await
     }
 
-    /// Newest first.
-    pub async fn jobs(&self, after: Option<String>) -> Result<Page<JobStatus>, Error> {
-        self.json(self.call(Method::GET, "jobs").query(&PageQuery { after })).await
-    }
-
-    pub async fn status(&self, job: JobId, wait: Option<Span>) -> Result<JobStatus, Error> {
-        self.json(self.call(Method::GET, &format!("jobs/{job}")).query(&StatusQuery { wait })).await
-    }
-
-    pub async fn cancel(&self, job: JobId) -> Result<JobStatus, Error> {
-        self.json(self.call(Method::POST, &format!("jobs/{job}/cancel"))).await
-    }
-
-    pub async fn results(
+    pub async fn change_project(
         &self,
-        job: JobId,
-        query: &ResultsQuery,
-    ) -> Result<Page<UnitResult>, Error> {
-        self.json(self.long_call(Method::GET, &format!("jobs/{job}/results")).query(query)).await
+        name: &Name,
+        change: &ProjectChange,
+    ) -> Result<ProjectStatus, Error> {
+        self.json(self.call(Method::PATCH, &format!("projects/{name}")).json(change)).await
     }
 
-    /// Whether a unit is done or failed.
-    pub async fn has_result(&self, job: JobId, unit: UnitIndex) -> Result<bool, Error> {
-        let after = Some(unit.0.saturating_sub(1).to_string());
-        let page = self.results(job, &ResultsQuery { after, order: Order::Index }).await?;
-        Ok(page.items.first().is_some_and(|row| row.index == unit))
-    }
-
-    pub async fn attempts(
-        &self,
-        job: JobId,
-        query: &AttemptsQuery,
-    ) -> Result<Page<AttemptLog>, Error> {
-        self.json(self.long_call(Method::GET, &format!("jobs/{job}/attempts")).query(query)).await
+    pub async fn projects(&self) -> Result<Vec<ProjectStatus>, Error> {
+        self.json(self.call(Method::GET, "projects")).await
     }
 
     pub async fn lease(&self, request: &LeaseRequest) -> Result<LeaseReply, Error> {

@@ -28,7 +28,8 @@ CREATE TABLE tokens (
 
 CREATE TABLE projects (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    name TEXT NOT NULL UNIQUE
+    name TEXT NOT NULL UNIQUE,
+    share TEXT NOT NULL
 );
 
 CREATE TABLE cluster_reports (
@@ -51,6 +52,23 @@ CREATE TABLE loads (
     PRIMARY KEY (account_id, minute_at)
 );
 
+-- The units of a table, of `each_file`, of a file of cubes or of an open job.
+CREATE TABLE sheets (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    -- From then on it goes if no job has it.
+    expires_at BIGINT NOT NULL
+);
+
+CREATE TABLE sheet_rows (
+    sheet_id BIGINT NOT NULL REFERENCES sheets (id),
+    position BIGINT NOT NULL,
+    cells TEXT NOT NULL,
+    file TEXT,
+    sha256 TEXT,
+    PRIMARY KEY (sheet_id, position)
+);
+CREATE INDEX sheet_rows_by_blob ON sheet_rows (sha256) WHERE sha256 IS NOT NULL;
+
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     project_id BIGINT NOT NULL REFERENCES projects (id),
@@ -59,12 +77,35 @@ CREATE TABLE jobs (
     created_at BIGINT NOT NULL,
     priority BIGINT NOT NULL,
     spec_sha256 TEXT NOT NULL,
+    layout TEXT NOT NULL,
     -- Counters, so that nothing ever counts a job's units.
     progress TEXT NOT NULL,
-    has_waiting BIGINT NOT NULL,
+    -- Copies of parts of those two, for queries. The state may also be 'deleted'.
+    sheet_id BIGINT REFERENCES sheets (id),
+    state TEXT NOT NULL,
+    wants_workers BIGINT NOT NULL,
     UNIQUE (account_id, idempotency_key)
 );
-CREATE INDEX jobs_waiting ON jobs (priority DESC, id) WHERE has_waiting = 1;
+CREATE INDEX jobs_waiting ON jobs (priority DESC, id) WHERE wants_workers = 1;
+CREATE INDEX jobs_deleted ON jobs (id) WHERE state = 'deleted';
+CREATE INDEX jobs_by_sheet ON jobs (sheet_id) WHERE sheet_id IS NOT NULL;
+
+-- The earlier jobs of a job that has not yet been let through.
+CREATE TABLE gates (
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    earlier_id BIGINT NOT NULL REFERENCES jobs (id),
+    PRIMARY KEY (job_id, earlier_id)
+);
+CREATE INDEX gates_by_earlier ON gates (earlier_id);
+
+-- The requests with a key that added units to an open job.
+CREATE TABLE additions (
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    idempotency_key TEXT NOT NULL,
+    request_sha256 TEXT NOT NULL,
+    added TEXT NOT NULL,
+    PRIMARY KEY (job_id, idempotency_key)
+);
 
 CREATE TABLE job_specs (
     job_id BIGINT PRIMARY KEY REFERENCES jobs (id),
@@ -88,6 +129,7 @@ CREATE TABLE units (
     PRIMARY KEY (job_id, unit_index)
 );
 CREATE INDEX units_waiting ON units (job_id, resumable DESC, unit_index) WHERE state = 'waiting';
+CREATE INDEX units_failed ON units (job_id, unit_index) WHERE state = 'failed';
 CREATE UNIQUE INDEX units_settled ON units (job_id, settled) WHERE settled IS NOT NULL;
 
 CREATE TABLE workers (
@@ -121,6 +163,8 @@ CREATE TABLE attempts (
     kept BIGINT NOT NULL,
     -- When it was leased or last saved.
     safe_tick BIGINT NOT NULL,
+    -- While it is open, its project's share counts it from this tick.
+    charged_from BIGINT NOT NULL,
     -- Its place among the job's ended attempts. Both columns are null while it is open.
     ended BIGINT,
     outcome TEXT,
@@ -165,3 +209,11 @@ CREATE TABLE blob_uses (
     PRIMARY KEY (job_id, unit_index, purpose, sha256)
 );
 CREATE INDEX blob_uses_by_blob ON blob_uses (sha256, purpose);
+
+-- Blobs that may have no use. `job_id` is the job that last had one.
+CREATE TABLE loose_blobs (
+    sha256 TEXT PRIMARY KEY,
+    job_id BIGINT,
+    free_at BIGINT NOT NULL
+);
+CREATE INDEX loose_blobs_due ON loose_blobs (free_at);

@@ -3,12 +3,15 @@
 use axum::body::Bytes;
 use axum::extract::{self, FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, header};
-use gleaner_link::Token;
+use axum::http::{HeaderMap, StatusCode, header};
+use gleaner_link::{IDEMPOTENCY_HEADER, Token};
+use gleaner_workunits::quantity::Size;
 use gleaner_workunits::{invalid, toml_file};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
+use crate::model::Account;
+use crate::service::Author;
 
 pub fn bearer_token(headers: &HeaderMap) -> Option<Token> {
     let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
@@ -23,11 +26,34 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
 
     async fn from_request(request: Request, state: &S) -> Result<Self> {
         let bytes = Bytes::from_request(request, state).await;
-        let bytes = bytes.map_err(|refusal| Error::Http(refusal.status(), refusal.body_text()))?;
+        let bytes = bytes.map_err(|refusal| match refusal.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => {
+                let limit = Size(super::MAX_REQUEST as u64);
+                Error::Http(
+                    status,
+                    format!("the request is over {limit}; send large data as a blob"),
+                )
+            }
+            status => Error::Http(status, refusal.body_text()),
+        })?;
         let value = serde_json::from_slice(&bytes).map_err(|error| {
             invalid!("the request cannot be read: {}", toml_file::reword(&error.to_string()))
         });
         Ok(Self(value?))
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Author {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let key = parts.headers.get(IDEMPOTENCY_HEADER).map(|key| {
+            let usable = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+            usable.ok_or_else(|| invalid!("Idempotency-Key must be 1 to 255 ASCII characters"))
+        });
+        let account =
+            parts.extensions.get::<Account>().ok_or(Error::Unauthorized("there is none"))?;
+        Ok(Self { account: account.clone(), key: key.transpose()?.map(str::to_owned) })
     }
 }
 

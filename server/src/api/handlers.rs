@@ -3,27 +3,27 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use gleaner_link::cluster::{ClusterReport, Demand};
 use gleaner_link::jobs::{
-    AttemptLog, AttemptsQuery, JobStatus, Page, PageQuery, ResultsQuery, StatusQuery, Submitted,
-    UnitResult,
+    Action, Added, AttemptLog, AttemptsQuery, JobStatus, NewUnits, Page, PageQuery, ResultsQuery,
+    StatusQuery, Submitted, UnitResult,
 };
 use gleaner_link::outlook::{ClusterStatus, LoadsQuery, Outlook, PastLoad};
+use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_link::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_link::{Credentials, Identity, LoginLink, NewAccount, Piece, UploadProgress};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::invalid;
 use gleaner_workunits::job::JobSpec;
 use tower_http::services::ServeFile;
 
 use super::extract::{Body, Path, Query};
 use crate::error::Result;
 use crate::model::Account;
-use crate::service::Service;
+use crate::service::{Author, Service};
 
 type App = State<Arc<Service>>;
 type Caller = Extension<Account>;
@@ -97,19 +97,46 @@ pub async fn download(
     Ok(([(header::CONTENT_DISPOSITION, "attachment")], file.map(axum::body::Body::new)))
 }
 
-pub async fn submit(
+pub async fn projects(app: App, caller: Caller) -> Result<Json<Vec<ProjectStatus>>> {
+    app.projects(&caller).await.map(Json)
+}
+
+pub async fn add_project(
     app: App,
     caller: Caller,
-    headers: HeaderMap,
+    Body(new): Body<NewProject>,
+) -> Result<Created<ProjectStatus>> {
+    app.add_project(&caller, new).await.map(created)
+}
+
+pub async fn change_project(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Body(change): Body<ProjectChange>,
+) -> Result<Json<ProjectStatus>> {
+    app.change_project(&caller, name, change).await.map(Json)
+}
+
+pub async fn submit(
+    app: App,
+    author: Author,
     Body(spec): Body<JobSpec>,
 ) -> Result<Created<Submitted>> {
-    let key = headers.get("idempotency-key").map(|key| {
-        let usable = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
-        usable
-            .map(str::to_owned)
-            .ok_or_else(|| invalid!("Idempotency-Key must be 1 to 255 ASCII characters"))
-    });
-    Ok(created(Submitted { id: app.submit(caller.0, spec, key.transpose()?).await? }))
+    app.submit(author, spec).await.map(created)
+}
+
+pub async fn rerun(app: App, author: Author, Path(id): Path<JobId>) -> Result<Created<Submitted>> {
+    app.rerun(author, id).await.map(created)
+}
+
+pub async fn add_units(
+    app: App,
+    author: Author,
+    Path(id): Path<JobId>,
+    Body(new): Body<NewUnits>,
+) -> Result<Created<Added>> {
+    app.add_units(author, id, new).await.map(created)
 }
 
 pub async fn jobs(
@@ -129,8 +156,17 @@ pub async fn status(
     app.status(&caller, id, query.wait.unwrap_or_default()).await.map(Json)
 }
 
-pub async fn cancel(app: App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobStatus>> {
-    app.cancel(&caller, id).await.map(Json)
+pub async fn act(
+    app: App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    action: Action,
+) -> Result<Json<JobStatus>> {
+    app.act(&caller, id, action).await.map(Json)
+}
+
+pub async fn delete(app: App, caller: Caller, Path(id): Path<JobId>) -> Result<StatusCode> {
+    app.delete(&caller, id).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 pub async fn results(

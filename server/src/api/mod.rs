@@ -10,7 +10,8 @@ use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{get, patch, post};
+use gleaner_link::jobs::Action;
 use gleaner_link::{PROTOCOL, PROTOCOL_HEADER};
 
 pub use self::extract::bearer_token;
@@ -18,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::model::TokenPurpose;
 use crate::service::Service;
 
-const MAX_REQUEST: usize = 2 << 20;
+const MAX_REQUEST: usize = 16 << 20;
 const MAX_WORK_REQUEST: usize = 64 << 20;
 
 pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
@@ -30,16 +31,23 @@ pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
         .layer(DefaultBodyLimit::max(MAX_WORK_REQUEST))
         .layer(middleware::from_fn(check_protocol));
     let blob = get(handlers::download).put(handlers::upload).patch(handlers::upload_piece);
-    Router::new()
+    let actions = Action::ALL.into_iter().fold(Router::new(), |router, action| {
+        let act = move |app, caller, id| handlers::act(app, caller, id, action);
+        router.route(&format!("/jobs/{{id}}/{}", action.as_str()), post(act))
+    });
+    actions
         .route("/identity", get(handlers::identity))
         .route("/login-links", post(handlers::login_link))
         .route("/clusters", post(handlers::add_cluster))
         .route("/clusters/{name}", get(handlers::cluster))
         .route("/clusters/{name}/loads", get(handlers::loads))
+        .route("/projects", get(handlers::projects).post(handlers::add_project))
+        .route("/projects/{name}", patch(handlers::change_project))
         .route("/blobs/{sha256}", blob)
         .route("/jobs", get(handlers::jobs).post(handlers::submit))
-        .route("/jobs/{id}", get(handlers::status))
-        .route("/jobs/{id}/cancel", post(handlers::cancel))
+        .route("/jobs/{id}", get(handlers::status).delete(handlers::delete))
+        .route("/jobs/{id}/rerun", post(handlers::rerun))
+        .route("/jobs/{id}/units", post(handlers::add_units))
         .route("/jobs/{id}/results", get(handlers::results))
         .route("/jobs/{id}/attempts", get(handlers::attempts))
         .nest("/work", work)

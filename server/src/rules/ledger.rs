@@ -1,15 +1,72 @@
 //! Keeps an attempt, its unit and its job's counters in step.
 
-use gleaner_link::work::{End, Save};
+use gleaner_link::work::{COMPLETE, End, Save};
 use gleaner_workunits::lifecycle::{Checkpoint, Ending, Run, SaveOrder, UnitState};
+use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;
 
-use crate::model::{Attempt, Job, Outcome, UnitRecord};
+use super::columns;
+use crate::model::{Attempt, Job, Outcome, Pause, UnitRecord, millis, span};
+
+/// When this many of a job's first units have failed and none is done, the job pauses itself.
+pub const FIRST_UNITS: usize = 10;
+const TIMES_KEPT: usize = 16;
 
 /// Starts a unit's next attempt.
 pub fn lease(job: &mut Job, unit: &mut UnitRecord) -> Run {
-    job.progress.count(UnitState::Running, None, 1);
-    unit.life.lease()
+    change(job, unit, |unit| unit.life.lease())
+}
+
+pub fn retry(job: &mut Job, unit: &mut UnitRecord) {
+    change(job, unit, |unit| {
+        unit.life.retry();
+        unit.tally.spent = Span::ZERO;
+    });
+}
+
+/// Every change to a unit goes through here, so that the job's counters cannot drift.
+fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRecord) -> T) -> T {
+    let (before, early_failures) = (unit.life.state(), job.progress.early_failures);
+    count(job, unit, -1);
+    let value = edit(unit);
+    let after = unit.life.state();
+    if after != before {
+        let is_settled = matches!(after, UnitState::Done | UnitState::Failed);
+        job.progress.settled += i64::from(is_settled);
+        unit.settled = is_settled.then_some(job.progress.settled);
+        unit.tally.exit_code.take_if(|_| !is_settled);
+    }
+    if after != UnitState::Running && (unit.settled.is_some() || unit.life.checkpoints().is_empty())
+    {
+        unit.tally.progress = 0;
+    }
+    count(job, unit, 1);
+
+    let progress = &mut job.progress;
+    let have_all_failed = progress.early_failures == FIRST_UNITS as i64 && progress.done == 0;
+    if have_all_failed && progress.early_failures > early_failures {
+        progress.pause.get_or_insert(Pause::FirstUnitsFailed);
+    }
+    value
+}
+
+fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
+    match unit.life.state() {
+        UnitState::Waiting if unit.life.checkpoints().is_empty() => {}
+        UnitState::Waiting => progress.resumable += sign,
+        UnitState::Running => progress.running += sign,
+        UnitState::Done => progress.done += sign,
+        UnitState::Failed => {
+            progress.failed += sign;
+            let mut first = spec.split.indices(0, progress.total).take(FIRST_UNITS);
+            progress.early_failures += sign * i64::from(first.any(|index| index == unit.index));
+        }
+    }
+    progress.partial += sign * i64::from(unit.tally.progress);
+    if let Some(code) = unit.tally.exit_code {
+        *progress.exit_codes.entry(code).or_default() += sign;
+        progress.exit_codes.retain(|_, count| *count > 0);
+    }
 }
 
 pub struct Entry<'a> {
@@ -31,68 +88,89 @@ impl Entry<'_> {
         }
     }
 
+    pub fn advance(&mut self, progress: u16) {
+        change(self.job, self.unit, |unit| unit.tally.progress = progress.min(COMPLETE));
+    }
+
     pub fn save(&mut self, save: Save, tick: i64) {
         let order = SaveOrder { attempt: self.attempt.number, sequence: save.sequence };
-        if self.unit.life.save(Checkpoint { order, files: save.files }) {
+        let checkpoint = Checkpoint { order, files: save.files };
+        if change(self.job, self.unit, |unit| unit.life.save(checkpoint)) {
+            self.spend_up_to(save.time);
             self.attempt.kept = save.time;
             self.attempt.safe_tick = tick;
         }
+    }
+
+    /// Counts the attempt's time toward the unit's limit. What is kept has been counted.
+    fn spend_up_to(&mut self, time: Span) {
+        let more = (millis(time) - millis(self.attempt.kept)).max(0);
+        self.unit.tally.spent = span(millis(self.unit.tally.spent) + more);
     }
 
     /// Takes back an end that was only presumed, since the worker has spoken after all.
     pub fn reopen(&mut self) {
         if self.attempt.outcome.take_if(|outcome| outcome.presumed).is_some() {
             self.attempt.ended = None;
-            let number = self.attempt.number;
-            self.change_unit(None, |unit| {
-                unit.life.found(number);
-            });
+            change(self.job, self.unit, |unit| unit.life.found(self.attempt.number));
         }
     }
 
     /// Ends the attempt for a worker that is not there to do so.
     pub fn presume(&mut self, ending: Ending) {
-        let end = End { ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
+        let end = End { ending, exit_code: None, time: self.attempt.kept, cpu: Span::ZERO };
         self.close(Outcome { end, presumed: true });
     }
 
-    pub fn end(&mut self, end: End) {
+    pub fn end(&mut self, end: End, stdout: &Output) {
+        let (was_done, time) = (self.unit.life.state() == UnitState::Done, end.time);
         self.reopen();
         self.close(Outcome { end, presumed: false });
+        if !was_done && self.unit.life.state() == UnitState::Done {
+            self.attempt.kept = time;
+            self.learn_from_result(stdout);
+        }
+    }
+
+    fn learn_from_result(&mut self, stdout: &Output) {
+        let Job { spec, layout, progress, .. } = self.job;
+        columns::note_fields(&mut layout.columns, stdout);
+        progress.times.push_front(self.attempt.kept.millis());
+        progress.times.truncate(TIMES_KEPT);
+        let exit_code = self.unit.tally.exit_code;
+        if spec.stop_when.as_ref().is_some_and(|stop| stop.is_met_by(exit_code, stdout))
+            && !progress.cancelled
+        {
+            progress.stopped_by.get_or_insert(self.unit.index);
+            progress.open = false;
+        }
     }
 
     fn close(&mut self, outcome: Outcome) {
         let End { ending, exit_code, time, cpu } = &outcome.end;
-        let Attempt { number, resumed_from, .. } = *self.attempt;
-        let (run, retries) = (Run { number, resumed_from, time: *time }, self.job.spec.retries);
-        self.unit.tally.cpu = (self.unit.tally.cpu.duration() + cpu.duration()).into();
-        self.change_unit(*exit_code, |unit| unit.life.end(run, ending, retries));
-        if matches!(ending, Ending::Finished { .. }) && self.unit.life.decided_by() == Some(number)
-        {
-            self.attempt.kept = *time;
+        // Work that an interruption lost is no fault of the unit's.
+        let was_its_own =
+            matches!(ending, Ending::Failed { .. } | Ending::RunAgain | Ending::Overtime);
+        if was_its_own {
+            self.spend_up_to(*time);
         }
+        let Attempt { number, resumed_from, .. } = *self.attempt;
+        let (run, spec) = (Run { number, resumed_from, time: *time }, self.job.spec.clone());
+        change(self.job, self.unit, |unit| {
+            let before = unit.life.state();
+            unit.life.end(run, ending, spec.retries);
+            let is_used_up =
+                |&limit: &Span| unit.tally.spent >= limit || *ending == Ending::Overtime;
+            if let Some(limit) = spec.needs.time_limit.filter(is_used_up).filter(|_| was_its_own) {
+                unit.life.expire(run, limit);
+            }
+            if unit.life.state() != before {
+                unit.tally.exit_code = *exit_code;
+            }
+            unit.tally.cpu = (unit.tally.cpu.duration() + cpu.duration()).into();
+        });
         self.job.progress.ended += 1;
         self.attempt.ended = Some(self.job.progress.ended);
         self.attempt.outcome = Some(outcome);
-    }
-
-    fn change_unit(&mut self, exit_code: Option<i32>, change: impl FnOnce(&mut UnitRecord)) {
-        let (progress, unit) = (&mut self.job.progress, &mut *self.unit);
-        if progress.cancelled {
-            return;
-        }
-        let before = unit.life.state();
-        change(unit);
-        let after = unit.life.state();
-        if after == before {
-            return;
-        }
-        progress.count(before, unit.tally.exit_code, -1);
-        if matches!(after, UnitState::Done | UnitState::Failed) {
-            progress.settled += 1;
-            unit.settled = Some(progress.settled);
-            unit.tally.exit_code = exit_code;
-        }
-        progress.count(after, unit.tally.exit_code, 1);
     }
 }

@@ -1,5 +1,8 @@
 //! The server's decisions, as pure functions.
 
-pub mod allotment;
+pub mod columns;
+pub mod control;
+pub mod deal;
 pub mod ledger;
+pub mod share;
 pub mod waiting;

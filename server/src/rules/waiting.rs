@@ -1,10 +1,16 @@
 //! Says why a job's units wait.
 
-use gleaner_workunits::ids::Name;
+use std::collections::BTreeSet;
+
+use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::resources::counted;
 
-use crate::model::{Cluster, Machine, SetAside};
+use super::ledger::FIRST_UNITS;
+use crate::model::{Cluster, Gate, Machine, Pause, Progress, SetAside};
+
+const NOBODY: &str = "no cluster or worker that may run it is connected";
 
 /// Who could run units now.
 pub struct Grid {
@@ -13,7 +19,65 @@ pub struct Grid {
     pub standalone: Vec<(Name, Machine)>,
 }
 
-/// Empty while the units merely wait their turn.
+/// For a job that asks for no workers. `awaited`: earlier jobs that are not done.
+pub fn own_reasons(id: JobId, progress: &Progress, awaited: &[(JobId, JobState)]) -> Vec<String> {
+    let mut reasons = Vec::from_iter(progress.pause.map(|pause| match pause {
+        Pause::Asked => "it is paused".to_owned(),
+        Pause::FirstUnitsFailed => {
+            format!("it paused itself, since its first {FIRST_UNITS} units all failed")
+        }
+    }));
+    reasons.extend(awaited.iter().map(|(earlier, state)| match state {
+        JobState::Failed => {
+            format!("it needs job {earlier}, which failed; `gleaner retry {earlier}` may mend that")
+        }
+        JobState::Cancelled => format!("it needs job {earlier}, which was cancelled"),
+        _ => format!("it needs job {earlier}, which is {state}"),
+    }));
+    reasons.extend(match &progress.gate {
+        Some(Gate::Jammed(cause)) => {
+            Some(format!("its inputs cannot be packed: {cause}; `gleaner resume {id}` tries again"))
+        }
+        Some(Gate::Shut) if awaited.is_empty() => Some("its inputs are being packed".to_owned()),
+        None if progress.open && progress.state() == JobState::Waiting => {
+            Some(format!("it is open for more units, until `gleaner close {id}`"))
+        }
+        _ => None,
+    });
+    reasons
+}
+
+impl Grid {
+    fn clusters_for<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a Cluster> {
+        self.clusters.iter().filter(|cluster| spec.needs.allows(&cluster.name))
+    }
+
+    /// What the workers lack, or `None` for each that fits.
+    fn workers_for(&self, spec: &JobSpec) -> Vec<Option<String>> {
+        let need = spec.needs.resources();
+        let lack = |(_, worker): &(Name, Machine)| match worker.capacity.fits(need) {
+            0 => Some(format!("no connected worker has {need}")),
+            _ => {
+                worker.platform.lack(&spec.needs).map(|lack| format!("a connected worker: {lack}"))
+            }
+        };
+        self.standalone.iter().filter(|(at, _)| spec.needs.allows(at)).map(lack).collect()
+    }
+}
+
+/// A warning if no cluster or worker that the server knows of could ever run the units.
+pub fn nothing_fits(spec: &JobSpec, grid: &Grid) -> Option<String> {
+    let named =
+        |cluster: &Cluster| Some(format!("cluster {}: {}", cluster.name, misfit(spec, cluster)?));
+    let lacks = grid.clusters_for(spec).map(named).chain(grid.workers_for(spec));
+    let lacks = Vec::from_iter(lacks.collect::<Option<BTreeSet<String>>>()?);
+    Some(match lacks.is_empty() {
+        true => format!("{NOBODY} yet"),
+        false => format!("nothing that the server knows of can run it: {}", lacks.join("; ")),
+    })
+}
+
+/// For a job that asks for workers. Empty while some of its units run.
 pub fn reasons(spec: &JobSpec, grid: &Grid, asides: &[SetAside], running: bool) -> Vec<String> {
     let mut reasons = Vec::new();
     if let Some(SetAside { node, cluster, reason, .. }) = asides.first() {
@@ -27,43 +91,46 @@ pub fn reasons(spec: &JobSpec, grid: &Grid, asides: &[SetAside], running: bool) 
         return reasons;
     }
 
-    let need = spec.needs.resources();
-    let clusters = grid.clusters.iter().filter(|cluster| spec.needs.allows(&cluster.name));
-    let workers: Vec<_> = grid.standalone.iter().filter(|(at, _)| spec.needs.allows(at)).collect();
-    if clusters.clone().next().is_none() && workers.is_empty() {
-        reasons.push("no cluster or worker that may run it is connected".into());
+    let (workers, clusters) = (grid.workers_for(spec), Vec::from_iter(grid.clusters_for(spec)));
+    if clusters.is_empty() && workers.is_empty() {
+        reasons.push(NOBODY.into());
     }
-    if !workers.is_empty() && workers.iter().all(|(_, it)| it.capacity.fits(need) == 0) {
-        reasons.push(format!("no connected worker has {need}"));
-    }
-    let lacks: Option<Vec<String>> =
-        workers.iter().map(|(_, it)| it.platform.lack(&spec.needs)).collect();
-    reasons.extend(lacks.iter().flatten().next().map(|lack| format!("a connected worker: {lack}")));
-    reasons.extend(clusters.filter_map(|cluster| {
+    reasons.extend(workers.into_iter().collect::<Option<BTreeSet<String>>>().unwrap_or_default());
+    reasons.extend(clusters.iter().filter_map(|cluster| {
         Some(format!("cluster {}: {}", cluster.name, obstacle(spec, cluster)?))
     }));
+    if reasons.is_empty() {
+        reasons.push("other jobs have the workers, or a placeholder is yet to start".into());
+    }
     reasons
 }
 
 fn obstacle(spec: &JobSpec, cluster: &Cluster) -> Option<String> {
-    let (need, profile) = (spec.needs.resources(), &cluster.profile);
-    let too_small = profile.node_kinds.iter().all(|node| node.fits(need) == 0);
-    Some(match cluster.silence {
-        None => "its scavenger has never called".into(),
+    match cluster.silence {
+        None => Some("its scavenger has never called".into()),
         Some(silence) if cluster.is_silent() => {
-            format!("its scavenger has been silent for {}", silence.whole_seconds())
+            Some(format!("its scavenger has been silent for {}", silence.whole_seconds()))
         }
-        _ if !cluster.projects.contains(&spec.project) => {
-            format!("it does not accept the project {}", spec.project)
-        }
-        _ if too_small && !profile.node_kinds.is_empty() => format!("no node has {need}"),
-        _ if spec.unbroken_time() > profile.longest => format!(
+        _ => misfit(spec, cluster).or(cluster.profile.hindrance.clone()),
+    }
+}
+
+/// What time will not mend. Nothing is known of a cluster that has never called.
+fn misfit(spec: &JobSpec, cluster: &Cluster) -> Option<String> {
+    let (need, profile) = (spec.needs.resources(), cluster.silence.map(|_| &cluster.profile)?);
+    if !cluster.projects.contains(&spec.project) {
+        Some(format!("it does not accept the project {}", spec.project))
+    } else if profile.node_kinds.iter().map(|node| node.fits(need)).max() == Some(0) {
+        Some(format!("no node has {need}"))
+    } else if spec.unbroken_time() > profile.longest {
+        Some(format!(
             "a unit needs {} and cannot checkpoint, but the longest placeholder gives {}",
             spec.unbroken_time(),
             profile.longest
-        ),
-        _ => return profile.platform.lack(&spec.needs).or(profile.hindrance.clone()),
-    })
+        ))
+    } else {
+        profile.platform.lack(&spec.needs)
+    }
 }
 
 #[cfg(test)]
@@ -89,7 +156,7 @@ mod tests {
             change(&mut spec);
             reasons(&spec, &grid, &[], false).concat()
         };
-        assert_eq!(why(|_| ()), "");
+        assert!(why(|_| ()).starts_with("other jobs"));
         assert_eq!(why(|spec| spec.needs.cores = 64), "cluster alpha: no node has 64 cores");
         assert!(why(|spec| spec.project = "other".parse().unwrap()).contains("does not accept"));
         assert!(

@@ -4,11 +4,12 @@ use std::io::{self, SeekFrom};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use gleaner_link::{Piece, Role, UploadProgress, durable};
 use gleaner_workunits::digest::{Digest, Hasher};
+use gleaner_workunits::files::MAX_BLOB;
 use gleaner_workunits::quantity::Size;
 use tokio::fs::File;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
@@ -16,10 +17,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Service;
+use super::sweeping::UPLOAD_TIME;
 use crate::error::{Error, Result};
-use crate::model::{Account, now};
+use crate::model::{Account, millis, now};
 
-const MAX_BLOB: Size = Size::gibibytes(256);
 const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 
 fn too_large(limit: u64) -> Error {
@@ -34,6 +35,9 @@ async fn receive(
     mut observe: impl FnMut(&Bytes),
 ) -> Result<u64> {
     let cut = || Error::Http(StatusCode::REQUEST_TIMEOUT, "the upload broke off".into());
+    if body.size_hint().lower() > limit {
+        return Err(too_large(limit));
+    }
     let (mut chunks, mut size) = (body.into_data_stream(), 0);
     while let Some(chunk) = timeout(LONGEST_PAUSE, chunks.next()).await.map_err(|_| cut())? {
         let chunk = chunk.map_err(|_| cut())?;
@@ -71,8 +75,9 @@ impl Service {
         if size > MAX_BLOB.0 {
             return Err(too_large(MAX_BLOB.0));
         }
-        if self.has_uploaded(caller, blob).await? {
-            return Ok(stored);
+        if self.has_uploaded(caller, blob, size).await? {
+            // It must now stay until the caller has used it.
+            return self.record_upload(caller, blob, size).await.map(|()| stored);
         }
         let partial = self.blobs.partial(caller.id, blob);
         let mut file =
@@ -99,14 +104,20 @@ impl Service {
     }
 
     async fn record_upload(&self, caller: &Account, blob: Digest, size: u64) -> Result<()> {
-        let account = caller.id;
-        self.store.write(move |db| Box::pin(db.add_upload(account, blob, size, now()))).await
+        let (account, folder) = (caller.id, self.blobs.clone());
+        let recorded = self.store.write(move |db| {
+            Box::pin(async move {
+                folder.confirm(blob)?;
+                db.add_upload(account, blob, size, now(), now() + millis(UPLOAD_TIME)).await
+            })
+        });
+        recorded.await
     }
 
-    pub(super) async fn has_uploaded(&self, caller: &Account, blob: Digest) -> Result<bool> {
+    async fn has_uploaded(&self, caller: &Account, blob: Digest, size: u64) -> Result<bool> {
         let recorded = self.store.read().await?.uploaded_size(caller.id, blob).await?;
         let on_disk = tokio::fs::metadata(self.blobs.path(blob)).await.ok();
-        Ok(recorded.is_some() && recorded == on_disk.map(|file| file.len()))
+        Ok(recorded == Some(size) && recorded == on_disk.map(|file| file.len()))
     }
 
     /// The file of a blob that the caller may read.

@@ -38,6 +38,11 @@ impl Service {
     }
 }
 
+/// A placeholder that is slow to start must still have the time that a unit needs.
+fn with_slack(time: Span) -> Span {
+    (time.duration() * 9 / 8).into()
+}
+
 impl Shift<'_> {
     async fn follow_placeholder(
         &mut self,
@@ -95,7 +100,7 @@ impl Shift<'_> {
         ClusterReport { projects, profile, .. }: &ClusterReport,
     ) -> Result<Vec<WaitingUnits>> {
         let mut waiting = Vec::new();
-        for job in self.db.jobs_with_waiting_units().await? {
+        for job in self.db.jobs_that_want_workers().await? {
             let can_run =
                 job.spec.needs.allows(cluster) && profile.platform.lack(&job.spec.needs).is_none();
             if !projects.contains(&job.spec.project) || !can_run {
@@ -106,7 +111,8 @@ impl Shift<'_> {
             };
             let (overlong, longest) = self.db.overlong_units(job.id).await?;
             let ordinary = job.progress.counts().waiting - overlong;
-            for (count, wanted_time) in [(overlong, longest), (ordinary, Span::ZERO)] {
+            let usual = with_slack(job.measured_time());
+            for (count, wanted_time) in [(overlong, longest.max(usual)), (ordinary, usual)] {
                 if count > 0 {
                     waiting.push(WaitingUnits {
                         count: count.cast_unsigned(),

@@ -1,19 +1,17 @@
-//! Gives units to workers.
+//! Answers a worker's request for units.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use gleaner_link::work::{Batch, Lease, LeaseReply, LeaseRequest, Sender};
+use gleaner_link::work::{Batch, LeaseReply, LeaseRequest, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name};
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
 
+use super::grants::batch;
 use super::shift::Shift;
 use super::{Service, deadline};
 use crate::error::Result;
-use crate::model::{Account, Attempt, Job, Machine, SetAside, UnitRecord, WorkerState, now};
-use crate::rules::allotment::{self, Allotment};
-use crate::rules::ledger;
+use crate::model::{Account, Attempt, Machine, SetAside, WorkerState, now};
 use crate::store::Db;
 
 /// When a job fails to start on this many of a cluster's nodes and has started on none, the whole
@@ -44,7 +42,7 @@ pub async fn places_to_avoid(
 impl Service {
     pub async fn lease(&self, caller: Account, request: LeaseRequest) -> Result<LeaseReply> {
         self.check_installation(&request.sender)?;
-        let (mut new_work, deadline) = (self.new_work.subscribe(), deadline(request.wait));
+        let (mut new_work, deadline) = (self.hints.new_work.subscribe(), deadline(request.wait));
         let asked = Arc::new((caller, request));
         loop {
             let asked = asked.clone();
@@ -101,106 +99,15 @@ impl Shift<'_> {
         Ok(Some(batches))
     }
 
-    async fn grant(
-        &mut self,
-        caller: &Account,
-        request: &LeaseRequest,
-        mut has_suspect: bool,
-    ) -> Result<Vec<Batch>> {
-        let (offer, cluster, place) = (&request.offer, caller.cluster(), place(&request.sender));
-        let (mut allotment, mut batches) = (Allotment::new(offer), Vec::new());
-        for mut job in self.db.jobs_with_waiting_units().await? {
-            if allotment.is_spent() {
-                break;
-            }
-            if !allotment::suits(&job.spec, offer, &cluster) {
-                continue;
-            }
-            let avoid = places_to_avoid(self.db, job.id, &cluster).await?;
-            if avoid.is_none_or(|places| places.contains(&place)) {
-                continue;
-            }
-
-            let need = job.spec.needs.resources();
-            let appetite = allotment.appetite(job.id, need);
-            let mut units = Vec::new();
-            if job.progress.requeued() > 0 {
-                let time = allotment::time_on_offer(offer);
-                units = self.db.requeued_units(job.id, time, !has_suspect, appetite).await?;
-                units.retain(|unit| {
-                    !unit.life.is_suspect() || !std::mem::replace(&mut has_suspect, true)
-                });
-            }
-            let requeued = units.len();
-            let fresh = job.spec.split.range.starting_at(job.progress.expanded);
-            let fresh = fresh.take(appetite as usize - requeued);
-            units.extend(fresh.map(|index| UnitRecord::new(job.id, index)));
-            units.truncate(allotment.grant(job.id, need, units.len() as u32) as usize);
-            if !units.is_empty() {
-                job.progress.expanded += units.len().saturating_sub(requeued) as i64;
-                batches.push(self.lease_units(caller, request, job, units).await?);
-            }
-        }
-        Ok(batches)
-    }
-
-    async fn lease_units(
-        &mut self,
-        caller: &Account,
-        request: &LeaseRequest,
-        mut job: Job,
-        units: Vec<UnitRecord>,
-    ) -> Result<Batch> {
-        let mut leases = Vec::with_capacity(units.len());
-        for mut unit in units {
-            let run = ledger::lease(&mut job, &mut unit);
-            let attempt = Attempt {
-                id: AttemptId::random(),
-                job: job.id,
-                index: unit.index,
-                number: run.number,
-                worker: request.sender.worker,
-                account: caller.id,
-                cluster: caller.cluster(),
-                node: request.sender.node.clone(),
-                lease_sequence: request.sequence,
-                resumed_from: run.resumed_from,
-                started: false,
-                kept: Span::ZERO,
-                safe_tick: self.tick,
-                ended: None,
-                outcome: None,
-            };
-            self.db.put_unit(&unit).await?;
-            self.db.put_attempt(&attempt).await?;
-            leases.extend(lease(&attempt, &unit));
-        }
-        self.db.put_progress(&job).await?;
-        Ok(Batch { job: job.id, spec: job.spec, leases })
-    }
-
     /// Repeats an answer that never arrived.
     async fn grant_again(&mut self, attempts: Vec<Attempt>) -> Result<Vec<Batch>> {
-        let mut by_job: BTreeMap<JobId, Vec<Lease>> = BTreeMap::new();
+        let mut batches: BTreeMap<JobId, Batch> = BTreeMap::new();
         for attempt in attempts {
-            let unit = self.db.unit(attempt.job, attempt.index).await?;
-            by_job.entry(attempt.job).or_default().extend(lease(&attempt, &unit));
+            let (job, unit) =
+                (self.db.job(attempt.job).await?, self.db.unit(attempt.job, attempt.index).await?);
+            let lease = self.lease_of(&job, &unit, &attempt).await?;
+            batches.entry(job.id).or_insert_with(|| batch(&job, Vec::new())).leases.extend(lease);
         }
-        let mut batches = Vec::new();
-        for (job, leases) in by_job {
-            batches.push(Batch { job, spec: self.db.job(job).await?.spec, leases });
-        }
-        Ok(batches)
+        Ok(batches.into_values().collect())
     }
-}
-
-/// `None` if the checkpoint that the attempt was to start from has since been replaced.
-fn lease(attempt: &Attempt, unit: &UnitRecord) -> Option<Lease> {
-    let checkpoint = match attempt.resumed_from {
-        Some(order) => {
-            Some(unit.life.checkpoints().iter().find(|c| c.order == order)?.files.clone())
-        }
-        None => None,
-    };
-    Some(Lease { attempt: attempt.id, index: attempt.index, checkpoint })
 }

@@ -4,38 +4,64 @@
 mod accounts;
 mod blobs;
 mod clusters;
+mod control;
 mod demand;
 mod expiry;
-mod jobs;
+mod gates;
+mod grants;
 mod leases;
+mod projects;
 mod reports;
 mod results;
+mod sheets;
 mod shift;
+mod status;
+mod submission;
+mod sweeping;
 
 use gleaner_link::Role;
 use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::quantity::Span;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 pub use self::accounts::SESSION_TIME;
+pub use self::submission::Author;
 use crate::blobs::BlobFolder;
 use crate::error::{Error, Result};
 use crate::model::Account;
+use crate::rules::share::Share;
 use crate::store::Store;
 
 /// Below the time after which proxies commonly cut a silent request.
 const LONGEST_WAIT: Span = Span::from_secs(25);
+/// How many submissions have their files read through at one time.
+const LABOURERS: usize = 2;
+
+/// These wake long polls. The database alone says what is true.
+#[derive(Default)]
+struct Hints {
+    new_work: watch::Sender<()>,
+    new_results: watch::Sender<()>,
+    job_ended: watch::Sender<()>,
+}
+
+impl Hints {
+    fn wake_all(&self) {
+        for hint in [&self.new_work, &self.new_results, &self.job_ended] {
+            hint.send_replace(());
+        }
+    }
+}
 
 pub struct Service {
     store: Store,
     blobs: BlobFolder,
     installation: InstallationId,
     lease_time: Span,
-    /// Hints for long polls. The database alone says what is true.
-    new_work: watch::Sender<()>,
-    job_ended: watch::Sender<()>,
+    hints: Hints,
+    labour: Semaphore,
     closing: CancellationToken,
 }
 
@@ -48,7 +74,8 @@ impl Service {
                 }
                 let installation = InstallationId::random();
                 db.install(installation).await?;
-                db.add_project(&Name::default_project()).await?;
+                db.put_share(&Name::default_project(), &Share::new(projects::DEFAULT_WEIGHT))
+                    .await?;
                 Ok(installation)
             })
         });
@@ -57,8 +84,8 @@ impl Service {
             store,
             blobs,
             lease_time,
-            new_work: watch::Sender::default(),
-            job_ended: watch::Sender::default(),
+            hints: Hints::default(),
+            labour: Semaphore::new(LABOURERS),
             closing: CancellationToken::new(),
         })
     }

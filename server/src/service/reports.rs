@@ -22,8 +22,8 @@ const SET_ASIDE_TIME: Span = Span::from_secs(600);
 impl Service {
     pub async fn report(&self, caller: Account, report: Report) -> Result<Receipt> {
         self.check_installation(&report.sender)?;
-        let revoked = self.shift(move |shift| Box::pin(shift.take_report(caller, report))).await?;
-        Ok(Receipt { revoked, heartbeat: self.heartbeat() })
+        let heartbeat = self.heartbeat();
+        self.shift(move |shift| Box::pin(shift.take_report(caller, report, heartbeat))).await
     }
 
     pub(super) fn heartbeat(&self) -> Span {
@@ -32,7 +32,12 @@ impl Service {
 }
 
 impl Shift<'_> {
-    async fn take_report(&mut self, caller: Account, report: Report) -> Result<Vec<AttemptId>> {
+    async fn take_report(
+        &mut self,
+        caller: Account,
+        report: Report,
+        heartbeat: Span,
+    ) -> Result<Receipt> {
         let Report { sender, events, mut holding, farewell } = report;
         let (worker, earlier) = self.greet(&caller, &sender).await?;
         if earlier == WorkerState::Lost {
@@ -43,15 +48,19 @@ impl Shift<'_> {
         }
         if farewell {
             self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
-            return Ok(holding);
+            return Ok(Receipt { revoked: holding, recalled: Vec::new(), heartbeat });
         }
         self.db.put_worker(&worker).await?;
 
-        let open = self.db.open_attempts(worker.id).await?.into_iter();
-        let wanted: HashSet<_> =
-            open.filter(|open| !open.pointless).map(|open| open.attempt.id).collect();
+        // The report itself may have ended or paused a job.
+        self.write_counters().await?;
+        let mut wanted = self.db.open_attempts(worker.id).await?;
+        wanted.retain(|open| !open.pointless);
+        let recalled =
+            wanted.iter().filter(|open| open.paused).map(|open| open.attempt.id).collect();
+        let wanted: HashSet<AttemptId> = wanted.iter().map(|open| open.attempt.id).collect();
         holding.retain(|id| !wanted.contains(id));
-        Ok(holding)
+        Ok(Receipt { revoked: holding, recalled, heartbeat })
     }
 
     async fn take_event(&mut self, worker: &Worker, sender: &Sender, event: Event) -> Result<()> {
@@ -61,7 +70,7 @@ impl Shift<'_> {
         let Some(attempt) = attempt.filter(still_open) else {
             return Ok(());
         };
-        let Event { started, streams, mut save, mut end, .. } = event;
+        let Event { started, streams, progress, mut save, mut end, .. } = event;
         if let Some(checkpoint) = &save
             && !self.has_files(&attempt, &checkpoint.files).await?
         {
@@ -71,7 +80,8 @@ impl Shift<'_> {
         if let Some(end) = &mut end {
             self.act_on_ending(&attempt, sender, &mut end.ending).await?;
         }
-        if let Some(streams) = streams.filter(|streams| streams.kept() > 0) {
+        let streams = streams.unwrap_or_default();
+        if streams.kept() > 0 {
             self.db.put_streams(attempt.id, &streams).await?;
         }
         let tick = self.tick;
@@ -82,8 +92,11 @@ impl Shift<'_> {
             if let Some(save) = save {
                 entry.save(save, tick);
             }
+            if let Some(progress) = progress {
+                entry.advance(progress);
+            }
             if let Some(end) = end {
-                entry.end(end);
+                entry.end(end, &streams.stdout);
             }
         })
         .await

@@ -1,18 +1,18 @@
 //! Results and logs, a page at a time.
 
-use std::collections::BTreeMap;
-
 use gleaner_link::jobs::{
     AttemptLog, AttemptsQuery, Order, Page, ResultsQuery, Selection, UnitResult,
 };
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::invalid;
-use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::params::Object;
 
-use super::{Service, require_user};
+use super::{Service, deadline, require_user};
 use crate::error::{Error, Result};
-use crate::model::{Account, Attempt};
+use crate::model::{Account, Attempt, Job};
+use crate::rules::columns;
 use crate::store::{AttemptCursor, ResultRow};
 
 const ROWS_PER_PAGE: i64 = 1000;
@@ -40,15 +40,34 @@ impl Service {
     ) -> Result<Page<UnitResult>> {
         require_user(caller)?;
         let after = given(query.after.as_ref()).map_or(Ok(-1), parse_cursor)?;
+        let (mut news, deadline) =
+            (self.hints.new_results.subscribe(), deadline(query.wait.unwrap_or_default()));
+        loop {
+            let is_over = self.store.read().await?.job(job).await?.progress.state().is_over();
+            let (items, cursor) = self.rows(job, query.order, after).await?;
+            if !items.is_empty() || is_over || !self.hinted(&mut news, deadline).await {
+                return Ok(Page { items, cursor: cursor.to_string() });
+            }
+        }
+    }
+
+    /// Also gives the place after them.
+    pub(super) async fn rows(
+        &self,
+        job: JobId,
+        order: Order,
+        after: i64,
+    ) -> Result<(Vec<UnitResult>, i64)> {
         let mut db = self.store.read().await?;
-        db.job(job).await?;
-        let rows = db.results(job, query.order, after, ROWS_PER_PAGE).await?;
-        let last = rows.last().and_then(|row| match query.order {
+        let sheet = db.job(job).await?.layout.sheet;
+        let rows = db.results(job, sheet, order, after, ROWS_PER_PAGE).await?;
+        // Read after the rows, so that it has the columns of them all.
+        let job = db.job(job).await?;
+        let last = rows.last().and_then(|row| match order {
             Order::Commit => row.unit.settled,
             Order::Index => Some(row.unit.index.0),
         });
-        let items = rows.into_iter().map(unit_result).collect();
-        Ok(Page { items, cursor: last.unwrap_or(after).to_string() })
+        Ok((rows.into_iter().map(|row| unit_result(&job, row)).collect(), last.unwrap_or(after)))
     }
 
     pub async fn attempts(
@@ -60,8 +79,8 @@ impl Service {
         require_user(caller)?;
         let after = given(query.after.as_ref()).map_or(Ok((-1, 0)), parse_attempt_cursor)?;
         let mut db = self.store.read().await?;
-        let spec = db.job(job).await?.spec;
-        if let Some(unit) = query.unit.filter(|&unit| !spec.split.range.contains(unit)) {
+        let Job { spec, progress, .. } = db.job(job).await?;
+        if let Some(unit) = query.unit.filter(|&unit| !spec.split.contains(unit, progress.total)) {
             return Err(Error::NotFound(format!("unit {unit} in job {job}")));
         }
         let rows = db.logs(job, query.unit, query.select, after, ROWS_PER_PAGE).await?;
@@ -74,19 +93,24 @@ impl Service {
     }
 }
 
-fn unit_result(ResultRow { unit, outcome, stdout }: ResultRow) -> UnitResult {
+fn unit_result(job: &Job, ResultRow { unit, outcome, stdout, listed }: ResultRow) -> UnitResult {
     let outputs = match outcome.map(|outcome| outcome.end.ending) {
         Some(Ending::Finished { outputs }) => outputs,
         _ => Vec::new(),
     };
     UnitResult {
         index: unit.index,
-        params: BTreeMap::new(),
+        params: job.params(unit.index, listed),
         state: unit.life.state(),
         reason: unit.life.reason().map(str::to_owned),
         exit_code: unit.tally.exit_code,
         stdout: stdout.text(),
         stdout_truncated: stdout.skipped > 0,
+        fields: if unit.life.state() == UnitState::Done {
+            columns::fields(&stdout)
+        } else {
+            Object::new()
+        },
         attempts: unit.tally.starts,
         resumes: unit.tally.resumes,
         clusters: unit.tally.clusters,
@@ -102,7 +126,7 @@ fn attempt_log(attempt: Attempt, streams: Streams) -> AttemptLog {
         resumed: attempt.resumed_from.is_some(),
         outcome: attempt.ending().map(Ending::to_string),
         kept_seconds: attempt.kept.seconds(),
-        seconds: attempt.outcome.map_or(0.0, |outcome| outcome.end.time.seconds()),
+        seconds: attempt.time().seconds(),
         cluster: attempt.cluster,
         node: attempt.node,
         streams,

@@ -1,18 +1,21 @@
 //! One write transaction's work on leases: it loads records, has the ledger change them, and
 //! writes each job's counters once at the end.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, hash_map};
 
 use futures_util::future::BoxFuture;
 use gleaner_link::work::Sender;
-use gleaner_workunits::ids::{AttemptId, JobId, WorkerId};
+use gleaner_workunits::ids::{AttemptId, JobId, Name, WorkerId};
+use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::quantity::Span;
 
 use super::Service;
+use super::sweeping::SPARE_TIME;
 use crate::error::{Error, Result};
-use crate::model::{Account, Attempt, BlobPurpose, Job, Machine, Worker, WorkerState, millis};
+use crate::model::{Account, Attempt, BlobPurpose, Job, Machine, Worker, WorkerState, millis, now};
 use crate::rules::ledger::Entry;
+use crate::rules::share::Share;
 use crate::store::Db;
 
 pub struct Shift<'a> {
@@ -23,7 +26,16 @@ pub struct Shift<'a> {
     changed_jobs: HashMap<JobId, Job>,
     /// By account: the core time that has become kept work.
     kept: HashMap<i64, i64>,
-    requeued: bool,
+    changed_shares: HashMap<Name, Share>,
+    news: News,
+}
+
+/// Which long polls to wake.
+#[derive(Default)]
+struct News {
+    work: bool,
+    results: bool,
+    job_ended: bool,
 }
 
 impl Service {
@@ -36,18 +48,18 @@ impl Service {
         let committed = self.store.write(move |db| {
             Box::pin(async move {
                 let (tick, _) = db.clock().await?;
-                let (changed_jobs, kept) = Default::default();
-                let mut shift = Shift { db, tick, lease_time, changed_jobs, kept, requeued: false };
+                let (changed_jobs, kept, changed_shares, news) = Default::default();
+                let mut shift =
+                    Shift { db, tick, lease_time, changed_jobs, kept, changed_shares, news };
                 let value = work(&mut shift).await?;
-                let job_ended =
-                    shift.changed_jobs.values().any(|job| job.progress.state().is_over());
                 shift.write_counters().await?;
-                Ok((value, shift.requeued, job_ended))
+                Ok((value, shift.news))
             })
         });
-        let (value, requeued, job_ended) = committed.await?;
-        self.new_work.send_if_modified(|()| requeued);
-        self.job_ended.send_if_modified(|()| job_ended);
+        let (value, news) = committed.await?;
+        self.hints.new_work.send_if_modified(|()| news.work);
+        self.hints.new_results.send_if_modified(|()| news.results);
+        self.hints.job_ended.send_if_modified(|()| news.job_ended);
         Ok(value)
     }
 
@@ -64,10 +76,39 @@ impl Service {
 impl Shift<'_> {
     pub async fn write_counters(&mut self) -> Result<()> {
         for job in std::mem::take(&mut self.changed_jobs).into_values() {
-            self.db.put_progress(&job).await?;
+            self.news.job_ended |= job.progress.state().is_over();
+            self.db.put_job(&job).await?;
+        }
+        for (project, share) in std::mem::take(&mut self.changed_shares) {
+            self.db.put_share(&project, &share).await?;
         }
         for (account, kept) in std::mem::take(&mut self.kept) {
             self.db.add_kept(account, kept).await?;
+        }
+        Ok(())
+    }
+
+    /// To change.
+    pub async fn share(&mut self, project: &Name) -> Result<&mut Share> {
+        Ok(match self.changed_shares.entry(project.clone()) {
+            hash_map::Entry::Occupied(known) => known.into_mut(),
+            hash_map::Entry::Vacant(new) => new.insert(self.db.share(project).await?),
+        })
+    }
+
+    /// Books the change in an attempt to its project's share and to its cluster's kept work.
+    async fn book(&mut self, spec: &JobSpec, before: &Attempt, after: &Attempt) -> Result<()> {
+        let cores = i64::from(spec.needs.cores);
+        if after.kept > before.kept {
+            let kept = self.kept.entry(after.account).or_default();
+            *kept = kept
+                .saturating_add((millis(after.kept) - millis(before.kept)).saturating_mul(cores));
+        }
+        if after.ended != before.ended {
+            let opened = i64::from(after.ended.is_none()) - i64::from(before.ended.is_none());
+            let share = self.share(&spec.project).await?;
+            share.hold(opened * cores, after.charged_from);
+            share.charge((after.time().seconds() - before.time().seconds()) * cores as f64, now());
         }
         Ok(())
     }
@@ -120,20 +161,19 @@ impl Shift<'_> {
             None => self.db.job(attempt.job).await?,
         };
         let mut unit = self.db.unit(attempt.job, attempt.index).await?;
-        let (before, kept_before) = (unit.life.clone(), attempt.kept);
+        let (before, attempt_before) = (unit.life.clone(), attempt.clone());
         change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
-        if attempt.kept > kept_before {
-            let gain = millis(attempt.kept) - millis(kept_before);
-            let kept = self.kept.entry(attempt.account).or_default();
-            *kept = kept.saturating_add(gain.saturating_mul(job.spec.needs.cores.into()));
-        }
+        self.book(&job.spec, &attempt_before, &attempt).await?;
         self.changed_jobs.insert(job.id, job);
-        self.requeued |= unit.life.state() == UnitState::Waiting;
+        self.news.work |= unit.life.state() == UnitState::Waiting;
+        self.news.results |= unit.settled.is_some();
 
         if unit.life.checkpoints() != before.checkpoints() {
             let files = unit.life.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files);
             let blobs = files.map(|file| file.sha256).collect();
-            self.db.release_checkpoint_blobs(unit.job, unit.index).await?;
+            self.db
+                .release_checkpoint_blobs(unit.job, unit.index, now() + millis(SPARE_TIME))
+                .await?;
             self.db.use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, blobs).await?;
         }
         self.db.put_unit(&unit).await?;

@@ -39,22 +39,6 @@ impl Db {
         Ok(())
     }
 
-    pub async fn add_project(&mut self, name: &Name) -> Result<()> {
-        query("INSERT INTO projects (name) VALUES ($1)")
-            .bind(name.as_str())
-            .execute(&mut *self.connection)
-            .await?;
-        Ok(())
-    }
-
-    pub async fn project_id(&mut self, name: &Name) -> Result<Option<i64>> {
-        let row = query("SELECT id FROM projects WHERE name = $1")
-            .bind(name.as_str())
-            .fetch_optional(&mut *self.connection)
-            .await?;
-        row.map(|row| row.integer("id")).transpose()
-    }
-
     pub async fn add_account(&mut self, name: &Name, role: Role) -> Result<Account> {
         let row = query("INSERT INTO accounts (kind, name, role) VALUES ($1, $2, $3) RETURNING *")
             .bind(kind(role))

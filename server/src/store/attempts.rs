@@ -3,19 +3,21 @@
 use futures_util::TryStreamExt;
 use gleaner_link::jobs::Selection;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
-use gleaner_workunits::output::Streams;
+use gleaner_workunits::lifecycle::JobState;
+use gleaner_workunits::output::{Output, Streams};
 use sqlx::query;
 
 use super::columns::{Columns, json};
 use super::{Db, PAGE_BYTES, Row};
 use crate::error::Result;
-use crate::model::{Attempt, Progress, millis, span};
+use crate::model::{Attempt, millis, span};
 
 /// An attempt that a worker holds, with the state of what it works on.
 pub struct OpenAttempt {
     pub attempt: Attempt,
-    /// Its unit is done, or its job is cancelled.
+    /// Its unit is done, or its job is over.
     pub pointless: bool,
+    pub paused: bool,
     pub suspect: bool,
 }
 
@@ -25,7 +27,8 @@ pub type AttemptCursor = (i64, i64);
 macro_rules! attempt_columns {
     () => {
         "a.id, a.job_id, a.unit_index, a.number, a.worker_id, a.account_id, a.cluster, a.node,
-         a.lease_sequence, a.resumed_from, a.started, a.kept, a.safe_tick, a.ended, a.outcome"
+         a.lease_sequence, a.resumed_from, a.started, a.kept, a.safe_tick, a.charged_from,
+         a.ended, a.outcome"
     };
 }
 
@@ -44,6 +47,7 @@ fn attempt(row: &Row) -> Result<Attempt> {
         started: row.flag("started")?,
         kept: span(row.integer("kept")?),
         safe_tick: row.integer("safe_tick")?,
+        charged_from: row.integer("charged_from")?,
         ended: row.optional_integer("ended")?,
         outcome: row.json("outcome")?,
     })
@@ -51,7 +55,11 @@ fn attempt(row: &Row) -> Result<Attempt> {
 
 impl Db {
     pub async fn attempt(&mut self, id: AttemptId) -> Result<Option<Attempt>> {
-        let row = query(concat!("SELECT ", attempt_columns!(), " FROM attempts a WHERE id = $1"))
+        let row = query(concat!(
+            "SELECT ",
+            attempt_columns!(),
+            " FROM attempts a JOIN jobs j ON j.id = a.job_id WHERE a.id = $1 AND j.state <> 'deleted'"
+        ))
             .bind(id.to_string())
             .fetch_optional(&mut *self.connection)
             .await?;
@@ -62,7 +70,7 @@ impl Db {
         let rows = query(concat!(
             "SELECT ",
             attempt_columns!(),
-            ", u.state, u.suspect, j.progress FROM attempts a
+            ", u.state, u.suspect, j.state AS job_state FROM attempts a
              JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
              JOIN jobs j ON j.id = a.job_id
              WHERE a.worker_id = $1 AND a.ended IS NULL"
@@ -72,17 +80,52 @@ impl Db {
         .await?;
         let open = |row: &Row| {
             let done = row.optional_text("state")? == Some("done");
-            let pointless = done || row.json::<Progress>("progress")?.cancelled;
-            Ok(OpenAttempt { attempt: attempt(row)?, pointless, suspect: row.flag("suspect")? })
+            let job: JobState = row.word("job_state")?;
+            let (pointless, paused) = (done || job.is_over(), job == JobState::Paused);
+            Ok(OpenAttempt {
+                attempt: attempt(row)?,
+                pointless,
+                paused,
+                suspect: row.flag("suspect")?,
+            })
         };
         rows.iter().map(open).collect()
+    }
+
+    pub async fn open_attempts_of(&mut self, job: JobId) -> Result<Vec<Attempt>> {
+        let select = concat!(
+            "SELECT ",
+            attempt_columns!(),
+            " FROM attempts a WHERE job_id = $1 AND ended IS NULL"
+        );
+        query(select)
+            .bind(job.0)
+            .fetch_all(&mut *self.connection)
+            .await?
+            .iter()
+            .map(attempt)
+            .collect()
+    }
+
+    pub async fn stderr(&mut self, job: JobId, unit: UnitIndex, number: u32) -> Result<Output> {
+        let row = query(
+            "SELECT stderr_head, stderr_skipped, stderr_tail FROM attempts
+             WHERE job_id = $1 AND unit_index = $2 AND number = $3",
+        )
+        .bind(job.0)
+        .bind(unit.0)
+        .bind(i64::from(number))
+        .fetch_optional(&mut *self.connection)
+        .await?;
+        row.map_or(Ok(Output::default()), |row| row.output("stderr"))
     }
 
     pub async fn put_attempt(&mut self, attempt: &Attempt) -> Result<()> {
         query(
             "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster,
-                 node, lease_sequence, resumed_from, started, kept, safe_tick, ended, outcome)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+                 node, lease_sequence, resumed_from, started, kept, safe_tick, ended, outcome,
+                 charged_from)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
              ON CONFLICT (id) DO UPDATE
              SET started = $11, kept = $12, safe_tick = $13, ended = $14, outcome = $15",
         )
@@ -101,6 +144,7 @@ impl Db {
         .bind(attempt.safe_tick)
         .bind(attempt.ended)
         .bind(attempt.outcome.as_ref().map(json).transpose()?)
+        .bind(attempt.charged_from)
         .execute(&mut *self.connection)
         .await?;
         Ok(())

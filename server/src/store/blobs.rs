@@ -20,7 +20,16 @@ impl Db {
         blob: Digest,
         size: u64,
         now: i64,
+        free_at: i64,
     ) -> Result<()> {
+        query(
+            "INSERT INTO loose_blobs (sha256, free_at) VALUES ($1, $2)
+             ON CONFLICT (sha256) DO UPDATE SET job_id = NULL, free_at = $2",
+        )
+        .bind(blob.to_string())
+        .bind(free_at)
+        .execute(&mut *self.connection)
+        .await?;
         query(
             "INSERT INTO blob_uploads (sha256, account_id, size, uploaded_at) VALUES ($1, $2, $3, $4)
              ON CONFLICT (sha256, account_id) DO UPDATE SET uploaded_at = $4",
@@ -61,16 +70,81 @@ impl Db {
             .bind(blob.to_string())
             .execute(&mut *self.connection)
             .await?;
+            self.fasten(blob).await?;
         }
         Ok(())
     }
 
-    pub async fn release_checkpoint_blobs(&mut self, job: JobId, unit: UnitIndex) -> Result<()> {
-        query("DELETE FROM blob_uses WHERE job_id = $1 AND unit_index = $2 AND purpose = 'checkpoint'")
-            .bind(job.0)
-            .bind(unit.0)
-            .execute(&mut *self.connection)
-            .await?;
+    pub async fn release_checkpoint_blobs(
+        &mut self,
+        job: JobId,
+        unit: UnitIndex,
+        free_at: i64,
+    ) -> Result<()> {
+        let rows = query(
+            "DELETE FROM blob_uses WHERE job_id = $1 AND unit_index = $2 AND purpose = 'checkpoint'
+             RETURNING sha256",
+        )
+        .bind(job.0)
+        .bind(unit.0)
+        .fetch_all(&mut *self.connection)
+        .await?;
+        let blobs = rows.iter().map(|row| row.word("sha256")).collect::<Result<_>>()?;
+        self.loosen(blobs, Some(job), free_at).await
+    }
+
+    /// One that is loose already keeps its time, which may protect an upload.
+    pub async fn loosen(
+        &mut self,
+        blobs: Vec<Digest>,
+        job: Option<JobId>,
+        free_at: i64,
+    ) -> Result<()> {
+        for blob in blobs {
+            query("INSERT INTO loose_blobs (sha256, job_id, free_at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+                .bind(blob.to_string())
+                .bind(job.map(|job| job.0))
+                .bind(free_at)
+                .execute(&mut *self.connection)
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn fasten(&mut self, blob: Digest) -> Result<()> {
+        self.take_if_due(blob, i64::MAX).await.map(drop)
+    }
+
+    /// Says whether it was loose and due. It is then loose no longer.
+    pub async fn take_if_due(&mut self, blob: Digest, now: i64) -> Result<bool> {
+        let delete = query("DELETE FROM loose_blobs WHERE sha256 = $1 AND free_at <= $2");
+        let done = delete.bind(blob.to_string()).bind(now).execute(&mut *self.connection).await?;
+        Ok(done.rows_affected() > 0)
+    }
+
+    pub async fn due_blobs(&mut self, now: i64, limit: i64) -> Result<Vec<Digest>> {
+        let select = query("SELECT sha256 FROM loose_blobs WHERE free_at <= $1 LIMIT $2");
+        let rows = select.bind(now).bind(limit).fetch_all(&mut *self.connection).await?;
+        rows.iter().map(|row| row.word("sha256")).collect()
+    }
+
+    async fn finds(&mut self, sql: &'static str, blob: Digest) -> Result<bool> {
+        Ok(query(sql).bind(blob.to_string()).fetch_optional(&mut *self.connection).await?.is_some())
+    }
+
+    pub async fn is_used(&mut self, blob: Digest) -> Result<bool> {
+        let sql = "SELECT 1 FROM blob_uses WHERE sha256 = $1
+                   UNION ALL SELECT 1 FROM sheet_rows WHERE sha256 = $1 LIMIT 1";
+        self.finds(sql, blob).await
+    }
+
+    pub async fn has_uploads(&mut self, blob: Digest) -> Result<bool> {
+        self.finds("SELECT 1 FROM blob_uploads WHERE sha256 = $1 LIMIT 1", blob).await
+    }
+
+    pub async fn forget_uploads(&mut self, blob: Digest) -> Result<()> {
+        let delete = query("DELETE FROM blob_uploads WHERE sha256 = $1").bind(blob.to_string());
+        delete.execute(&mut *self.connection).await?;
         Ok(())
     }
 
@@ -80,6 +154,10 @@ impl Db {
             "SELECT 1 FROM blob_uses b JOIN attempts a ON a.job_id = b.job_id AND a.ended IS NULL
              WHERE b.sha256 = $1 AND a.account_id = $2
                AND (b.purpose = 'files' OR (b.purpose = 'checkpoint' AND b.unit_index = a.unit_index))
+             UNION ALL
+             SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
+               JOIN attempts a ON a.job_id = j.id AND a.unit_index = s.position AND a.ended IS NULL
+             WHERE s.sha256 = $1 AND a.account_id = $2
              LIMIT 1",
         )
         .bind(blob.to_string())

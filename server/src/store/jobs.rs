@@ -11,7 +11,7 @@ use sqlx::query;
 use super::columns::{Columns, json};
 use super::{Db, Row};
 use crate::error::{Error, Result};
-use crate::model::{Account, Job, Progress};
+use crate::model::{Account, Job, Layout, Progress};
 
 const CACHED_SPECS: usize = 1024;
 /// The most jobs that compete for workers at one time. Others follow as these run out.
@@ -47,8 +47,8 @@ impl Db {
         let text = json(spec)?;
         let id = query(
             "INSERT INTO jobs (project_id, account_id, idempotency_key, created_at, priority,
-                               spec_sha256, progress, has_waiting)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 1) RETURNING id",
+                               spec_sha256, layout, progress, state, wants_workers)
+             VALUES ($1, $2, $3, $4, $5, $6, '{}', '{}', 'waiting', 0) RETURNING id",
         )
         .bind(project)
         .bind(author.id)
@@ -56,7 +56,6 @@ impl Db {
         .bind(now)
         .bind(i64::from(spec.priority))
         .bind(Digest::of(&text).to_string())
-        .bind(json(&Progress { total: spec.split.range.count(), ..Progress::default() })?)
         .fetch_one(&mut *self.connection)
         .await?
         .integer("id")?;
@@ -68,18 +67,33 @@ impl Db {
         Ok(JobId(id))
     }
 
-    pub async fn put_progress(&mut self, job: &Job) -> Result<()> {
-        query("UPDATE jobs SET progress = $1, has_waiting = $2 WHERE id = $3")
-            .bind(json(&job.progress)?)
-            .bind(i64::from(job.progress.counts().waiting > 0))
-            .bind(job.id.0)
-            .execute(&mut *self.connection)
-            .await?;
+    pub async fn put_job(&mut self, job: &Job) -> Result<()> {
+        self.put_job_state(job.id, &job.layout, &job.progress).await
+    }
+
+    pub async fn put_job_state(
+        &mut self,
+        id: JobId,
+        layout: &Layout,
+        progress: &Progress,
+    ) -> Result<()> {
+        query(
+            "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6
+             WHERE id = $1",
+        )
+        .bind(id.0)
+        .bind(json(layout)?)
+        .bind(json(progress)?)
+        .bind(layout.sheet.map(|sheet| sheet.0))
+        .bind(progress.state().as_str())
+        .bind(i64::from(progress.wants_workers()))
+        .execute(&mut *self.connection)
+        .await?;
         Ok(())
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Job> {
-        let select = query("SELECT * FROM jobs WHERE id = $1").bind(id.0);
+        let select = query("SELECT * FROM jobs WHERE id = $1 AND state <> 'deleted'").bind(id.0);
         let rows = select.fetch_all(&mut *self.connection).await?;
         self.with_specs(rows).await?.pop().ok_or_else(|| Error::NotFound(format!("job {id}")))
     }
@@ -95,18 +109,20 @@ impl Db {
 
     /// Newest first.
     pub async fn jobs_before(&mut self, id: i64, limit: i64) -> Result<Vec<Job>> {
-        let rows = query("SELECT * FROM jobs WHERE id < $1 ORDER BY id DESC LIMIT $2")
-            .bind(id)
-            .bind(limit)
-            .fetch_all(&mut *self.connection)
-            .await?;
+        let rows = query(
+            "SELECT * FROM jobs WHERE id < $1 AND state <> 'deleted' ORDER BY id DESC LIMIT $2",
+        )
+        .bind(id)
+        .bind(limit)
+        .fetch_all(&mut *self.connection)
+        .await?;
         self.with_specs(rows).await
     }
 
-    /// In the order in which they get workers.
-    pub async fn jobs_with_waiting_units(&mut self) -> Result<Vec<Job>> {
+    /// By priority, and then as submitted.
+    pub async fn jobs_that_want_workers(&mut self) -> Result<Vec<Job>> {
         let rows =
-            query("SELECT * FROM jobs WHERE has_waiting = 1 ORDER BY priority DESC, id LIMIT $1")
+            query("SELECT * FROM jobs WHERE wants_workers = 1 ORDER BY priority DESC, id LIMIT $1")
                 .bind(COMPETING_JOBS)
                 .fetch_all(&mut *self.connection)
                 .await?;
@@ -118,7 +134,12 @@ impl Db {
         for row in rows {
             let id = JobId(row.integer("id")?);
             let spec = self.spec(id, row.word("spec_sha256")?).await?;
-            jobs.push(Job { id, spec, progress: row.json("progress")? });
+            jobs.push(Job {
+                id,
+                spec,
+                layout: row.json("layout")?,
+                progress: row.json("progress")?,
+            });
         }
         Ok(jobs)
     }

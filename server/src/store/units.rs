@@ -8,15 +8,17 @@ use gleaner_workunits::quantity::Span;
 use sqlx::query;
 
 use super::columns::{Columns, json};
+use super::sheets::sheet_row;
 use super::{Db, PAGE_BYTES, Row};
 use crate::error::Result;
-use crate::model::{Outcome, UnitRecord, millis, span};
+use crate::model::{Outcome, SheetId, SheetRow, UnitRecord, millis, span};
 
 /// A done or failed unit, with the attempt that decided it.
 pub struct ResultRow {
     pub unit: UnitRecord,
     pub outcome: Option<Outcome>,
     pub stdout: Output,
+    pub listed: Option<SheetRow>,
 }
 
 fn unit(row: &Row) -> Result<UnitRecord> {
@@ -32,9 +34,10 @@ fn unit(row: &Row) -> Result<UnitRecord> {
 macro_rules! results_by {
     ($column:literal) => {
         concat!(
-            "SELECT u.*, a.outcome, a.stdout_head, a.stdout_skipped, a.stdout_tail
+            "SELECT u.*, a.outcome, a.stdout_head, a.stdout_skipped, a.stdout_tail, s.cells, s.file
              FROM units u JOIN attempts a
                ON a.job_id = u.job_id AND a.unit_index = u.unit_index AND a.number = u.decided_by
+             LEFT JOIN sheet_rows s ON s.sheet_id = $4 AND s.position = u.unit_index
              WHERE u.job_id = $1 AND u.settled IS NOT NULL AND ",
             $column,
             " > $2 ORDER BY ",
@@ -100,6 +103,25 @@ impl Db {
         rows.iter().map(unit).collect()
     }
 
+    /// In index order.
+    pub async fn failed_units(
+        &mut self,
+        job: JobId,
+        after: Option<UnitIndex>,
+        limit: i64,
+    ) -> Result<Vec<UnitRecord>> {
+        let rows = query(
+            "SELECT * FROM units WHERE job_id = $1 AND state = 'failed' AND unit_index > $2
+             ORDER BY unit_index LIMIT $3",
+        )
+        .bind(job.0)
+        .bind(after.map_or(-1, |index| index.0))
+        .bind(limit)
+        .fetch_all(&mut *self.connection)
+        .await?;
+        rows.iter().map(unit).collect()
+    }
+
     /// How many waiting units have outlasted a placeholder, and the most time that one of them needs.
     pub async fn overlong_units(&mut self, job: JobId) -> Result<(i64, Span)> {
         let row = query(
@@ -115,6 +137,7 @@ impl Db {
     pub async fn results(
         &mut self,
         job: JobId,
+        sheet: Option<SheetId>,
         order: Order,
         after: i64,
         limit: i64,
@@ -123,14 +146,21 @@ impl Db {
             Order::Commit => results_by!("u.settled"),
             Order::Index => results_by!("u.unit_index"),
         };
-        let mut rows = query(sql).bind(job.0).bind(after).bind(limit).fetch(&mut *self.connection);
+        let select = query(sql).bind(job.0).bind(after).bind(limit);
+        let mut rows = select.bind(sheet.map(|sheet| sheet.0)).fetch(&mut *self.connection);
         let (mut results, mut bytes) = (Vec::new(), 0);
         while bytes < PAGE_BYTES
             && let Some(row) = rows.try_next().await?
         {
-            let stdout = row.output("stdout")?;
+            let (stdout, listed) = (row.output("stdout")?, sheet_row(&row)?);
+            bytes += listed.as_ref().map_or(0, SheetRow::bytes);
             bytes += stdout.kept() + row.optional_text("outcome")?.map_or(0, str::len);
-            results.push(ResultRow { unit: unit(&row)?, outcome: row.json("outcome")?, stdout });
+            results.push(ResultRow {
+                unit: unit(&row)?,
+                outcome: row.json("outcome")?,
+                stdout,
+                listed,
+            });
         }
         Ok(results)
     }

@@ -104,6 +104,11 @@ impl Grid {
         self.read("data/admin.token").trim().to_owned()
     }
 
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn server(&self) -> &Process {
+        self.server.as_ref().unwrap()
+    }
+
     pub fn kill_server(&mut self) {
         self.server = None;
     }
@@ -164,7 +169,8 @@ impl Grid {
     }
 
     pub fn is_over(&self, job: u64) -> bool {
-        self.units(job, "waiting") + self.units(job, "running") == 0
+        let units = &self.ask(&format!("status {job}"))["units"];
+        units["waiting"] == 0 && units["running"] == 0
     }
 
     /// Gives the job's rows.

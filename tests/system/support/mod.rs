@@ -1,5 +1,6 @@
 //! What the system tests and the benchmarks share.
 
+mod fake;
 mod grid;
 mod site;
 mod testbed;
@@ -15,6 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
+pub use self::fake::FakeWorker;
 pub use self::grid::{Grid, Home};
 pub use self::site::Site;
 pub use self::testbed::Testbed;
@@ -104,6 +106,13 @@ pub struct Process(Child);
 impl Process {
     pub fn id(&self) -> u32 {
         self.0.id()
+    }
+
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn peak_mebibytes(&self) -> f64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
     }
 
     pub fn signal(&self, signal: Signal) {

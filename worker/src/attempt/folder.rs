@@ -1,25 +1,30 @@
 //! An attempt's working folder: filling it, and copying files out of it.
 
 use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gleaner_link::client::{self, BlobSource};
 use gleaner_link::durable;
-use gleaner_link::work::Lease;
+use gleaner_link::work::COMPLETE;
 use gleaner_workunits::files::{MAX_FILES, Manifest, StoredFile};
 use gleaner_workunits::ids::AttemptId;
-use gleaner_workunits::job::{Invocation, JobSpec};
+use gleaner_workunits::job::Invocation;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Found, Kind, Pattern};
+use gleaner_workunits::split::cubes::CUBE;
 use gleaner_workunits::{Invalid, digest, invalid};
+use nix::fcntl::OFlag;
 use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
+use super::Assignment;
 use crate::outbox::Staged;
 use crate::{Worker, blocking, cache, scratch};
+
+const PROGRESS_BYTES: u64 = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CopyError {
@@ -70,14 +75,36 @@ impl Folder {
         let _ = removed.await;
     }
 
-    /// Lays out the job's files, and the checkpoint's over them.
-    pub async fn prepare(
-        &self,
-        worker: &Worker,
-        spec: &JobSpec,
-        lease: &Lease,
-    ) -> Result<(), Ending> {
-        self.lay_out(worker, spec).await.map_err(|error| obstacle("the job's files", &error))?;
+    /// In thousandths, if the program has written a number from 0 to 1.
+    pub fn progress(&self) -> Option<u16> {
+        let (mut options, mut text) = (File::options(), String::new());
+        let file =
+            options.read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(self.progress_file());
+        let mut file = file.ok()?;
+        // The last number counts, for a program that appends.
+        file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(PROGRESS_BYTES)))
+            .ok()?;
+        file.take(PROGRESS_BYTES).read_to_string(&mut text).ok()?;
+        let share: f64 = text.split_whitespace().next_back()?.parse().ok()?;
+        (0.0..=1.0).contains(&share).then_some((share * f64::from(COMPLETE)).round() as u16)
+    }
+
+    pub async fn has(&self, pattern: Pattern) -> Result<bool, CopyError> {
+        self.copying(move |folder, _| Ok(!pattern.find(&folder.path, None)?.is_empty())).await
+    }
+
+    /// Lays out the job's files and the unit's own, and the checkpoint's over them.
+    pub async fn prepare(&self, worker: &Worker, assignment: &Assignment) -> Result<(), Ending> {
+        let lease = &assignment.lease;
+        self.lay_out(worker, assignment)
+            .await
+            .map_err(|error| obstacle("the job's files", &error))?;
+        if let Some(file) = &lease.file {
+            self.restore(worker, file).await.map_err(|error| match error.is_bad_blob() {
+                true => Ending::Failed { reason: format!("its file is unusable: {error}") },
+                false => obstacle("its file", &error),
+            })?;
+        }
         for file in lease.checkpoint.iter().flatten() {
             self.restore(worker, file).await.map_err(|error| match error.is_bad_blob() {
                 // As for a program that cannot read it, the checkpoint before is tried.
@@ -88,13 +115,21 @@ impl Folder {
         Ok(())
     }
 
-    async fn lay_out(&self, worker: &Worker, spec: &JobSpec) -> Result<(), client::Error> {
+    async fn lay_out(&self, worker: &Worker, assignment: &Assignment) -> Result<(), client::Error> {
+        let Assignment { spec, inputs, lease, .. } = assignment;
         // A cleaner of old files may have taken the folder of a worker that sat idle.
         durable::private_folder(&self.path)?;
-        for &bundle in &spec.files {
-            let (unpacked, path) =
-                (worker.cache.get(&worker.link, bundle).await?, self.path.clone());
-            blocking(move || unpacked.copy_into(&path)).await?;
+        let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
+            .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
+            .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));
+        for (&blob, kind) in Vec::from_iter(blobs) {
+            let unpacked = worker.cache.get(&worker.link, blob, kind).await?;
+            let (path, cube) = (self.path.clone(), lease.params.get(CUBE).cloned());
+            blocking(move || match (kind, cube) {
+                (cache::Kind::Formula, Some(cube)) => unpacked.write_cube_into(&cube, &path),
+                _ => unpacked.copy_into(&path),
+            })
+            .await?;
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_link::work::{End, Event, Lease, Save};
+use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::Manifest;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::job::{Invocation, JobSpec, StopSignal};
@@ -18,7 +19,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use self::folder::{CopyError, Folder};
-use self::supervision::{Supervision, Watched};
+use self::supervision::{Stop, Supervision, Watched};
 use self::verdict::{Interruption, Verdict};
 use crate::Worker;
 use crate::departure::Cause;
@@ -31,7 +32,17 @@ const HOLD: Duration = Duration::from_secs(2);
 pub struct Assignment {
     pub job: JobId,
     pub spec: Arc<JobSpec>,
+    pub inputs: Arc<[Digest]>,
     pub lease: Lease,
+}
+
+/// The server's word on a running attempt.
+#[derive(Clone, Default)]
+pub struct Calls {
+    /// Nobody needs its result.
+    pub revoked: CancellationToken,
+    /// Its job is paused.
+    pub recalled: CancellationToken,
 }
 
 /// Dropping it frees the slot.
@@ -46,7 +57,7 @@ struct Attempt<'a> {
     lease: &'a Lease,
     invocation: Invocation,
     folder: &'a Folder,
-    revoked: CancellationToken,
+    calls: Calls,
     /// The checkpoint that the server has, or is being sent.
     saved: Manifest,
     saves: u32,
@@ -54,15 +65,10 @@ struct Attempt<'a> {
     began: Instant,
 }
 
-pub async fn run(
-    worker: Arc<Worker>,
-    assignment: Assignment,
-    slot: Slot,
-    revoked: CancellationToken,
-) {
+pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls: Calls) {
     let Assignment { spec, lease, .. } = &assignment;
     let folder = Folder::new(worker.scratch.root(), lease.attempt);
-    let (event, blobs) = match spec.invocation(lease.index) {
+    let (event, blobs) = match spec.invocation(lease.index, &lease.params) {
         Ok(invocation) => {
             let saved = lease.checkpoint.clone().unwrap_or_default();
             let (worker, folder) = (&*worker, &folder);
@@ -72,12 +78,12 @@ pub async fn run(
                 lease,
                 invocation,
                 folder,
-                revoked,
+                calls,
                 saved,
                 saves: 0,
                 began: Instant::now(),
             }
-            .run(slot)
+            .run(&assignment, slot)
             .await
         }
         Err(error) => {
@@ -89,14 +95,15 @@ pub async fn run(
 }
 
 impl Attempt<'_> {
-    async fn run(mut self, slot: Slot) -> (Event, Vec<Staged>) {
+    async fn run(mut self, assignment: &Assignment, slot: Slot) -> (Event, Vec<Staged>) {
         let id = self.lease.attempt;
         let unstarted = |ending| (Event::unstarted(id, ending), Vec::new());
         let prepared = tokio::select! {
             biased;
             _ = self.worker.departure.begun() => Err(Ending::Returned),
-            () = self.revoked.cancelled() => Err(Ending::Revoked),
-            prepared = self.prepare() => prepared,
+            () = self.calls.revoked.cancelled() => Err(Ending::Revoked),
+            () = self.calls.recalled.cancelled() => Err(Ending::Returned),
+            prepared = self.prepare(assignment) => prepared,
         };
         match prepared {
             Ok(provided) => drop(self.invocation.env.splice(..0, provided)),
@@ -109,7 +116,8 @@ impl Attempt<'_> {
         drop(slot);
         match watched {
             Ok(Watched::NotStarted { errno, message }) => {
-                let exists = self.folder.path().join(self.spec.program()).is_file();
+                let program = self.invocation.command.first();
+                let exists = program.is_some_and(|it| self.folder.path().join(it).is_file());
                 unstarted(verdict::of_failed_start(
                     self.spec,
                     &self.invocation,
@@ -119,11 +127,11 @@ impl Attempt<'_> {
                 ))
             }
             Ok(Watched::Ended { remains, exited_at, asked }) => {
-                let interruption = self.interruption(exited_at, asked).await;
-                self.conclude(remains, interruption, time).await
+                let interruption = self.interruption(exited_at, asked.is_some()).await;
+                self.conclude(remains, interruption, asked, time).await
             }
-            Ok(Watched::Revoked(remains)) => {
-                (self.last_event(Ending::Revoked, remains, time), Vec::new())
+            Ok(Watched::Killed(remains, ending)) => {
+                (self.last_event(ending, remains, time), Vec::new())
             }
             Err(error) => {
                 tracing::warn!("lost the keeper of unit {}: {error}", self.lease.index);
@@ -134,8 +142,8 @@ impl Attempt<'_> {
     }
 
     /// Gives the variables of what the job needs the machine to provide.
-    async fn prepare(&self) -> Result<Vec<(String, String)>, Ending> {
-        self.folder.prepare(self.worker, self.spec, self.lease).await?;
+    async fn prepare(&self, assignment: &Assignment) -> Result<Vec<(String, String)>, Ending> {
+        self.folder.prepare(self.worker, assignment).await?;
         let provided = self.worker.provisions.variables(&self.spec.needs.provides).await;
         provided.map_err(|reason| Ending::NodeFault { reason })
     }
@@ -199,9 +207,11 @@ impl Attempt<'_> {
         &mut self,
         remains: Remains,
         interruption: Option<Interruption>,
+        asked: Option<Stop>,
         time: Duration,
     ) -> (Event, Vec<Staged>) {
-        let (ending, copy) = match verdict::of_exit(self.spec, &remains, interruption) {
+        let verdict = verdict::of_exit(self.spec, &remains, interruption);
+        let (ending, copy) = match self.with_done_when(verdict).await {
             Verdict::Finished => {
                 let (ending, blobs) = match self.folder.copy_outputs(&self.invocation.outputs).await
                 {
@@ -210,7 +220,7 @@ impl Attempt<'_> {
                 };
                 return (self.last_event(ending, remains, time), blobs);
             }
-            Verdict::Interrupted { copy } => (self.stop_ending(time).await, copy),
+            Verdict::Interrupted { copy } => (self.stop_ending(asked, time).await, copy),
             Verdict::RunAgain => (Ending::RunAgain, true),
             Verdict::Other(ending) => (ending, false),
         };
@@ -227,7 +237,24 @@ impl Attempt<'_> {
         (Event { save, ..self.last_event(ending, remains, time) }, blobs.unwrap_or_default())
     }
 
-    async fn stop_ending(&self, time: Duration) -> Ending {
+    async fn with_done_when(&self, verdict: Verdict) -> Verdict {
+        let Some(file) = self.invocation.done_when.clone().filter(|_| verdict == Verdict::Finished)
+        else {
+            return verdict;
+        };
+        match self.folder.has(file).await {
+            Ok(true) => Verdict::Finished,
+            Ok(false) => Verdict::RunAgain,
+            Err(error) => Verdict::Other(error.into()),
+        }
+    }
+
+    async fn stop_ending(&self, asked: Option<Stop>, time: Duration) -> Ending {
+        match asked {
+            Some(Stop::Recall) => return Ending::Recalled,
+            Some(Stop::TimeLimit) => return Ending::Overtime,
+            Some(Stop::Departure) | None => {}
+        }
         match (self.worker.departure.begun().await.cause, &self.worker.settings.placeholder) {
             (Cause::Deadline, Some(placeholder)) => Ending::OutOfTime {
                 longest: placeholder.time_offer().is_about_longest(time.into()),
@@ -265,12 +292,16 @@ impl Attempt<'_> {
 
     fn last_event(&self, ending: Ending, remains: Remains, time: Duration) -> Event {
         let exit_code = match remains.exit {
-            Exit::Code(code) => Some(code),
-            Exit::Signal(_) => None,
+            // What a program says when it is stopped must not pass for its answer.
+            Exit::Code(code) if ending != Ending::Overtime => Some(code),
+            _ => None,
         };
         let end = End { ending, exit_code, time: time.into(), cpu: remains.cpu };
         Event {
             streams: Some(remains.streams),
+            progress: (!matches!(end.ending, Ending::Finished { .. }))
+                .then(|| self.folder.progress())
+                .flatten(),
             end: Some(end),
             ..Event::started(self.lease.attempt)
         }

@@ -1,14 +1,18 @@
-//! Watches a running program: copies its checkpoints, passes on its output, and stops it.
+//! Watches a running program: copies its checkpoints, passes on its output, holds it to its limits,
+//! and stops it.
 
 use std::io;
 use std::time::Duration;
 
 use gleaner_link::work::Event;
+use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::quantity::Size;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Attempt, HOLD};
 use crate::keeper::{Keeper, Launch, Notice, Order, Remains};
+use crate::{blocking, memory};
 
 /// A unit that ends sooner reports its start with its end.
 const FIRST_PEEK: Duration = Duration::from_millis(200);
@@ -16,18 +20,18 @@ const PEEK_EVERY: Duration = Duration::from_secs(3);
 /// How soon a copy that could not be taken is tried again.
 const COPY_RETRY: Duration = Duration::from_secs(5);
 
+/// Why the worker asks a program to save and exit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    Departure,
+    Recall,
+    TimeLimit,
+}
+
 pub enum Watched {
-    NotStarted {
-        errno: Option<i32>,
-        message: String,
-    },
-    /// `asked`: the worker had told it to stop.
-    Ended {
-        remains: Remains,
-        exited_at: Instant,
-        asked: bool,
-    },
-    Revoked(Remains),
+    NotStarted { errno: Option<i32>, message: String },
+    Ended { remains: Remains, exited_at: Instant, asked: Option<Stop> },
+    Killed(Remains, Ending),
 }
 
 pub struct Supervision<'a, 'b> {
@@ -36,10 +40,11 @@ pub struct Supervision<'a, 'b> {
     /// When the main process exited.
     exited_at: Option<Instant>,
     kill_at: Option<Instant>,
-    asked: bool,
-    revoked: bool,
-    /// How much of the output has been passed on.
-    shown: Option<(u64, u64)>,
+    asked: Option<Stop>,
+    /// Why it is killed with no chance to save.
+    doom: Option<Ending>,
+    /// How much of the output has been passed on, and what progress.
+    shown: Option<(u64, u64, Option<u16>)>,
     outcome: Option<Watched>,
 }
 
@@ -57,8 +62,8 @@ impl<'a, 'b> Supervision<'a, 'b> {
             keeper,
             exited_at: None,
             kill_at: None,
-            asked: false,
-            revoked: false,
+            asked: None,
+            doom: None,
             shown: None,
             outcome: None,
         }
@@ -67,15 +72,20 @@ impl<'a, 'b> Supervision<'a, 'b> {
     /// Returns when the whole process tree is gone.
     pub async fn run(mut self, launch: Launch) -> io::Result<Watched> {
         self.keeper.send(&Order::Launch(launch)).await?;
-        let (worker, revoked) = (self.attempt.worker, self.attempt.revoked.clone());
-        let copy_every = self.attempt.spec.checkpoint.as_ref().map(|c| c.copy_every.duration());
+        let Attempt { worker, spec, lease, .. } = *self.attempt;
+        let calls = self.attempt.calls.clone();
+        let time_up = lease.time_left.map(|left| Instant::now() + left.duration());
+        let weigh_next = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
+        let mut weigh_at = weigh_next();
+        let copy_every = spec.checkpoint.as_ref().map(|c| c.copy_every.duration());
         let mut copy_at = copy_every.map(|period| Instant::now() + period);
         let mut peek_at = Instant::now() + FIRST_PEEK;
         loop {
             if let Some(outcome) = self.outcome.take() {
                 return Ok(outcome);
             }
-            let undisturbed = !self.asked && !self.revoked && self.exited_at.is_none();
+            let undisturbed =
+                self.asked.is_none() && self.doom.is_none() && self.exited_at.is_none();
             tokio::select! {
                 biased;
                 notice = self.keeper.notice() => drop(self.take(notice?)),
@@ -83,9 +93,20 @@ impl<'a, 'b> Supervision<'a, 'b> {
                     self.kill_at = None;
                     self.keeper.send(&Order::Kill).await?;
                 }
-                leave = worker.departure.begun(), if !self.asked => self.stop(leave.at).await?,
-                () = revoked.cancelled(), if !self.revoked => {
-                    (self.revoked, self.kill_at) = (true, Some(Instant::now()));
+                leave = worker.departure.begun(), if self.asked.is_none() => {
+                    self.stop(Stop::Departure, leave.at).await?;
+                }
+                // A program that has exited may have a result, which is worth keeping.
+                () = calls.revoked.cancelled(), if self.doom.is_none() && self.exited_at.is_none() => {
+                    self.kill(Ending::Revoked);
+                }
+                () = at(time_up), if undisturbed => self.stop(Stop::TimeLimit, Instant::now()).await?,
+                () = calls.recalled.cancelled(), if undisturbed && spec.checkpoint.is_some() => {
+                    self.stop(Stop::Recall, Instant::now()).await?;
+                }
+                () = at(weigh_at), if undisturbed => {
+                    self.weigh().await?;
+                    weigh_at = weigh_next();
                 }
                 () = sleep_until(peek_at), if undisturbed => {
                     self.keeper.send(&Order::Peek).await?;
@@ -113,26 +134,45 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 self.exited_at = Some(Instant::now());
                 self.kill_at.get_or_insert(Instant::now() + HOLD);
             }
-            Notice::Gone(remains) if self.revoked => self.outcome = Some(Watched::Revoked(remains)),
             Notice::Gone(remains) => {
                 let exited_at = self.exited_at.unwrap_or_else(Instant::now);
-                self.outcome = Some(Watched::Ended { remains, exited_at, asked: self.asked });
+                // It may have ended by itself before the kill.
+                self.outcome = Some(match self.doom.take().filter(|_| remains.killed) {
+                    Some(ending) => Watched::Killed(remains, ending),
+                    None => Watched::Ended { remains, exited_at, asked: self.asked },
+                });
             }
         }
         None
     }
 
     fn show(&mut self, streams: Streams) {
-        let written = Some((streams.stdout.written(), streams.stderr.written()));
-        if std::mem::replace(&mut self.shown, written) != written {
-            let event =
-                Event { streams: Some(streams), ..Event::started(self.attempt.lease.attempt) };
+        let progress = self.attempt.folder.progress();
+        let news = Some((streams.stdout.written(), streams.stderr.written(), progress));
+        if std::mem::replace(&mut self.shown, news) != news {
+            let started = Event::started(self.attempt.lease.attempt);
+            let event = Event { streams: Some(streams), progress, ..started };
             self.attempt.worker.outbox.post(event, Vec::new());
         }
     }
 
-    async fn stop(&mut self, since: Instant) -> io::Result<()> {
-        self.asked = true;
+    fn kill(&mut self, ending: Ending) {
+        (self.doom, self.kill_at) = (Some(ending), Some(Instant::now()));
+    }
+
+    async fn weigh(&mut self) -> io::Result<()> {
+        let (census, keeper) = (self.attempt.worker.census.clone(), self.keeper.pid);
+        let limit = self.attempt.spec.needs.memory.unwrap_or_default();
+        if let Some(used) = blocking(move || Ok(census.excess(keeper, limit))).await? {
+            let used = Size::mebibytes(used.0.div_ceil(1 << 20));
+            let reason = format!("it used {used} of memory, over its `needs.memory` of {limit}");
+            self.kill(Ending::Failed { reason });
+        }
+        Ok(())
+    }
+
+    async fn stop(&mut self, why: Stop, since: Instant) -> io::Result<()> {
+        self.asked = Some(why);
         self.kill_at = Some(since + self.attempt.worker.settings.grace);
         let how = self.attempt.spec.checkpoint.clone().unwrap_or_default();
         self.keeper.send(&Order::Ask { signal: how.signal, target: how.signal_to }).await

@@ -43,10 +43,13 @@ pub fn of_exit(spec: &JobSpec, remains: &Remains, interruption: Option<Interrupt
     }
     let failed = |reason| Verdict::Other(Ending::Failed { reason });
     match remains.exit {
-        Exit::Code(code) if spec.success.contains(&code) => Verdict::Finished,
+        Exit::Code(code) if spec.is_success(code) => Verdict::Finished,
         Exit::Code(RUN_AGAIN) => Verdict::RunAgain,
         Exit::Code(code) => match loader_complaint(remains) {
             Some(reason) => Verdict::Other(Ending::NodeFault { reason }),
+            None if code == 0 && spec.split.formula().is_some() => {
+                failed("exit code 0: the solver gave no answer".into())
+            }
             None => failed(format!("exit code {code}")),
         },
         Exit::Signal(number) => match Signal::try_from(number) {
@@ -76,9 +79,7 @@ pub fn of_failed_start(
 ) -> Ending {
     let errno = errno.map(Errno::from_raw);
     let cause = match errno {
-        Some(Errno::ENOENT) if exists => {
-            "its interpreter is missing; check its `#!` line, also for Windows line ends"
-        }
+        Some(Errno::ENOENT) if exists => "its interpreter is missing; check its `#!` line",
         Some(Errno::ENOENT) => "there is no such program",
         Some(Errno::ENOEXEC) => "it is for another processor, or is a script with no `#!` line",
         _ => message,
@@ -139,7 +140,13 @@ mod tests {
     fn one_units_missing_program_bans_no_node() {
         let ending = |program| {
             let (spec, missing) = (spec(program), Some(Errno::ENOENT as i32));
-            of_failed_start(&spec, &spec.invocation(UnitIndex(1)).unwrap(), missing, "", false)
+            of_failed_start(
+                &spec,
+                &spec.invocation(UnitIndex(1), &Default::default()).unwrap(),
+                missing,
+                "",
+                false,
+            )
         };
         assert!(matches!(ending("solver"), Ending::NodeFault { .. }));
         assert!(matches!(ending("./case{index}"), Ending::Failed { .. }));

@@ -22,6 +22,7 @@ use tokio::sync::watch;
 
 pub use self::process::keep;
 pub(crate) use self::protocol::{Exit, Launch, Notice, Order, Remains};
+pub(crate) use self::tree::Family;
 use crate::{blocking, lock, scratch};
 
 /// The hidden subcommand that calls [`keep`].
@@ -29,6 +30,7 @@ pub const SUBCOMMAND: &str = "keep-units";
 
 #[derive(Debug)]
 pub(crate) struct Keeper {
+    pub pid: Pid,
     orders: ChildStdin,
     notices: Lines<BufReader<ChildStdout>>,
 }
@@ -124,7 +126,7 @@ impl Keepers {
                 });
             });
         });
-        Ok(Keeper { orders, notices: BufReader::new(notices).lines() })
+        Ok(Keeper { pid, orders, notices: BufReader::new(notices).lines() })
     }
 
     /// Waits until every keeper has gone, and the worker's folder with them.

@@ -30,19 +30,36 @@ fn listed(folder: &Path) -> impl Iterator<Item = (Pid, u8, Pid)> + use<> {
     })
 }
 
-/// Parents come before their children. The trees of `spared` are left out.
+/// Each process's children, at one moment.
+#[derive(Debug)]
+pub struct Family(HashMap<Pid, Vec<Pid>>);
+
+impl Family {
+    pub fn scan() -> Self {
+        let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
+        for (pid, _, parent) in listed(Path::new("/proc")) {
+            children.entry(parent).or_default().push(pid);
+        }
+        Self(children)
+    }
+
+    /// Parents come before their children.
+    pub fn below(&self, root: Pid) -> Vec<Pid> {
+        let (mut tree, mut next) = (vec![root], 0);
+        while let Some(pid) = tree.get(next) {
+            // A scan takes time, and with ids used again it could show a loop.
+            tree.extend(self.0.get(pid).into_iter().flatten().filter(|&&child| child != root));
+            next += 1;
+        }
+        tree.split_off(1)
+    }
+}
+
+/// The trees of `spared` are left out.
 fn descendants(spared: &HashSet<Pid>) -> Vec<Pid> {
-    let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
-    for (pid, _, parent) in listed(Path::new("/proc")).filter(|(pid, ..)| !spared.contains(pid)) {
-        children.entry(parent).or_default().push(pid);
-    }
-    let mut tree = children.remove(&getpid()).unwrap_or_default();
-    let mut next = 0;
-    while let Some(pid) = tree.get(next) {
-        tree.extend(children.remove(pid).unwrap_or_default());
-        next += 1;
-    }
-    tree
+    let mut family = Family::scan();
+    family.0.values_mut().for_each(|children| children.retain(|pid| !spared.contains(pid)));
+    family.below(getpid())
 }
 
 fn everyone() -> Vec<Pid> {

@@ -59,6 +59,7 @@ states!(JobState {
     #[default]
     Waiting = "waiting",
     Running = "running",
+    Paused = "paused",
     Done = "done",
     Failed = "failed",
     Cancelled = "cancelled",
@@ -93,6 +94,10 @@ pub enum Ending {
     RunAgain,
     /// The worker was asked to leave.
     Yielded,
+    /// The job was paused.
+    Recalled,
+    /// The unit reached its own `time_limit`.
+    Overtime,
     /// The placeholder ran out of time. `longest`: no placeholder there would give much more.
     OutOfTime {
         longest: bool,
@@ -116,6 +121,8 @@ impl std::fmt::Display for Ending {
             Self::Failed { reason } => write!(f, "failed: {reason}"),
             Self::RunAgain => f.write_str("asked to be run again"),
             Self::Yielded => f.write_str("interrupted to give the node back"),
+            Self::Recalled => f.write_str("interrupted to pause the job"),
+            Self::Overtime => f.write_str("stopped at its time limit"),
             Self::OutOfTime { .. } => f.write_str("interrupted at the placeholder's time limit"),
             Self::NodeFault { reason } => write!(f, "could not run there: {reason}"),
             Self::Returned => f.write_str("not started"),
@@ -257,11 +264,27 @@ impl Unit {
                 self.stalls.idle_reruns += 1;
                 self.wait_or_fail(run, self.stalls.idle_reruns >= MAX_IDLE_RERUNS, || {
                     format!(
-                        "it asked to be run again {MAX_IDLE_RERUNS} times with no new checkpoint"
+                        "it ended {MAX_IDLE_RERUNS} times with no new checkpoint, and with exit \
+                         code 75 or without the file of `done_when`"
                     )
                 });
             }
             _ => self.state = UnitState::Waiting,
+        }
+    }
+
+    /// Fails a unit that waits after this attempt, but has no time left for another.
+    pub fn expire(&mut self, run: Run, limit: Span) {
+        if self.state == UnitState::Waiting && self.latest == run.number {
+            self.wait_or_fail(run, true, || format!("it reached its `time_limit` of {limit}"));
+        }
+    }
+
+    /// Gives a failed unit a fresh start, from its newest checkpoint.
+    pub fn retry(&mut self) {
+        if self.state == UnitState::Failed {
+            let Self { latest, checkpoints, last_save, .. } = std::mem::take(self);
+            *self = Self { latest, checkpoints, last_save, ..Self::default() };
         }
     }
 

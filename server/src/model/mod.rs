@@ -1,20 +1,20 @@
 //! What the server keeps, as the services and the store pass it to each other.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+mod job;
+
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use gleaner_link::Role;
 use gleaner_link::cluster::Profile;
-use gleaner_link::jobs::UnitCounts;
 use gleaner_link::work::End;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
-use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::lifecycle::{Ending, JobState, SaveOrder, Unit, UnitState};
+use gleaner_workunits::lifecycle::{Ending, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
+
+pub use self::job::{Gate, Job, Layout, Pause, Progress, SheetId, SheetRow};
 
 pub fn millis(span: Span) -> i64 {
     span.millis().cast_signed()
@@ -59,75 +59,12 @@ pub enum TokenPurpose {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BlobPurpose {
+    /// What every unit gets.
     Files,
+    /// What the splitter read.
+    Source,
     Checkpoint,
     Result,
-}
-
-#[derive(Debug, Clone)]
-pub struct Job {
-    pub id: JobId,
-    pub spec: Arc<JobSpec>,
-    pub progress: Progress,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Progress {
-    pub total: i64,
-    /// Units that have a row: the split rule is expanded this far.
-    pub expanded: i64,
-    pub running: i64,
-    pub done: i64,
-    pub failed: i64,
-    pub cancelled: bool,
-    pub exit_codes: BTreeMap<i32, i64>,
-    /// The last places given out among the results, and among the ended attempts.
-    pub settled: i64,
-    pub ended: i64,
-}
-
-impl Progress {
-    pub fn counts(&self) -> UnitCounts {
-        let Self { total, running, done, failed, .. } = *self;
-        let open = total - done - failed;
-        let (waiting, running, cancelled) =
-            if self.cancelled { (0, 0, open) } else { (open - running, running, 0) };
-        UnitCounts { total, waiting, running, done, failed, cancelled }
-    }
-
-    pub fn state(&self) -> JobState {
-        match self.counts() {
-            _ if self.cancelled => JobState::Cancelled,
-            UnitCounts { running: 1.., .. } => JobState::Running,
-            UnitCounts { waiting: 1.., .. } => JobState::Waiting,
-            UnitCounts { failed: 1.., .. } => JobState::Failed,
-            _ => JobState::Done,
-        }
-    }
-
-    pub fn unexpanded(&self) -> i64 {
-        self.total - self.expanded
-    }
-
-    /// Waiting units that have been leased before.
-    pub fn requeued(&self) -> i64 {
-        self.counts().waiting - self.unexpanded()
-    }
-
-    /// Adds `change` units in this state to the counters.
-    pub fn count(&mut self, state: UnitState, exit_code: Option<i32>, change: i64) {
-        match state {
-            UnitState::Waiting => {}
-            UnitState::Running => self.running += change,
-            UnitState::Done => self.done += change,
-            UnitState::Failed => self.failed += change,
-        }
-        if let Some(code) = exit_code {
-            *self.exit_codes.entry(code).or_default() += change;
-            self.exit_codes.retain(|_, count| *count > 0);
-        }
-    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -153,6 +90,10 @@ pub struct Tally {
     pub starts: i64,
     pub resumes: i64,
     pub cpu: Span,
+    /// What counts toward `time_limit`.
+    pub spent: Span,
+    /// What its program says, in thousandths.
+    pub progress: u16,
     pub clusters: Vec<Name>,
     /// Of the attempt that decided the unit.
     pub exit_code: Option<i32>,
@@ -176,6 +117,8 @@ pub struct Attempt {
     pub kept: Span,
     /// When it was leased or last saved.
     pub safe_tick: i64,
+    /// While it is open, its project's share counts it from this tick.
+    pub charged_from: i64,
     /// Its place among the job's ended attempts.
     pub ended: Option<i64>,
     pub outcome: Option<Outcome>,
@@ -189,6 +132,11 @@ pub struct Outcome {
 }
 
 impl Attempt {
+    /// Zero while it is open.
+    pub fn time(&self) -> Span {
+        self.outcome.as_ref().map_or(Span::ZERO, |outcome| outcome.end.time)
+    }
+
     pub fn ending(&self) -> Option<&Ending> {
         self.outcome.as_ref().map(|outcome| &outcome.end.ending)
     }

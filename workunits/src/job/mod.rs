@@ -1,23 +1,34 @@
 //! A job: a command, its files, and a rule that splits it into units.
 
-use std::collections::BTreeMap;
+mod commands;
+mod endings;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
 
+pub use self::commands::Invocation;
+pub use self::endings::{DoneWhen, StopWhen};
 use crate::digest::Digest;
 use crate::files::InnerPath;
-use crate::ids::{Name, UnitIndex};
+use crate::ids::{JobId, Name};
 use crate::pattern::Pattern;
 use crate::platform::Arch;
 use crate::quantity::{Size, Span};
 use crate::range::Range;
 use crate::resources::Resources;
-use crate::{Invalid, invalid, template};
+use crate::split::Split;
+use crate::{Invalid, invalid, template, toml_file};
 
 /// The exit code that means "saved, run me again".
 pub const RUN_AGAIN: i32 = 75;
 
-const PARAMETERS: [&str; 3] = ["index", "cores", "gpus"];
+/// A SAT solver's "satisfiable" and "unsatisfiable". It exits with 0 when it has given up.
+const SOLVED: [i32; 2] = [10, 20];
+const MAX_EARLIER_JOBS: usize = 1000;
 
 /// A job as its author writes it, with paths for its files.
 pub type JobFile = Job<Pattern>;
@@ -25,7 +36,7 @@ pub type JobFile = Job<Pattern>;
 pub type JobSpec = Job<Digest>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, bound(serialize = "F: Clone + Serialize"))]
 pub struct Job<F> {
     pub name: Option<String>,
     #[serde(default = "Name::default_project")]
@@ -37,30 +48,25 @@ pub struct Job<F> {
     pub outputs: Vec<Pattern>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    #[serde(default = "default_success")]
-    pub success: Vec<i32>,
+    pub success: Option<Vec<i32>>,
+    pub done_when: Option<DoneWhen>,
+    pub stop_when: Option<StopWhen>,
     #[serde(default = "default_retries")]
     pub retries: u32,
     #[serde(default)]
     pub priority: i32,
-    pub split: Split,
+    #[serde(default)]
+    pub after: Vec<JobId>,
+    #[serde(default)]
+    pub inputs_from: Vec<JobId>,
+    pub split: Split<F>,
     #[serde(default)]
     pub needs: Needs,
     pub checkpoint: Option<Checkpointing>,
 }
 
-fn default_success() -> Vec<i32> {
-    vec![0]
-}
-
 fn default_retries() -> u32 {
     2
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Split {
-    pub range: Range,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +76,8 @@ pub struct Needs {
     pub memory: Option<Size>,
     pub gpus: u32,
     pub expected_time: Option<Span>,
+    /// Running time over all attempts, less what interruptions lost.
+    pub time_limit: Option<Span>,
     pub arch: Option<Arch>,
     /// Software and data that must be there already.
     pub provides: Vec<Name>,
@@ -79,8 +87,8 @@ pub struct Needs {
 
 impl Default for Needs {
     fn default() -> Self {
-        let (memory, expected_time, arch, provides, clusters) = Default::default();
-        Self { cores: 1, memory, gpus: 0, expected_time, arch, provides, clusters }
+        let (memory, expected_time, time_limit, arch, provides, clusters) = Default::default();
+        Self { cores: 1, memory, gpus: 0, expected_time, time_limit, arch, provides, clusters }
     }
 }
 
@@ -143,13 +151,36 @@ pub enum SignalTarget {
     Main,
 }
 
-/// What one unit runs.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Invocation {
-    pub command: Vec<String>,
-    pub env: Vec<(String, String)>,
-    pub outputs: Vec<Pattern>,
-    pub checkpoint_files: Vec<Pattern>,
+impl JobFile {
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        Self::parse(&toml_file::text_of(path)?).map_err(|error| error.within(path.display()))
+    }
+
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        toml_file::parse_with(text, |job| {
+            for (_, axis) in
+                inner(job, "split").and_then(|it| inner(it, "grid")).into_iter().flatten()
+            {
+                if !axis.get_ref().is_array() && !axis.get_ref().is_str() {
+                    *axis.get_mut() = DeValue::Array([axis.clone()].into_iter().collect());
+                }
+                if let DeValue::Array(values) = axis.get_mut() {
+                    values.iter_mut().for_each(|value| keep_as_typed(value, text));
+                }
+            }
+        })
+    }
+}
+
+fn inner<'a, 'b>(table: &'a mut DeTable<'b>, key: &str) -> Option<&'a mut DeTable<'b>> {
+    if let DeValue::Table(inner) = table.get_mut(key)?.get_mut() { Some(inner) } else { None }
+}
+
+/// As a float, `1.50` would reach the program as `1.5`.
+fn keep_as_typed(value: &mut Spanned<DeValue>, text: &str) {
+    if let DeValue::Integer(_) | DeValue::Float(_) | DeValue::Datetime(_) = value.get_ref() {
+        *value.get_mut() = DeValue::String(text[value.span()].replace('_', "").into());
+    }
 }
 
 impl<F> Job<F> {
@@ -162,16 +193,20 @@ impl<F> Job<F> {
             files: Vec::new(),
             outputs: Vec::new(),
             env: BTreeMap::new(),
-            success: default_success(),
+            success: None,
+            done_when: None,
+            stop_when: None,
             retries: default_retries(),
             priority: 0,
-            split: Split { range },
+            after: Vec::new(),
+            inputs_from: Vec::new(),
+            split: Split::Range(range),
             needs: Needs::default(),
             checkpoint: None,
         }
     }
 
-    pub fn with_files<G>(self, files: Vec<G>) -> Job<G> {
+    pub fn with_files<G>(self, files: Vec<G>, split: Split<G>) -> Job<G> {
         Job {
             name: self.name,
             project: self.project,
@@ -180,9 +215,13 @@ impl<F> Job<F> {
             outputs: self.outputs,
             env: self.env,
             success: self.success,
+            done_when: self.done_when,
+            stop_when: self.stop_when,
             retries: self.retries,
             priority: self.priority,
-            split: self.split,
+            after: self.after,
+            inputs_from: self.inputs_from,
+            split,
             needs: self.needs,
             checkpoint: self.checkpoint,
         }
@@ -200,7 +239,7 @@ impl<F> Job<F> {
 
     /// Whether units run different programs, so that one that is missing says nothing of the node.
     pub fn program_varies(&self) -> bool {
-        self.program().contains("{index}")
+        template::names(self.program()).next().is_some()
     }
 
     /// The program's path, if it is one of the job's own files.
@@ -216,23 +255,17 @@ impl<F> Job<F> {
         self.needs.expected_time.filter(|_| self.checkpoint.is_none()).unwrap_or_default()
     }
 
-    fn checkpoint_files(&self) -> &[Pattern] {
-        self.checkpoint.as_ref().map_or(&[], |checkpoint| &checkpoint.files)
+    /// The code that stops the job is an answer too.
+    pub fn is_success(&self, code: i32) -> bool {
+        let usual: &[i32] = if self.split.formula().is_some() { &SOLVED } else { &[0] };
+        let stop = self.stop_when.as_ref().and_then(|stop| stop.exit_code);
+        self.success.as_deref().unwrap_or(usual).contains(&code)
+            || stop.map(i32::from) == Some(code)
     }
 
-    pub fn invocation(&self, index: UnitIndex) -> Result<Invocation, Invalid> {
-        let values = [index.to_string(), self.needs.cores.to_string(), self.needs.gpus.to_string()];
-        let values: Vec<_> = PARAMETERS.into_iter().zip(values).collect();
-        let fill = |text: &str| template::fill(text, &values);
-        let patterns = |patterns: &[Pattern]| -> Result<Vec<Pattern>, Invalid> {
-            patterns.iter().map(|pattern| fill(pattern.as_str()).parse()).collect()
-        };
-        Ok(Invocation {
-            command: self.command.iter().map(|argument| fill(argument)).collect(),
-            env: self.env.iter().map(|(name, value)| (name.clone(), fill(value))).collect(),
-            outputs: patterns(&self.outputs)?,
-            checkpoint_files: patterns(self.checkpoint_files())?,
-        })
+    /// The jobs that must be done before this one starts.
+    pub fn earlier_jobs(&self) -> BTreeSet<JobId> {
+        self.after.iter().chain(&self.inputs_from).copied().collect()
     }
 
     /// Checks what the types cannot.
@@ -243,7 +276,7 @@ impl<F> Job<F> {
             ));
         }
         self.own_program()?;
-        self.check_texts()?;
+        self.check_templates()?;
         if let Some(name) =
             self.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0']))
         {
@@ -252,8 +285,18 @@ impl<F> Job<F> {
         if self.name.as_ref().is_some_and(|name| name.len() > 200 || name.contains('\0')) {
             return Err(invalid!("`name` may have at most 200 bytes, and no NUL"));
         }
-        if self.success.is_empty() || self.success.iter().any(|code| !(0..=255).contains(code)) {
+        let are_codes = |codes: &Vec<i32>| codes.iter().all(|code| (0..=255).contains(code));
+        if self.success.as_ref().is_some_and(|codes| codes.is_empty() || !are_codes(codes)) {
             return Err(invalid!("`success` must list exit codes from 0 to 255"));
+        }
+        if self.stop_when == Some(StopWhen::default()) {
+            return Err(invalid!("`stop_when` needs `exit_code` or `stdout`"));
+        }
+        if self.after.len() + self.inputs_from.len() > MAX_EARLIER_JOBS {
+            return Err(invalid!("a job may wait for at most {MAX_EARLIER_JOBS} others"));
+        }
+        if self.needs.time_limit == Some(Span::ZERO) || self.needs.memory == Some(Size(0)) {
+            return Err(invalid!("a limit of 0 would fail every unit; leave it out for none"));
         }
         if self.retries > 1000 {
             return Err(invalid!("`retries` may be at most 1000"));
@@ -271,30 +314,17 @@ impl<F> Job<F> {
             _ => Ok(()),
         }
     }
-
-    fn check_texts(&self) -> Result<(), Invalid> {
-        let texts = (self.command.iter().map(|text| ("command", text.as_str())))
-            .chain(self.env.values().map(|text| ("env", text.as_str())))
-            .chain(self.outputs.iter().map(|path| ("outputs", path.as_str())))
-            .chain(self.checkpoint_files().iter().map(|path| ("checkpoint.files", path.as_str())));
-        for (key, text) in texts {
-            if text.contains('\0') {
-                return Err(invalid!("{key}: {text:?} holds a NUL, which no program can be given"));
-            }
-            template::check(text, &PARAMETERS).map_err(|error| error.within(key))?;
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::toml_file;
+    use crate::ids::UnitIndex;
+    use crate::params::Params;
 
     fn job(text: &str) -> Result<JobFile, Invalid> {
-        let job: JobFile = toml_file::parse(&format!("{text}\n[split]\nrange = '1-3'"))?;
-        job.check().map(|()| job)
+        let job = JobFile::parse(&format!("{text}\n[split]\nrange = '1-3'"))?;
+        job.check().and_then(|()| job.check_names(&[])).map(|_| job)
     }
 
     #[test]
@@ -306,11 +336,15 @@ mod tests {
 
     #[test]
     fn parameters_reach_arguments_environment_and_paths() {
-        let text = "command = ['a', '-s{index}']\noutputs = ['o{index}']\n\
+        let text = "command = ['a', '-s{index}{a b}']\noutputs = ['o{index}']\n\
                     env = { T = '{cores}' }\n[needs]\ncores = 4";
-        let invocation = job(text).unwrap().invocation(UnitIndex(2)).unwrap();
-        assert_eq!(invocation.command, ["a", "-s2"]);
-        assert_eq!(invocation.env, [("T".into(), "4".into())]);
+        let params = Params::from([("a b".into(), "{cores}".into())]);
+        let invocation = job(text).unwrap().invocation(UnitIndex(2), &params).unwrap();
+        assert_eq!(invocation.command, ["a", "-s2{cores}"]);
+        assert_eq!(
+            invocation.env,
+            [("T".into(), "4".into()), ("GLEANER_PARAM_A_B".into(), "{cores}".into())]
+        );
         assert_eq!(invocation.outputs[0].as_str(), "o2");
     }
 
@@ -323,6 +357,8 @@ mod tests {
             ("command = ['a']\noutputs = ['../x']", "line 2"),
             ("command = ['a']\n[needs]\ncores = 0", "needs.cores"),
             ("command = ['a']\n[needs]\ncore = 2", "`cores`"),
+            ("command = ['a']\nstop_when = {}", "`stop_when` needs"),
+            ("command = ['a']\nstop_when.stdout = '('", "line 2: \"(\" is not a regular"),
             ("command = ['a']\n[checkpoint]", "nothing to save"),
             ("command = ['a']\n[checkpoint]\nsignal = 'KILL'", "USR1"),
         ];
@@ -335,7 +371,7 @@ mod tests {
     #[test]
     fn a_spec_survives_json() {
         let file = job("command = ['a']\n[checkpoint]\nfiles = ['s']\nsignal = 'SIGUSR1'").unwrap();
-        let spec: JobSpec = file.with_files(vec![Digest::of("x")]);
+        let spec: JobSpec = file.with_files(vec![Digest::of("x")], Split::Open);
         let json = serde_json::to_string(&spec).unwrap();
         assert_eq!(serde_json::from_str::<JobSpec>(&json).unwrap(), spec);
     }

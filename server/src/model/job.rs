@@ -1,0 +1,176 @@
+//! A job and its counters.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use gleaner_link::jobs::{Columns, UnitCounts};
+use gleaner_link::work::COMPLETE;
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::lifecycle::JobState;
+use gleaner_workunits::params::Params;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::split::Split;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone)]
+pub struct Job {
+    pub id: JobId,
+    pub spec: Arc<JobSpec>,
+    pub layout: Layout,
+    pub progress: Progress,
+}
+
+/// What the server has made of a job's spec.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Layout {
+    /// Holds its units, if they cannot be computed. A rerun shares it.
+    pub sheet: Option<SheetId>,
+    /// Those that its cubes fix.
+    pub variables: Vec<u32>,
+    pub columns: Columns,
+    /// The bundles with the results of `inputs_from`.
+    pub inputs: Arc<[Digest]>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SheetId(pub i64);
+
+/// One unit of a sheet.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct SheetRow {
+    /// By the job's columns. A unit that was added later may lack some.
+    pub values: Vec<Option<String>>,
+    pub file: Option<StoredFile>,
+}
+
+impl SheetRow {
+    pub fn bytes(&self) -> usize {
+        self.values.iter().flatten().map(String::len).sum::<usize>() + 32 * self.values.len()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pause {
+    Asked,
+    FirstUnitsFailed,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gate {
+    /// Earlier jobs are not done, or their results are not yet packed.
+    Shut,
+    /// Why their results cannot be packed.
+    Jammed(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub total: i64,
+    /// Units that have a row: the split rule is expanded this far.
+    pub expanded: i64,
+    pub running: i64,
+    pub done: i64,
+    pub failed: i64,
+    /// Waiting units that have a checkpoint.
+    pub resumable: i64,
+    /// Failed units among its very first.
+    pub early_failures: i64,
+    /// The sum of what unfinished units say of their progress.
+    pub partial: i64,
+    pub exit_codes: BTreeMap<i32, i64>,
+    /// How long the latest units took, in milliseconds.
+    pub times: VecDeque<u64>,
+    pub open: bool,
+    pub gate: Option<Gate>,
+    pub pause: Option<Pause>,
+    pub cancelled: bool,
+    pub stopped_by: Option<UnitIndex>,
+    /// The last places given out among the results, and among the ended attempts.
+    pub settled: i64,
+    pub ended: i64,
+}
+
+impl Job {
+    pub fn params(&self, index: UnitIndex, row: Option<SheetRow>) -> Params {
+        let Some(SheetRow { values, .. }) = row else {
+            return self.spec.split.computed(&self.layout.variables, index);
+        };
+        let named = self.layout.columns.params.iter().zip(values);
+        named.filter_map(|(name, value)| Some((name.clone(), value?))).collect()
+    }
+
+    pub fn next_fresh(&self) -> Option<UnitIndex> {
+        self.spec.split.indices(self.progress.expanded, self.progress.total).next()
+    }
+
+    /// The time in one piece that its units have turned out to need, where none is declared.
+    pub fn measured_time(&self) -> Span {
+        let is_needed = self.spec.checkpoint.is_none() && self.spec.needs.expected_time.is_none();
+        self.progress.time_within(0.9).filter(|_| is_needed).unwrap_or_default()
+    }
+}
+
+impl Progress {
+    pub fn new(spec: &JobSpec, total: i64) -> Self {
+        let gate = (!spec.earlier_jobs().is_empty()).then_some(Gate::Shut);
+        Self { total, gate, open: spec.split == Split::Open, ..Self::default() }
+    }
+
+    pub fn counts(&self) -> UnitCounts {
+        let Self { total, running, done, failed, .. } = *self;
+        let rest = total - done - failed;
+        let (waiting, running, cancelled) = match self.cancelled || self.stopped_by.is_some() {
+            true => (0, 0, rest),
+            false => (rest - running, running, 0),
+        };
+        UnitCounts { total, waiting, running, done, failed, cancelled }
+    }
+
+    pub fn state(&self) -> JobState {
+        match self.counts() {
+            _ if self.cancelled => JobState::Cancelled,
+            _ if self.stopped_by.is_some() => JobState::Done,
+            UnitCounts { waiting: 0, running: 0, failed, .. } if !self.open => {
+                if failed > 0 {
+                    JobState::Failed
+                } else {
+                    JobState::Done
+                }
+            }
+            _ if self.pause.is_some() => JobState::Paused,
+            UnitCounts { running: 1.., .. } => JobState::Running,
+            _ => JobState::Waiting,
+        }
+    }
+
+    pub fn wants_workers(&self) -> bool {
+        self.counts().waiting > 0 && self.pause.is_none() && self.gate.is_none()
+    }
+
+    /// Waiting units that have been leased before.
+    pub fn requeued(&self) -> i64 {
+        self.counts().waiting - (self.total - self.expanded)
+    }
+
+    pub fn fraction(&self) -> f64 {
+        if self.state() == JobState::Done {
+            return 1.0;
+        }
+        let units = (self.done + self.failed) as f64 + self.partial as f64 / f64::from(COMPLETE);
+        units / self.total.max(1) as f64
+    }
+
+    /// The time in which this share of the latest units finished.
+    pub fn time_within(&self, share: f64) -> Option<Span> {
+        let mut times = Vec::from(self.times.clone());
+        times.sort_unstable();
+        times.get((times.len() as f64 * share) as usize).copied().map(Span::from_millis)
+    }
+}

@@ -1,0 +1,67 @@
+//! The columns of a job's results, which grow as units are added and as results come.
+
+use gleaner_link::jobs::{Columns, NewUnit};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::output::Output;
+use gleaner_workunits::params::{self, Object};
+use gleaner_workunits::{Invalid, invalid};
+use serde_json::value::RawValue;
+
+use crate::model::SheetRow;
+
+const MAX_FIELDS: usize = 500;
+const MAX_FIELD_NAME: usize = 100;
+
+/// Empty unless the output is one JSON object.
+pub fn fields(stdout: &Output) -> Object {
+    if stdout.skipped > 0 || !stdout.head.trim_ascii_start().starts_with(b"{") {
+        return Object::new();
+    }
+    let mut object: Object = serde_json::from_str(&stdout.text()).unwrap_or_default();
+    // JSON Lines cannot hold a value that was printed over several lines.
+    for value in object.values_mut().filter(|value| value.get().contains(['\n', '\r'])) {
+        let line = value.get().split(['\n', '\r']).map(str::trim).collect();
+        *value = RawValue::from_string(line).unwrap_or_default();
+    }
+    object
+}
+
+pub fn note_fields(Columns { fields: known, .. }: &mut Columns, stdout: &Output) {
+    for name in fields(stdout).into_keys().filter(|name| name.len() <= MAX_FIELD_NAME) {
+        if known.len() < MAX_FIELDS && !known.contains(&name) {
+            known.push(name);
+        }
+    }
+}
+
+/// The rows for an open job's new units. `is_first`: it has none yet.
+pub fn rows(
+    spec: &JobSpec,
+    Columns { params: names, .. }: &mut Columns,
+    is_first: bool,
+    units: &[NewUnit],
+) -> Result<Vec<SheetRow>, Invalid> {
+    let (in_use, mut rows) = (spec.names_in_use(), Vec::new());
+    for (place, NewUnit { params }) in units.iter().enumerate() {
+        let (at, known) = (|error: Invalid| error.within(format!("units[{place}]")), names.len());
+        let new: Vec<String> =
+            params.keys().filter(|name| !names.contains(name)).cloned().collect();
+        names.extend(new);
+        if names.len() > known {
+            spec.check_names(names).map_err(at)?;
+        }
+        // Otherwise some units would get the braces in place of a value.
+        let is_odd = |&(column, name): &(usize, &String)| {
+            let is_late = column >= known && !(is_first && place == 0);
+            in_use.contains(name) && (is_late || !params.contains_key(name))
+        };
+        if let Some((_, name)) = names.iter().enumerate().find(is_odd) {
+            return Err(at(invalid!("the job uses {{{name}}}, so all its units must have it")));
+        }
+        let values: Vec<_> =
+            names.iter().map(|name| Some(params::as_text(params.get(name)?))).collect();
+        params::check_values(values.iter().flatten()).map_err(at)?;
+        rows.push(SheetRow { values, file: None });
+    }
+    Ok(rows)
+}

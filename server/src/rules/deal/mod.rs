@@ -1,0 +1,137 @@
+//! Deals a worker's room out to jobs, a unit at a time.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use gleaner_link::work::{Load, MAX_LEASES, Offer};
+use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
+
+use crate::model::Job;
+
+/// Whether the worker may run the job's units at all.
+pub fn suits(job: &Job, offer: &Offer, cluster: &Name) -> bool {
+    let spec = &job.spec;
+    offer.projects.as_ref().is_none_or(|projects| projects.contains(&spec.project))
+        && spec.needs.allows(cluster)
+        && offer.platform.lack(&spec.needs).is_none()
+        && offer.capacity.fits(spec.needs.resources()) > 0
+        && offer.time.is_none_or(|time| time.left >= spec.unbroken_time())
+        && time_on_offer(offer) >= job.measured_time()
+}
+
+/// The time that a unit may have turned out to need and still be given to this worker. A worker
+/// that is as good as its cluster gets takes any, so that the unit finishes or fails in the end.
+pub fn time_on_offer(offer: &Offer) -> Span {
+    offer.time.filter(|time| !time.is_about_longest(time.left)).map_or(Span::MAX, |time| time.left)
+}
+
+/// A project at the table.
+pub struct Player {
+    /// What it has had, with the deposits of this deal.
+    pub core_seconds: f64,
+    pub weight: f64,
+    /// In order of rank.
+    pub claims: VecDeque<Claim>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Claim {
+    pub job: JobId,
+    pub need: Resources,
+    pub deposit: Span,
+}
+
+pub struct Deal {
+    players: Vec<Player>,
+    /// With what has been dealt.
+    loads: Vec<Load>,
+    /// What the jobs that have had their turn leave to the others.
+    unreserved: Resources,
+    free: Resources,
+    /// Busy slots that will soon be free, for any job.
+    turnover: u32,
+    /// Units that were queued for the slots of other jobs.
+    borrowed: u32,
+    /// A job waits for room, so the later ones must not fill the queue.
+    is_draining: bool,
+    leases_left: u32,
+}
+
+impl Deal {
+    pub fn new(offer: &Offer, players: Vec<Player>) -> Self {
+        let turnover = offer.loads.iter().map(|load| load.ahead.min(load.units));
+        Self {
+            players,
+            loads: offer.loads.clone(),
+            unreserved: offer.capacity,
+            free: offer.free,
+            turnover: turnover.fold(0, u32::saturating_add),
+            borrowed: 0,
+            is_draining: false,
+            leases_left: MAX_LEASES,
+        }
+    }
+
+    fn ahead(&self) -> u32 {
+        self.loads.iter().map(|load| load.ahead).fold(0, u32::saturating_add)
+    }
+
+    /// The most units with this need that the deal could give.
+    pub fn appetite(&self, need: Resources) -> u32 {
+        let queued = match self.ahead() {
+            0 => 0,
+            ahead => ahead.saturating_add(self.unreserved.fits(need)),
+        };
+        self.free.fits(need).saturating_add(queued).min(self.leases_left)
+    }
+
+    fn player(&mut self) -> Option<&mut Player> {
+        let standing = |player: &Player| player.core_seconds / player.weight;
+        let players = self.players.iter_mut().filter(|player| !player.claims.is_empty());
+        players.min_by(|a, b| standing(a).total_cmp(&standing(b)))
+    }
+
+    /// Whose turn it is: the first job of the project that has had least for its weight.
+    pub fn turn(&mut self) -> Option<Claim> {
+        let has_room = self.free.cores > 0 || (!self.is_draining && self.ahead() > 0);
+        let goes_on = has_room && self.unreserved.cores > 0 && self.leases_left > 0;
+        self.player().filter(|_| goes_on)?.claims.front().copied()
+    }
+
+    /// Plays the turn, and says whether the job gets a unit. One that does not is out of the deal.
+    pub fn play(&mut self, Claim { job, need, deposit }: Claim, has_unit: bool) -> bool {
+        let place = self.loads.iter().position(|load| load.job == job).unwrap_or_else(|| {
+            self.loads.push(Load { job, units: 0, ahead: 0 });
+            self.loads.len() - 1
+        });
+        let (Load { units, ahead, .. }, slots) = (self.loads[place], self.unreserved.fits(need));
+        let (starts, may_queue) = (self.free.fits(need) > 0, slots > 0 && !self.is_draining);
+        let queues = may_queue
+            && ahead > 0
+            && units.saturating_add(self.borrowed) < slots.saturating_add(ahead);
+        let borrows = may_queue && self.turnover > 0 && units < slots;
+        if has_unit && (starts || queues || borrows) {
+            self.free = self.free.less(need, 1);
+            self.turnover = self.turnover.saturating_sub(u32::from(!starts));
+            self.borrowed += u32::from(!starts && !queues);
+            self.loads[place].units = units.saturating_add(1);
+            self.leases_left -= 1;
+            if let Some(player) = self.player() {
+                player.core_seconds += deposit.seconds() * f64::from(need.cores);
+            }
+            return true;
+        }
+
+        // What is free is kept for it, or a stream of narrow units would keep a wide one out for ever.
+        let waits = u32::from(has_unit && units < slots);
+        self.is_draining |= waits > 0;
+        self.free = self.free.less(need, waits);
+        self.unreserved = self.unreserved.less(need, slots.min(units.saturating_add(waits)));
+        self.player().map(|player| player.claims.pop_front());
+        false
+    }
+}

@@ -1,0 +1,83 @@
+//! Pausing, resuming, cancelling, closing, retrying and deleting jobs.
+
+use gleaner_link::jobs::{Action, JobStatus};
+use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+
+use super::shift::Shift;
+use super::{Service, require_user};
+use crate::error::{Error, Result};
+use crate::model::Account;
+use crate::rules::{control, ledger};
+use crate::store::Db;
+
+const RETRIED_PER_WRITE: i64 = 500;
+
+impl Service {
+    pub async fn act(&self, caller: &Account, id: JobId, action: Action) -> Result<JobStatus> {
+        require_user(caller)?;
+        let mut retried = None;
+        loop {
+            retried = self.store.write(move |db| Box::pin(step(db, id, action, retried))).await?;
+            self.hints.wake_all();
+            if retried.is_none() {
+                return self.status(caller, id, Span::ZERO).await;
+            }
+        }
+    }
+
+    /// Returns once the blobs that only this job used are gone.
+    pub async fn delete(&self, caller: &Account, id: JobId) -> Result<()> {
+        require_user(caller)?;
+        self.shift(move |shift| Box::pin(shift.hide(id))).await?;
+        self.hints.wake_all();
+        self.sweep().await
+    }
+}
+
+/// A retry takes several steps. Each gives the last unit that it dealt with.
+async fn step(
+    db: &mut Db,
+    id: JobId,
+    action: Action,
+    after: Option<UnitIndex>,
+) -> Result<Option<UnitIndex>> {
+    let (mut job, mut last) = (db.job(id).await?, None);
+    if after.is_none() {
+        control::apply(&mut job.progress, action).map_err(|why| {
+            Error::Conflict(format!("cannot {} job {id}: {why}", action.as_str()))
+        })?;
+    }
+    if action == Action::Retry && job.progress.counts().cancelled == 0 {
+        for mut unit in db.failed_units(id, after, RETRIED_PER_WRITE).await? {
+            ledger::retry(&mut job, &mut unit);
+            db.put_unit(&unit).await?;
+            last = Some(unit.index);
+        }
+    }
+    if job.progress.state().is_over() {
+        db.remove_gates(id).await?;
+    }
+    db.put_job(&job).await?;
+    Ok(last)
+}
+
+impl Shift<'_> {
+    async fn hide(&mut self, id: JobId) -> Result<()> {
+        if !control::may_be_deleted(&self.db.job(id).await?.progress) {
+            return Err(Error::Conflict(format!("job {id} is under way; cancel it first")));
+        }
+        if let Some(later) = self.db.later_job(id).await? {
+            return Err(Error::Conflict(format!(
+                "job {later} waits for job {id}; cancel it first"
+            )));
+        }
+        for attempt in self.db.open_attempts_of(id).await? {
+            self.amend(attempt, |entry| entry.presume(Ending::Revoked)).await?;
+        }
+        self.write_counters().await?;
+        self.db.remove_gates(id).await?;
+        self.db.hide_job(id).await
+    }
+}

@@ -1,0 +1,128 @@
+//! Lets a job start once its earlier jobs are done, with their results if it asks for them.
+
+use std::fs::File;
+use std::io::{BufWriter, Seek, Write};
+use std::time::Duration;
+
+use gleaner_link::jobs::{Order, UnitResult};
+use gleaner_workunits::bundle::Packer;
+use gleaner_workunits::digest::{self, Digest};
+use gleaner_workunits::ids::JobId;
+use gleaner_workunits::invalid;
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::Service;
+use crate::blobs::BlobFolder;
+use crate::error::{Error, Result};
+use crate::model::{BlobPurpose, Gate, Job};
+
+const LOOK_EVERY: Duration = Duration::from_secs(30);
+
+/// An earlier job's results on their way into a bundle. Every method blocks.
+struct Handover {
+    job: Job,
+    blobs: BlobFolder,
+    draft: NamedTempFile,
+    packer: Packer<BufWriter<File>>,
+    table: BufWriter<File>,
+}
+
+impl Handover {
+    fn begin(job: Job, blobs: BlobFolder) -> Result<Self> {
+        let (draft, mut table) = (blobs.draft()?, BufWriter::new(blobs.draft()?.into_file()));
+        job.layout.columns.write_header(&mut table)?;
+        Ok(Self { packer: Packer::new(BufWriter::new(draft.reopen()?)), job, blobs, draft, table })
+    }
+
+    fn add(mut self, rows: Vec<UnitResult>) -> Result<Self> {
+        for row in &rows {
+            self.job.layout.columns.write_row(row, &mut self.table)?;
+            for output in &row.outputs {
+                let path = format!("inputs/{}/{}/{}", self.job.id, row.index, output.path);
+                let mut file = File::open(self.blobs.path(output.sha256))?;
+                // In the bundle it would get a new digest, and the damage could never be seen.
+                if digest::measure(&file)?.0 != output.sha256 {
+                    return Err(invalid!("the server's copy of {path} is damaged").into());
+                }
+                file.rewind()?;
+                self.packer.add(&path.parse()?, output.executable, file)?;
+            }
+        }
+        Ok(self)
+    }
+
+    fn finish(mut self) -> Result<Digest> {
+        self.table.flush()?;
+        let (mut table, _) = self.table.into_parts();
+        table.rewind()?;
+        self.packer.add(&format!("inputs/{}/results.csv", self.job.id).parse()?, false, table)?;
+        self.packer.finish()?;
+        let (bundle, _) = digest::measure(self.draft.reopen()?)?;
+        self.blobs.keep(self.draft, bundle, bundle).map(|()| bundle)
+    }
+}
+
+impl Service {
+    /// Never returns.
+    pub async fn keep_gates(&self) {
+        let mut endings = self.hints.job_ended.subscribe();
+        loop {
+            if let Err(error) = self.open_gates().await {
+                tracing::error!("cannot start the jobs that waited for others: {error}");
+            }
+            let _ = timeout(LOOK_EVERY, endings.changed()).await;
+        }
+    }
+
+    async fn open_gates(&self) -> Result<()> {
+        let ready = self.store.read().await?.jobs_at_open_gates().await?;
+        for id in ready {
+            let job = self.store.read().await?.job(id).await?;
+            if job.progress.gate == Some(Gate::Shut) {
+                self.open_gate(id, self.inputs_of(&job).await).await?;
+                self.hints.new_work.send_replace(());
+            }
+        }
+        Ok(())
+    }
+
+    async fn open_gate(&self, id: JobId, inputs: Result<Vec<Digest>>) -> Result<()> {
+        let blobs = self.blobs.clone();
+        let opened = self.store.write(move |db| {
+            Box::pin(async move {
+                let mut job = db.job(id).await?;
+                match inputs {
+                    Ok(inputs) => {
+                        inputs.iter().try_for_each(|&bundle| blobs.confirm(bundle))?;
+                        (job.progress.gate, job.layout.inputs) = (None, inputs.clone().into());
+                        db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;
+                        db.remove_gates(id).await?;
+                    }
+                    Err(error @ Error::Database(_)) => return Err(error),
+                    Err(error) => job.progress.gate = Some(Gate::Jammed(error.to_string())),
+                }
+                db.put_job(&job).await
+            })
+        });
+        opened.await
+    }
+
+    async fn inputs_of(&self, job: &Job) -> Result<Vec<Digest>> {
+        let mut bundles = Vec::new();
+        for &id in &job.spec.inputs_from {
+            let earlier = self.store.read().await?.job(id).await?;
+            let (mut handover, mut after) = (Handover::begin(earlier, self.blobs.clone())?, -1);
+            loop {
+                let (rows, cursor) = self.rows(id, Order::Index, after).await?;
+                if rows.is_empty() {
+                    break;
+                }
+                (handover, after) = (spawn_blocking(move || handover.add(rows)).await??, cursor);
+            }
+            bundles.push(spawn_blocking(move || handover.finish()).await??);
+        }
+        Ok(bundles)
+    }
+}

@@ -1,0 +1,199 @@
+//! Chooses the units for one worker's request, and leases them.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use gleaner_link::work::{Batch, Lease, LeaseRequest};
+use gleaner_workunits::ids::{AttemptId, JobId, Name};
+use gleaner_workunits::quantity::Span;
+
+use super::leases::{place, places_to_avoid};
+use super::shift::Shift;
+use crate::error::Result;
+use crate::model::{Account, Attempt, Job, UnitRecord, millis, now, span};
+use crate::rules::deal::{self, Claim, Deal, Player};
+use crate::rules::{ledger, share};
+
+/// An answer ends early once its parameters have this many bytes.
+const PARAMS_BYTES: usize = 8 << 20;
+
+/// A job that has had a turn in the deal.
+struct Hand {
+    job: Job,
+    requeued: VecDeque<UnitRecord>,
+    /// Its program cannot start there.
+    is_set_aside: bool,
+    leases: Vec<Lease>,
+}
+
+impl Hand {
+    /// `has_suspect`: the worker has a unit that may take workers down, and gets no second one.
+    fn has_unit(&mut self, has_suspect: bool) -> bool {
+        while self.requeued.pop_front_if(|unit| has_suspect && unit.life.is_suspect()).is_some() {}
+        !self.is_set_aside && (!self.requeued.is_empty() || self.job.next_fresh().is_some())
+    }
+
+    fn take_unit(&mut self) -> Option<UnitRecord> {
+        self.requeued.pop_front().or_else(|| {
+            let index = self.job.next_fresh()?;
+            self.job.progress.expanded += 1;
+            Some(UnitRecord::new(self.job.id, index))
+        })
+    }
+}
+
+pub fn batch(job: &Job, leases: Vec<Lease>) -> Batch {
+    Batch { job: job.id, spec: job.spec.clone(), inputs: job.layout.inputs.clone(), leases }
+}
+
+impl Shift<'_> {
+    pub async fn grant(
+        &mut self,
+        caller: &Account,
+        request: &LeaseRequest,
+        mut has_suspect: bool,
+    ) -> Result<Vec<Batch>> {
+        let (offer, cluster) = (&request.offer, caller.cluster());
+        let mut jobs = self.db.jobs_that_want_workers().await?;
+        jobs.retain(|job| deal::suits(job, offer, &cluster));
+        jobs.sort_by_key(|job| Reverse((job.spec.priority, job.progress.resumable > 0)));
+        let mut deal = Deal::new(offer, self.players(&jobs).await?);
+        let mut unplayed: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
+
+        let (mut hands, mut bytes) = (Vec::<Hand>::new(), 0);
+        while let Some(claim) = deal.turn().filter(|_| bytes < PARAMS_BYTES) {
+            if let Some(job) = unplayed.remove(&claim.job) {
+                hands.push(
+                    self.hand(job, &cluster, request, has_suspect, deal.appetite(claim.need))
+                        .await?,
+                );
+            }
+            let Some(hand) = hands.iter_mut().rfind(|hand| hand.job.id == claim.job) else { break };
+            if deal.play(claim, hand.has_unit(has_suspect))
+                && let Some(unit) = hand.take_unit()
+            {
+                has_suspect |= unit.life.is_suspect();
+                let lease =
+                    self.lease_unit(caller, request, &mut hand.job, unit, claim.deposit).await?;
+                bytes += lease
+                    .iter()
+                    .flat_map(|it| &it.params)
+                    .map(|(name, value)| name.len() + value.len())
+                    .sum::<usize>();
+                hand.leases.extend(lease);
+            }
+        }
+        let mut batches = Vec::new();
+        for Hand { job, leases, .. } in hands.into_iter().filter(|hand| !hand.leases.is_empty()) {
+            self.db.put_job(&job).await?;
+            batches.push(batch(&job, leases));
+        }
+        Ok(batches)
+    }
+
+    async fn players(&mut self, jobs: &[Job]) -> Result<Vec<Player>> {
+        let mut claims: BTreeMap<&Name, VecDeque<Claim>> = BTreeMap::new();
+        for job in jobs {
+            let claim = Claim {
+                job: job.id,
+                need: job.spec.needs.resources(),
+                deposit: share::deposit(job),
+            };
+            claims.entry(&job.spec.project).or_default().push_back(claim);
+        }
+        let mut players = Vec::new();
+        for (project, claims) in claims {
+            let share = self.db.share(project).await?;
+            players.push(Player {
+                core_seconds: share.core_seconds(now(), self.tick),
+                weight: share.weight,
+                claims,
+            });
+        }
+        Ok(players)
+    }
+
+    async fn hand(
+        &mut self,
+        job: Job,
+        cluster: &Name,
+        request: &LeaseRequest,
+        has_suspect: bool,
+        appetite: u32,
+    ) -> Result<Hand> {
+        let avoid = places_to_avoid(self.db, job.id, cluster).await?;
+        let is_set_aside = avoid.is_none_or(|places| places.contains(&place(&request.sender)));
+        let mut requeued = Vec::new();
+        if job.progress.requeued() > 0 && !is_set_aside {
+            // One more than can be dealt tells the deal that the job would take more.
+            let time = deal::time_on_offer(&request.offer);
+            requeued = self.db.requeued_units(job.id, time, !has_suspect, appetite + 1).await?;
+        }
+        Ok(Hand { job, requeued: requeued.into(), is_set_aside, leases: Vec::new() })
+    }
+
+    async fn lease_unit(
+        &mut self,
+        caller: &Account,
+        request: &LeaseRequest,
+        job: &mut Job,
+        mut unit: UnitRecord,
+        deposit: Span,
+    ) -> Result<Option<Lease>> {
+        let run = ledger::lease(job, &mut unit);
+        let attempt = Attempt {
+            id: AttemptId::random(),
+            job: job.id,
+            index: unit.index,
+            number: run.number,
+            worker: request.sender.worker,
+            account: caller.id,
+            cluster: caller.cluster(),
+            node: request.sender.node.clone(),
+            lease_sequence: request.sequence,
+            resumed_from: run.resumed_from,
+            started: false,
+            kept: Span::ZERO,
+            safe_tick: self.tick,
+            charged_from: self.tick - millis(deposit),
+            ended: None,
+            outcome: None,
+        };
+        self.share(&job.spec.project)
+            .await?
+            .hold(job.spec.needs.cores.into(), attempt.charged_from);
+        self.db.put_unit(&unit).await?;
+        self.db.put_attempt(&attempt).await?;
+        self.lease_of(job, &unit, &attempt).await
+    }
+
+    /// `None` if the checkpoint that the attempt was to start from has since been replaced.
+    pub async fn lease_of(
+        &mut self,
+        job: &Job,
+        unit: &UnitRecord,
+        attempt: &Attempt,
+    ) -> Result<Option<Lease>> {
+        let checkpoint =
+            unit.life.checkpoints().iter().find(|it| Some(it.order) == attempt.resumed_from);
+        if checkpoint.is_some() != attempt.resumed_from.is_some() {
+            return Ok(None);
+        }
+        let row = match job.layout.sheet {
+            Some(sheet) => self.db.sheet_row(sheet, unit.index).await?,
+            None => None,
+        };
+        Ok(Some(Lease {
+            attempt: attempt.id,
+            index: unit.index,
+            file: row.as_ref().and_then(|row| row.file.clone()),
+            params: job.params(unit.index, row),
+            checkpoint: checkpoint.map(|checkpoint| checkpoint.files.clone()),
+            time_left: job
+                .spec
+                .needs
+                .time_limit
+                .map(|limit| span(millis(limit) - millis(unit.tally.spent))),
+        }))
+    }
+}

@@ -1,0 +1,155 @@
+//! Stores the units that are listed: from a splitter's files, or as they are added to an open job.
+
+use std::io::Read;
+
+use gleaner_link::jobs::{Added, NewUnits};
+use gleaner_workunits::digest::{self, Digest};
+use gleaner_workunits::files::{InnerPath, StoredFile};
+use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, Survey};
+use gleaner_workunits::{Invalid, invalid};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+
+use super::submission::Author;
+use super::{Service, require_user};
+use crate::blobs::BlobFolder;
+use crate::error::{Error, Result};
+use crate::model::{SheetId, SheetRow, millis, now};
+use crate::rules::columns;
+
+/// Keeps each write short, so that workers' reports get their turn.
+const ROWS_PER_WRITE: usize = 2000;
+const BYTES_PER_WRITE: usize = 1 << 20;
+const MAX_ADDED: usize = 10_000;
+const FILLING_TIME: Span = Span::from_secs(24 * 3600);
+
+/// Gathers rows on a thread that may block.
+struct Gatherer {
+    blobs: BlobFolder,
+    batches: mpsc::Sender<Vec<SheetRow>>,
+    rows: Vec<SheetRow>,
+    bytes: usize,
+}
+
+impl Gatherer {
+    fn keep(&mut self, unit: Listed) -> Result<()> {
+        let row = match unit {
+            Listed::Row(values) => {
+                SheetRow { values: values.into_iter().map(Some).collect(), file: None }
+            }
+            Listed::File { path, executable, content } => self.store(path, executable, content)?,
+        };
+        self.bytes += row.bytes();
+        self.rows.push(row);
+        if self.rows.len() < ROWS_PER_WRITE && self.bytes < BYTES_PER_WRITE {
+            Ok(())
+        } else {
+            self.flush()
+        }
+    }
+
+    fn store(&self, path: InnerPath, executable: bool, content: &mut dyn Read) -> Result<SheetRow> {
+        let mut draft = self.blobs.draft()?;
+        let (sha256, size) = digest::copy(content, &mut draft, || false)?;
+        self.blobs.keep(draft, sha256, sha256)?;
+        let values = vec![Some(path.to_string())];
+        Ok(SheetRow { values, file: Some(StoredFile { path, sha256, size, executable }) })
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.bytes = 0;
+        let sent = self.batches.blocking_send(std::mem::take(&mut self.rows));
+        sent.map_err(|_| Error::Conflict("the submission was given up".into()))
+    }
+
+    fn survey(mut self, spec: &JobSpec) -> Result<Survey> {
+        let split = spec.split.with_files(|key, _, &blob| {
+            Ok::<_, Invalid>(Source { name: key.to_owned(), path: self.blobs.path(blob) })
+        })?;
+        let mut failure = None;
+        let survey = split::survey(spec, &split, |unit| {
+            self.keep(unit).map_err(|error| invalid!("{}", failure.insert(error)))
+        });
+        // Also after an error, so that the files stored so far go with the sheet.
+        self.flush()?;
+        failure.map_or(Ok(survey?), Err)
+    }
+}
+
+impl Service {
+    pub(super) async fn survey(&self, spec: &JobSpec) -> Result<(Survey, Option<SheetId>)> {
+        let (mut sheet, mut _turn) = (None, None);
+        if !spec.split.files().is_empty() {
+            _turn = Some(self.labour.acquire().await);
+        }
+        if spec.split.is_listed() {
+            sheet = Some(
+                self.store.write(|db| Box::pin(db.add_sheet(now() + millis(FILLING_TIME)))).await?,
+            );
+        }
+        let (spec, (batches, mut gathered)) = (spec.clone(), mpsc::channel(1));
+        let gatherer = Gatherer { blobs: self.blobs.clone(), batches, rows: Vec::new(), bytes: 0 };
+        let (reading, mut stored) = (spawn_blocking(move || gatherer.survey(&spec)), 0);
+        while let Some(rows) = gathered.recv().await {
+            let (Some(sheet), count, blobs) = (sheet, rows.len() as i64, self.blobs.clone()) else {
+                continue;
+            };
+            let write = self.store.write(move |db| {
+                Box::pin(async move {
+                    rows.iter()
+                        .flat_map(|row| &row.file)
+                        .try_for_each(|file| blobs.confirm(file.sha256))?;
+                    db.add_rows(sheet, stored, &rows).await
+                })
+            });
+            write.await?;
+            stored += count;
+        }
+        let survey = reading.await?;
+        if let Some(sheet) = sheet.filter(|_| survey.is_err()) {
+            self.store.write(move |db| Box::pin(db.abandon_sheet(sheet))).await?;
+        }
+        Ok((survey?, sheet))
+    }
+
+    pub async fn add_units(&self, author: Author, id: JobId, new: NewUnits) -> Result<Added> {
+        require_user(&author.account)?;
+        if new.units.len() > MAX_ADDED {
+            return Err(invalid!("one request may add at most {MAX_ADDED} units").into());
+        }
+        let request = Digest::of(serde_json::to_vec(&new).unwrap_or_default());
+        let added = self.store.write(move |db| {
+            Box::pin(async move {
+                let mut job = db.job(id).await?;
+                if let Some(key) = &author.key
+                    && let Some((added, earlier)) = db.addition(id, key).await?
+                {
+                    let conflict =
+                        Error::Conflict("the idempotency key was used for other units".into());
+                    return if earlier == request { Ok(added) } else { Err(conflict) };
+                }
+                let Some(sheet) = job.layout.sheet.filter(|_| job.progress.open) else {
+                    return Err(Error::Conflict(format!("job {id} is not open")));
+                };
+                let first = job.progress.total;
+                let rows =
+                    columns::rows(&job.spec, &mut job.layout.columns, first == 0, &new.units)?;
+                let added = Added { first: UnitIndex(first), count: rows.len() as i64 };
+                job.progress.total += added.count;
+                if job.progress.total > MAX_LISTED {
+                    return Err(invalid!("an open job may have at most {MAX_LISTED} units").into());
+                }
+                db.add_rows(sheet, first, &rows).await?;
+                db.put_job(&job).await?;
+                if let Some(key) = &author.key {
+                    db.add_addition(id, key, added, request).await?;
+                }
+                Ok(added)
+            })
+        });
+        added.await.inspect(|_| self.hints.new_work.send_replace(()))
+    }
+}

@@ -1,0 +1,96 @@
+//! How jobs are doing.
+
+use gleaner_link::jobs::{Failure, JobStatus, Page, SetAsideNode};
+use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::lifecycle::JobState;
+use gleaner_workunits::quantity::Span;
+
+use super::results::parse_cursor;
+use super::{Service, deadline, require_user};
+use crate::error::Result;
+use crate::model::{Account, Job, Pause, SetAside, now};
+use crate::rules::waiting::{self, Grid};
+use crate::store::Db;
+
+const JOBS_PER_PAGE: i64 = 100;
+const SET_ASIDE_SHOWN: usize = 100;
+const FAILURES_SHOWN: i64 = 3;
+const STDERR_LINES: usize = 10;
+const STDERR_BYTES: u64 = 2000;
+
+impl Service {
+    /// Answers when the job ends, or after `wait`.
+    pub async fn status(&self, caller: &Account, id: JobId, wait: Span) -> Result<JobStatus> {
+        require_user(caller)?;
+        let (mut endings, deadline) = (self.hints.job_ended.subscribe(), deadline(wait));
+        while !self.store.read().await?.job(id).await?.progress.state().is_over()
+            && self.hinted(&mut endings, deadline).await
+        {}
+        let mut db = self.store.read().await?;
+        let (job, grid) = (db.job(id).await?, grid(&mut db).await?);
+        describe(&mut db, job, &grid).await
+    }
+
+    pub async fn jobs(&self, caller: &Account, after: Option<&str>) -> Result<Page<JobStatus>> {
+        require_user(caller)?;
+        let before = after.map_or(Ok(i64::MAX), parse_cursor)?;
+        let mut db = self.store.read().await?;
+        let (grid, mut items) = (grid(&mut db).await?, Vec::new());
+        for job in db.jobs_before(before, JOBS_PER_PAGE).await? {
+            items.push(describe(&mut db, job, &grid).await?);
+        }
+        Ok(Page { cursor: items.last().map_or(before, |job| job.id.0).to_string(), items })
+    }
+}
+
+pub async fn grid(db: &mut Db) -> Result<Grid> {
+    let workers = db.standalone_workers().await?.into_iter();
+    let standalone =
+        workers.map(|(at, size)| (at.unwrap_or_else(Name::no_cluster), size)).collect();
+    Ok(Grid { clusters: db.clusters(now()).await?, standalone })
+}
+
+async fn failures(db: &mut Db, job: JobId) -> Result<Vec<Failure>> {
+    let mut failures = Vec::new();
+    for unit in db.failed_units(job, None, FAILURES_SHOWN).await? {
+        let stderr = db.stderr(job, unit.index, unit.life.decided_by().unwrap_or_default()).await?;
+        let tail = stderr.after(stderr.written().saturating_sub(STDERR_BYTES));
+        let tail = String::from_utf8_lossy(&tail);
+        let lines: Vec<&str> = tail.trim_end().lines().collect();
+        failures.push(Failure {
+            index: unit.index,
+            reason: unit.life.reason().unwrap_or_default().to_owned(),
+            stderr: lines[lines.len().saturating_sub(STDERR_LINES)..].join("\n"),
+        });
+    }
+    Ok(failures)
+}
+
+async fn describe(db: &mut Db, job: Job, grid: &Grid) -> Result<JobStatus> {
+    let Job { id, spec, layout, progress } = job;
+    let (units, state) = (progress.counts(), progress.state());
+    let (mut asides, mut waiting_reasons): (Vec<_>, Vec<_>) = Default::default();
+    if progress.wants_workers() {
+        asides = db.set_asides(id, now()).await?;
+        waiting_reasons = waiting::reasons(&spec, grid, &asides, units.running > 0);
+    } else if !state.is_over() {
+        waiting_reasons = waiting::own_reasons(id, &progress, &db.awaited_jobs(id).await?);
+    }
+    let shown = |SetAside { cluster, node, reason, .. }| SetAsideNode { cluster, node, reason };
+    Ok(JobStatus {
+        id,
+        name: spec.title().to_owned(),
+        project: spec.project.clone(),
+        state,
+        units,
+        progress: progress.fraction(),
+        open: progress.open,
+        paused_itself: state == JobState::Paused && progress.pause == Some(Pause::FirstUnitsFailed),
+        columns: layout.columns,
+        failures: if units.failed > 0 { failures(db, id).await? } else { Vec::new() },
+        exit_codes: progress.exit_codes,
+        stopped_by: progress.stopped_by,
+        waiting_reasons,
+        set_aside: asides.into_iter().take(SET_ASIDE_SHOWN).map(shown).collect(),
+    })
+}

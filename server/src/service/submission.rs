@@ -1,0 +1,161 @@
+//! New jobs: from a spec, or from another job.
+
+use std::collections::HashSet;
+use std::fs::File;
+
+use gleaner_link::Role;
+use gleaner_link::jobs::{Columns, Submitted};
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::split::{Split, Survey};
+use gleaner_workunits::{bundle, invalid};
+use tokio::task::spawn_blocking;
+
+use super::sweeping::SPARE_TIME;
+use super::{Service, require_user};
+use crate::error::{Error, Result};
+use crate::model::{Account, BlobPurpose, Job, Layout, Progress, millis, now};
+use crate::rules::waiting;
+use crate::store::Db;
+
+/// Who asks for a job. The same `key` gives the same job again.
+#[derive(Clone)]
+pub struct Author {
+    pub account: Account,
+    pub key: Option<String>,
+}
+
+impl Service {
+    pub async fn submit(&self, author: Author, spec: JobSpec) -> Result<Submitted> {
+        require_user(&author.account)?;
+        spec.check()?;
+        let mut db = self.store.read().await?;
+        if let Some(id) = repeated(&mut db, &author, &spec).await? {
+            return Ok(Submitted { id, warnings: Vec::new() });
+        }
+        // Before the long part, so that a refusal is quick.
+        check_names(&mut db, &spec).await?;
+        check_uploads(&mut db, &author.account, &spec).await?;
+        drop(db);
+        self.check_bundles(&spec).await?;
+
+        let (Survey { units, names, variables, warnings }, sheet) = self.survey(&spec).await?;
+        let columns = Columns { params: names, fields: Vec::new() };
+        let layout = Layout { sheet, variables, columns, ..Layout::default() };
+        let added = self.store.write(move |db| {
+            Box::pin(async move {
+                check_uploads(db, &author.account, &spec).await?;
+                let id = add_job(db, &author, &spec, &layout, &Progress::new(&spec, units)).await?;
+                if let Split::EachFile(bundle) = spec.split {
+                    // Its files are blobs of their own now.
+                    db.fasten(bundle).await?;
+                    db.loosen(vec![bundle], Some(id), now() + millis(SPARE_TIME)).await?;
+                }
+                Ok(id)
+            })
+        });
+        self.announce(added.await?, warnings).await
+    }
+
+    /// A new job with the same units. That of an open job has its units so far, and is closed.
+    pub async fn rerun(&self, author: Author, id: JobId) -> Result<Submitted> {
+        require_user(&author.account)?;
+        let added = self.store.write(move |db| {
+            Box::pin(async move {
+                let Job { spec, mut layout, progress: old, .. } = db.job(id).await?;
+                layout.columns.fields.clear();
+                let new = Progress::new(&spec, old.total);
+                let progress =
+                    Progress { open: false, gate: old.gate.and(new.gate.clone()), ..new };
+                add_job(db, &author, &spec, &layout, &progress).await
+            })
+        });
+        self.announce(added.await?, Vec::new()).await
+    }
+
+    async fn announce(&self, id: JobId, mut warnings: Vec<String>) -> Result<Submitted> {
+        self.hints.wake_all();
+        let mut db = self.store.read().await?;
+        let (job, grid) = (db.job(id).await?, super::status::grid(&mut db).await?);
+        warnings.extend(waiting::nothing_fits(&job.spec, &grid));
+        Ok(Submitted { id, warnings })
+    }
+
+    async fn check_bundles(&self, spec: &JobSpec) -> Result<()> {
+        let (mut paths, _turn) = (HashSet::new(), self.labour.acquire().await);
+        for &blob in &spec.files {
+            let file = File::open(self.blobs.path(blob))?;
+            paths.extend(spawn_blocking(move || bundle::inspect(file)).await??);
+        }
+        match spec.own_program()? {
+            Some(program) if !paths.contains(&program) => {
+                Err(invalid!("the program {:?} is not among the job's files", spec.program())
+                    .into())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+async fn repeated(db: &mut Db, author: &Author, spec: &JobSpec) -> Result<Option<JobId>> {
+    let Some(key) = &author.key else { return Ok(None) };
+    match db.job_with_key(&author.account, key).await? {
+        Some(Job { id, spec: earlier, .. }) if *earlier != *spec => {
+            Err(Error::Conflict(format!("the idempotency key was used for another job, {id}")))
+        }
+        earlier => Ok(earlier.map(|job| job.id)),
+    }
+}
+
+async fn check_uploads(db: &mut Db, author: &Account, spec: &JobSpec) -> Result<()> {
+    for &blob in spec.files.iter().chain(spec.split.files()) {
+        if db.uploaded_size(author.id, blob).await?.is_none() {
+            return Err(invalid!("the blob {blob} has not been uploaded").into());
+        }
+    }
+    Ok(())
+}
+
+/// Gives the project's id.
+async fn check_names(db: &mut Db, spec: &JobSpec) -> Result<i64> {
+    for name in spec.needs.clusters.iter().filter(|name| **name != Name::no_cluster()) {
+        if db.account(name, Role::Cluster).await?.is_none() {
+            return Err(invalid!("needs.clusters: there is no cluster {name}").into());
+        }
+    }
+    let project = db.project_id(&spec.project).await?;
+    Ok(project.ok_or_else(|| invalid!("there is no project {}", spec.project))?)
+}
+
+async fn add_job(
+    db: &mut Db,
+    author: &Author,
+    spec: &JobSpec,
+    layout: &Layout,
+    progress: &Progress,
+) -> Result<JobId> {
+    if let Some(id) = repeated(db, author, spec).await? {
+        return Ok(id);
+    }
+    let project = check_names(db, spec).await?;
+    let id = db.add_job(spec, project, &author.account, author.key.as_deref(), now()).await?;
+    db.put_job_state(id, layout, progress).await?;
+    for earlier in spec.earlier_jobs().into_iter().filter(|_| progress.gate.is_some()) {
+        match db.job(earlier).await {
+            Ok(_) if earlier != id => db.add_gate(id, earlier).await?,
+            Ok(_) | Err(Error::NotFound(_)) => {
+                return Err(invalid!("there is no job {earlier} to wait for").into());
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    let read: Vec<Digest> = match &spec.split {
+        Split::EachFile(_) => Vec::new(),
+        split => split.files().into_iter().copied().collect(),
+    };
+    let sent = spec.files.iter().chain(&*layout.inputs).chain(spec.split.formula());
+    db.use_blobs(id, None, BlobPurpose::Files, sent.copied().collect()).await?;
+    db.use_blobs(id, None, BlobPurpose::Source, read).await?;
+    Ok(id)
+}

@@ -1,0 +1,57 @@
+//! Which jobs wait for which.
+
+use gleaner_workunits::ids::JobId;
+use gleaner_workunits::lifecycle::JobState;
+use sqlx::query;
+
+use super::Db;
+use super::columns::Columns;
+use crate::error::Result;
+
+impl Db {
+    pub async fn add_gate(&mut self, job: JobId, earlier: JobId) -> Result<()> {
+        let insert = query("INSERT INTO gates (job_id, earlier_id) VALUES ($1, $2)");
+        insert.bind(job.0).bind(earlier.0).execute(&mut *self.connection).await?;
+        Ok(())
+    }
+
+    pub async fn remove_gates(&mut self, job: JobId) -> Result<()> {
+        query("DELETE FROM gates WHERE job_id = $1")
+            .bind(job.0)
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(())
+    }
+
+    /// The first few that are not done.
+    pub async fn awaited_jobs(&mut self, job: JobId) -> Result<Vec<(JobId, JobState)>> {
+        let rows = query(
+            "SELECT e.id, e.state FROM gates g JOIN jobs e ON e.id = g.earlier_id
+             WHERE g.job_id = $1 AND e.state NOT IN ('done', 'deleted')
+             ORDER BY e.state NOT IN ('failed', 'cancelled'), e.id LIMIT 5",
+        )
+        .bind(job.0)
+        .fetch_all(&mut *self.connection)
+        .await?;
+        rows.iter().map(|row| Ok((JobId(row.integer("id")?), row.word("state")?))).collect()
+    }
+
+    /// One that waits for this job.
+    pub async fn later_job(&mut self, earlier: JobId) -> Result<Option<JobId>> {
+        let select =
+            query("SELECT job_id FROM gates WHERE earlier_id = $1 LIMIT 1").bind(earlier.0);
+        let row = select.fetch_optional(&mut *self.connection).await?;
+        row.map(|row| row.integer("job_id").map(JobId)).transpose()
+    }
+
+    /// Those that still wait, although their earlier jobs are all done.
+    pub async fn jobs_at_open_gates(&mut self) -> Result<Vec<JobId>> {
+        let rows = query(
+            "SELECT g.job_id FROM gates g JOIN jobs e ON e.id = g.earlier_id
+             GROUP BY g.job_id HAVING COUNT(CASE WHEN e.state <> 'done' THEN 1 END) = 0",
+        )
+        .fetch_all(&mut *self.connection)
+        .await?;
+        rows.iter().map(|row| row.integer("job_id").map(JobId)).collect()
+    }
+}

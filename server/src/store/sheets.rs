@@ -1,0 +1,123 @@
+//! Sheets: the units that are stored one by one. A sheet is filled before its job exists, so that a
+//! long table neither holds up other writes nor shows as half a job.
+
+use gleaner_link::jobs::Added;
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::{JobId, UnitIndex};
+use sqlx::{QueryBuilder, query};
+
+use super::columns::{Columns, json};
+use super::{Database, Db, Row};
+use crate::error::Result;
+use crate::model::{SheetId, SheetRow};
+
+/// Keeps a statement within the databases' limits on parameters.
+const ROWS_PER_STATEMENT: usize = 100;
+
+/// `None` where a join found no row.
+pub fn sheet_row(row: &Row) -> Result<Option<SheetRow>> {
+    let file = row.json("file")?;
+    Ok(row.json::<Option<_>>("cells")?.map(|values| SheetRow { values, file }))
+}
+
+impl Db {
+    /// Unless a job takes it, it is removed at `expires_at`.
+    pub async fn add_sheet(&mut self, expires_at: i64) -> Result<SheetId> {
+        let insert =
+            query("INSERT INTO sheets (expires_at) VALUES ($1) RETURNING id").bind(expires_at);
+        Ok(SheetId(insert.fetch_one(&mut *self.connection).await?.integer("id")?))
+    }
+
+    /// Has it removed soon, unless a job has it.
+    pub async fn abandon_sheet(&mut self, sheet: SheetId) -> Result<()> {
+        let update = query("UPDATE sheets SET expires_at = 0 WHERE id = $1").bind(sheet.0);
+        update.execute(&mut *self.connection).await?;
+        Ok(())
+    }
+
+    pub async fn add_rows(&mut self, sheet: SheetId, first: i64, rows: &[SheetRow]) -> Result<()> {
+        let mut texts = Vec::with_capacity(rows.len());
+        for (position, SheetRow { values, file }) in (first..).zip(rows) {
+            let blob = file.as_ref().map(|file| file.sha256.to_string());
+            texts.push((position, json(values)?, file.as_ref().map(json).transpose()?, blob));
+        }
+        for chunk in texts.chunks(ROWS_PER_STATEMENT) {
+            QueryBuilder::<Database>::new(
+                "INSERT INTO sheet_rows (sheet_id, position, cells, file, sha256) ",
+            )
+            .push_values(chunk, |mut row, (position, cells, file, blob)| {
+                row.push_bind(sheet.0)
+                    .push_bind(position)
+                    .push_bind(cells)
+                    .push_bind(file)
+                    .push_bind(blob);
+            })
+            .build()
+            .execute(&mut *self.connection)
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn sheet_row(&mut self, sheet: SheetId, unit: UnitIndex) -> Result<Option<SheetRow>> {
+        let select =
+            query("SELECT cells, file FROM sheet_rows WHERE sheet_id = $1 AND position = $2");
+        sheet_row(&select.bind(sheet.0).bind(unit.0).fetch_one(&mut *self.connection).await?)
+    }
+
+    /// One that has expired and that no job has.
+    pub async fn stray_sheet(&mut self, now: i64) -> Result<Option<SheetId>> {
+        let row = query(
+            "SELECT id FROM sheets s
+             WHERE expires_at <= $1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE sheet_id = s.id) LIMIT 1",
+        )
+        .bind(now)
+        .fetch_optional(&mut *self.connection)
+        .await?;
+        row.map(|row| row.integer("id").map(SheetId)).transpose()
+    }
+
+    /// Removes some rows, or the sheet once it has none. Gives the blobs that they used.
+    pub async fn shrink_sheet(&mut self, sheet: SheetId, limit: i64) -> Result<Vec<Digest>> {
+        let rows = query(
+            "DELETE FROM sheet_rows WHERE sheet_id = $1
+               AND position IN (SELECT position FROM sheet_rows WHERE sheet_id = $1 LIMIT $2)
+             RETURNING sha256",
+        )
+        .bind(sheet.0)
+        .bind(limit)
+        .fetch_all(&mut *self.connection)
+        .await?;
+        if rows.is_empty() {
+            query("DELETE FROM sheets WHERE id = $1")
+                .bind(sheet.0)
+                .execute(&mut *self.connection)
+                .await?;
+        }
+        rows.iter().filter_map(|row| row.optional_word("sha256").transpose()).collect()
+    }
+
+    /// What an earlier request with this key added, and that request's digest.
+    pub async fn addition(&mut self, job: JobId, key: &str) -> Result<Option<(Added, Digest)>> {
+        let select = query("SELECT * FROM additions WHERE job_id = $1 AND idempotency_key = $2");
+        let row = select.bind(job.0).bind(key).fetch_optional(&mut *self.connection).await?;
+        row.map(|row| Ok((row.json("added")?, row.word("request_sha256")?))).transpose()
+    }
+
+    pub async fn add_addition(
+        &mut self,
+        job: JobId,
+        key: &str,
+        added: Added,
+        request: Digest,
+    ) -> Result<()> {
+        query("INSERT INTO additions (job_id, idempotency_key, request_sha256, added) VALUES ($1, $2, $3, $4)")
+            .bind(job.0)
+            .bind(key)
+            .bind(request.to_string())
+            .bind(json(&added)?)
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(())
+    }
+}

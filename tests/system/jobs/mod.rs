@@ -1,0 +1,28 @@
+//! Research jobs: splitters, the rules that end them, chains, shares and the examples.
+
+mod chains;
+mod control;
+mod endings;
+mod examples;
+mod shares;
+mod splitters;
+
+use serde_json::Value;
+
+use crate::support::Grid;
+
+/// Submits a job file, and gives the job's id.
+fn submit(grid: &Grid, text: &str) -> u64 {
+    grid.write("job.toml", text);
+    grid.ask("submit job.toml")["id"].as_u64().unwrap()
+}
+
+fn column(rows: &[Value], name: &str) -> Value {
+    rows.iter().map(|row| row[name].clone()).collect()
+}
+
+/// The contents of the server's blobs.
+fn blobs(grid: &Grid) -> Vec<Vec<u8>> {
+    let files = walkdir::WalkDir::new(grid.path("data/blobs")).into_iter().flatten();
+    files.filter_map(|file| std::fs::read(file.path()).ok()).collect()
+}

@@ -1,0 +1,81 @@
+//! A worker that runs nothing, and says what a test wants it to.
+
+use gleaner_link::Token;
+use gleaner_link::client::{Client, Error};
+use gleaner_link::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sender, TimeOffer};
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::{JobId, WorkerId};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::output::Streams;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
+
+use super::{Grid, Run};
+
+pub struct FakeWorker {
+    pub client: Client,
+    pub sender: Sender,
+    sequence: u32,
+}
+
+impl FakeWorker {
+    pub async fn new(grid: &Grid, cluster: &str) -> Self {
+        let token = Token::new(&grid.gleaner(&format!("cluster add {cluster}")).text()).unwrap();
+        let client = Client::new(grid.url().parse().unwrap(), token).unwrap();
+        let installation = client.identity().await.unwrap().installation;
+        let sender = Sender {
+            installation,
+            worker: WorkerId::random(),
+            node: "n1".into(),
+            placeholder: None,
+        };
+        Self { client, sender, sequence: 1 }
+    }
+
+    async fn ask(&self, cores: u32, time: Option<TimeOffer>) -> Vec<(JobId, Lease)> {
+        let free = Resources { cores, ..Resources::default() };
+        let offer = Offer { capacity: free, free, time, ..Offer::default() };
+        let (sender, sequence) = (self.sender.clone(), self.sequence);
+        let request =
+            LeaseRequest { sender, sequence, holding: Vec::new(), offer, wait: Span::ZERO };
+        let batches = self.client.lease(&request).await.unwrap().batches.into_iter();
+        batches.flat_map(|batch| batch.leases.into_iter().map(move |it| (batch.job, it))).collect()
+    }
+
+    /// The same request each time.
+    pub async fn lease(&self) -> Vec<Lease> {
+        self.ask(1, None).await.into_iter().map(|(_, lease)| lease).collect()
+    }
+
+    pub async fn next_leases(
+        &mut self,
+        cores: u32,
+        time: Option<TimeOffer>,
+    ) -> Vec<(JobId, Lease)> {
+        self.sequence += 1;
+        self.ask(cores, time).await
+    }
+
+    pub fn ended(lease: &Lease, ending: Ending, time: Span) -> Event {
+        let end = End { ending, exit_code: Some(0), time, cpu: Span::ZERO };
+        Event { end: Some(end), ..Event::started(lease.attempt) }
+    }
+
+    pub async fn report(&self, events: Vec<Event>) -> Result<(), Error> {
+        let report =
+            Report { sender: self.sender.clone(), events, holding: Vec::new(), farewell: false };
+        self.client.report(&report).await.map(drop)
+    }
+
+    pub async fn finish(
+        &self,
+        lease: &Lease,
+        stdout: &str,
+        outputs: &[StoredFile],
+    ) -> Result<(), Error> {
+        let mut streams = Streams::default();
+        streams.stdout.head = stdout.into();
+        let ended = Self::ended(lease, Ending::Finished { outputs: outputs.to_vec() }, Span::ZERO);
+        self.report(vec![Event { streams: Some(streams), ..ended }]).await
+    }
+}

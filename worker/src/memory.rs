@@ -1,0 +1,52 @@
+//! How much memory a unit uses. An ordinary account has no cgroups, and a limit on address space
+//! would break programs that only reserve it, so the worker looks.
+
+use std::fs;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use gleaner_workunits::quantity::Size;
+use nix::unistd::{Pid, SysconfVar, sysconf};
+
+use crate::keeper::Family;
+use crate::lock;
+
+pub const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+/// One scan of `/proc` serves every slot.
+#[derive(Debug, Default)]
+pub struct Census(Mutex<Option<(Family, Instant)>>);
+
+impl Census {
+    /// What the processes below `keeper` use, if that is over `limit`. It blocks.
+    pub fn excess(&self, keeper: Pid, limit: Size) -> Option<Size> {
+        let tree = {
+            let mut latest = lock(&self.0);
+            latest.take_if(|(_, taken)| taken.elapsed() > LOOK_EVERY);
+            latest.get_or_insert_with(|| (Family::scan(), Instant::now())).0.below(keeper)
+        };
+        let over = |measure: fn(Pid) -> Option<u64>| {
+            Some(Size(tree.iter().copied().filter_map(measure).sum())).filter(|&used| used > limit)
+        };
+        // The quick measure counts pages that a fork shares once for each process.
+        over(resident).and_then(|_| over(|pid| proportional(pid).or_else(|| resident(pid))))
+    }
+}
+
+/// Less the pages of mapped files, which the system can drop.
+fn resident(pid: Pid) -> Option<u64> {
+    let statm = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+    let mut pages = statm.split(' ').skip(1).map(|count| count.parse::<u64>().ok());
+    let page = sysconf(SysconfVar::PAGE_SIZE).ok()??.unsigned_abs();
+    Some(pages.next()??.saturating_sub(pages.next()??) * page)
+}
+
+/// Old kernels give only the sum with mapped files, and only mapping by mapping.
+fn proportional(pid: Pid) -> Option<u64> {
+    let read = |name| fs::read_to_string(format!("/proc/{pid}/{name}")).ok();
+    let maps = read("smaps_rollup").or_else(|| read("smaps"))?;
+    let key = if maps.contains("\nPss_Anon:") { "Pss_Anon:" } else { "Pss:" };
+    let kib =
+        |line: &str| line.strip_prefix(key)?.trim_end_matches("kB").trim().parse::<u64>().ok();
+    Some(resident(pid)?.min(maps.lines().filter_map(kib).sum::<u64>() << 10))
+}

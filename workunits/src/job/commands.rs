@@ -1,0 +1,89 @@
+//! From a job's templates and a unit's parameters to what the unit runs.
+
+use super::Job;
+use crate::ids::UnitIndex;
+use crate::params::{self, BUILT_IN, Params};
+use crate::pattern::Pattern;
+use crate::split::cubes::{CNF, CNF_FILE};
+use crate::{Invalid, invalid, template};
+
+/// What one unit runs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Invocation {
+    pub command: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub outputs: Vec<Pattern>,
+    pub checkpoint_files: Vec<Pattern>,
+    pub done_when: Option<Pattern>,
+}
+
+impl<F> Job<F> {
+    fn checkpoint_files(&self) -> &[Pattern] {
+        self.checkpoint.as_ref().map_or(&[], |checkpoint| &checkpoint.files)
+    }
+
+    /// Each text in which parameters are replaced, with its key.
+    fn templates(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        (self.command.iter().map(|text| ("command", text.as_str())))
+            .chain(self.env.values().map(|text| ("env", text.as_str())))
+            .chain(self.outputs.iter().map(|path| ("outputs", path.as_str())))
+            .chain(self.checkpoint_files().iter().map(|path| ("checkpoint.files", path.as_str())))
+            .chain(self.done_when.iter().map(|it| ("done_when", it.file.as_str())))
+    }
+
+    /// What the templates may mean as parameters of the splitter.
+    pub fn names_in_use(&self) -> Vec<String> {
+        let names = self.templates().flat_map(|(_, text)| template::names(text));
+        let names = names.map(|(name, _)| name).filter(|name| !BUILT_IN.contains(name));
+        names.map(str::to_owned).collect()
+    }
+
+    pub fn invocation(&self, index: UnitIndex, params: &Params) -> Result<Invocation, Invalid> {
+        let mut values = params.clone();
+        values.extend(self.split.formula().map(|_| (CNF.to_owned(), CNF_FILE.to_owned())));
+        let variables: Vec<_> =
+            values.iter().map(|(name, value)| (params::variable(name), value.clone())).collect();
+        let own = [index.to_string(), self.needs.cores.to_string(), self.needs.gpus.to_string()];
+        values.extend(BUILT_IN.map(String::from).into_iter().zip(own));
+
+        let fill = |text: &str| template::fill(text, &values);
+        let path = |pattern: &Pattern| fill(pattern.as_str()).parse::<Pattern>();
+        let env = self.env.iter().map(|(name, value)| (name.clone(), fill(value)));
+        Ok(Invocation {
+            command: self.command.iter().map(|argument| fill(argument)).collect(),
+            env: env.chain(variables).collect(),
+            outputs: self.outputs.iter().map(path).collect::<Result<_, _>>()?,
+            checkpoint_files: self.checkpoint_files().iter().map(path).collect::<Result<_, _>>()?,
+            done_when: self.done_when.as_ref().map(|it| path(&it.file)).transpose()?,
+        })
+    }
+
+    pub(super) fn check_templates(&self) -> Result<(), Invalid> {
+        match self.templates().find(|(_, text)| text.contains('\0')) {
+            Some((key, text)) => {
+                Err(invalid!("{key}: {text:?} holds a NUL, which no program can be given"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Checks the splitter's names against the templates, and gives warnings.
+    pub fn check_names(&self, names: &[String]) -> Result<Vec<String>, Invalid> {
+        params::check_names(names)?;
+        let mut known: Vec<&str> = names.iter().map(String::as_str).collect();
+        known.extend(self.split.formula().map(|_| CNF).into_iter().chain(BUILT_IN));
+        let mut warnings = Vec::new();
+        for (key, text) in self.templates() {
+            template::check(text, &known).map_err(|error| error.within(key))?;
+            let is_unknown = |&(name, in_shell): &(&str, bool)| {
+                let is_name = template::is_word(name) && name.starts_with(char::is_alphabetic);
+                is_name && !in_shell && !known.contains(&name)
+            };
+            warnings.extend(template::names(text).filter(is_unknown).map(|(name, _)| {
+                let known = known.join(", ");
+                format!("{key}: {{{name}}} stays as typed, since the parameters are {known}")
+            }));
+        }
+        Ok(warnings)
+    }
+}

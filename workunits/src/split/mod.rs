@@ -1,0 +1,188 @@
+//! The rules that split a job into units.
+
+pub mod cubes;
+mod grid;
+mod survey;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::cubes::Cubes;
+pub use self::grid::Grid;
+pub use self::survey::{Listed, MAX_LISTED, Source, Survey, survey};
+pub use self::table::Format;
+use crate::ids::UnitIndex;
+use crate::params::Params;
+use crate::range::Range;
+use crate::text::Encoding;
+use crate::{Invalid, invalid};
+
+/// The parameter that `each_file` gives.
+pub const FILE: &str = "file";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Keys<F>", into = "Keys<F>", bound(serialize = "F: Clone + Serialize"))]
+pub enum Split<F> {
+    Range(Range),
+    Table(F, Format),
+    Grid(Grid),
+    EachFile(F),
+    Cubes(Cubes<F>),
+    /// Units are added through the API.
+    Open,
+}
+
+/// Whether a splitter's key names one file, or many that travel as a bundle.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Holds {
+    OneFile,
+    Bundle,
+}
+
+impl<F> Split<F> {
+    /// The same rule, with each file replaced. `change` also gets the file's key.
+    pub fn with_files<G, E>(
+        &self,
+        mut change: impl FnMut(&'static str, Holds, &F) -> Result<G, E>,
+    ) -> Result<Split<G>, E> {
+        Ok(match self {
+            Self::Range(range) => Split::Range(range.clone()),
+            Self::Grid(grid) => Split::Grid(grid.clone()),
+            Self::Open => Split::Open,
+            Self::Table(file, format) => {
+                Split::Table(change("split.table", Holds::OneFile, file)?, *format)
+            }
+            Self::EachFile(files) => {
+                Split::EachFile(change("split.each_file", Holds::Bundle, files)?)
+            }
+            Self::Cubes(Cubes { cnf, variables, file }) => Split::Cubes(Cubes {
+                cnf: change("split.cubes.cnf", Holds::OneFile, cnf)?,
+                variables: variables.clone(),
+                file: (file.as_ref().map(|file| change("split.cubes.file", Holds::OneFile, file)))
+                    .transpose()?,
+            }),
+        })
+    }
+
+    pub fn files(&self) -> Vec<&F> {
+        match self {
+            Self::Range(_) | Self::Grid(_) | Self::Open => Vec::new(),
+            Self::Table(file, _) | Self::EachFile(file) => vec![file],
+            Self::Cubes(Cubes { cnf, file, .. }) => [cnf].into_iter().chain(file).collect(),
+        }
+    }
+
+    pub fn formula(&self) -> Option<&F> {
+        if let Self::Cubes(cubes) = self { Some(&cubes.cnf) } else { None }
+    }
+
+    /// Whether its units must be stored one by one, since they cannot be [`Self::computed`].
+    pub fn is_listed(&self) -> bool {
+        !matches!(self, Self::Range(_) | Self::Grid(_) | Self::Cubes(Cubes { file: None, .. }))
+    }
+
+    /// A unit's parameters. `variables` are those that the [`Survey`] chose.
+    pub fn computed(&self, variables: &[u32], UnitIndex(position): UnitIndex) -> Params {
+        match self {
+            Self::Grid(grid) => grid.at(position),
+            Self::Cubes(_) => {
+                [(cubes::CUBE.to_owned(), cubes::cube_at(variables, position))].into()
+            }
+            _ => Params::new(),
+        }
+    }
+
+    /// The units from `position` on, of `total`.
+    pub fn indices(&self, position: i64, total: i64) -> Box<dyn Iterator<Item = UnitIndex> + '_> {
+        match self {
+            Self::Range(range) => Box::new(range.starting_at(position)),
+            _ => Box::new((position..total).map(UnitIndex)),
+        }
+    }
+
+    pub fn contains(&self, index: UnitIndex, total: i64) -> bool {
+        match self {
+            Self::Range(range) => range.contains(index),
+            _ => (0..total).contains(&index.0),
+        }
+    }
+}
+
+/// The `[split]` table as it is written.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Keys<F> {
+    range: Option<Range>,
+    table: Option<F>,
+    grid: Option<Grid>,
+    each_file: Option<F>,
+    cubes: Option<Cubes<F>>,
+    open: Option<bool>,
+    encoding: Option<Encoding>,
+    separator: Option<char>,
+    header_line: Option<usize>,
+    decimal_comma: Option<bool>,
+}
+
+impl<F> TryFrom<Keys<F>> for Split<F> {
+    type Error = Invalid;
+    fn try_from(keys: Keys<F>) -> Result<Self, Invalid> {
+        let Keys { encoding, separator, header_line, decimal_comma, .. } = keys;
+        let format = Format { encoding, separator, header_line, decimal_comma };
+        let rules = [
+            keys.range.map(Self::Range),
+            keys.table.map(|file| Self::Table(file, format)),
+            keys.grid.map(Self::Grid),
+            keys.each_file.map(Self::EachFile),
+            keys.cubes.map(Self::Cubes),
+            keys.open.filter(|&open| open).map(|_| Self::Open),
+        ];
+        let Ok([rule]) = <[Self; 1]>::try_from(Vec::from_iter(rules.into_iter().flatten())) else {
+            return Err(invalid!(
+                "[split] needs exactly one of `range`, `table`, `grid`, `each_file`, `cubes` and `open`"
+            ));
+        };
+        match &rule {
+            Self::Table(..) => {}
+            _ if format != Format::default() => {
+                return Err(invalid!("[split] has a key that only goes with `table`"));
+            }
+            Self::Grid(grid) => grid.check().map_err(|error| error.within("split.grid"))?,
+            Self::Cubes(cubes) if cubes.variables.is_some() == cubes.file.is_some() => {
+                return Err(invalid!("split.cubes needs either `variables` or `file`"));
+            }
+            _ => {}
+        }
+        Ok(rule)
+    }
+}
+
+impl<F> From<Split<F>> for Keys<F> {
+    fn from(split: Split<F>) -> Self {
+        let format = if let Split::Table(_, format) = split { format } else { Format::default() };
+        let Format { encoding, separator, header_line, decimal_comma } = format;
+        let (range, table, grid, each_file, cubes, open) = Default::default();
+        let none = Self {
+            range,
+            table,
+            grid,
+            each_file,
+            cubes,
+            open,
+            encoding,
+            separator,
+            header_line,
+            decimal_comma,
+        };
+        match split {
+            Split::Range(range) => Self { range: Some(range), ..none },
+            Split::Table(file, _) => Self { table: Some(file), ..none },
+            Split::Grid(grid) => Self { grid: Some(grid), ..none },
+            Split::EachFile(files) => Self { each_file: Some(files), ..none },
+            Split::Cubes(cubes) => Self { cubes: Some(cubes), ..none },
+            Split::Open => Self { open: Some(true), ..none },
+        }
+    }
+}
