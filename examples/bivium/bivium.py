@@ -15,7 +15,7 @@ from pathlib import Path
 STATE_BITS = 177
 FIRST_REGISTER = 93
 KEYSTREAM_BITS = 200
-KNOWN_BITS = 58
+KNOWN_BITS = 40
 SEED = 1
 
 # Takes bits, or the variables that stand for them.
