@@ -12,6 +12,15 @@ use crate::{Invalid, invalid};
 
 const MAX_BYTES: u64 = 1 << 20;
 const CURLY_QUOTES: [char; 5] = ['“', '”', '‘', '„', '«'];
+const RUST_TYPES: [(&str, &str); 7] = [
+    ("u8", "a whole number from 0 to 255"),
+    ("u32", "a whole number from 0"),
+    ("usize", "a whole number from 0"),
+    ("i32", "a whole number"),
+    ("i64", "a whole number"),
+    ("f64", "a number"),
+    ("a sequence", "a list in [brackets]"),
+];
 const UNKNOWN: &str = "unknown field ";
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
@@ -48,6 +57,9 @@ pub fn parse_with<'a, T: DeserializeOwned>(
             Some(span) if text.get(span.start..).is_some_and(|it| it.starts_with(CURLY_QUOTES)) => {
                 invalid!("line {}: use straight quotes, as in \"this\"", line_at(text, span.start))
             }
+            Some(span) if line_of(text, span.start).contains('\u{a0}') => {
+                invalid!("line {}: {message}; it has a no-break space", line_at(text, span.start))
+            }
             Some(span) => invalid!("line {}: {message}", line_at(text, span.start)),
             None => Invalid(message),
         }
@@ -82,13 +94,19 @@ fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
+fn line_of(text: &str, offset: usize) -> &str {
+    text.lines().nth(line_at(text, offset) - 1).unwrap_or_default()
+}
+
 /// Turns serde's words for keys into ours, and names the nearest known key.
 pub fn reword(message: &str) -> String {
     if let Some(key) = message.strip_prefix("missing field ") {
         return format!("the key {key} is missing");
     }
     let Some(rest) = message.strip_prefix(UNKNOWN) else {
-        return message.to_owned();
+        return RUST_TYPES.iter().fold(message.to_owned(), |text, (rust, plain)| {
+            text.replace(&format!("expected {rust}"), &format!("expected {plain}"))
+        });
     };
     let mut quoted = rest.split('`').skip(1).step_by(2);
     let typed = quoted.next().unwrap_or_default();

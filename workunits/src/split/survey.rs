@@ -9,7 +9,7 @@ use super::table::Table;
 use super::{Cubes, FILE, Split, cubes};
 use crate::files::InnerPath;
 use crate::job::Job;
-use crate::{Invalid, bundle, invalid, text};
+use crate::{Invalid, bundle, invalid, params, text};
 
 /// The most units of a job whose units are stored one by one.
 pub const MAX_LISTED: i64 = 100_000_000;
@@ -68,12 +68,13 @@ pub fn survey<F>(
         Split::Table(source, format) => {
             let table = Table::open(&source.path, *format, &job.names_in_use());
             let mut table = table.map_err(source.blame())?;
+            params::check_names(&table.names).map_err(source.blame())?;
             job.check_names(&table.names)?;
             while let Some(row) = table.next_row().map_err(source.blame())? {
                 keep(Listed::Row(row)).map_err(source.blame())?;
             }
             survey.warnings =
-                table.notes.iter().map(|it| format!("{}: {it}", source.name)).collect();
+                table.notes().iter().map(|it| format!("{}: {it}", source.name)).collect();
             survey.names = table.names;
         }
         Split::EachFile(source) => {

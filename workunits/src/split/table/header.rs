@@ -165,13 +165,7 @@ pub fn find(samples: &[Sample], wanted: &[String], line: Option<usize>) -> Resul
     }
     let skipped = (!best.above.is_empty())
         .then(|| format!("line {line} is taken for the header, and the lines above are left out"));
-    let words = best.second_header().map(|row| {
-        format!(
-            "line {} has words above columns of numbers, but is a unit like any other",
-            row.line
-        )
-    });
-    Ok(best.into_header(skipped.into_iter().chain(words).collect()))
+    Ok(best.into_header(Vec::from_iter(skipped)))
 }
 
 fn no_header(samples: &[Sample]) -> Invalid {

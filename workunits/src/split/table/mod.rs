@@ -2,12 +2,14 @@
 
 mod cells;
 mod header;
+mod oddities;
 #[cfg(test)]
 mod tests;
 
 use std::path::Path;
 
 use self::header::{Header, SEPARATORS, Sample};
+use self::oddities::Oddities;
 use crate::params::{self, MAX_ROW, Object};
 use crate::text::{self, Encoding, Guess, Lines};
 use crate::{Invalid, invalid};
@@ -25,8 +27,8 @@ pub struct Format {
 
 pub struct Table {
     pub names: Vec<String>,
-    /// What was guessed, in words for the user.
-    pub notes: Vec<String>,
+    notes: Vec<String>,
+    oddities: Oddities,
     lines: Lines,
     /// Absent for JSON Lines.
     header: Option<Header>,
@@ -108,7 +110,13 @@ impl Table {
             notes.append(&mut header.notes);
             (header.names.iter().filter(|name| !name.is_empty()).cloned().collect(), Some(header))
         };
-        Ok(Self { names, notes, lines, header, encoding, decimal_comma: format.decimal_comma })
+        let (oddities, decimal_comma) = (Oddities::default(), format.decimal_comma);
+        Ok(Self { names, notes, oddities, lines, header, encoding, decimal_comma })
+    }
+
+    /// What was guessed or looks wrong in the rows so far, in words for the user.
+    pub fn notes(&self) -> Vec<String> {
+        [self.notes.clone(), self.oddities.notes(&self.names)].concat()
     }
 
     /// A value for each name.
@@ -119,6 +127,7 @@ impl Table {
         if values.iter().any(|value| value.contains('\u{fffd}')) {
             return Err(invalid!("line {line} is damaged, or is not {}", self.encoding));
         }
+        self.oddities.observe(line, &values);
         let has_comma = |value: &&mut String| value.contains(',') && header::is_number(value);
         for value in values.iter_mut().filter(has_comma) {
             match self.decimal_comma {

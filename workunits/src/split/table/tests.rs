@@ -13,7 +13,7 @@ fn read_as(bytes: &[u8], format: Format, wanted: &[&str]) -> Result<(String, Str
     while let Some(row) = table.next_row()? {
         rows.push(row.join("|"));
     }
-    Ok((rows.join("/"), table.notes.concat()))
+    Ok((rows.join("/"), table.notes().concat()))
 }
 
 fn read(text: impl AsRef<[u8]>, wanted: &[&str]) -> String {
@@ -106,6 +106,14 @@ fn a_doubt_names_the_key_that_settles_it() {
         assert_eq!(read_as(bytes, format, &[]).unwrap(), (rows.into(), String::new()));
     }
     assert_eq!(read("Title\na\n1\n2\n", &["a"]), "a/1/2");
+}
+
+#[test]
+fn the_odd_value_among_numbers_gets_a_warning() {
+    let notes = |text: &str| read_as(text.as_bytes(), Format::default(), &["a"]).unwrap().1;
+    assert!(notes("a,b\nm,kg\n1,2\n3,4\n").starts_with("line 2: a is \"m\", in a column"));
+    assert!(notes("a,b\nx,1\ny,2\nz,−3\n").starts_with("line 4: b is \"−3\""));
+    assert_eq!(notes("a,b\nx,1\ny,2\n7,3\n"), "");
 }
 
 #[test]
