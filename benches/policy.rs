@@ -107,7 +107,10 @@ fn main() {
         let decision = median_ms(|| {
             policy::decide(&snapshot, Some(&demand), &settings, Memory::default(), now)
         });
-        println!("{name:28}{decision:5.1} ms   {:5.1} ms", median_ms(|| outlook(&snapshot)));
+        println!(
+            "{name:28}{decision:5.1} ms   {:5.1} ms",
+            median_ms(|| outlook(&snapshot, &Default::default()))
+        );
     }
     println!("the process, with its snapshots, used {} MiB at most", peak_mib());
 }

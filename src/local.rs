@@ -116,8 +116,13 @@ async fn run_with(
     terminal::warn(packed.survey.warnings.iter().chain(&packed.oversights));
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     let (listen, on_shared_disk) = ("127.0.0.1:0".to_owned(), arguments.scavenge);
-    let options =
-        Options { data: state.clone(), listen, lease_time: DEFAULT_LEASE_TIME, on_shared_disk };
+    let options = Options {
+        data: state.clone(),
+        listen,
+        lease_time: DEFAULT_LEASE_TIME,
+        on_shared_disk,
+        webhook_hosts: Vec::new(),
+    };
     let server = Server::open(&options).await?;
     match engine {
         Engine::Here(..) => server.dismiss_workers().await?,
@@ -202,6 +207,9 @@ pub fn read_for_a_cluster(job: &Path, out: &Path) -> Result<Packed> {
         packed.spec.split != Split::Open && packed.spec.earlier_jobs().is_empty(),
         "a job with `open`, `after` or `inputs_from` needs a server: use `gleaner submit`"
     );
+    packed
+        .oversights
+        .extend(packed.spec.webhook.take().map(|_| "only a server calls `webhook`".to_owned()));
     // These say where on a grid the job belongs.
     (packed.spec.project, packed.spec.needs.clusters) = (Name::default_project(), Vec::new());
     check_folder(out, &out.join(STATE_FOLDER), &packed.spec)?;

@@ -5,6 +5,7 @@ mod control;
 mod demo;
 mod local;
 mod logs;
+mod mpi;
 mod packing;
 mod progress;
 mod project;
@@ -47,6 +48,9 @@ enum Command {
     Run(local::Arguments),
     /// Send a job to the server
     Submit(submit::Arguments),
+    /// Submit ordinary MPI jobs
+    #[command(subcommand)]
+    Mpi(mpi::Command),
     /// Show a job's progress and why its units wait, or list all jobs
     Status { job: Option<JobId> },
     /// Wait for a job to end; exits 0 only if it is done
@@ -143,6 +147,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         }
         Command::Status { job: None } => progress::list(&account::client()?, printer).await?,
         Command::Control(command) => return control::run(command, printer).await,
+        Command::Mpi(command) => return mpi::run(command, printer).await,
         Command::Project(command) => project::run(command, printer).await?,
         Command::Results(arguments) => results::run(arguments, printer).await?,
         Command::Logs(arguments) => logs::run(&arguments, printer).await?,

@@ -1,6 +1,6 @@
 //! From a job file to a spec and its blobs, with every check that needs no server.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{BufWriter, Read};
 use std::path::Path;
@@ -79,7 +79,17 @@ impl Packed {
             let mut start = Vec::new();
             File::open(folder.join(program))?.take(20).read_to_end(&mut start)?;
             job.needs.arch = job.needs.arch.or(Arch::of_program(&start));
+            let is_runnable =
+                start.starts_with(b"\x7fELF") || start.windows(2).take(4).any(|it| it == b"#!");
+            ensure!(
+                is_runnable,
+                "{program} is neither a Linux program nor a script with a `#!` line"
+            );
         }
+        ensure!(
+            job.command.len() > 1 || !job.program().contains(' ') || job.program().contains('/'),
+            "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
+        );
 
         let (mut blobs, mut names) = (Blobs::default(), HashMap::new());
         let split = job.split.with_files(|key, holds, pattern| {
@@ -118,7 +128,10 @@ impl Packed {
         for source in self.blobs.sources.values() {
             client::persist(PATIENCE, || client.upload(source)).await?;
         }
-        Ok(client::persist(PATIENCE, || client.submit(&self.spec, key)).await?)
+        Ok(match self.spec.mpi_request() {
+            Some(request) => client::persist(PATIENCE, || client.submit_mpi(&request, key)).await?,
+            None => client::persist(PATIENCE, || client.submit(&self.spec, key)).await?,
+        })
     }
 }
 
@@ -183,10 +196,14 @@ fn find_files(job: &JobFile, folder: &Path, skip: Option<&Path>) -> Result<Found
 
 fn unsent_arguments(job: &JobFile, folder: &Path, sent: &Found) -> Vec<String> {
     let is_output = |path: &InnerPath| job.outputs.iter().any(|it| it.as_str() == path.as_str());
-    let paths =
-        job.command.iter().skip(1).filter_map(|argument| argument.parse::<InnerPath>().ok());
-    paths
-        .filter(|path| !sent.contains_key(path) && !is_output(path) && folder.join(path).is_file())
-        .map(|path| format!("the command names {path}, which units get only if `files` lists it"))
-        .collect()
+    let script =
+        job.mpi.iter().flat_map(|mpi| &mpi.script).flat_map(|text| text.split_whitespace());
+    let words = job.command.iter().skip(1).map(String::as_str).chain(script);
+    let paths = BTreeSet::from_iter(words.filter_map(|word| word.parse::<InnerPath>().ok()));
+    let how = if job.mpi.is_some() { "--file" } else { "`files`" };
+    (paths
+        .iter()
+        .filter(|path| !sent.contains_key(path) && !is_output(path) && folder.join(path).is_file()))
+    .map(|path| format!("it names {path}, which is sent only if {how} lists it"))
+    .collect()
 }

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gleaner_link::client::{self, Client};
-use gleaner_link::jobs::{Failure, JobStatus, UnitCounts};
+use gleaner_link::jobs::{Failure, JobEvent, JobStatus, UnitCounts};
+use gleaner_link::mpi::Whereabouts;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::quantity::Span;
@@ -27,6 +28,13 @@ fn summary(status: &JobStatus) -> String {
     let others = others.iter().filter(|(count, _)| *count > 0);
     let others: String = others.map(|(count, state)| format!(", {count} {state}")).collect();
     let JobStatus { id, name, state, .. } = status;
+    if let Some(Whereabouts { cluster, batch_id, .. }) = &status.mpi {
+        let place = cluster
+            .iter()
+            .map(|it| format!(" on {it}"))
+            .chain(batch_id.iter().map(|it| format!(", as job {it}")));
+        return format!("job {id} ({name}) {state}{}", String::from_iter(place));
+    }
     let remark = match status.stopped_by {
         Some(unit) => format!("; unit {unit} met `stop_when`"),
         None if running > 0 => format!("; {:.0}% of the work", (100.0 * status.progress).floor()),
@@ -41,9 +49,22 @@ fn failures(status: &JobStatus) -> Vec<String> {
     failures.dedup_by(|a, b| (&a.reason, &a.stderr) == (&b.reason, &b.stderr));
     let describe = |Failure { index, reason, stderr }: &Failure| {
         let stderr: String = stderr.lines().map(|line| format!("\n    {line}")).collect();
-        format!("unit {index} failed: {reason}{stderr}")
+        let stderr = if stderr.is_empty() {
+            "; it wrote nothing to standard error".to_owned()
+        } else {
+            stderr
+        };
+        let which = if status.mpi.is_some() { "it".to_owned() } else { format!("unit {index}") };
+        format!("{which} failed: {reason}{stderr}")
     };
     failures.iter().map(describe).collect()
+}
+
+fn event_line(JobEvent { at, actor, kind, detail }: &JobEvent) -> String {
+    let time =
+        chrono::DateTime::from_timestamp(*at, 0).unwrap_or_default().with_timezone(&chrono::Local);
+    let what = format!("{} {detail}", kind.to_string().replace('_', " "));
+    format!("{}  {actor}: {}", time.format("%F %T"), what.trim_end())
 }
 
 pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
@@ -53,6 +74,7 @@ pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
     lines.extend((!codes.is_empty()).then(|| format!("exit codes: {codes}")));
     lines.extend(status.waiting_reasons.iter().map(|reason| format!("waiting: {reason}")));
     lines.extend(failures(status));
+    lines.extend(status.events.iter().map(event_line));
     Ok(printer.result(status, lines.join("\n"))?)
 }
 

@@ -34,7 +34,7 @@ fn weight(text: &str) -> Result<f64, &'static str> {
 fn table(projects: &[ProjectStatus]) -> String {
     let heading = ["PROJECT", "WEIGHT", "RECENT CORE-HOURS"].map(String::from);
     let rows = projects.iter().map(|ProjectStatus { name, weight, recent_core_hours }| {
-        [name.to_string(), weight.to_string(), format!("{recent_core_hours:.1}")]
+        [name.to_string(), weight.to_string(), format!("{recent_core_hours:.3}")]
     });
     terminal::table(&Vec::from_iter([heading].into_iter().chain(rows)))
 }

@@ -22,6 +22,9 @@ pub struct Arguments {
     /// How long a silent worker keeps its units
     #[arg(long, value_name = "DURATION", default_value_t = DEFAULT_LEASE_TIME)]
     lease_time: Span,
+    /// A host that jobs' webhooks may reach [default: none]
+    #[arg(long = "webhook-host", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    webhook_hosts: Vec<String>,
     /// End when standard input closes, so that the server cannot outlive the demo.
     #[arg(long, hide = true)]
     tied: bool,
@@ -34,7 +37,7 @@ pub struct Ready {
 }
 
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
-    let Arguments { data, listen, lease_time, tied } = arguments;
+    let Arguments { data, listen, lease_time, webhook_hosts, tied } = arguments;
     let data = match data {
         Some(data) => data,
         None => xdg_folder("XDG_DATA_HOME", ".local/share")?.join("server"),
@@ -47,7 +50,9 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     }
 
     let token_file = admin_token_file(&data);
-    let server = Server::open(&Options { data, listen, lease_time, on_shared_disk: false }).await?;
+    let server =
+        Server::open(&Options { data, listen, lease_time, on_shared_disk: false, webhook_hosts })
+            .await?;
     let address = server.address()?;
     let url = format!("http://{address}");
     tracing::info!("listening on {url}");

@@ -78,6 +78,7 @@ pub struct Call {
     env: &'static [(&'static str, &'static str)],
     input: String,
     folder: Option<PathBuf>,
+    is_personal: bool,
 }
 
 impl Commands {
@@ -130,6 +131,7 @@ impl Commands {
             env: &[],
             input: String::new(),
             folder: None,
+            is_personal: false,
         }
     }
 }
@@ -152,6 +154,11 @@ impl Call {
         Self { folder: Some(folder.to_owned()), ..self }
     }
 
+    /// A person's own job gets all their variables, as it would from their shell, but no token.
+    pub fn personal(self, is_personal: bool) -> Self {
+        Self { is_personal, ..self }
+    }
+
     /// Gives its standard output.
     pub async fn output(self) -> Result<Vec<u8>, Error> {
         self.reply().await?.accepting(&[0])
@@ -160,7 +167,10 @@ impl Call {
     /// Leaves the exit status to the caller.
     pub async fn reply(self) -> Result<Reply, Error> {
         let failed = |cause: String| Error::Failed { command: self.program.clone(), cause };
-        let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let inherited = std::env::vars_os().filter(|(name, _)| match self.is_personal {
+            true => name != "GLEANER_TOKEN",
+            false => INHERITED.iter().any(|it| it == name),
+        });
         let mut command = Command::new(self.commands.find(&self.program)?);
         command.args(&self.args).env_clear().envs(inherited).envs(self.env.iter().copied());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -4,6 +4,7 @@
 
 mod cleo;
 pub mod command;
+mod mpi;
 mod pbs;
 mod settings;
 mod slurm;
@@ -11,11 +12,12 @@ mod snapshot;
 mod suppz;
 mod system;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use async_trait::async_trait;
 
+pub use crate::mpi::{MpiJob, OwnJob};
 pub use crate::settings::Settings;
 pub use crate::snapshot::*;
 pub use crate::system::System;
@@ -87,23 +89,8 @@ impl Submission {
     }
 }
 
-/// An ordinary parallel job, which goes into the queue at normal priority.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct MpiJob {
-    pub nodes: u32,
-    pub ranks_per_node: u32,
-    /// Whole minutes.
-    pub time: Duration,
-    pub partition: Option<String>,
-    pub account: Option<String>,
-    pub args: Vec<String>,
-    /// An executable script, whose name and folder are the job's. Under [`Launch::Once`] it runs
-    /// once and starts the ranks itself; elsewhere it is started for each rank.
-    pub script: PathBuf,
-}
-
 #[async_trait]
-pub trait BatchSystem: Send {
+pub trait BatchSystem: Send + Sync {
     fn abilities(&self) -> Abilities;
 
     /// Never takes a failed command for an empty queue.
@@ -115,8 +102,15 @@ pub trait BatchSystem: Send {
     /// Ends jobs by their ids. One that has gone already is no error.
     async fn cancel(&mut self, ids: &[String]) -> Result<(), Error>;
 
-    /// Gives the job's id.
-    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error>;
+    /// The lines that follow the `#!` of the job's script.
+    fn mpi_header(&self, job: &MpiJob) -> String;
+
+    /// Submits an executable script from its own folder, and gives the job's id. Under
+    /// [`Launch::Once`] it starts the ranks itself; elsewhere it is started for each rank.
+    async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error>;
+
+    /// Never takes a failed command for none.
+    async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error>;
 
     /// The partitions whose jobs are preempted or cost nothing, as far as the system tells.
     async fn cheap_partitions(&mut self) -> Result<Vec<String>, Error> {

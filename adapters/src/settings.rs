@@ -35,6 +35,10 @@ pub struct Offered {
     pub is_up: bool,
 }
 
+pub fn open_partitions(offered: Vec<Offered>) -> Vec<(Partition, bool)> {
+    offered.into_iter().filter(|it| it.is_up).map(|it| (it.partition, it.is_default)).collect()
+}
+
 impl Settings {
     /// The tag of a job, if it is one of this scavenger's placeholders.
     pub(crate) fn own_tag<'a>(&self, user: &str, name: &'a str) -> Option<&'a str> {

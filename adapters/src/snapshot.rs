@@ -14,6 +14,8 @@ pub struct Snapshot {
     pub pools: Vec<Vec<NodeId>>,
     /// Where placeholders may go, the preferred first.
     pub partitions: Vec<Partition>,
+    /// Every partition that is up, and whether it is the cluster's default.
+    pub open_partitions: Vec<(Partition, bool)>,
     /// This scavenger's own, and no others.
     pub placeholders: Vec<Placeholder>,
     pub queue: Queue,
@@ -32,8 +34,9 @@ pub struct Room {
 impl Snapshot {
     /// With no nodes.
     pub fn of(queue: Queue) -> Self {
-        let (nodes, pools, partitions, placeholders, hole_margin, room) = Default::default();
-        Self { nodes, pools, partitions, placeholders, queue, hole_margin, room }
+        let (nodes, pools, partitions, open_partitions, placeholders, hole_margin, room) =
+            Default::default();
+        Self { nodes, pools, partitions, open_partitions, placeholders, queue, hole_margin, room }
     }
 
     /// What a failed poll shows.

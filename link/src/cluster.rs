@@ -8,6 +8,8 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
+use crate::mpi::Terms;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterReport {
     pub projects: Vec<Name>,
@@ -27,6 +29,8 @@ pub struct Profile {
     pub longest: Span,
     /// Why it takes no nodes, if that is so.
     pub hindrance: Option<String>,
+    /// Absent if it takes no MPI jobs.
+    pub mpi: Option<Terms>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

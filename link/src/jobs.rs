@@ -10,6 +10,8 @@ use gleaner_workunits::params::{Object, Params};
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
+use crate::mpi::Whereabouts;
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Submitted {
     pub id: JobId,
@@ -55,10 +57,12 @@ pub struct NewUnit {
 }
 
 /// The new units have the indices from `first` on, in the order sent.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Added {
     pub first: UnitIndex,
     pub count: i64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -84,6 +88,60 @@ pub struct JobStatus {
     pub waiting_reasons: Vec<String>,
     /// Some of the nodes that get none of its units for now.
     pub set_aside: Vec<SetAsideNode>,
+    /// Absent for a job of units.
+    pub mpi: Option<Whereabouts>,
+    /// The latest, oldest first. A list of jobs leaves them out.
+    pub events: Vec<JobEvent>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobEvent {
+    /// Unix time.
+    pub at: i64,
+    /// A user, a cluster or `server`.
+    pub actor: String,
+    pub kind: EventKind,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Submitted,
+    /// Its earlier jobs are done.
+    Released,
+    PickedUp,
+    Queued,
+    Started,
+    Restarted,
+    Moved,
+    Paused,
+    Resumed,
+    Closed,
+    Retried,
+    Hung,
+    Done,
+    Failed,
+    Cancelled,
+    Webhook,
+}
+
+impl std::fmt::Display for EventKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What a webhook is sent.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Notification {
+    pub id: JobId,
+    pub name: String,
+    pub state: JobState,
+    pub event: EventKind,
+    pub at: i64,
+    /// One line for people, which chat services show.
+    pub text: String,
 }
 
 /// The names in a job's results so far.
@@ -199,6 +257,7 @@ pub struct AttemptLog {
     pub number: u32,
     pub cluster: Name,
     pub node: String,
+    pub started: bool,
     pub resumed: bool,
     /// How it ended, in words; absent while it runs.
     pub outcome: Option<String>,

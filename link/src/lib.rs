@@ -7,11 +7,13 @@ pub mod cluster;
 pub mod durable;
 pub mod jobs;
 mod link;
+pub mod mpi;
 pub mod outlook;
 pub mod projects;
 pub mod pulse;
 pub mod spool;
 mod table;
+pub mod webhook;
 pub mod work;
 
 use std::fmt;

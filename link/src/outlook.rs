@@ -16,6 +16,23 @@ pub struct Outlook {
     pub load: Load,
     /// Owners' jobs, running and waiting. Absent where they are hidden.
     pub schedule: Option<Vec<Booking>>,
+    /// Those that MPI jobs may go to.
+    pub partitions: Vec<Prospect>,
+}
+
+/// A partition as a new job would find it. Placeholders' nodes count as free.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Prospect {
+    pub name: String,
+    /// A job that names no partition may go here.
+    pub is_default: bool,
+    pub max_time: Option<Span>,
+    /// Each kind of node, and how many there are.
+    pub nodes: Vec<(Resources, u32)>,
+    /// The same for what is free on them now.
+    pub free_now: Vec<(Resources, u32)>,
+    /// The cores that the schedule leaves from each of these times on. Empty where jobs are hidden.
+    pub free_cores: Vec<(Span, u64)>,
 }
 
 /// Nodes that are alike.
@@ -51,7 +68,11 @@ impl Outlook {
         fn waiting(outlook: &Outlook) -> impl Iterator<Item = &String> {
             outlook.schedule.iter().flatten().filter_map(|booking| booking.job.as_ref())
         }
+        fn partitions(outlook: &Outlook) -> impl Iterator<Item = impl PartialEq> {
+            outlook.partitions.iter().map(|it| (&it.name, it.is_default, it.max_time))
+        }
         self.load != earlier.load
+            || partitions(self).ne(partitions(earlier))
             || self.nodes != earlier.nodes
             || waiting(self).ne(waiting(earlier))
     }

@@ -16,11 +16,11 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::Error;
 use crate::placeholder::text_of;
 use crate::policy::{self, Budget, Settings};
 use crate::state::StateFolder;
 use crate::window::Window;
+use crate::{Error, mpi};
 
 const SITE_FILE: &str = "/etc/gleaner/site.toml";
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
@@ -66,6 +66,8 @@ pub struct Config {
     pub windows: Vec<Window>,
     #[serde(default)]
     pub submit: Submit,
+    #[serde(default)]
+    pub mpi: mpi::Settings,
     #[serde(default)]
     pub provides: BTreeMap<Name, Provision>,
     /// The paths of the batch system's commands that are not on the PATH.
@@ -239,6 +241,7 @@ impl Config {
         self.max_nodes = self.max_nodes.into_iter().chain(site.max_nodes).min();
         self.heartbeat_timeout = self.heartbeat_timeout.max((site.min_poll.duration() * 3).into());
         self.site = site;
+        self.mpi.check()?;
 
         let Self { poll, placeholder_time, grace, heartbeat_timeout, .. } = self;
         let start_up = Settings::default().start_up;
@@ -311,17 +314,21 @@ impl Config {
         (!abilities.cancels_gently).then(|| self.grace.duration() + ASKING_TIME)
     }
 
-    pub fn policy(&self, folder: &StateFolder, abilities: Abilities) -> Settings {
-        let off = match self.site.enabled {
+    /// Why it takes no nodes and no new MPI jobs, if that is so.
+    pub fn off(&self, folder: &StateFolder) -> Option<String> {
+        match self.site.enabled {
             Some(false) => {
                 Some(format!("the cluster's administrator has turned Gleaner off in {SITE_FILE}"))
             }
             _ => folder.is_stopped().then(|| "the scavenger is stopped".to_owned()),
-        };
+        }
+    }
+
+    pub fn policy(&self, folder: &StateFolder, abilities: Abilities) -> Settings {
         Settings {
             tag_prefix: folder.tag_prefix(),
             notice: self.notice(abilities),
-            off,
+            off: self.off(folder),
             placeholder_time: self.placeholder_time.duration(),
             max_placeholder_time: self.max_placeholder_time().duration(),
             margin: self.margin(),

@@ -73,6 +73,11 @@ budget = {FIRST_BUDGET}
 # Software or data that jobs can ask for by name.
 # [provides.gromacs]
 # setup = "module load gromacs"
+
+# Ordinary MPI jobs from the server. They run under this account, at normal priority.
+# [mpi]
+# users = ["admin"]
+# prologue = "module load openmpi"
 "#
         )
     }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use gleaner_link::client::{self, Client};
 use gleaner_link::cluster::{ClusterReport, Demand, PlaceholderPhase};
 use gleaner_link::outlook::Outlook;
-use gleaner_link::spool::Spool;
 use gleaner_workunits::ids::Name;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -15,7 +14,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::{Config, Link};
 use crate::ferry::Ferry;
+use crate::mpi::Steward;
 use crate::policy;
+use crate::state::StateFolder;
 
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -35,15 +36,23 @@ pub struct Liaison {
 }
 
 impl Liaison {
-    pub fn start(client: Client, spool: Spool, report: ClusterReport, config: &Config) -> Self {
+    pub fn start(
+        client: Client,
+        folder: &StateFolder,
+        report: ClusterReport,
+        config: &Config,
+    ) -> Self {
         let (report, reports) = watch::channel(report);
         let (answers, answer) = watch::channel(Err(policy::NO_ANSWER.to_owned()));
         let (outlook, outlooks) = watch::channel(None);
-        let (ferry, mut tasks) = (Ferry::new(client.clone(), spool), JoinSet::new());
+        let (ferry, mut tasks) = (Ferry::new(client.clone(), folder.spool()), JoinSet::new());
         let between_runs =
             Duration::from_millis(if config.link == Link::Spool { 300 } else { 1000 });
         tasks.spawn(ferry.clone().keep_running(reports.clone(), between_runs));
         tasks.spawn(keep_showing(client.clone(), outlooks));
+        if let Some(steward) = Steward::new(client.clone(), config, folder) {
+            tasks.spawn(steward.run());
+        }
         let reporter = Reporter { client, ferry, link: config.link, busy: BTreeMap::new() };
         tasks.spawn(reporter.run(reports, answers, config.poll.duration().min(LONGEST_SILENCE)));
         Self { report, answer, outlook, _tasks: tasks }

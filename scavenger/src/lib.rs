@@ -12,6 +12,7 @@ pub mod init;
 mod liaison;
 pub mod lock;
 pub mod meter;
+pub mod mpi;
 pub mod outlook;
 pub mod placeholder;
 pub mod policy;

@@ -3,18 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gleaner_adapters::{Obstacle, PoolId, Queue, RunningJob, Snapshot, WaitingJob};
+use gleaner_adapters::{
+    Capacity, Node, Obstacle, Partition, PoolId, Queue, RunningJob, Snapshot, WaitingJob,
+};
 use gleaner_link::cluster::NodeState;
-use gleaner_link::outlook::{Booking, Load, NodeGroup, Outlook};
+use gleaner_link::outlook::{Booking, Load, NodeGroup, Outlook, Prospect};
 use gleaner_workunits::quantity::Span;
 
+use crate::mpi;
 use crate::policy::{node_states, resources};
 
 /// How many waiting jobs get a place in the schedule.
 const DEPTH: usize = 200;
 const NEVER: u64 = u64::MAX;
 
-pub fn outlook(snapshot: &Snapshot) -> Outlook {
+pub fn outlook(snapshot: &Snapshot, mpi: &mpi::Settings) -> Outlook {
     let (states, mut groups) = (node_states(snapshot), BTreeMap::<_, Vec<String>>::new());
     for (node, &state) in snapshot.nodes.iter().zip(&states) {
         groups.entry((state, node.capacity)).or_default().push(node.name.clone());
@@ -25,18 +28,48 @@ pub fn outlook(snapshot: &Snapshot) -> Outlook {
         [(NodeState::Owner, node.used.cores), (rest, node.capacity.less(node.used).cores)]
     });
     let (mut load, mut schedule) = (Load { cores: cores.collect(), ..Load::default() }, None);
+    let mut calendar = None;
     match &snapshot.queue {
         Queue::Listed { running, waiting } => {
             let waiting = waiting.iter().filter(|job| job.obstacle != Obstacle::Other);
             let cores = |job: &WaitingJob| u64::from(job.request.cores) * u64::from(job.copies);
             load.waiting_jobs = waiting.clone().map(|job| job.copies).fold(0, u32::saturating_add);
             load.waiting_cores = Some(waiting.clone().map(cores).fold(0, u64::saturating_add));
-            schedule = Some(Calendar::new(snapshot, &states).fill(running, waiting));
+            schedule =
+                Some(calendar.insert(Calendar::new(snapshot, &states)).fill(running, waiting));
         }
         Queue::Counted { waiting } => load.waiting_jobs = *waiting,
         Queue::Unknown(_) => {}
     }
-    Outlook { age: Span::ZERO, nodes: groups.into_iter().map(group).collect(), load, schedule }
+    let is_offered = |(it, _): &&(Partition, bool)| {
+        mpi.partitions.is_empty() || mpi.partitions.contains(&it.name)
+    };
+    let offered =
+        snapshot.open_partitions.iter().filter(is_offered).filter(|_| !mpi.users.is_empty());
+    let partitions = offered.map(|(partition, is_default)| Prospect {
+        is_default: *is_default || !mpi.partitions.is_empty(),
+        free_cores: calendar.as_ref().map(|it| it.free_cores(partition.pool)).unwrap_or_default(),
+        ..prospect(snapshot, &states, partition)
+    });
+    let nodes = groups.into_iter().map(group).collect();
+    Outlook { age: Span::ZERO, nodes, load, schedule, partitions: partitions.collect() }
+}
+
+fn prospect(snapshot: &Snapshot, states: &[NodeState], partition: &Partition) -> Prospect {
+    let (mut all, mut free) = (BTreeMap::<Capacity, u32>::new(), BTreeMap::<Capacity, u32>::new());
+    for &id in &snapshot.pools[partition.pool] {
+        let Node { capacity, used, .. } = snapshot.nodes[id];
+        *all.entry(capacity).or_default() += 1;
+        // No memory at all would read as unknown.
+        let has_memory = capacity.memory_mib == 0 || used.memory_mib < capacity.memory_mib;
+        if states[id] != NodeState::Unavailable && has_memory {
+            *free.entry(capacity.less(used)).or_default() += 1;
+        }
+    }
+    let [nodes, free_now] = [all, free]
+        .map(|kinds| kinds.into_iter().map(|(each, count)| (resources(each), count)).collect());
+    let (name, max_time) = (partition.name.clone(), partition.max_time.map(Span::from));
+    Prospect { name, max_time, nodes, free_now, ..Prospect::default() }
 }
 
 /// Free cores over time, counted for each zone: a set of nodes that are in the same pools.
@@ -72,7 +105,7 @@ impl Calendar {
 
     /// Each waiting job in turn gets the earliest time that delays none before it.
     fn fill<'a>(
-        mut self,
+        &mut self,
         running: &[RunningJob],
         waiting: impl Iterator<Item = &'a WaitingJob>,
     ) -> Vec<Booking> {
@@ -123,6 +156,14 @@ impl Calendar {
         })
     }
 
+    fn free_cores(&self, pool: PoolId) -> Vec<(Span, u64)> {
+        let in_pool = |free: &[i64]| {
+            let zones = self.zones.iter().zip(free).filter(|((pools, _), _)| pools.contains(&pool));
+            zones.map(|(_, free)| free.max(&0).unsigned_abs()).sum()
+        };
+        self.steps.iter().map(|(&from, free)| (Span::from_secs(from), in_pool(free))).collect()
+    }
+
     fn book(&mut self, job: Option<String>, start: u64, end: u64, taken: &[i64]) -> Booking {
         let at_end = self.steps.range(..=end).next_back().map(|(_, free)| free.clone());
         self.steps.extend(at_end.filter(|_| end != NEVER).map(|free| (end, free)));
@@ -148,7 +189,7 @@ mod tests {
     use crate::scene::Scene;
 
     fn starts(scene: &Scene) -> Vec<(String, u64)> {
-        let schedule = outlook(&scene.snapshot).schedule.unwrap().into_iter();
+        let schedule = outlook(&scene.snapshot, &Default::default()).schedule.unwrap().into_iter();
         schedule.filter_map(|at| Some((at.job?, at.starts_in.millis() / 60_000))).collect()
     }
 
@@ -181,7 +222,8 @@ mod tests {
         scene.waits("array", 1, 5).copies = 3;
         scene.waits("held", 1, 5).obstacle = Obstacle::Other;
         scene.waits("small", 1, 5).request = Request::cores(2);
-        let Load { cores, waiting_jobs, waiting_cores } = outlook(&scene.snapshot).load;
+        let Load { cores, waiting_jobs, waiting_cores } =
+            outlook(&scene.snapshot, &Default::default()).load;
         assert_eq!((cores.owner, cores.idle, waiting_jobs, waiting_cores), (1, 11, 4, Some(5)));
     }
 }

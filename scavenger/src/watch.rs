@@ -80,8 +80,8 @@ impl Scavenger {
         };
 
         let record = self.folder.record();
-        let report = cluster_report(&self.config, &record);
-        let liaison = Liaison::start(client.clone(), self.folder.spool(), report, &self.config);
+        let report = cluster_report(self, &record);
+        let liaison = Liaison::start(client.clone(), &self.folder, report, &self.config);
         let clock = (record.clock(), Instant::now());
         let mut watch = Watch { scavenger: self, lock: &lock, liaison, record, clock, polls: 0 };
         // cron is never quite on time, so the run stays a little for the one that follows it.
@@ -118,12 +118,13 @@ async fn keep_ticking(lock: &std::sync::Mutex<Lock>) -> Infallible {
     }
 }
 
-fn cluster_report(config: &Config, record: &Record) -> ClusterReport {
+fn cluster_report(Scavenger { config, folder, .. }: &Scavenger, record: &Record) -> ClusterReport {
     let placeholders =
         record.memory.phases().filter_map(|(tag, phase)| Some((tag.parse().ok()?, phase)));
+    let mpi = config.mpi.terms(config.scheduler, config.off(folder).is_some());
     ClusterReport {
         projects: config.projects.clone(),
-        profile: Profile { platform: config.platform(), ..record.profile.clone() },
+        profile: Profile { platform: config.platform(), mpi, ..record.profile.clone() },
         placeholders: placeholders.collect(),
     }
 }
@@ -209,12 +210,12 @@ impl Watch<'_> {
         }
         self.take(&actions, &snapshot, installation, began + poll).await;
 
-        let report = cluster_report(&self.scavenger.config, &self.record);
+        let report = cluster_report(self.scavenger, &self.record);
         self.liaison
             .report
             .send_if_modified(|earlier| std::mem::replace(earlier, report.clone()) != report);
         if sees {
-            self.liaison.show(outlook(&snapshot), began);
+            self.liaison.show(outlook(&snapshot, &self.scavenger.config.mpi), began);
         }
         if self.polls.is_multiple_of(TIDY_EVERY) {
             self.scavenger.folder.tidy(&self.record.memory);

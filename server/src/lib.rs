@@ -43,6 +43,8 @@ pub struct Options {
     pub lease_time: Span,
     /// The folder may be on NFS or Lustre, and the caller sees to it that no other server opens it.
     pub on_shared_disk: bool,
+    /// All that webhooks may reach, each as `HOST` or `HOST:PORT`.
+    pub webhook_hosts: Vec<String>,
 }
 
 pub fn admin_token_file(data: &Path) -> PathBuf {
@@ -58,7 +60,7 @@ pub struct Server {
 
 impl Server {
     pub async fn open(options: &Options) -> Result<Self, Error> {
-        let Options { data, listen, lease_time, on_shared_disk } = options;
+        let Options { data, listen, lease_time, on_shared_disk, .. } = options;
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
@@ -69,7 +71,7 @@ impl Server {
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let store = Store::open(&data.join("gleaner.db"), *on_shared_disk).await?;
         let blobs = BlobFolder::open(data.join("blobs"))?;
-        let service = Arc::new(Service::open(store, blobs, *lease_time).await?);
+        let service = Arc::new(Service::open(store, blobs, options).await?);
         let server = Self { service, listener, _folder_lock: folder_lock };
         server.keep_token("admin".parse()?, Role::Admin, &admin_token_file(data)).await?;
         Ok(server)
@@ -113,6 +115,7 @@ impl Server {
             () = service.expire_leases() => {}
             () = service.keep_gates() => {}
             () = service.keep_sweeping() => {}
+            () = service.keep_calling_webhooks() => {}
             () = closing => {}
         }
         service.close().await;

@@ -19,6 +19,7 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use self::report::{Report, plan_text};
+pub use self::setup::system;
 use crate::Outcome;
 use crate::terminal::{self, Printer};
 

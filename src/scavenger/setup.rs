@@ -46,7 +46,7 @@ pub struct InstallArguments {
     scron_options: Vec<String>,
 }
 
-fn system(name: &str) -> serde_json::Result<System> {
+pub fn system(name: &str) -> serde_json::Result<System> {
     serde_json::from_value(name.into())
 }
 

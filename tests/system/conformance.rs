@@ -1,11 +1,8 @@
 //! One suite for every adapter. Slurm is real; the others have stand-in commands.
 
-use std::process::Command;
-use std::time::Duration;
+use gleaner_adapters::System;
 
-use gleaner_adapters::command::Commands;
-use gleaner_adapters::{Launch, MpiJob, Settings, System};
-
+use crate::mpi::{self, AWKWARD, LISTED, PRINT_ARGUMENTS};
 use crate::standin::{Kind, Standin};
 use crate::support::walk::{WALKS, assert_exact, submit_walk};
 use crate::support::{Run, Site, Testbed, processes_in, wait_for, wait_until};
@@ -95,35 +92,31 @@ fn when_it_cannot_see_it_gives_back_even_a_stubborn_program<S: Site>(make: Maker
     assert!(site.scavenger("status").text().contains("the queue cannot be seen"));
 }
 
-fn an_mpi_job_runs_and_can_be_cancelled<S: Site>(make: Maker<S>) {
-    let site = make(2, "");
-    let paths = site.system().commands().iter().map(|&name| (name.into(), site.command_path(name)));
-    let mut batch = site
-        .system()
-        .open(Settings { commands: Commands::new(paths.collect()), ..Settings::default() });
-    let script = site.folder().join("solver");
-    let source = site.write("solver.txt", "#!/bin/bash\necho >>ranks\nexec sleep 9999\n");
-    Command::new("install").arg(source).arg(&script).text();
+fn mpi_jobs_run_by_both_routes_and_can_be_cancelled<S: Site>(make: Maker<S>) {
+    // The launcher starts one rank, and a system with its own launcher starts four.
+    let site = make(2, LISTED);
+    let copies = if matches!(site.system(), System::Cleo | System::Suppz) { 4 } else { 1 };
+    let expected = String::from_iter(AWKWARD.iter().map(|it| format!("<{it}>"))).repeat(copies);
+    let (shape, config) = ("-n 4 --nodes 2 --time 9min", site.path("scavenger.toml"));
+    let line = format!("mpi submit --here --config {} {shape} -- bash -c", config.display());
+    site.as_user(&line)
+        .args(["printf %s \"$(printf '<%s>' \"$@\")\" >>got", "-"])
+        .args(AWKWARD)
+        .text();
+    let got = || std::fs::read_to_string(site.folder().join("got")).unwrap_or_default();
+    wait_until("the job to run in its folder", || got().len() >= expected.len());
+    assert_eq!(got(), expected);
 
-    let (partition, account, args) = Default::default();
-    let job = MpiJob {
-        nodes: 2,
-        ranks_per_node: 2,
-        time: Duration::from_secs(600),
-        partition,
-        account,
-        args,
-        script,
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let ids = [runtime.block_on(batch.submit_mpi(&job)).unwrap()];
-    let copies = if batch.abilities().launch == Launch::Once { 1 } else { 4 };
-    let ranks = || std::fs::read(site.folder().join("ranks")).unwrap_or_default().len();
-    wait_until("the job to start in its folder", || ranks() == copies);
-    let owner = site.owner_submits(1, false);
-    runtime.block_on(batch.cancel(&ids)).unwrap();
+    let _scavenger = site.start_scavenger();
+    let job = mpi::submit(&site, shape, &[&PRINT_ARGUMENTS[..], &AWKWARD].concat());
+    let row = &site.finish(job)[0];
+    assert!(row["state"] == "done" && row["stdout"] == expected, "{row}");
+
+    let job = mpi::submit(&site, shape, &["sleep", "9999"]);
+    wait_until("the job to start", || site.units(job, "running") == 1);
+    let owner = site.owner_submits(2, false);
+    site.ask(&format!("cancel {job}"));
     site.wait_to_run(&owner);
-    runtime.block_on(batch.cancel(&ids)).unwrap();
 }
 
 macro_rules! conforms {
@@ -136,7 +129,7 @@ macro_rules! conforms {
             conforms!(@test a_new_user_gets_going, $make, $attributes);
             conforms!(@test an_owner_gets_nodes_and_the_results_are_exact, $make, $attributes);
             conforms!(@test when_it_cannot_see_it_gives_back_even_a_stubborn_program, $make, $attributes);
-            conforms!(@test an_mpi_job_runs_and_can_be_cancelled, $make, $attributes);
+            conforms!(@test mpi_jobs_run_by_both_routes_and_can_be_cancelled, $make, $attributes);
         }
     };
     (@test $test:ident, $make:expr, [$($attribute:tt)*]) => {

@@ -6,6 +6,7 @@ mod commands;
 mod conformance;
 mod jobs;
 mod local;
+mod mpi;
 mod protocol;
 mod setup;
 mod simulate;

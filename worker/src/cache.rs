@@ -11,12 +11,12 @@ use gleaner_link::{Link, client, durable};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::quantity::Size;
 use gleaner_workunits::split::cubes::CNF_FILE;
-use gleaner_workunits::{bundle, cnf};
+use gleaner_workunits::{bundle, cnf, script};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
 use walkdir::WalkDir;
 
-use crate::{blocking, lock, script};
+use crate::{blocking, lock};
 
 /// Beyond this, or beyond `MAX_BUNDLES`, the bundles that were used longest ago make room.
 const MAX_SIZE: Size = Size::gibibytes(16);
@@ -54,8 +54,7 @@ impl Kind {
             return cnf::tidy(blob, BufWriter::new(File::create(folder.join(CNF_FILE))?));
         }
         bundle::unpack(File::open(blob)?, folder).map_err(io::Error::other)?;
-        let entries = WalkDir::new(folder).into_iter().flatten().filter(|_| self == Self::Files);
-        entries.filter(|it| it.file_type().is_file()).try_for_each(|it| script::mend(it.path()))
+        if self == Self::Files { script::mend_all(folder) } else { Ok(()) }
     }
 }
 

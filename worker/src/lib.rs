@@ -16,7 +16,6 @@ mod memory;
 mod outbox;
 mod provisions;
 mod scratch;
-mod script;
 mod slots;
 
 use std::collections::BTreeMap;

@@ -76,6 +76,18 @@ random_id!(
     /// One run of a worker process.
     WorkerId
 );
+
+impl WorkerId {
+    /// Stands for a cluster's scavenger where it, and no worker, holds an attempt.
+    pub fn of_cluster(account: i64) -> Self {
+        Self(account.unsigned_abs().into())
+    }
+
+    pub fn is_of_a_cluster(self) -> bool {
+        self.0 >> u64::BITS == 0
+    }
+}
+
 random_id!(
     /// One server's data. Messages name it, so that an old spool cannot feed a new server.
     InstallationId

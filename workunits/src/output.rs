@@ -1,6 +1,8 @@
 //! A program's standard output or error, capped by dropping its middle.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
 
@@ -83,6 +85,20 @@ impl Capture {
         self.skipped += excess as u64;
     }
 
+    /// Like pushing all of it, but its middle is not read.
+    pub fn push_file(&mut self, mut file: File) -> io::Result<()> {
+        let (length, end, mut bytes) = (file.metadata()?.len(), self.end as u64, Vec::new());
+        (&mut file).take(end).read_to_end(&mut bytes)?;
+        self.push(&std::mem::take(&mut bytes));
+        if length > 2 * end {
+            self.skipped += length - 2 * end + std::mem::take(&mut self.tail).len() as u64;
+            file.seek(SeekFrom::Start(length - end))?;
+        }
+        file.take(end).read_to_end(&mut bytes)?;
+        self.push(&bytes);
+        Ok(())
+    }
+
     /// Only the last `count` bytes, for a look at a running program.
     pub fn latest(&self, count: usize) -> Output {
         let unbroken_head = if self.skipped == 0 { &self.head[..] } else { &[] };
@@ -128,6 +144,11 @@ mod tests {
         let long = capture("0123456789abc").finish();
         assert_eq!(long.text(), "0123\n[5 bytes left out]\n9abc");
         assert_eq!(long.written(), 13);
+
+        let (file, mut joined) = (tempfile::NamedTempFile::new().unwrap(), capture("01"));
+        std::fs::write(&file, "23456789abc").unwrap();
+        joined.push_file(file.reopen().unwrap()).unwrap();
+        assert_eq!(joined.finish(), long);
     }
 
     #[test]

@@ -21,6 +21,11 @@ struct Part {
 }
 
 impl Range {
+    /// Only 0.
+    pub fn single() -> Self {
+        Self(vec![Part { first: 0, last: 0, step: 1 }])
+    }
+
     pub fn count(&self) -> i64 {
         self.0.iter().map(Part::count).fold(0, i64::saturating_add)
     }

@@ -12,13 +12,14 @@ use crate::{Invalid, invalid};
 
 const MAX_BYTES: u64 = 1 << 20;
 const CURLY_QUOTES: [char; 5] = ['“', '”', '‘', '„', '«'];
-const RUST_TYPES: [(&str, &str); 7] = [
+const RUST_TYPES: [(&str, &str); 8] = [
     ("u8", "a whole number from 0 to 255"),
     ("u32", "a whole number from 0"),
     ("usize", "a whole number from 0"),
     ("i32", "a whole number"),
     ("i64", "a whole number"),
     ("f64", "a number"),
+    ("a character", "one character, such as \";\" or \"\\t\""),
     ("a sequence", "a list in [brackets]"),
 ];
 const UNKNOWN: &str = "unknown field ";

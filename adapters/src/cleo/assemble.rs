@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use super::listing::{CleoQueue, Values};
-use crate::settings::{Offered, guess_nodes};
+use crate::settings::{Offered, guess_nodes, open_partitions};
 use crate::{
     Capacity, Condition, Error, NAME_PREFIX, Node, NodeId, Obstacle, Partition, Placeholder,
     PlaceholderState, PoolId, Queue, Request, Room, RunningJob, Settings, Snapshot, WaitingJob,
@@ -75,13 +75,23 @@ pub fn snapshot(
             queues.iter().map(|queue| queue.values.number("Queued")).fold(0, u64::saturating_add);
         Queue::Counted { waiting: queued.clamp(1, u32::MAX.into()) as u32 }
     };
-    let partitions = settings.usable(&Vec::from_iter(queues.iter().enumerate().map(offer)))?;
+    let offered = Vec::from_iter(queues.iter().enumerate().map(offer));
+    let (partitions, open_partitions) = (settings.usable(&offered)?, open_partitions(offered));
     let room =
         partitions.first().map(|first| room(&queues[first.pool], settings)).unwrap_or_default();
     let pools =
         queues.iter().map(|queue| machine.shares(cpus_of(queue)).into_keys().collect()).collect();
     let (nodes, hole_margin) = (machine.nodes, HOLE_MARGIN);
-    Ok(Snapshot { nodes, pools, partitions, placeholders, queue, hole_margin, room })
+    Ok(Snapshot {
+        nodes,
+        pools,
+        partitions,
+        open_partitions,
+        placeholders,
+        queue,
+        hole_margin,
+        room,
+    })
 }
 
 fn offer((pool, queue): (PoolId, &CleoQueue)) -> Offered {

@@ -13,7 +13,8 @@ use self::listing::CleoQueue;
 use crate::command::Call;
 use crate::settings::{split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, Settings, Snapshot, Submission, async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission,
+    async_trait,
 };
 
 /// 0 would give the default, which is the highest.
@@ -107,9 +108,33 @@ impl BatchSystem for Cleo {
         outcome
     }
 
-    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
+    async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {
+        let mut own = Vec::new();
+        for queue in self.list(listing::OWN_JOBS).await? {
+            let jobs = queue
+                .jobs
+                .iter()
+                .filter(|job| job.text("User") == self.0.user && job.text("Owner_id").is_empty());
+            own.extend(
+                jobs.map(|job| OwnJob { id: queue.id_of(job), name: job.text("Short_exe").into() }),
+            );
+        }
+        Ok(own)
+    }
+
+    fn mpi_header(&self, job: &MpiJob) -> String {
+        let queue = job.partition.as_ref().map_or(String::new(), |queue| format!(" -q {queue}"));
+        format!(
+            "# cleo-client{queue} -n {} -l {} -c THIS_FILE\n",
+            job.ranks,
+            job.minutes.saturating_mul(60)
+        )
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error> {
         let queue = job.partition.iter().flat_map(|queue| ["-q", queue]);
         let call = self.0.commands.call("cleo-client").args(&job.args).args(queue);
-        add(call, u64::from(job.nodes) * u64::from(job.ranks_per_node), job.time, &job.script).await
+        add(call, job.ranks.into(), Duration::from_secs(job.minutes.saturating_mul(60)), script)
+            .await
     }
 }

@@ -8,7 +8,7 @@ use super::hosts::Host;
 use super::jobs::Job;
 use super::maui::{Row, Showq};
 use super::records::{self, Record, array_of, short_id};
-use crate::settings::Offered;
+use crate::settings::{Offered, open_partitions};
 use crate::{
     Capacity, Error, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId,
     Queue, Request, RunningJob, Settings, Snapshot, WaitingJob,
@@ -84,6 +84,7 @@ impl Observed<'_> {
             nodes,
             pools,
             partitions,
+            open_partitions: open_partitions(self.offered()),
             placeholders,
             hole_margin: HOLE_MARGIN,
             ..Snapshot::of(queue)

@@ -11,14 +11,16 @@ mod qsub;
 mod records;
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use self::assemble::Observed;
+use self::jobs::Job;
 use self::records::{Record, array_of, short_id};
 use crate::command::{Call, Commands};
 use crate::settings::{split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, Settings, Snapshot, Submission, System,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission, System,
     async_trait,
 };
 
@@ -134,7 +136,7 @@ impl Pbs {
     }
 
     /// No other user's text is in these.
-    async fn own_jobs(&self) -> Result<Vec<Record>, Error> {
+    async fn own_records(&self) -> Result<Vec<Record>, Error> {
         let selected = self.call("qselect -u").args([&self.settings.user]).output().await?;
         let mut ids = records::ids(&selected)?;
         ids.retain(|id| !id.contains('['));
@@ -175,7 +177,7 @@ impl BatchSystem for Pbs {
         // job, and one that starts is never counted as a waiting job that is not ours.
         let listed = self.jobs().await?;
         let is_genuine = listed.is_some();
-        let jobs = if let Some(jobs) = listed { jobs } else { self.own_jobs().await? };
+        let jobs = if let Some(jobs) = listed { jobs } else { self.own_records().await? };
         let server = self.records("qstat -Bf", "Server: ").await?.into_iter().next();
         let server = server.ok_or(Error::cut_off("qstat -Bf"))?;
         let showq = self.showq().await;
@@ -202,10 +204,21 @@ impl BatchSystem for Pbs {
         self.call("qdel").args(ids).reply().await?.accepting(self.dialect.gone()).map(drop)
     }
 
-    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
-        let (args, input) = qsub::mpi(self.dialect, job);
-        let call = self.settings.commands.call("qsub").args(args).input(input);
-        let output = call.in_folder(split_script(&job.script).0).output().await?;
+    async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {
+        let records = self.own_records().await?;
+        let alive = records.iter().map(Job).filter(|job| !matches!(job.state(), "C" | "F" | "X"));
+        Ok(alive.map(|job| OwnJob { id: job.id().into(), name: job.name().into() }).collect())
+    }
+
+    fn mpi_header(&self, job: &MpiJob) -> String {
+        qsub::mpi_header(self.dialect, job)
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error> {
+        let call =
+            self.settings.commands.call("qsub").args(&job.args).args([script.to_string_lossy()]);
+        let output =
+            call.personal(job.is_personal).in_folder(split_script(script).0).output().await?;
         let id = String::from_utf8_lossy(&output).lines().last().map(str::to_owned);
         id.ok_or(Error::unreadable("qsub", "it gives no id"))
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Dialect;
 use crate::command::quote;
-use crate::settings::split_script;
+use crate::mpi::directives;
 use crate::{Capacity, Error, MpiJob, Settings, Submission};
 
 /// It counts only where the site lets users' priorities count, but it also marks a placeholder.
@@ -61,12 +61,12 @@ pub fn placeholder(
     Ok((args, String::new()))
 }
 
+fn item(key: &str, value: u64, unit: &str) -> String {
+    if value == 0 { String::new() } else { format!(":{key}={value}{unit}") }
+}
+
 /// Where cgroups confine jobs, a job has only the memory and GPUs that it asked for.
 fn chunk(dialect: Dialect, node: &str, Capacity { cores, memory_mib, gpus }: Capacity) -> String {
-    let item = |key: &str, value: u64, unit: &str| match value {
-        0 => String::new(),
-        _ => format!(":{key}={value}{unit}"),
-    };
     match dialect {
         Dialect::Torque => format!("{node}:ppn={cores}{}", item("gpus", gpus.into(), "")),
         Dialect::Pro => {
@@ -76,19 +76,34 @@ fn chunk(dialect: Dialect, node: &str, Capacity { cores, memory_mib, gpus }: Cap
     }
 }
 
-pub fn mpi(dialect: Dialect, job: &MpiJob) -> (Vec<String>, String) {
-    let MpiJob { nodes, ranks_per_node: ranks, time, .. } = job;
-    let (folder, name) = split_script(&job.script);
-    let mut args = Vec::from(words(["-N", name, "-S", "/bin/bash", "-l", &walltime(*time)]));
-    args.extend(job.partition.iter().flat_map(|queue| words(["-q", queue])));
-    args.extend(job.account.iter().flat_map(|account| words(["-A", account])));
-    match dialect {
-        Dialect::Torque => args.extend(words(["-l", &format!("nodes={nodes}:ppn={ranks}")])),
-        Dialect::Pro => {
-            let select = format!("select={nodes}:ncpus={ranks}:mpiprocs={ranks}");
-            args.extend(words(["-l", &select, "-l", "place=scatter"]));
-        }
+pub fn mpi_header(dialect: Dialect, job: &MpiJob) -> String {
+    let MpiJob { name, ranks, threads, node_gpus: gpus, .. } = job;
+    let time = walltime(Duration::from_secs(job.minutes.saturating_mul(60)));
+    let mut options = vec![format!("-N {name}"), "-S /bin/bash".to_owned(), format!("-l {time}")];
+    let each = job.ranks_per_node();
+    let cores = u64::from(each) * u64::from(*threads);
+    let memory = job.node_memory_mib.max(job.rank_memory_mib.saturating_mul(each.into()));
+    let chunks = job.nodes.unwrap_or(*ranks);
+    if dialect == Dialect::Pro {
+        let (memory, gpus) = (item("mem", memory, "mb"), item("ngpus", (*gpus).into(), ""));
+        options.push(format!("-l select={chunks}:ncpus={cores}:mpiprocs={each}{memory}{gpus}"));
+        let place = if job.nodes.is_some() { "scatter" } else { "free" };
+        options.push(format!("-l place={place}{}", if job.exclusive { ":excl" } else { "" }));
+    } else {
+        options.push(match job.nodes {
+            None if *threads == 1 => format!("-l procs={ranks}"),
+            _ => format!("-l nodes={chunks}:ppn={cores}{}", item("gpus", (*gpus).into(), "")),
+        });
+        options.extend(
+            (memory > 0).then(|| format!("-l mem={}mb", memory.saturating_mul(chunks.into()))),
+        );
+        options.extend(job.exclusive.then(|| "-n".to_owned()));
     }
-    args.extend(job.args.iter().cloned());
-    (args, format!("#!/bin/bash\ncd {} && exec {}\n", quote(folder), quote(&job.script)))
+    options.extend(job.partition.iter().map(|queue| format!("-q {queue}")));
+    options.extend(job.account.iter().map(|account| format!("-A {account}")));
+    options.extend(
+        (!job.after.is_empty()).then(|| format!("-W depend=afterok:{}", job.after.join(":"))),
+    );
+    options.extend((!job.is_personal).then(|| "-r n".to_owned()));
+    directives("#PBS", options)
 }

@@ -8,7 +8,7 @@ use super::jobs::{JobRow, JobState};
 use super::nodes::{NodeRow, PartitionRow};
 use super::reasons::{self, Shared};
 use super::text;
-use crate::settings::Offered;
+use crate::settings::{Offered, open_partitions};
 use crate::{
     Capacity, Condition, Error, NAME_PREFIX, Node, NodeId, Obstacle, Partition, Placeholder,
     PlaceholderState, PoolId, Queue, Request, RunningJob, Settings, Snapshot, WaitingJob,
@@ -118,8 +118,17 @@ impl Observed<'_> {
             None => Queue::Listed { running, waiting },
         };
         let partitions = settings.usable(&machine.offered())?;
+        let open_partitions = open_partitions(machine.offered());
         let (pools, hole_margin) = (machine.pools, HOLE_MARGIN);
-        Ok(Snapshot { nodes, pools, partitions, placeholders, hole_margin, ..Snapshot::of(queue) })
+        Ok(Snapshot {
+            nodes,
+            pools,
+            partitions,
+            open_partitions,
+            placeholders,
+            hole_margin,
+            ..Snapshot::of(queue)
+        })
     }
 }
 

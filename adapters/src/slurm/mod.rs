@@ -3,6 +3,7 @@
 mod assemble;
 mod backlog;
 mod jobs;
+mod mpi;
 mod nodes;
 mod partitions;
 mod reasons;
@@ -12,6 +13,7 @@ mod tests;
 mod text;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use self::assemble::{Observed, Site};
@@ -21,7 +23,8 @@ use self::reservations::Reservation;
 use crate::command::quote;
 use crate::settings::{minutes, split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, Settings, Snapshot, Submission, async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission,
+    async_trait,
 };
 
 /// Without the first, `squeue` silently cuts an array's list of tasks short.
@@ -197,24 +200,28 @@ impl BatchSystem for Slurm {
         Ok(())
     }
 
-    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
-        let (MpiJob { nodes, ranks_per_node, time, .. }, (folder, _)) =
-            (job, split_script(&job.script));
-        let line = format!(
-            "sbatch --parsable --nodes={nodes} --ntasks-per-node={ranks_per_node} --time={}",
-            minutes(*time)
-        );
-        let partition = job.partition.iter().map(|name| format!("--partition={name}"));
-        let account = job.account.iter().map(|name| format!("--account={name}"));
-        let sbatch =
-            self.settings.commands.call(&line).args(partition.chain(account)).args(&job.args);
-        let output = sbatch.args([job.script.to_string_lossy()]).in_folder(folder).output().await?;
+    fn mpi_header(&self, job: &MpiJob) -> String {
+        mpi::header(job)
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error> {
+        // Slurm obeys `#PBS` lines anywhere in a script, and those of a user's are carried over already.
+        let sbatch = self.settings.commands.call("sbatch --parsable --ignore-pbs").args(&job.args);
+        let sbatch = sbatch.args([script.to_string_lossy()]).personal(job.is_personal);
+        let output = sbatch.in_folder(split_script(script).0).output().await?;
         let id = String::from_utf8_lossy(&output)
             .trim()
             .split(';')
             .next()
             .and_then(|id| id.parse::<u32>().ok());
         Ok(id.ok_or(Error::unreadable("sbatch", "it gives no id"))?.to_string())
+    }
+
+    async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {
+        let line = format!("squeue --all --noheader --format=%A|%j --user={}", self.user);
+        let text = String::from_utf8_lossy(&self.ask(&line).await?).into_owned();
+        let rows = text.lines().filter_map(|line| line.split_once('|'));
+        Ok(rows.map(|(id, name)| OwnJob { id: id.into(), name: name.into() }).collect())
     }
 
     async fn cheap_partitions(&mut self) -> Result<Vec<String>, Error> {

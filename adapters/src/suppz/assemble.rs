@@ -90,6 +90,7 @@ impl Observed<'_> {
         Snapshot {
             pools: vec![(0..nodes.len()).collect()],
             nodes,
+            open_partitions: Vec::from_iter(self.pult.is_open.then(|| (partition.clone(), true))),
             partitions: Vec::from_iter((self.pult.is_open && is_allowed).then_some(partition)),
             placeholders,
             queue: self.listed(busy).unwrap_or(Queue::Counted { waiting: self.others_waiting() }),

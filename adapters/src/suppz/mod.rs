@@ -14,7 +14,8 @@ use tokio::time::timeout;
 use self::assemble::{DEFAULT_SYSTEM, Observed};
 use crate::settings::{minutes, split_script};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, Settings, Snapshot, Submission, async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission,
+    async_trait,
 };
 
 /// `mcancel` returns only when its job has gone, and no poll may wait for that.
@@ -61,15 +62,22 @@ impl Suppz {
 fn options(
     args: &[String],
     system: Option<&str>,
-    nodes: u64,
-    each: u64,
-    time: Duration,
+    ranks: u64,
+    each: Option<u32>,
+    minutes: u64,
 ) -> Vec<String> {
     let system = system.filter(|name| *name != DEFAULT_SYSTEM).map(|name| ("-s", name.to_owned()));
-    let numbers = [("-np", nodes * each), ("-ppn", each), ("-maxtime", minutes(time))];
-    let options =
-        system.into_iter().chain(numbers.map(|(name, number)| (name, number.to_string())));
+    let numbers =
+        [("-np", Some(ranks)), ("-ppn", each.map(u64::from)), ("-maxtime", Some(minutes))];
+    let numbers =
+        numbers.into_iter().filter_map(|(name, number)| Some((name, number?.to_string())));
+    let options = system.into_iter().chain(numbers);
     args.iter().cloned().chain(options.flat_map(|(name, value)| [name.to_owned(), value])).collect()
+}
+
+fn mpi_options(job: &MpiJob, args: &[String]) -> Vec<String> {
+    let each = job.nodes.map(|_| job.ranks_per_node());
+    options(args, job.partition.as_deref(), job.ranks.into(), each, job.minutes)
 }
 
 #[async_trait]
@@ -100,7 +108,13 @@ impl BatchSystem for Suppz {
         let Submission { tag, nodes, partition, time, script, .. } = submission;
         // Without the file it is taken for one node, until it starts.
         let _ = std::fs::write(self.size_file(tag), format!("{} {}", nodes.len(), minutes(*time)));
-        let options = options(&self.settings.args, Some(partition), nodes.len() as u64, 1, *time);
+        let options = options(
+            &self.settings.args,
+            Some(partition),
+            nodes.len() as u64,
+            Some(1),
+            minutes(*time),
+        );
         self.mpirun(options, script).await.map(drop)
     }
 
@@ -117,12 +131,18 @@ impl BatchSystem for Suppz {
         self.settings.commands.find("mcancel").map(drop)
     }
 
-    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
-        let (nodes, each) = (job.nodes.into(), job.ranks_per_node.into());
-        self.mpirun(
-            options(&job.args, job.partition.as_deref(), nodes, each, job.time),
-            &job.script,
-        )
-        .await
+    async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {
+        let jobs = text::mps(&self.settings.commands.call("mps").output().await?)?.into_iter();
+        Ok(jobs
+            .map(|(id, _)| OwnJob { name: id.split('.').next().unwrap_or_default().into(), id })
+            .collect())
+    }
+
+    fn mpi_header(&self, job: &MpiJob) -> String {
+        format!("# mpirun {} THIS_FILE\n", mpi_options(job, &[]).join(" "))
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error> {
+        self.mpirun(mpi_options(job, &job.args), script).await
     }
 }

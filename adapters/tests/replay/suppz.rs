@@ -108,17 +108,8 @@ fn output_from_real_sites_is_read() {
             (read(&format!("mpirun-started-{number}.txt")), tempfile::tempdir().unwrap());
         let mut suppz =
             System::Suppz.open(made_up().with("mpirun -np", &*reply).settings(folder.path()));
-        let (partition, account, args, time) = Default::default();
-        let job = MpiJob {
-            nodes: 1,
-            ranks_per_node: 4,
-            time,
-            partition,
-            account,
-            args,
-            script: folder.path().join("myapp"),
-        };
-        let id = wait(suppz.submit_mpi(&job)).unwrap();
+        let job = MpiJob { ranks: 4, minutes: 10, ..MpiJob::default() };
+        let id = wait(suppz.submit_mpi(&job, &folder.path().join("myapp"))).unwrap();
         assert!(
             id.starts_with("myapp")
                 && String::from_utf8_lossy(&reply).contains(&format!("\"{id}\""))

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::mpi::MpiRequest;
 use gleaner_workunits::quantity::Span;
 use reqwest::{Method, RequestBuilder};
 
@@ -26,6 +27,11 @@ impl Client {
     pub async fn submit(&self, spec: &JobSpec, key: &str) -> Result<Submitted, Error> {
         self.json(self.labour(Method::POST, "jobs").header(IDEMPOTENCY_HEADER, key).json(spec))
             .await
+    }
+
+    pub async fn submit_mpi(&self, request: &MpiRequest, key: &str) -> Result<Submitted, Error> {
+        let call = self.labour(Method::POST, "mpi/jobs").header(IDEMPOTENCY_HEADER, key);
+        self.json(call.json(request)).await
     }
 
     pub async fn rerun(&self, job: JobId, key: &str) -> Result<Submitted, Error> {

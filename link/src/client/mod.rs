@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use self::transfer::BlobSource;
 use crate::cluster::{ClusterReport, Demand};
+use crate::mpi::{Estimate, Order, Question, Round};
 use crate::outlook::Outlook;
 use crate::projects::{NewProject, ProjectChange, ProjectStatus};
 use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
@@ -87,11 +88,22 @@ impl fmt::Display for ServerUrl {
 
 serde_as_text!(ServerUrl, "the server's address");
 
-impl ServerUrl {
-    fn is_loopback(&self) -> bool {
-        let host = Url::parse(&self.0).ok().and_then(|url| url.host_str().map(str::to_owned));
-        host.is_some_and(|host| ["127.0.0.1", "localhost", "[::1]"].contains(&host.as_str()))
+pub(crate) fn http_for(address: &str) -> reqwest::Result<reqwest::Client> {
+    // Fails only if a provider is installed already.
+    #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = reqwest::Client::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .redirect(reqwest::redirect::Policy::none());
+    if address.starts_with("http:") {
+        // Loading the system's certificates is slow, and fails where there are none.
+        builder = builder.tls_certs_only([]);
     }
+    let host = Url::parse(address).ok().and_then(|url| url.host_str().map(str::to_owned));
+    if host.is_some_and(|host| ["127.0.0.1", "localhost", "[::1]"].contains(&host.as_str())) {
+        builder = builder.no_proxy();
+    }
+    builder.build()
 }
 
 #[derive(Debug, Clone)]
@@ -103,20 +115,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(url: ServerUrl, token: Token) -> Result<Self, Error> {
-        // Fails only if a provider is installed already.
-        #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut builder = reqwest::Client::builder()
-            .connect_timeout(CONNECT_TIMEOUT)
-            .redirect(reqwest::redirect::Policy::none());
-        if url.0.starts_with("http:") {
-            // Loading the system's certificates is slow, and fails where there are none.
-            builder = builder.tls_certs_only([]);
-        }
-        if url.is_loopback() {
-            builder = builder.no_proxy();
-        }
-        let http = builder.build().map_err(|error| unreachable(&url, &error))?;
+        let http = http_for(&url.0).map_err(|error| unreachable(&url, &error))?;
         Ok(Self { http, url, token })
     }
 
@@ -184,6 +183,14 @@ impl Client {
         self.json(self.call(Method::POST, "work/demand").json(report)).await
     }
 
+    pub async fn mpi_round(&self, round: &Round) -> Result<Vec<Order>, Error> {
+        self.json(self.long_call(Method::POST, "work/mpi").json(round)).await
+    }
+
+    pub async fn estimate(&self, question: &Question) -> Result<Vec<Estimate>, Error> {
+        self.json(self.call(Method::POST, "mpi/estimates").json(question)).await
+    }
+
     pub async fn send_outlook(&self, outlook: &Outlook) -> Result<(), Error> {
         self.json(self.call(Method::POST, "work/outlook").json(outlook)).await
     }
@@ -248,9 +255,12 @@ impl Client {
     }
 }
 
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
 fn unreachable(url: &ServerUrl, error: &(dyn std::error::Error + 'static)) -> Error {
-    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    let mut cause = root.to_string();
+    let mut cause = root_cause(error);
     if cause.contains("InvalidContentType") {
         cause = "it does not speak TLS; its address may begin with http://".into();
     }

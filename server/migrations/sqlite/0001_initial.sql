@@ -84,11 +84,33 @@ CREATE TABLE jobs (
     sheet_id BIGINT REFERENCES sheets (id),
     state TEXT NOT NULL,
     wants_workers BIGINT NOT NULL,
+    wants_cluster BIGINT NOT NULL DEFAULT 0,
     UNIQUE (account_id, idempotency_key)
 );
 CREATE INDEX jobs_waiting ON jobs (priority DESC, id) WHERE wants_workers = 1;
+CREATE INDEX jobs_unplaced ON jobs (id) WHERE wants_cluster = 1;
 CREATE INDEX jobs_deleted ON jobs (id) WHERE state = 'deleted';
 CREATE INDEX jobs_by_sheet ON jobs (sheet_id) WHERE sheet_id IS NOT NULL;
+
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    happened_at BIGINT NOT NULL,
+    actor TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    detail TEXT NOT NULL
+);
+CREATE INDEX events_by_job ON events (job_id, id);
+
+-- Webhook calls that are still to be made.
+CREATE TABLE deliveries (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    url TEXT NOT NULL,
+    body TEXT NOT NULL,
+    tries BIGINT NOT NULL,
+    due_at BIGINT NOT NULL
+);
 
 -- The earlier jobs of a job that has not yet been let through.
 CREATE TABLE gates (

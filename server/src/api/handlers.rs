@@ -8,9 +8,10 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use gleaner_link::cluster::{ClusterReport, Demand};
 use gleaner_link::jobs::{
-    Action, Added, AttemptLog, AttemptsQuery, JobStatus, NewUnits, Page, PageQuery, ResultsQuery,
-    StatusQuery, Submitted, UnitResult,
+    Action, Added, AttemptLog, AttemptsQuery, JobEvent, JobStatus, NewUnits, Page, PageQuery,
+    ResultsQuery, StatusQuery, Submitted, UnitResult,
 };
+use gleaner_link::mpi::{Estimate, Order, Question, Round};
 use gleaner_link::outlook::{ClusterStatus, LoadsQuery, Outlook, PastLoad};
 use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_link::work::{LeaseReply, LeaseRequest, Receipt, Report};
@@ -18,6 +19,7 @@ use gleaner_link::{Credentials, Identity, LoginLink, NewAccount, Piece, UploadPr
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::mpi::MpiRequest;
 use tower_http::services::ServeFile;
 
 use super::extract::{Body, Path, Query};
@@ -123,7 +125,40 @@ pub async fn submit(
     author: Author,
     Body(spec): Body<JobSpec>,
 ) -> Result<Created<Submitted>> {
-    app.submit(author, spec).await.map(created)
+    app.submit(author, spec.of_units()?).await.map(created)
+}
+
+pub async fn submit_mpi(
+    app: App,
+    author: Author,
+    Body(request): Body<MpiRequest>,
+) -> Result<Created<Submitted>> {
+    app.submit(author, request.into()).await.map(created)
+}
+
+pub async fn estimate(
+    app: App,
+    caller: Caller,
+    Body(question): Body<Question>,
+) -> Result<Json<Vec<Estimate>>> {
+    app.estimate(&caller, question).await.map(Json)
+}
+
+pub async fn mpi_round(
+    app: App,
+    caller: Caller,
+    Body(round): Body<Round>,
+) -> Result<Json<Vec<Order>>> {
+    app.mpi_round(caller.0, round).await.map(Json)
+}
+
+pub async fn events(
+    app: App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<JobEvent>>> {
+    app.events(&caller, id, query.after.as_deref()).await.map(Json)
 }
 
 pub async fn rerun(app: App, author: Author, Path(id): Path<JobId>) -> Result<Created<Submitted>> {

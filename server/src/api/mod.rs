@@ -27,6 +27,7 @@ pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
         .route("/lease", post(handlers::lease))
         .route("/report", post(handlers::report))
         .route("/demand", post(handlers::demand))
+        .route("/mpi", post(handlers::mpi_round))
         .route("/outlook", post(handlers::outlook))
         .layer(DefaultBodyLimit::max(MAX_WORK_REQUEST))
         .layer(middleware::from_fn(check_protocol));
@@ -50,6 +51,9 @@ pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
         .route("/jobs/{id}/units", post(handlers::add_units))
         .route("/jobs/{id}/results", get(handlers::results))
         .route("/jobs/{id}/attempts", get(handlers::attempts))
+        .route("/jobs/{id}/events", get(handlers::events))
+        .route("/mpi/jobs", post(handlers::submit_mpi))
+        .route("/mpi/estimates", post(handlers::estimate))
         .nest("/work", work)
         .fallback(async || Error::NotFound("such route".into()))
         .method_not_allowed_fallback(async || {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use gleaner_link::jobs::{Columns, UnitCounts};
+use gleaner_link::jobs::{Columns, EventKind, UnitCounts};
+use gleaner_link::mpi::Whereabouts;
 use gleaner_link::work::COMPLETE;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::params::Params;
@@ -27,6 +28,9 @@ pub struct Job {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Layout {
+    pub author: Option<Name>,
+    /// Where an MPI job was sent within its cluster.
+    pub partition: Option<String>,
     /// Holds its units, if they cannot be computed. A rerun shares it.
     pub sheet: Option<SheetId>,
     /// Those that its cubes fix.
@@ -92,6 +96,14 @@ pub struct Progress {
     pub pause: Option<Pause>,
     pub cancelled: bool,
     pub stopped_by: Option<UnitIndex>,
+    /// Absent for a job of units.
+    pub mpi: Option<Whereabouts>,
+    pub is_hung: bool,
+    /// It has paused itself, and does not again before a retry.
+    pub was_doubted: bool,
+    /// What its log last said of its start and of its end.
+    pub has_begun: bool,
+    pub halt: Option<EventKind>,
     /// The last places given out among the results, and among the ended attempts.
     pub settled: i64,
     pub ended: i64,
@@ -104,6 +116,14 @@ impl Job {
         };
         let named = self.layout.columns.params.iter().zip(values);
         named.filter_map(|(name, value)| Some((name.clone(), value?))).collect()
+    }
+
+    /// A webhook's address often holds a secret.
+    pub fn spec_for_clusters(&self) -> Arc<JobSpec> {
+        match self.spec.webhook {
+            Some(_) => Arc::new(JobSpec { webhook: None, ..(*self.spec).clone() }),
+            None => self.spec.clone(),
+        }
     }
 
     pub fn next_fresh(&self) -> Option<UnitIndex> {
@@ -120,7 +140,8 @@ impl Job {
 impl Progress {
     pub fn new(spec: &JobSpec, total: i64) -> Self {
         let gate = (!spec.earlier_jobs().is_empty()).then_some(Gate::Shut);
-        Self { total, gate, open: spec.split == Split::Open, ..Self::default() }
+        let mpi = spec.mpi.as_ref().map(|_| Whereabouts::default());
+        Self { total, gate, mpi, open: spec.split == Split::Open, ..Self::default() }
     }
 
     pub fn counts(&self) -> UnitCounts {
@@ -150,8 +171,16 @@ impl Progress {
         }
     }
 
-    pub fn wants_workers(&self) -> bool {
+    fn is_ready(&self) -> bool {
         self.counts().waiting > 0 && self.pause.is_none() && self.gate.is_none()
+    }
+
+    pub fn wants_workers(&self) -> bool {
+        self.is_ready() && self.mpi.is_none()
+    }
+
+    pub fn wants_a_cluster(&self) -> bool {
+        self.is_ready() && self.mpi.is_some()
     }
 
     /// Waiting units that have been leased before.

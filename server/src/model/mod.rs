@@ -6,9 +6,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use gleaner_link::Role;
 use gleaner_link::cluster::Profile;
-use gleaner_link::work::End;
+use gleaner_link::work::{End, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
-use gleaner_workunits::lifecycle::{Ending, SaveOrder, Unit};
+use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
@@ -132,6 +132,27 @@ pub struct Outcome {
 }
 
 impl Attempt {
+    pub fn new(unit: &UnitRecord, run: Run, caller: &Account, sender: &Sender, tick: i64) -> Self {
+        Self {
+            id: AttemptId::random(),
+            job: unit.job,
+            index: unit.index,
+            number: run.number,
+            worker: sender.worker,
+            account: caller.id,
+            cluster: caller.cluster(),
+            node: sender.node.clone(),
+            lease_sequence: 0,
+            resumed_from: run.resumed_from,
+            started: false,
+            kept: Span::ZERO,
+            safe_tick: tick,
+            charged_from: tick,
+            ended: None,
+            outcome: None,
+        }
+    }
+
     /// Zero while it is open.
     pub fn time(&self) -> Span {
         self.outcome.as_ref().map_or(Span::ZERO, |outcome| outcome.end.time)

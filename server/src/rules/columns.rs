@@ -34,28 +34,23 @@ pub fn note_fields(Columns { fields: known, .. }: &mut Columns, stdout: &Output)
     }
 }
 
-/// The rows for an open job's new units. `is_first`: it has none yet.
+/// The rows for an open job's new units, and warnings about names that are new.
 pub fn rows(
     spec: &JobSpec,
     Columns { params: names, .. }: &mut Columns,
-    is_first: bool,
     units: &[NewUnit],
-) -> Result<Vec<SheetRow>, Invalid> {
-    let (in_use, mut rows) = (spec.names_in_use(), Vec::new());
+) -> Result<(Vec<SheetRow>, Vec<String>), Invalid> {
+    let (in_use, mut rows, mut warnings) = (spec.names_in_use(), Vec::new(), Vec::new());
     for (place, NewUnit { params }) in units.iter().enumerate() {
-        let (at, known) = (|error: Invalid| error.within(format!("units[{place}]")), names.len());
-        let new: Vec<String> =
-            params.keys().filter(|name| !names.contains(name)).cloned().collect();
-        names.extend(new);
-        if names.len() > known {
-            spec.check_names(names).map_err(at)?;
+        let at = |error: Invalid| error.within(format!("units[{place}]"));
+        let new = Vec::from_iter(params.keys().filter(|name| !names.contains(name)).cloned());
+        if !new.is_empty() || names.is_empty() {
+            names.extend(new);
+            warnings = spec.check_names(names).map_err(at)?;
         }
-        // Otherwise some units would get the braces in place of a value.
-        let is_odd = |&(column, name): &(usize, &String)| {
-            let is_late = column >= known && !(is_first && place == 0);
-            in_use.contains(name) && (is_late || !params.contains_key(name))
-        };
-        if let Some((_, name)) = names.iter().enumerate().find(is_odd) {
+        // Otherwise it would get the braces in place of a value.
+        if let Some(name) = names.iter().find(|it| in_use.contains(it) && !params.contains_key(*it))
+        {
             return Err(at(invalid!("the job uses {{{name}}}, so all its units must have it")));
         }
         let values: Vec<_> =
@@ -63,5 +58,5 @@ pub fn rows(
         params::check_values(values.iter().flatten()).map_err(at)?;
         rows.push(SheetRow { values, file: None });
     }
-    Ok(rows)
+    Ok((rows, warnings))
 }

@@ -1,18 +1,22 @@
 //! What a user's word does to a job.
 
-use gleaner_link::jobs::Action;
+use gleaner_link::jobs::{Action, EventKind};
 use gleaner_workunits::lifecycle::JobState;
 
 use crate::model::{Gate, Pause, Progress};
 
-/// An action that has nothing to do is no error. The error says why one cannot be done.
-pub fn apply(progress: &mut Progress, action: Action) -> Result<(), String> {
-    let state = progress.state();
+/// Gives the event for the job's log, unless the job's end speaks for it. An action that has nothing
+/// to do is no error. The error says why one cannot be done.
+pub fn apply(progress: &mut Progress, action: Action) -> Result<Option<EventKind>, String> {
+    let (state, before) = (progress.state(), progress.clone());
     match action {
         Action::Cancel | Action::Close if state.is_over() => {}
         Action::Cancel => (progress.cancelled, progress.open) = (true, false),
         Action::Close => progress.open = false,
         Action::Pause | Action::Resume if state.is_over() => return Err(format!("it is {state}")),
+        Action::Pause if progress.mpi.is_some() && progress.running > 0 => {
+            return Err("a cluster has it; it can only be cancelled".into());
+        }
         Action::Pause => progress.pause = Some(Pause::Asked),
         Action::Resume => {
             progress.pause = None;
@@ -23,9 +27,17 @@ pub fn apply(progress: &mut Progress, action: Action) -> Result<(), String> {
         }
         Action::Retry => {
             progress.pause.take_if(|pause| *pause != Pause::Asked || state == JobState::Failed);
+            (progress.is_hung, progress.was_doubted) = (false, false);
         }
     }
-    Ok(())
+    Ok(match action {
+        Action::Retry if progress.failed > 0 => Some(EventKind::Retried),
+        Action::Cancel | Action::Retry => None,
+        _ if *progress == before => None,
+        Action::Pause => Some(EventKind::Paused),
+        Action::Resume => Some(EventKind::Resumed),
+        Action::Close => Some(EventKind::Closed),
+    })
 }
 
 /// A slip of one digit must not throw away work that is still going on.

@@ -9,7 +9,9 @@ use super::columns;
 use crate::model::{Attempt, Job, Outcome, Pause, UnitRecord, millis, span};
 
 /// When this many of a job's first units have failed and none is done, the job pauses itself.
-pub const FIRST_UNITS: usize = 10;
+const FIRST_UNITS: usize = 10;
+/// So it does at this many failures, if they far outnumber its running units: one of the first may hang.
+const MANY_FAILURES: i64 = 50;
 const TIMES_KEPT: usize = 16;
 
 /// Starts a unit's next attempt.
@@ -26,7 +28,7 @@ pub fn retry(job: &mut Job, unit: &mut UnitRecord) {
 
 /// Every change to a unit goes through here, so that the job's counters cannot drift.
 fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRecord) -> T) -> T {
-    let (before, early_failures) = (unit.life.state(), job.progress.early_failures);
+    let before = unit.life.state();
     count(job, unit, -1);
     let value = edit(unit);
     let after = unit.life.state();
@@ -43,8 +45,10 @@ fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRe
     count(job, unit, 1);
 
     let progress = &mut job.progress;
-    let have_all_failed = progress.early_failures == FIRST_UNITS as i64 && progress.done == 0;
-    if have_all_failed && progress.early_failures > early_failures {
+    let have_all_failed = progress.early_failures == FIRST_UNITS as i64
+        || progress.failed >= MANY_FAILURES.max(4 * progress.running);
+    let is_doubtful = after == UnitState::Failed && have_all_failed && progress.done == 0;
+    if is_doubtful && !std::mem::replace(&mut progress.was_doubted, true) {
         progress.pause.get_or_insert(Pause::FirstUnitsFailed);
     }
     value
@@ -169,6 +173,7 @@ impl Entry<'_> {
             }
             unit.tally.cpu = (unit.tally.cpu.duration() + cpu.duration()).into();
         });
+        self.job.progress.is_hung |= matches!(ending, Ending::Hung { .. });
         self.job.progress.ended += 1;
         self.attempt.ended = Some(self.job.progress.ended);
         self.attempt.outcome = Some(outcome);

@@ -7,7 +7,6 @@ use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::resources::counted;
 
-use super::ledger::FIRST_UNITS;
 use crate::model::{Cluster, Gate, Machine, Pause, Progress, SetAside};
 
 const NOBODY: &str = "no cluster or worker that may run it is connected";
@@ -23,9 +22,7 @@ pub struct Grid {
 pub fn own_reasons(id: JobId, progress: &Progress, awaited: &[(JobId, JobState)]) -> Vec<String> {
     let mut reasons = Vec::from_iter(progress.pause.map(|pause| match pause {
         Pause::Asked => "it is paused".to_owned(),
-        Pause::FirstUnitsFailed => {
-            format!("it paused itself, since its first {FIRST_UNITS} units all failed")
-        }
+        Pause::FirstUnitsFailed => "it paused itself, since its first units all failed".to_owned(),
     }));
     reasons.extend(awaited.iter().map(|(earlier, state)| match state {
         JobState::Failed => {
@@ -57,9 +54,10 @@ impl Grid {
         let need = spec.needs.resources();
         let lack = |(_, worker): &(Name, Machine)| match worker.capacity.fits(need) {
             0 => Some(format!("no connected worker has {need}")),
-            _ => {
-                worker.platform.lack(&spec.needs).map(|lack| format!("a connected worker: {lack}"))
-            }
+            _ => worker
+                .platform
+                .lack(&spec.needs)
+                .map(|lack| lack.replacen("it ", "a connected worker ", 1)),
         };
         self.standalone.iter().filter(|(at, _)| spec.needs.allows(at)).map(lack).collect()
     }

@@ -6,7 +6,7 @@ use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 
 use super::shift::Shift;
-use super::{Service, require_user};
+use super::{Service, events, require_user};
 use crate::error::{Error, Result};
 use crate::model::Account;
 use crate::rules::{control, ledger};
@@ -19,7 +19,9 @@ impl Service {
         require_user(caller)?;
         let mut retried = None;
         loop {
-            retried = self.store.write(move |db| Box::pin(step(db, id, action, retried))).await?;
+            let actor = caller.name.to_string();
+            retried =
+                self.store.write(move |db| Box::pin(step(db, actor, id, action, retried))).await?;
             self.hints.wake_all();
             if retried.is_none() {
                 return self.status(caller, id, Span::ZERO).await;
@@ -39,15 +41,17 @@ impl Service {
 /// A retry takes several steps. Each gives the last unit that it dealt with.
 async fn step(
     db: &mut Db,
+    actor: String,
     id: JobId,
     action: Action,
     after: Option<UnitIndex>,
 ) -> Result<Option<UnitIndex>> {
     let (mut job, mut last) = (db.job(id).await?, None);
     if after.is_none() {
-        control::apply(&mut job.progress, action).map_err(|why| {
-            Error::Conflict(format!("cannot {} job {id}: {why}", action.as_str()))
-        })?;
+        let refusal = |why| Error::Conflict(format!("cannot {} job {id}: {why}", action.as_str()));
+        if let Some(event) = control::apply(&mut job.progress, action).map_err(refusal)? {
+            db.log(id, &actor, event, "").await?;
+        }
     }
     if action == Action::Retry && job.progress.counts().cancelled == 0 {
         for mut unit in db.failed_units(id, after, RETRIED_PER_WRITE).await? {
@@ -59,7 +63,7 @@ async fn step(
     if job.progress.state().is_over() {
         db.remove_gates(id).await?;
     }
-    db.put_job(&job).await?;
+    events::save(db, &mut job, &actor).await?;
     Ok(last)
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::time::Duration;
 
-use gleaner_link::jobs::{Order, UnitResult};
+use gleaner_link::jobs::{EventKind, Order, UnitResult};
 use gleaner_workunits::bundle::Packer;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::JobId;
@@ -14,6 +14,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Service;
+use super::events::SERVER;
 use crate::blobs::BlobFolder;
 use crate::error::{Error, Result};
 use crate::model::{BlobPurpose, Gate, Job};
@@ -27,18 +28,30 @@ struct Handover {
     draft: NamedTempFile,
     packer: Packer<BufWriter<File>>,
     table: BufWriter<File>,
+    /// The same rows with no change for spreadsheets.
+    lines: BufWriter<File>,
 }
 
 impl Handover {
     fn begin(job: Job, blobs: BlobFolder) -> Result<Self> {
         let (draft, mut table) = (blobs.draft()?, BufWriter::new(blobs.draft()?.into_file()));
+        let lines = BufWriter::new(blobs.draft()?.into_file());
         job.layout.columns.write_header(&mut table)?;
-        Ok(Self { packer: Packer::new(BufWriter::new(draft.reopen()?)), job, blobs, draft, table })
+        Ok(Self {
+            packer: Packer::new(BufWriter::new(draft.reopen()?)),
+            job,
+            blobs,
+            draft,
+            table,
+            lines,
+        })
     }
 
     fn add(mut self, rows: Vec<UnitResult>) -> Result<Self> {
         for row in &rows {
             self.job.layout.columns.write_row(row, &mut self.table)?;
+            serde_json::to_writer(&mut self.lines, row).map_err(std::io::Error::from)?;
+            self.lines.write_all(b"\n")?;
             for output in &row.outputs {
                 let path = format!("inputs/{}/{}/{}", self.job.id, row.index, output.path);
                 let mut file = File::open(self.blobs.path(output.sha256))?;
@@ -54,10 +67,14 @@ impl Handover {
     }
 
     fn finish(mut self) -> Result<Digest> {
-        self.table.flush()?;
-        let (mut table, _) = self.table.into_parts();
-        table.rewind()?;
-        self.packer.add(&format!("inputs/{}/results.csv", self.job.id).parse()?, false, table)?;
+        for (mut written, name) in [(self.table, "results.csv"), (self.lines, "results.jsonl")] {
+            written.rewind()?;
+            self.packer.add(
+                &format!("inputs/{}/{name}", self.job.id).parse()?,
+                false,
+                written.into_parts().0,
+            )?;
+        }
         self.packer.finish()?;
         let (bundle, _) = digest::measure(self.draft.reopen()?)?;
         self.blobs.keep(self.draft, bundle, bundle).map(|()| bundle)
@@ -99,6 +116,8 @@ impl Service {
                         (job.progress.gate, job.layout.inputs) = (None, inputs.clone().into());
                         db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;
                         db.remove_gates(id).await?;
+                        db.log(id, SERVER, EventKind::Released, "its earlier jobs are done")
+                            .await?;
                     }
                     Err(error @ Error::Database(_)) => return Err(error),
                     Err(error) => job.progress.gate = Some(Gate::Jammed(error.to_string())),

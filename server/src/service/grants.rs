@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use gleaner_link::work::{Batch, Lease, LeaseRequest};
-use gleaner_workunits::ids::{AttemptId, JobId, Name};
+use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::quantity::Span;
 
+use super::events;
 use super::leases::{place, places_to_avoid};
 use super::shift::Shift;
 use crate::error::Result;
@@ -43,7 +44,7 @@ impl Hand {
 }
 
 pub fn batch(job: &Job, leases: Vec<Lease>) -> Batch {
-    Batch { job: job.id, spec: job.spec.clone(), inputs: job.layout.inputs.clone(), leases }
+    Batch { job: job.id, spec: job.spec_for_clusters(), inputs: job.layout.inputs.clone(), leases }
 }
 
 impl Shift<'_> {
@@ -84,8 +85,9 @@ impl Shift<'_> {
             }
         }
         let mut batches = Vec::new();
-        for Hand { job, leases, .. } in hands.into_iter().filter(|hand| !hand.leases.is_empty()) {
-            self.db.put_job(&job).await?;
+        for Hand { mut job, leases, .. } in hands.into_iter().filter(|hand| !hand.leases.is_empty())
+        {
+            events::save(self.db, &mut job, &self.actor).await?;
             batches.push(batch(&job, leases));
         }
         Ok(batches)
@@ -142,22 +144,9 @@ impl Shift<'_> {
     ) -> Result<Option<Lease>> {
         let run = ledger::lease(job, &mut unit);
         let attempt = Attempt {
-            id: AttemptId::random(),
-            job: job.id,
-            index: unit.index,
-            number: run.number,
-            worker: request.sender.worker,
-            account: caller.id,
-            cluster: caller.cluster(),
-            node: request.sender.node.clone(),
             lease_sequence: request.sequence,
-            resumed_from: run.resumed_from,
-            started: false,
-            kept: Span::ZERO,
-            safe_tick: self.tick,
             charged_from: self.tick - millis(deposit),
-            ended: None,
-            outcome: None,
+            ..Attempt::new(&unit, run, caller, &request.sender, self.tick)
         };
         self.share(&job.spec.project)
             .await?

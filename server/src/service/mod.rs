@@ -6,10 +6,12 @@ mod blobs;
 mod clusters;
 mod control;
 mod demand;
+mod events;
 mod expiry;
 mod gates;
 mod grants;
 mod leases;
+mod mpi;
 mod projects;
 mod reports;
 mod results;
@@ -28,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::accounts::SESSION_TIME;
 pub use self::submission::Author;
+use crate::Options;
 use crate::blobs::BlobFolder;
 use crate::error::{Error, Result};
 use crate::model::Account;
@@ -60,13 +63,15 @@ pub struct Service {
     blobs: BlobFolder,
     installation: InstallationId,
     lease_time: Span,
+    webhook_hosts: Vec<String>,
+    began: Instant,
     hints: Hints,
     labour: Semaphore,
     closing: CancellationToken,
 }
 
 impl Service {
-    pub async fn open(store: Store, blobs: BlobFolder, lease_time: Span) -> Result<Self> {
+    pub async fn open(store: Store, blobs: BlobFolder, options: &Options) -> Result<Self> {
         let installation = store.write(|db| {
             Box::pin(async move {
                 if let Some(installation) = db.installation().await? {
@@ -83,7 +88,9 @@ impl Service {
             installation: installation.await?,
             store,
             blobs,
-            lease_time,
+            lease_time: options.lease_time,
+            webhook_hosts: options.webhook_hosts.clone(),
+            began: Instant::now(),
             hints: Hints::default(),
             labour: Semaphore::new(LABOURERS),
             closing: CancellationToken::new(),

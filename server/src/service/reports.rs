@@ -64,12 +64,21 @@ impl Shift<'_> {
     }
 
     async fn take_event(&mut self, worker: &Worker, sender: &Sender, event: Event) -> Result<()> {
-        let attempt = self.attempt_of(worker, event.attempt).await?;
-        let still_open =
-            |attempt: &Attempt| attempt.outcome.as_ref().is_none_or(|end| end.presumed);
-        let Some(attempt) = attempt.filter(still_open) else {
+        match self.attempt_of(worker, event.attempt).await? {
+            Some(attempt) => self.take_attempts_event(attempt, sender, event).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn take_attempts_event(
+        &mut self,
+        attempt: Attempt,
+        sender: &Sender,
+        event: Event,
+    ) -> Result<()> {
+        if attempt.outcome.as_ref().is_some_and(|end| !end.presumed) {
             return Ok(());
-        };
+        }
         let Event { started, streams, progress, mut save, mut end, .. } = event;
         if let Some(checkpoint) = &save
             && !self.has_files(&attempt, &checkpoint.files).await?

@@ -96,7 +96,14 @@ impl Service {
 fn unit_result(job: &Job, ResultRow { unit, outcome, stdout, listed }: ResultRow) -> UnitResult {
     let outputs = match outcome.map(|outcome| outcome.end.ending) {
         Some(Ending::Finished { outputs }) => outputs,
-        _ => Vec::new(),
+        // What a failed MPI job had written may have cost days.
+        _ => unit
+            .life
+            .checkpoints()
+            .last()
+            .filter(|_| job.spec.mpi.is_some())
+            .map(|it| it.files.clone())
+            .unwrap_or_default(),
     };
     UnitResult {
         index: unit.index,
@@ -123,6 +130,7 @@ fn attempt_log(attempt: Attempt, streams: Streams) -> AttemptLog {
     AttemptLog {
         index: attempt.index,
         number: attempt.number,
+        started: attempt.started,
         resumed: attempt.resumed_from.is_some(),
         outcome: attempt.ending().map(Ending::to_string),
         kept_seconds: attempt.kept.seconds(),

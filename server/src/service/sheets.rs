@@ -135,9 +135,9 @@ impl Service {
                     return Err(Error::Conflict(format!("job {id} is not open")));
                 };
                 let first = job.progress.total;
-                let rows =
-                    columns::rows(&job.spec, &mut job.layout.columns, first == 0, &new.units)?;
-                let added = Added { first: UnitIndex(first), count: rows.len() as i64 };
+                let (rows, warnings) =
+                    columns::rows(&job.spec, &mut job.layout.columns, &new.units)?;
+                let added = Added { first: UnitIndex(first), count: rows.len() as i64, warnings };
                 job.progress.total += added.count;
                 if job.progress.total > MAX_LISTED {
                     return Err(invalid!("an open job may have at most {MAX_LISTED} units").into());
@@ -145,7 +145,7 @@ impl Service {
                 db.add_rows(sheet, first, &rows).await?;
                 db.put_job(&job).await?;
                 if let Some(key) = &author.key {
-                    db.add_addition(id, key, added, request).await?;
+                    db.add_addition(id, key, &added, request).await?;
                 }
                 Ok(added)
             })

@@ -11,6 +11,7 @@ use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::quantity::Span;
 
 use super::Service;
+use super::events::{self, SERVER};
 use super::sweeping::SPARE_TIME;
 use crate::error::{Error, Result};
 use crate::model::{Account, Attempt, BlobPurpose, Job, Machine, Worker, WorkerState, millis, now};
@@ -22,6 +23,8 @@ pub struct Shift<'a> {
     pub db: &'a mut Db,
     /// The lease clock.
     pub tick: i64,
+    /// Whose word it acts on, for the jobs' logs.
+    pub actor: String,
     lease_time: Span,
     changed_jobs: HashMap<JobId, Job>,
     /// By account: the core time that has become kept work.
@@ -49,8 +52,16 @@ impl Service {
             Box::pin(async move {
                 let (tick, _) = db.clock().await?;
                 let (changed_jobs, kept, changed_shares, news) = Default::default();
-                let mut shift =
-                    Shift { db, tick, lease_time, changed_jobs, kept, changed_shares, news };
+                let mut shift = Shift {
+                    db,
+                    tick,
+                    actor: SERVER.to_owned(),
+                    lease_time,
+                    changed_jobs,
+                    kept,
+                    changed_shares,
+                    news,
+                };
                 let value = work(&mut shift).await?;
                 shift.write_counters().await?;
                 Ok((value, shift.news))
@@ -75,9 +86,9 @@ impl Service {
 
 impl Shift<'_> {
     pub async fn write_counters(&mut self) -> Result<()> {
-        for job in std::mem::take(&mut self.changed_jobs).into_values() {
+        for mut job in std::mem::take(&mut self.changed_jobs).into_values() {
             self.news.job_ended |= job.progress.state().is_over();
-            self.db.put_job(&job).await?;
+            events::save(self.db, &mut job, &self.actor).await?;
         }
         for (project, share) in std::mem::take(&mut self.changed_shares) {
             self.db.put_share(&project, &share).await?;
@@ -98,7 +109,8 @@ impl Shift<'_> {
 
     /// Books the change in an attempt to its project's share and to its cluster's kept work.
     async fn book(&mut self, spec: &JobSpec, before: &Attempt, after: &Attempt) -> Result<()> {
-        let cores = i64::from(spec.needs.cores);
+        // An MPI job is an owner job: no harvest, and no part of a share.
+        let cores = if spec.mpi.is_none() { i64::from(spec.needs.cores) } else { return Ok(()) };
         if after.kept > before.kept {
             let kept = self.kept.entry(after.account).or_default();
             *kept = kept
@@ -123,6 +135,7 @@ impl Shift<'_> {
         caller: &Account,
         sender: &Sender,
     ) -> Result<(Worker, WorkerState)> {
+        self.actor = caller.name.to_string();
         let mut worker = self.db.worker(sender.worker).await?.unwrap_or_else(|| Worker {
             id: sender.worker,
             account: caller.id,
@@ -133,7 +146,7 @@ impl Shift<'_> {
             worked: false,
             expiry_tick: 0,
         });
-        if worker.account != caller.id {
+        if worker.account != caller.id || worker.id.is_of_a_cluster() {
             return Err(Error::Forbidden("the worker belongs to another account"));
         }
         let earlier = worker.state;

@@ -1,20 +1,24 @@
 //! How jobs are doing.
 
 use gleaner_link::jobs::{Failure, JobStatus, Page, SetAsideNode};
+use gleaner_link::mpi::{Verdict, Whereabouts};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::quantity::Span;
 
+use super::mpi::{self, Watch};
 use super::results::parse_cursor;
 use super::{Service, deadline, require_user};
 use crate::error::Result;
 use crate::model::{Account, Job, Pause, SetAside, now};
+use crate::rules::placement;
 use crate::rules::waiting::{self, Grid};
 use crate::store::Db;
 
 const JOBS_PER_PAGE: i64 = 100;
 const SET_ASIDE_SHOWN: usize = 100;
 const FAILURES_SHOWN: i64 = 3;
+const EVENTS_SHOWN: i64 = 20;
 const STDERR_LINES: usize = 10;
 const STDERR_BYTES: u64 = 2000;
 
@@ -28,7 +32,8 @@ impl Service {
         {}
         let mut db = self.store.read().await?;
         let (job, grid) = (db.job(id).await?, grid(&mut db).await?);
-        describe(&mut db, job, &grid).await
+        let events = db.latest_events(id, EVENTS_SHOWN).await?;
+        Ok(JobStatus { events, ..describe(&mut db, job, &grid, self.watch()).await? })
     }
 
     pub async fn jobs(&self, caller: &Account, after: Option<&str>) -> Result<Page<JobStatus>> {
@@ -37,7 +42,7 @@ impl Service {
         let mut db = self.store.read().await?;
         let (grid, mut items) = (grid(&mut db).await?, Vec::new());
         for job in db.jobs_before(before, JOBS_PER_PAGE).await? {
-            items.push(describe(&mut db, job, &grid).await?);
+            items.push(describe(&mut db, job, &grid, self.watch()).await?);
         }
         Ok(Page { cursor: items.last().map_or(before, |job| job.id.0).to_string(), items })
     }
@@ -66,11 +71,41 @@ async fn failures(db: &mut Db, job: JobId) -> Result<Vec<Failure>> {
     Ok(failures)
 }
 
-async fn describe(db: &mut Db, job: Job, grid: &Grid) -> Result<JobStatus> {
-    let Job { id, spec, layout, progress } = job;
-    let (units, state) = (progress.counts(), progress.state());
+/// For an MPI job that waits for a cluster, or in one's queue.
+async fn mpi_reasons(db: &mut Db, job: &Job, watch: Watch) -> Result<Vec<String>> {
+    let sites = watch.sites(db).await?;
+    let estimates =
+        job.layout.author.iter().flat_map(|user| mpi::estimates(user, &job.spec, &sites));
+    let Some(Whereabouts { cluster: Some(cluster), batch_id, started }) =
+        job.progress.mpi.as_ref().filter(|_| job.progress.running > 0)
+    else {
+        let estimates = Vec::from_iter(estimates);
+        let best = estimates.first().filter(|it| it.verdict == Verdict::Fits);
+        let soon = best.map(|it| vec![format!("cluster {} is about to pick it up", it.cluster)]);
+        return Ok(soon.unwrap_or_else(|| placement::obstacles(&estimates)));
+    };
+    Ok(Vec::from_iter(match batch_id {
+        _ if sites.iter().any(|it| it.cluster.name == *cluster && it.is_silent) => {
+            Some(format!("cluster {cluster} has it, and is silent"))
+        }
+        _ if *started => None,
+        Some(id) => Some(format!("it is in the queue of cluster {cluster}, as job {id}")),
+        None => Some(format!("cluster {cluster} is fetching its files")),
+    }))
+}
+
+async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<JobStatus> {
+    let (mut units, mut state) = (job.progress.counts(), job.progress.state());
     let (mut asides, mut waiting_reasons): (Vec<_>, Vec<_>) = Default::default();
-    if progress.wants_workers() {
+    let Job { id, spec, layout, progress } = job.clone();
+    if let Some(place) =
+        progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || units.running > 0)
+    {
+        waiting_reasons = mpi_reasons(db, &job, watch).await?;
+        if !place.started {
+            (state, units.waiting, units.running) = (JobState::Waiting, 1, 0);
+        }
+    } else if progress.wants_workers() {
         asides = db.set_asides(id, now()).await?;
         waiting_reasons = waiting::reasons(&spec, grid, &asides, units.running > 0);
     } else if !state.is_over() {
@@ -91,6 +126,8 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid) -> Result<JobStatus> {
         exit_codes: progress.exit_codes,
         stopped_by: progress.stopped_by,
         waiting_reasons,
+        mpi: progress.mpi,
+        events: Vec::new(),
         set_aside: asides.into_iter().take(SET_ASIDE_SHOWN).map(shown).collect(),
     })
 }

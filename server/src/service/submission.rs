@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::fs::File;
 
-use gleaner_link::Role;
-use gleaner_link::jobs::{Columns, Submitted};
+use gleaner_link::jobs::{Columns, EventKind, Submitted};
+use gleaner_link::{Role, webhook};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
@@ -38,6 +38,7 @@ impl Service {
         check_names(&mut db, &spec).await?;
         check_uploads(&mut db, &author.account, &spec).await?;
         drop(db);
+        let doubts = self.check_reach(&author.account, &spec).await?;
         self.check_bundles(&spec).await?;
 
         let (Survey { units, names, variables, warnings }, sheet) = self.survey(&spec).await?;
@@ -55,12 +56,14 @@ impl Service {
                 Ok(id)
             })
         });
-        self.announce(added.await?, warnings).await
+        self.announce(added.await?, [warnings, doubts].concat()).await
     }
 
     /// A new job with the same units. That of an open job has its units so far, and is closed.
     pub async fn rerun(&self, author: Author, id: JobId) -> Result<Submitted> {
         require_user(&author.account)?;
+        let spec = self.store.read().await?.job(id).await?.spec;
+        let warnings = self.check_reach(&author.account, &spec).await?;
         let added = self.store.write(move |db| {
             Box::pin(async move {
                 let Job { spec, mut layout, progress: old, .. } = db.job(id).await?;
@@ -71,14 +74,20 @@ impl Service {
                 add_job(db, &author, &spec, &layout, &progress).await
             })
         });
-        self.announce(added.await?, Vec::new()).await
+        self.announce(added.await?, warnings).await
+    }
+
+    /// Refuses a job whose webhook or cluster is out of reach, and gives warnings.
+    async fn check_reach(&self, author: &Account, spec: &JobSpec) -> Result<Vec<String>> {
+        spec.webhook.as_ref().map(|url| webhook::check(url, &self.webhook_hosts)).transpose()?;
+        self.check_mpi(&author.name, spec).await
     }
 
     async fn announce(&self, id: JobId, mut warnings: Vec<String>) -> Result<Submitted> {
         self.hints.wake_all();
         let mut db = self.store.read().await?;
         let (job, grid) = (db.job(id).await?, super::status::grid(&mut db).await?);
-        warnings.extend(waiting::nothing_fits(&job.spec, &grid));
+        warnings.extend(waiting::nothing_fits(&job.spec, &grid).filter(|_| job.spec.mpi.is_none()));
         Ok(Submitted { id, warnings })
     }
 
@@ -140,7 +149,10 @@ async fn add_job(
     }
     let project = check_names(db, spec).await?;
     let id = db.add_job(spec, project, &author.account, author.key.as_deref(), now()).await?;
-    db.put_job_state(id, layout, progress).await?;
+    let name = &author.account.name;
+    db.put_job_state(id, &Layout { author: Some(name.clone()), ..layout.clone() }, progress)
+        .await?;
+    db.log(id, name.as_str(), EventKind::Submitted, "").await?;
     for earlier in spec.earlier_jobs().into_iter().filter(|_| progress.gate.is_some()) {
         match db.job(earlier).await {
             Ok(_) if earlier != id => db.add_gate(id, earlier).await?,

@@ -16,10 +16,12 @@ const SHRINKING: [&str; 3] = [
     "DELETE FROM additions WHERE job_id = $1
        AND idempotency_key IN (SELECT idempotency_key FROM additions WHERE job_id = $1 LIMIT $2)",
 ];
-const LAST: [&str; 6] = [
+const LAST: [&str; 8] = [
     "UPDATE loose_blobs SET free_at = 0 WHERE job_id = $1",
     "UPDATE sheets SET expires_at = 0 WHERE id = (SELECT sheet_id FROM jobs WHERE id = $1)",
     "DELETE FROM set_asides WHERE job_id = $1",
+    "DELETE FROM events WHERE job_id = $1",
+    "DELETE FROM deliveries WHERE job_id = $1",
     "DELETE FROM gates WHERE job_id = $1",
     "DELETE FROM job_specs WHERE job_id = $1",
     "DELETE FROM jobs WHERE id = $1",
@@ -27,10 +29,13 @@ const LAST: [&str; 6] = [
 
 impl Db {
     pub async fn hide_job(&mut self, job: JobId) -> Result<()> {
-        query("UPDATE jobs SET state = 'deleted', wants_workers = 0, idempotency_key = NULL WHERE id = $1")
-            .bind(job.0)
-            .execute(&mut *self.connection)
-            .await?;
+        query(
+            "UPDATE jobs SET state = 'deleted', wants_workers = 0, wants_cluster = 0,
+                               idempotency_key = NULL WHERE id = $1",
+        )
+        .bind(job.0)
+        .execute(&mut *self.connection)
+        .await?;
         Ok(())
     }
 

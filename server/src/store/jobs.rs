@@ -16,6 +16,8 @@ use crate::model::{Account, Job, Layout, Progress};
 const CACHED_SPECS: usize = 1024;
 /// The most jobs that compete for workers at one time. Others follow as these run out.
 const COMPETING_JOBS: i64 = 10_000;
+/// The same for MPI jobs and clusters.
+const PLACED_JOBS: i64 = 500;
 
 /// Parsed specs by their digest, which unlike a job's id can never come to mean another spec.
 #[derive(Default)]
@@ -78,7 +80,8 @@ impl Db {
         progress: &Progress,
     ) -> Result<()> {
         query(
-            "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6
+            "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
+                             wants_cluster = $7
              WHERE id = $1",
         )
         .bind(id.0)
@@ -87,6 +90,7 @@ impl Db {
         .bind(layout.sheet.map(|sheet| sheet.0))
         .bind(progress.state().as_str())
         .bind(i64::from(progress.wants_workers()))
+        .bind(i64::from(progress.wants_a_cluster()))
         .execute(&mut *self.connection)
         .await?;
         Ok(())
@@ -126,6 +130,12 @@ impl Db {
                 .bind(COMPETING_JOBS)
                 .fetch_all(&mut *self.connection)
                 .await?;
+        self.with_specs(rows).await
+    }
+
+    pub async fn jobs_that_want_a_cluster(&mut self) -> Result<Vec<Job>> {
+        let select = query("SELECT * FROM jobs WHERE wants_cluster = 1 ORDER BY id LIMIT $1");
+        let rows = select.bind(PLACED_JOBS).fetch_all(&mut *self.connection).await?;
         self.with_specs(rows).await
     }
 

@@ -9,6 +9,7 @@ mod blobs;
 mod clusters;
 mod columns;
 mod deletion;
+mod events;
 mod gates;
 mod jobs;
 mod outlooks;
@@ -28,6 +29,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, S
 use sqlx::{ConnectOptions, Connection};
 
 pub use self::attempts::AttemptCursor;
+pub use self::events::Delivery;
 use self::jobs::SpecCache;
 pub use self::units::ResultRow;
 use self::writer::Writer;

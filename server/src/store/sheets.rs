@@ -108,14 +108,14 @@ impl Db {
         &mut self,
         job: JobId,
         key: &str,
-        added: Added,
+        added: &Added,
         request: Digest,
     ) -> Result<()> {
         query("INSERT INTO additions (job_id, idempotency_key, request_sha256, added) VALUES ($1, $2, $3, $4)")
             .bind(job.0)
             .bind(key)
             .bind(request.to_string())
-            .bind(json(&added)?)
+            .bind(json(added)?)
             .execute(&mut *self.connection)
             .await?;
         Ok(())

@@ -1,9 +1,10 @@
 //! The live cluster as a batch system, with no commands in between.
 
 use std::path::Path;
+use std::time::Duration;
 
 use gleaner_adapters::{
-    Abilities, BatchSystem, Capacity, Error, Launch, MpiJob, Node, Obstacle, Partition,
+    Abilities, BatchSystem, Capacity, Error, Launch, MpiJob, Node, Obstacle, OwnJob, Partition,
     Placeholder, PlaceholderState, Queue, Request, RunningJob, Snapshot, Submission, WaitingJob,
     async_trait,
 };
@@ -87,8 +88,23 @@ impl BatchSystem for LiveCluster {
         Ok(())
     }
 
-    async fn submit_mpi(&mut self, job: &MpiJob) -> Result<String, Error> {
-        let order = Order::new("grid", job.nodes as usize, job.time, script(&job.script, 1));
-        Ok(Self::submit(self, order).to_string())
+    fn mpi_header(&self, _: &MpiJob) -> String {
+        String::new()
+    }
+
+    async fn submit_mpi(&mut self, job: &MpiJob, file: &Path) -> Result<String, Error> {
+        let nodes = job.nodes.unwrap_or(job.ranks.saturating_mul(job.threads).div_ceil(self.cores));
+        let order = Order::new(
+            "grid",
+            nodes as usize,
+            Duration::from_secs(60 * job.minutes),
+            script(file, 1),
+        );
+        Ok(Self::submit(self, Order { name: job.name.clone(), ..order }).to_string())
+    }
+
+    async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {
+        let own = self.jobs().into_iter().filter(|job| job.order.user == "grid");
+        Ok(own.map(|job| OwnJob { id: job.id.to_string(), name: job.order.name }).collect())
     }
 }

@@ -10,7 +10,7 @@ fn a_later_job_waits_through_a_failure_and_then_gets_the_results() {
     let script =
         "(($1 == 1)) || [[ -e $TEST/mended ]] || exit 1; echo part$1 >out; echo '{\"n\": 7}'";
     let first = grid.submit("1-2", script, "retries = 0\noutputs = ['out']");
-    let sum = "cat inputs/1/*/out; cut -d, -f1,2 inputs/1/results.csv; grep -c ',7$' inputs/1/results.csv";
+    let sum = "cat inputs/1/*/out; cut -d, -f1,2 inputs/1/results.csv; grep -c 'n\":7}' inputs/1/results.jsonl";
     let second = grid.submit("1", sum, "inputs_from = [1]");
     let third = grid.submit("1", "ls", "after = [2]\npriority = 9");
     let _worker = grid.worker(2);

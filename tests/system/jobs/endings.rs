@@ -102,10 +102,14 @@ fn a_typo_pauses_the_job_and_shows_what_the_program_said() {
     grid.ask("retry 1");
     assert_eq!(grid.ask("wait 1")["units"]["done"], 300);
 
+    grid.submit("1-300", "(($1 == 3)) && exec sleep 9999; sleep 0.02; exit 1", "retries = 0");
+    assert!(grid.gleaner("wait 2").ran().stderr.contains("paused itself"));
+    grid.ask("cancel 2");
+
     // Failures that are not all of the first units are only failures.
     grid.submit("1-30", "(($1 == 10))", "retries = 0");
-    assert_eq!(grid.gleaner("wait 2").ran().code, Some(1));
-    assert_eq!(grid.units(2, "failed"), 29);
+    assert_eq!(grid.gleaner("wait 3").ran().code, Some(1));
+    assert_eq!(grid.units(3, "failed"), 29);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod crashes;
 mod cron;
 mod forecast;
+mod mpi;
 mod owners;
 mod results;
 mod sites;

@@ -18,6 +18,12 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
         ["qstat", "--version"] if is_pro => printed("pbs_version = 23.06.06\n"),
         ["qstat", "--version"] => printed("Version: 6.1.3\n"),
         ["qselect"] => printed(shown.map(|job| format!("{}.head\n", job.id)).collect::<String>()),
+        ["qselect", "-u", user] => printed(String::from_iter(
+            all.iter().filter(|it| it.order.user == user).map(|it| format!("{}.head\n", it.id)),
+        )),
+        ["qstat", "-f", ref ids @ ..] if !matches!(ids, [] | ["-t"]) => printed(String::from_iter(
+            shown.filter(|it| ids.contains(&&*it.id.to_string())).map(|it| record(it, is_pro)),
+        )),
         ["qstat", "-f", ..] => printed(shown.map(|job| record(job, is_pro)).collect::<String>()),
         ["qstat", "-Qf"] => printed(
             "Queue: workq\n    queue_type = Execution\n    enabled = True\n    started = True\n\n",
@@ -35,6 +41,7 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
             printed((0..model.cluster.nodes).map(|id| node(id, &all, is_pro)).collect::<String>())
         }
         ["showq"] => printed(showq(&all)),
+        ["qsub", script] => qsub(model, &with_directives(call, script)),
         ["qsub", ..] => qsub(model, call),
         ["qdel", ref ids @ ..] => {
             let signal = if is_pro { Signal::SIGTERM } else { Signal::SIGKILL };
@@ -136,13 +143,28 @@ fn showq(jobs: &[Job]) -> String {
     sections.map(section).concat() + &totals
 }
 
+/// The same call, with the script as its input and the script's directives as its options.
+fn with_directives(call: &Call, script: &str) -> Call {
+    let input = std::fs::read_to_string(script).unwrap();
+    let options = input
+        .lines()
+        .take_while(|line| line.starts_with('#'))
+        .filter_map(|line| line.strip_prefix("#PBS "));
+    Call {
+        words: options.flat_map(|it| it.split(' ')).map(String::from).collect(),
+        folder: call.folder.clone(),
+        input,
+    }
+}
+
 fn qsub(model: &Model, call: &Call) -> Answer {
     if call.all("-A").any(|account| account != "paid") {
         return (159, b"qsub: Unauthorized Request MSG=no such account\n".into());
     }
     let resource =
         |name: &str| call.all("-l").find_map(|item| item.strip_prefix(name)?.strip_prefix('='));
-    let spec = resource(if model.kind.system == System::Pbs { "select" } else { "nodes" }).unwrap();
+    let spec = resource(if model.kind.system == System::Pbs { "select" } else { "nodes" });
+    let spec = spec.or(resource("procs")).unwrap();
     let named: Vec<usize> =
         spec.split(['+', ':', '=']).filter_map(|word| model.cluster.node_named(word)).collect();
     let width = if named.is_empty() {

@@ -40,7 +40,10 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
             ))
         }
         ["mpirun", .., program] => {
-            let (each, minutes) = (call.number("-ppn"), call.number("-maxtime"));
+            let (each, minutes) = (
+                call.all("-ppn").next().map_or(CORES, |it| it.parse().unwrap()),
+                call.number("-maxtime"),
+            );
             let (width, name) =
                 ((call.number("-np") / each) as usize, program.rsplit('/').next().unwrap());
             let order = Order::new(

@@ -4,7 +4,7 @@ use super::Job;
 use crate::ids::UnitIndex;
 use crate::params::{self, BUILT_IN, Params};
 use crate::pattern::Pattern;
-use crate::split::cubes::{CNF, CNF_FILE};
+use crate::split::cubes::{CNF, CNF_FILE, CUBE};
 use crate::{Invalid, invalid, template};
 
 /// What one unit runs.
@@ -36,6 +36,19 @@ impl<F> Job<F> {
         let names = self.templates().flat_map(|(_, text)| template::names(text));
         let names = names.map(|(name, _)| name).filter(|name| !BUILT_IN.contains(name));
         names.map(str::to_owned).collect()
+    }
+
+    fn variables_in_use(&self) -> impl Iterator<Item = &str> {
+        let words =
+            self.command.iter().flat_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        words.filter(|word| word.starts_with(params::VARIABLE_PREFIX))
+    }
+
+    /// The same, with those that the command reads as variables.
+    pub fn names_wanted(&self) -> Vec<String> {
+        let variables =
+            self.variables_in_use().map(|it| it[params::VARIABLE_PREFIX.len()..].to_owned());
+        self.names_in_use().into_iter().chain(variables).collect()
     }
 
     pub fn invocation(&self, index: UnitIndex, params: &Params) -> Result<Invocation, Invalid> {
@@ -73,7 +86,8 @@ impl<F> Job<F> {
         let mut known: Vec<&str> = names.iter().map(String::as_str).collect();
         known.extend(self.split.formula().map(|_| CNF).into_iter().chain(BUILT_IN));
         let mut warnings = Vec::new();
-        for (key, text) in self.templates() {
+        // An MPI job has no parameters, and its arguments stay exactly as they are.
+        for (key, text) in self.templates().filter(|_| self.mpi.is_none()) {
             template::check(text, &known).map_err(|error| error.within(key))?;
             let is_unknown = |&(name, in_shell): &(&str, bool)| {
                 let is_name = template::is_word(name) && name.starts_with(char::is_alphabetic);
@@ -83,6 +97,21 @@ impl<F> Job<F> {
                 let known = known.join(", ");
                 format!("{key}: {{{name}}} stays as typed, since the parameters are {known}")
             }));
+        }
+        // A shell gives an empty value for any other, and knows no names beyond ASCII.
+        let variables = Vec::from_iter(
+            known.iter().filter(|it| !BUILT_IN.contains(it)).map(|it| params::variable(it)),
+        );
+        let is_unset = |name: &&str| !name.is_ascii() || !variables.iter().any(|it| it == name);
+        warnings.extend(self.variables_in_use().filter(is_unset).map(|name| {
+            format!("a shell will find no ${name}; the parameters are {}", known.join(", "))
+        }));
+        let names_a_cube =
+            |(_, text): (_, &str)| [CNF, CUBE].iter().any(|it| text.contains(&format!("{{{it}}}")));
+        if self.split.formula().is_some() && !self.templates().any(names_a_cube) {
+            warnings.push(format!(
+                "the job uses neither {{{CNF}}} nor {{{CUBE}}}, so its program must read {CNF_FILE}"
+            ));
         }
         Ok(warnings)
     }

@@ -15,6 +15,7 @@ pub use self::endings::{DoneWhen, StopWhen};
 use crate::digest::Digest;
 use crate::files::InnerPath;
 use crate::ids::{JobId, Name};
+use crate::mpi::Mpi;
 use crate::pattern::Pattern;
 use crate::platform::Arch;
 use crate::quantity::{Size, Span};
@@ -28,6 +29,7 @@ pub const RUN_AGAIN: i32 = 75;
 
 /// A SAT solver's "satisfiable" and "unsatisfiable". It exits with 0 when it has given up.
 const SOLVED: [i32; 2] = [10, 20];
+const NEEDS_KEYS: [&str; 5] = ["cores", "memory", "gpus", "expected_time", "time_limit"];
 const MAX_EARLIER_JOBS: usize = 1000;
 
 /// A job as its author writes it, with paths for its files.
@@ -63,6 +65,10 @@ pub struct Job<F> {
     #[serde(default)]
     pub needs: Needs,
     pub checkpoint: Option<Checkpointing>,
+    /// Called when the job ends.
+    pub webhook: Option<String>,
+    /// Set only from an [`MpiRequest`](crate::mpi::MpiRequest).
+    pub mpi: Option<Mpi>,
 }
 
 fn default_retries() -> u32 {
@@ -153,10 +159,16 @@ pub enum SignalTarget {
 
 impl JobFile {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
-        Self::parse(&toml_file::text_of(path)?).map_err(|error| error.within(path.display()))
+        Self::parse(&toml_file::text_of(path)?)
+            .and_then(Self::of_units)
+            .map_err(|error| error.within(path.display()))
     }
 
     pub fn parse(text: &str) -> Result<Self, Invalid> {
+        let keys = text.parse::<toml::Table>().unwrap_or_default();
+        if let Some(key) = NEEDS_KEYS.iter().find(|&&key| keys.contains_key(key)) {
+            return Err(invalid!("the key `{key}` belongs in [needs]"));
+        }
         toml_file::parse_with(text, |job| {
             for (_, axis) in
                 inner(job, "split").and_then(|it| inner(it, "grid")).into_iter().flatten()
@@ -203,6 +215,8 @@ impl<F> Job<F> {
             split: Split::Range(range),
             needs: Needs::default(),
             checkpoint: None,
+            webhook: None,
+            mpi: None,
         }
     }
 
@@ -224,6 +238,15 @@ impl<F> Job<F> {
             split,
             needs: self.needs,
             checkpoint: self.checkpoint,
+            webhook: self.webhook,
+            mpi: self.mpi,
+        }
+    }
+
+    pub fn of_units(self) -> Result<Self, Invalid> {
+        match self.mpi {
+            None => Ok(self),
+            Some(_) => Err(invalid!("`mpi` is no key of a job of units; see `gleaner mpi submit`")),
         }
     }
 
@@ -239,7 +262,7 @@ impl<F> Job<F> {
 
     /// Whether units run different programs, so that one that is missing says nothing of the node.
     pub fn program_varies(&self) -> bool {
-        template::names(self.program()).next().is_some()
+        self.mpi.is_none() && template::names(self.program()).next().is_some()
     }
 
     /// The program's path, if it is one of the job's own files.
@@ -268,6 +291,20 @@ impl<F> Job<F> {
         self.after.iter().chain(&self.inputs_from).copied().collect()
     }
 
+    /// An MPI job's variables are set by a shell, which takes fewer names.
+    pub fn check_env(&self) -> Result<(), Invalid> {
+        let is_for_a_shell = |name: &str| {
+            name.is_ascii() && template::is_word(name) && !name.starts_with(char::is_numeric)
+        };
+        let is_wrong = |name: &&String| {
+            name.is_empty()
+                || name.contains(['=', '\0'])
+                || (self.mpi.is_some() && !is_for_a_shell(name))
+        };
+        let wrong = self.env.keys().find(is_wrong);
+        wrong.map_or(Ok(()), |name| Err(invalid!("env: {name:?} cannot be the name of a variable")))
+    }
+
     /// Checks what the types cannot.
     pub fn check(&self) -> Result<(), Invalid> {
         if self.program().is_empty() {
@@ -275,13 +312,10 @@ impl<F> Job<F> {
                 "`command` must name a program, as in [\"./model\", \"{{index}}\"]"
             ));
         }
+        self.mpi.iter().try_for_each(Mpi::check)?;
         self.own_program()?;
         self.check_templates()?;
-        if let Some(name) =
-            self.env.keys().find(|name| name.is_empty() || name.contains(['=', '\0']))
-        {
-            return Err(invalid!("env: {name:?} cannot be the name of a variable"));
-        }
+        self.check_env()?;
         if self.name.as_ref().is_some_and(|name| name.len() > 200 || name.contains('\0')) {
             return Err(invalid!("`name` may have at most 200 bytes, and no NUL"));
         }
@@ -365,6 +399,20 @@ mod tests {
         for (text, cause) in cases {
             let error = job(text).unwrap_err().0;
             assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_name_that_would_reach_no_program_gets_a_warning() {
+        let warnings = |command| {
+            job(&format!("command = ['a', '{command}']"))
+                .unwrap()
+                .check_names(&["size".into(), "имя".into()])
+                .unwrap()
+        };
+        assert_eq!(warnings("{size} $GLEANER_PARAM_SIZE {имя} ${other}"), [""; 0]);
+        for command in ["{other}", "$GLEANER_PARAM_size", "$GLEANER_PARAM_ИМЯ"] {
+            assert_eq!(warnings(command).len(), 1, "{command}");
         }
     }
 

@@ -90,6 +90,14 @@ pub enum Ending {
     Failed {
         reason: String,
     },
+    /// An MPI job wrote nothing for this long.
+    Hung {
+        silence: Span,
+    },
+    /// An MPI job cannot be run or brought back, and starting it again would not help.
+    Abandoned {
+        reason: String,
+    },
     /// The program saved and asked to be run again.
     RunAgain,
     /// The worker was asked to leave.
@@ -118,7 +126,8 @@ impl std::fmt::Display for Ending {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Finished { .. } => f.write_str("finished"),
-            Self::Failed { reason } => write!(f, "failed: {reason}"),
+            Self::Failed { reason } | Self::Abandoned { reason } => write!(f, "failed: {reason}"),
+            Self::Hung { silence } => write!(f, "hung: it wrote nothing for {silence}"),
             Self::RunAgain => f.write_str("asked to be run again"),
             Self::Yielded => f.write_str("interrupted to give the node back"),
             Self::Recalled => f.write_str("interrupted to pause the job"),
@@ -244,6 +253,8 @@ impl Unit {
             Ending::Finished { .. } if self.state != UnitState::Done => self.finish(run),
             _ if !current => {}
             Ending::Failed { reason } => self.retry_or_fail(run, reason, retries),
+            Ending::Abandoned { reason } => self.wait_or_fail(run, true, || reason.clone()),
+            Ending::Hung { .. } => self.wait_or_fail(run, true, || ending.to_string()),
             Ending::Lost => {
                 self.stalls.losses += 1;
                 self.wait_or_fail(run, self.stalls.losses >= MAX_LOSSES, || {

@@ -66,7 +66,7 @@ pub fn survey<F>(
         Split::Range(range) => survey.units = range.count(),
         Split::Grid(grid) => (survey.units, survey.names) = (grid.count(), grid.names()),
         Split::Table(source, format) => {
-            let table = Table::open(&source.path, *format, &job.names_in_use());
+            let table = Table::open(&source.path, *format, &job.names_wanted());
             let mut table = table.map_err(source.blame())?;
             params::check_names(&table.names).map_err(source.blame())?;
             job.check_names(&table.names)?;

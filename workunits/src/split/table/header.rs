@@ -40,17 +40,23 @@ pub fn is_number(cell: &str) -> bool {
 }
 
 impl Candidate<'_> {
-    /// R writes no name, and no separator, above its row names.
+    /// R writes no name, and no separator, above its row names. They are in quotes, or count up.
     fn has_row_names(&self) -> bool {
         let is_longer = |row: &Record| row.cells.len() == self.record.cells.len() + 1;
-        (self.record.starts_with_quote || self.separator == '\t')
+        let is_quoted =
+            self.record.starts_with_quote && self.below.iter().all(|it| it.starts_with_quote);
+        let counts_up =
+            (1..).zip(self.below).all(|(number, row)| row.cells[0] == u32::to_string(&number));
+        (is_quoted || (counts_up && self.separator == '\t'))
             && self.below.iter().all(is_longer)
             && self.below.iter().any(|row| row.width() == row.cells.len())
     }
 
     fn names(&self) -> Vec<String> {
         let mut names = self.record.cells.clone();
-        if self.has_row_names() {
+        if self.separator == ' ' && names.first().is_some_and(|first| first == "#") {
+            names.remove(0);
+        } else if self.has_row_names() {
             names.insert(0, String::new());
         }
         if let Some(first) = names.first_mut() {
@@ -79,15 +85,29 @@ impl Candidate<'_> {
         !self.record.filled().any(|cell| is_number(cell) || is_uncut(cell))
     }
 
+    /// Any text has spaces, so they part columns only as R and NumPy write them, or between numbers.
+    fn has_a_separator(&self) -> bool {
+        let has_numbers = |row: &Record| row.cells.iter().any(|cell| is_number(cell));
+        let is_marked = self.record.starts_with_quote || self.record.cells[0] == "#";
+        self.separator != ' ' || is_marked || (self.hits > 0 && self.below.iter().all(has_numbers))
+    }
+
     fn is_possible(&self) -> bool {
-        // Any title has spaces.
-        let is_likely = self.separator != ' ' || self.record.starts_with_quote;
-        self.fits_the_rows() && (self.hits > 0 || (is_likely && self.looks_like_names()))
+        self.fits_the_rows() && (self.hits > 0 || self.looks_like_names())
     }
 
     fn rank(&self) -> impl Ord + use<> {
-        let is_cut = self.is_wide() && (self.separator != ' ' || self.record.starts_with_quote);
+        let is_cut = self.is_wide() && (self.separator != ' ' || self.has_a_separator());
         (self.hits, self.looks_like_names(), is_cut, Reverse(self.record.line))
+    }
+
+    /// Whether the lines above are more than a title.
+    fn is_below_a_table(&self) -> bool {
+        let filled = self.record.filled().count();
+        let like_rows = self.above.iter().filter(|it| it.filled().count() >= filled).count();
+        let of_numbers =
+            self.above.iter().filter(|it| it.filled().all(|cell| is_number(cell))).count();
+        like_rows > 2 * usize::from(self.hits > 0) || of_numbers > 1
     }
 
     /// The row below it, if that has words where all later rows have numbers.
@@ -139,12 +159,16 @@ pub fn find(samples: &[Sample], wanted: &[String], line: Option<usize>) -> Resul
     let mut possible: Vec<Candidate> = all
         .filter(|it| match line {
             Some(line) => it.record.line == line && (it.fits_the_rows() || samples.len() == 1),
-            None => it.above.len() <= MOST_TITLE_LINES && it.is_possible(),
+            None => {
+                it.above.len() <= MOST_TITLE_LINES
+                    && it.is_possible()
+                    && (it.has_a_separator() || samples.len() == 1)
+            }
         })
         .collect();
     possible.sort_by_cached_key(|it| Reverse(it.rank()));
     let mut possible = possible.into_iter();
-    let best = possible.next().ok_or_else(|| no_header(samples))?;
+    let best = possible.next().ok_or_else(|| no_header(samples, line))?;
     if let Some(rival) = possible.next().filter(|it| it.rank() == best.rank())
         && best.is_wide()
         && (best.separator, rival.separator) == (';', ',')
@@ -155,20 +179,25 @@ pub fn find(samples: &[Sample], wanted: &[String], line: Option<usize>) -> Resul
         return Ok(best.into_header(Vec::new()));
     }
 
-    let (line, filled) = (best.record.line, best.record.filled().count());
-    let earlier = best.above.iter().find(|it| it.filled().count() >= filled);
-    if let Some(other) = earlier.or(best.second_header()).filter(|_| best.hits == 0) {
+    let (line, earlier) =
+        (best.record.line, best.above.first().filter(|_| best.is_below_a_table()));
+    if let Some(other) = earlier.or(best.second_header().filter(|_| best.hits == 0)) {
         return Err(invalid!(
             "line {line} or line {} could be the header; set `split.header_line`",
             other.line
         ));
     }
     let skipped = (!best.above.is_empty())
-        .then(|| format!("line {line} is taken for the header, and the lines above are left out"));
+        .then(|| format!("line {line} is taken for the header, and the lines above are left out; `split.header_line` can say otherwise"));
     Ok(best.into_header(Vec::from_iter(skipped)))
 }
 
-fn no_header(samples: &[Sample]) -> Invalid {
+fn no_header(samples: &[Sample], given: Option<usize>) -> Invalid {
+    let is_there =
+        |line| samples.iter().any(|it| it.records.first().is_some_and(|first| first.line == line));
+    if let Some(line) = given.filter(|&line| !is_there(line)) {
+        return invalid!("`split.header_line` is {line}, but there is nothing in that line");
+    }
     let tables = samples.iter().filter(|it| it.separator != ' ' || samples.len() == 1);
     let widest = tables.max_by_key(|it| it.records.first().map(|first| first.cells.len()));
     let Some([first, rest @ ..]) = widest.map(|it| &it.records[..]) else {

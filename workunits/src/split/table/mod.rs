@@ -29,6 +29,7 @@ pub struct Table {
     pub names: Vec<String>,
     notes: Vec<String>,
     oddities: Oddities,
+    has_long_cell: bool,
     lines: Lines,
     /// Absent for JSON Lines.
     header: Option<Header>,
@@ -111,7 +112,16 @@ impl Table {
             (header.names.iter().filter(|name| !name.is_empty()).cloned().collect(), Some(header))
         };
         let (oddities, decimal_comma) = (Oddities::default(), format.decimal_comma);
-        Ok(Self { names, notes, oddities, lines, header, encoding, decimal_comma })
+        Ok(Self {
+            names,
+            notes,
+            oddities,
+            has_long_cell: false,
+            lines,
+            header,
+            encoding,
+            decimal_comma,
+        })
     }
 
     /// What was guessed or looks wrong in the rows so far, in words for the user.
@@ -151,11 +161,16 @@ impl Table {
             && let Some(row) = cells::next(&mut self.lines, header.separator)?
         {
             // Files that were joined repeat their header.
-            if row.cells == header.record.cells && self.names.len() > 1 {
+            if row.cells == header.record.cells {
                 continue;
             }
             if let Some(misfit) = header::misfit(&header.names, &row) {
                 return Err(invalid!("line {}: {misfit}", row.line));
+            }
+            let is_rows = |cell: &String| cell.contains('\n') && cell.contains(header.separator);
+            if row.cells.iter().any(is_rows) && !std::mem::replace(&mut self.has_long_cell, true) {
+                self.notes
+                    .push(format!("line {}: a value in quotes runs over several lines", row.line));
             }
             let named = header.names.iter().zip(row.cells).filter(|(name, _)| !name.is_empty());
             return Ok(Some((row.line, named.map(|(_, cell)| cell).collect())));

@@ -65,6 +65,9 @@ fn values_stay_as_typed() {
         read("a,b\n\" x \",5\" disk\n\"1\r\n\"\"2\"\"\",\n", &[]),
         "a|b/ x |5\" disk/1\n\"2\"|"
     );
+    assert_eq!(read("\"name\"\nNew York\nLos Angeles\n", &["name"]), "name/New York/Los Angeles");
+    assert_eq!(read("file name\nmy a\nmy b\n", &["file"]), "file name/my a/my b");
+    assert_eq!(read("# a b\n1.0e+00 2.0\n", &[]), "a|b/1.0e+00|2.0");
     assert_eq!(read("a\n0,5\n1,5\n", &[]), "a/0,5/1,5");
     assert_eq!(read("name\nSmith, J\nDoe, K\n", &["name"]), "name/Smith, J/Doe, K");
     assert_eq!(read("{\"a\": [1, 2], \"b\": null}", &[]), "a|b/[1, 2]|");
@@ -114,6 +117,8 @@ fn the_odd_value_among_numbers_gets_a_warning() {
     assert!(notes("a,b\nm,kg\n1,2\n3,4\n").starts_with("line 2: a is \"m\", in a column"));
     assert!(notes("a,b\nx,1\ny,2\nz,−3\n").starts_with("line 4: b is \"−3\""));
     assert_eq!(notes("a,b\nx,1\ny,2\n7,3\n"), "");
+    assert!(notes("a,b\nx,y\ny,\"\nz,\"\nw,v\n").contains("line 3: a value in quotes"));
+    assert!(read("m,k\nx,1\nx,2\nx,3\na,y\nq,w\n", &["a"]).contains("could be the header"));
 }
 
 #[test]
@@ -123,6 +128,9 @@ fn no_row_is_lost_without_an_error() {
         ("a,b\nv,w\nx\ny,z\nq,r\n", "line 3: it has 1 cells"),
         ("a,b\n1,2\n3,4,5\n", "line 3: it has 3 cells"),
         ("a,b\n1,2,3\n", "line 2: it has 3 cells"),
+        ("a\tb\nH2O\t300\tx\nCO2\t250\ty\n", "line 2: it has 3 cells"),
+        ("\"a\",\"b\"\n1,0,5\n2,0,7\n", "line 2: it has 3 cells"),
+        ("a,b\n1,2\n3,4\n\na,b,c\n1,2,3\n4,5,6\n7,8,9\n1,1,1\n", "could be the header"),
         ("a,,c\n1,,3\n4,5,6\n", "column 2 has a value"),
         ("a,b\n1,2\n3,\"x\n5,6\n", "line 3: a quote is never closed"),
         ("a,b\n1,\"x\n2,y\n3,\"z\"\n", "line 2: a quote is never closed"),

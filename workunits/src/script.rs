@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use walkdir::WalkDir;
+
 const MARK: &[u8] = b"\xef\xbb\xbf";
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -27,7 +29,12 @@ fn mended(script: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Leaves any other file as it is.
-pub fn mend(path: &Path) -> io::Result<()> {
+pub fn mend_all(folder: &Path) -> io::Result<()> {
+    let entries = WalkDir::new(folder).into_iter().flatten();
+    entries.filter(|it| it.file_type().is_file()).try_for_each(|it| mend(it.path()))
+}
+
+fn mend(path: &Path) -> io::Result<()> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     (&mut file).take(16).read_to_end(&mut bytes)?;
     let is_for_a_shell = path.extension().is_some_and(|end| end == "sh" || end == "bash");

@@ -1,0 +1,110 @@
+//! Messages about MPI jobs.
+
+use std::sync::Arc;
+
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::files::Manifest;
+use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name};
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::mpi::{Family, Mpi};
+use gleaner_workunits::platform::Arch;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Invalid, invalid};
+use serde::{Deserialize, Serialize};
+
+use crate::work::Event;
+
+/// The terms on which a cluster takes MPI jobs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub users: Vec<Name>,
+    pub family: Family,
+    pub launchers: Vec<Name>,
+    /// The scavenger's login name, and the account that its jobs are charged to.
+    pub login: String,
+    pub account: Option<String>,
+    /// It picks up no new jobs for now.
+    pub is_off: bool,
+}
+
+impl Terms {
+    /// The server asks this to choose a cluster, and the scavenger again before it submits.
+    pub fn admit(&self, user: &Name, mpi: &Mpi) -> Result<(), Invalid> {
+        if !self.users.contains(user) {
+            return Err(invalid!("its file does not list {user} in `[mpi] users`"));
+        }
+        match mpi.launcher.as_ref().filter(|name| !self.launchers.contains(name)) {
+            Some(name) => Err(invalid!("it has no launcher {name}")),
+            None => mpi.check_for(self.family),
+        }
+    }
+}
+
+/// A scavenger's news of the jobs that it has picked up.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Round {
+    pub installation: InstallationId,
+    pub news: Vec<News>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct News {
+    pub batch_id: Option<String>,
+    pub event: Event,
+}
+
+/// One start of a job. Each answer lists all that the cluster should have; the others are to go.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Order {
+    pub job: JobId,
+    pub attempt: AttemptId,
+    pub user: Name,
+    pub spec: Arc<JobSpec>,
+    /// The one that can start it first.
+    pub partition: Option<String>,
+    pub inputs: Arc<[Digest]>,
+    /// What an earlier start wrote, for a cluster that does not have that folder.
+    pub checkpoint: Manifest,
+    /// The scavenger has said that it is in the queue.
+    pub is_queued: bool,
+}
+
+/// The body of `POST /mpi/estimates`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Question {
+    pub mpi: Mpi,
+    pub arch: Option<Arch>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Estimate {
+    pub cluster: Name,
+    pub verdict: Verdict,
+    /// Absent unless it can be foreseen.
+    pub starts_in: Option<Span>,
+    pub partition: Option<String>,
+    pub login: Option<String>,
+    pub account: Option<String>,
+    /// Why there is no time.
+    pub reason: Option<String>,
+}
+
+/// The best first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Fits,
+    /// Its scavenger is silent or stopped.
+    Away,
+    Never,
+}
+
+/// Where an MPI job is.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Whereabouts {
+    pub cluster: Option<Name>,
+    pub batch_id: Option<String>,
+    pub started: bool,
+}

@@ -1,0 +1,239 @@
+//! An MPI job's folder on the cluster. Every function here blocks.
+//!
+//! | in it | holds |
+//! | --- | --- |
+//! | `record.json` | the order, and how far it has come |
+//! | `work/` | the job's files. It stays through restarts |
+//! | `blobs/`, `laying/` | those files on their way there |
+//! | `sent.json` | their sizes and times, to tell what the job has written |
+//! | `mpi-…/` | one start's script, output and status |
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gleaner_link::durable;
+use gleaner_link::mpi::Order;
+use gleaner_workunits::digest::{self, Digest};
+use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest, StoredFile};
+use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
+use gleaner_workunits::pattern::{Kind, Pattern};
+use gleaner_workunits::{bundle, invalid, script};
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+use super::course::{Phase, Report, Traces};
+
+const MAX_STATUS: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub order: Order,
+    pub phase: Phase,
+    pub batch_id: Option<String>,
+    /// For how long it has been looked for in vain, over all runs of the scavenger.
+    pub missed_for: Duration,
+    /// The server wants it no longer.
+    pub is_dismissed: bool,
+    /// What [`Folder::outputs`] gave, and how many of those files the server has.
+    pub outputs: Option<(Manifest, Option<Pattern>)>,
+    pub uploaded: usize,
+}
+
+impl Record {
+    pub fn new(order: Order) -> Self {
+        let (batch_id, missed_for, is_dismissed, outputs, uploaded) = Default::default();
+        Self {
+            order,
+            phase: Phase::Preparing,
+            batch_id,
+            missed_for,
+            is_dismissed,
+            outputs,
+            uploaded,
+        }
+    }
+
+    /// Unique, and within the 15 characters of old PBS.
+    pub fn name(&self) -> String {
+        format!("mpi-{:.11}", self.order.attempt.to_string())
+    }
+}
+
+type Stamps = BTreeMap<InnerPath, (u64, i64, i64)>;
+
+#[derive(Debug, Clone)]
+pub struct Folder(pub PathBuf);
+
+fn stamps(work: &Path) -> io::Result<Stamps> {
+    let mut stamps = Stamps::new();
+    for entry in WalkDir::new(work) {
+        let entry = entry?;
+        let about = entry.path().symlink_metadata()?;
+        if let Some(inner) = entry.path().strip_prefix(work).ok().filter(|_| about.is_file()) {
+            stamps.insert(
+                InnerPath::from_path(inner)?,
+                (about.len(), about.mtime(), about.mtime_nsec()),
+            );
+        }
+    }
+    Ok(stamps)
+}
+
+impl Folder {
+    pub fn work(&self) -> PathBuf {
+        self.0.join("work")
+    }
+
+    pub fn blob(&self, digest: Digest) -> PathBuf {
+        self.0.join("blobs").join(digest.to_string())
+    }
+
+    pub fn records(&self, record: &Record) -> PathBuf {
+        self.0.join(record.name())
+    }
+
+    pub fn load(&self) -> io::Result<Record> {
+        Ok(serde_json::from_slice(&fs::read(self.0.join("record.json"))?)?)
+    }
+
+    pub fn save(&self, record: &Record) -> io::Result<()> {
+        durable::private_folder(&self.0.join("blobs"))?;
+        durable::write(&self.0.join("record.json"), serde_json::to_vec(record)?)
+    }
+
+    /// Unpacks the blobs. The work folder appears whole or not at all.
+    pub fn lay_out(&self, order: &Order) -> io::Result<()> {
+        let laying = self.0.join("laying");
+        let _ = fs::remove_dir_all(&laying);
+        durable::private_folder(&laying)?;
+        let unpack = |&blob: &Digest| {
+            bundle::unpack(File::open(self.blob(blob))?, &laying).map_err(io::Error::other)
+        };
+        order.spec.files.iter().try_for_each(unpack)?;
+        script::mend_all(&laying)?;
+        order.inputs.iter().try_for_each(unpack)?;
+        durable::write(&self.0.join("sent.json"), serde_json::to_vec(&stamps(&laying)?)?)?;
+        for file in &order.checkpoint {
+            let path = laying.join(&file.path);
+            fs::create_dir_all(path.with_file_name(""))?;
+            durable::remove(&path)?;
+            fs::copy(self.blob(file.sha256), &path)?;
+            fs::set_permissions(
+                path,
+                PermissionsExt::from_mode(if file.executable { 0o755 } else { 0o644 }),
+            )?;
+        }
+        fs::rename(laying, self.work())?;
+        fs::remove_dir_all(self.0.join("blobs"))
+    }
+
+    pub fn write_script(&self, record: &Record, text: &str) -> io::Result<PathBuf> {
+        let path = self.records(record).join(record.name());
+        durable::private_folder(&self.records(record))?;
+        File::options()
+            .create(true)
+            .write(true)
+            .truncate(true)
+            .mode(0o700)
+            .open(&path)?
+            .write_all(text.as_bytes())?;
+        Ok(path)
+    }
+
+    /// In the order of their names.
+    fn files(&self, record: &Record, prefixes: &[&str]) -> io::Result<Vec<File>> {
+        let entries = fs::read_dir(self.records(record)).into_iter().flatten().flatten();
+        let is_meant = |entry: &fs::DirEntry| {
+            prefixes.iter().any(|it| entry.file_name().to_string_lossy().starts_with(it))
+        };
+        let mut paths = Vec::from_iter(entries.filter(is_meant).map(|entry| entry.path()));
+        paths.sort();
+        paths.into_iter().map(File::open).collect()
+    }
+
+    pub fn traces(&self, record: &Record) -> io::Result<Traces> {
+        let mut text = String::new();
+        for file in self.files(record, &["status."])? {
+            file.take(MAX_STATUS).read_to_string(&mut text)?;
+        }
+        let report = |line: &str| {
+            let (word, seconds) = line.split_once(' ')?;
+            let report = match word {
+                "stopped" => Report::Stopped,
+                "hung" => Report::Hung,
+                code => Report::Exit(code.parse().ok()?),
+            };
+            Some((report, seconds.parse().ok()?))
+        };
+        let has_started = self.records(record).join("started").try_exists()?;
+        Ok(Traces { has_started, reports: text.lines().filter_map(report).collect() })
+    }
+
+    /// Slurm's own words count as standard error.
+    pub fn streams(&self, record: &Record) -> io::Result<Streams> {
+        let read = |prefixes, end| {
+            let mut capture = Capture::new(end);
+            self.files(record, prefixes)?
+                .into_iter()
+                .try_for_each(|file| capture.push_file(file))?;
+            io::Result::Ok(capture.finish())
+        };
+        Ok(Streams {
+            stdout: read(&["stdout."], STDOUT_END)?,
+            stderr: read(&["stderr.", "slurm-"], STDERR_END)?,
+        })
+    }
+
+    /// What `patterns` match, or else all that the job has written. Also gives a named one that is missing.
+    pub fn outputs(&self, patterns: &[Pattern]) -> io::Result<(Manifest, Option<Pattern>)> {
+        let (work, mut paths, mut missing) = (self.work(), Vec::new(), None);
+        if patterns.is_empty() {
+            let sent: Stamps = serde_json::from_slice(&fs::read(self.0.join("sent.json"))?)?;
+            paths.extend(
+                stamps(&work)?
+                    .into_iter()
+                    .filter(|(path, now)| sent.get(path) != Some(now))
+                    .map(|it| it.0),
+            );
+        }
+        for pattern in patterns {
+            let found = pattern.find(&work, None)?;
+            missing =
+                missing.or((found.is_empty() && !pattern.has_wildcard()).then(|| pattern.clone()));
+            paths.extend(found.into_iter().filter(|(_, kind)| *kind == Kind::File).map(|it| it.0));
+        }
+        paths.sort();
+        paths.dedup();
+        if paths.len() > MAX_FILES {
+            return Err(invalid!("there are over {MAX_FILES}").into());
+        }
+        let measure = |path: InnerPath| {
+            let file = File::open(work.join(&path))?;
+            let (executable, (sha256, size)) =
+                (file.metadata()?.mode() & 0o100 != 0, digest::measure(&file)?);
+            io::Result::Ok(StoredFile { path, sha256, size, executable })
+        };
+        Ok((paths.into_iter().map(measure).collect::<Result<_, _>>()?, missing))
+    }
+
+    /// Moves the work folder out of the way of any clean-up.
+    pub fn keep_work(&self, record: &Record) -> io::Result<PathBuf> {
+        let kept = self.0.with_file_name(format!("kept-{}-{}", record.order.job, record.name()));
+        if !kept.exists() {
+            fs::rename(self.work(), &kept)?;
+        }
+        Ok(kept)
+    }
+
+    /// The record goes last, so that a removal that was cut short is taken up again.
+    pub fn remove(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.0)?.flatten().filter(|it| it.path().is_dir()) {
+            fs::remove_dir_all(entry.path())?;
+        }
+        fs::remove_dir_all(&self.0)
+    }
+}

@@ -1,0 +1,132 @@
+//! Ordinary MPI jobs: their scripts, and the care of those that come from the server.
+
+mod course;
+mod folder;
+mod script;
+mod steward;
+
+use std::time::Duration;
+
+use gleaner_adapters::{MpiJob, System};
+use gleaner_link::mpi::Terms;
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::mpi::{Family, Mpi, PLAIN_LAUNCHERS};
+use gleaner_workunits::quantity::Size;
+use gleaner_workunits::{Invalid, invalid, template};
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+pub use self::script::{Script, Supervision};
+pub(crate) use self::steward::Steward;
+
+const PLACEHOLDERS: [&str; 5] = ["ranks", "nodes", "ranks_per_node", "threads", "nodefile"];
+/// How often the steward looks, at the least.
+const RAREST_ROUND: Duration = Duration::from_secs(10);
+
+/// The `[mpi]` table of the scavenger's file.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Who may send MPI jobs here.
+    pub users: Vec<Name>,
+    pub account: Option<Name>,
+    pub partitions: Vec<String>,
+    pub args: Vec<String>,
+    pub prologue: String,
+    /// The first is the default.
+    pub launchers: IndexMap<Name, String>,
+}
+
+pub fn family(system: System) -> Family {
+    match system {
+        System::Slurm => Family::Slurm,
+        System::Pbs | System::Torque => Family::Pbs,
+        System::Cleo => Family::Cleo,
+        System::Suppz => Family::Suppz,
+    }
+}
+
+/// Without a host file, an Open MPI that was built without PBS runs every rank on the first node.
+fn usual_launchers(family: Family) -> &'static [(&'static str, &'static str)] {
+    match family {
+        Family::Slurm => {
+            &[("openmpi", "mpirun -np {ranks}"), ("mpich", "mpiexec -n {ranks}"), ("srun", "srun")]
+        }
+        Family::Pbs => &[
+            ("openmpi", "mpirun -np {ranks} --hostfile {nodefile}"),
+            ("mpich", "mpiexec -n {ranks} -f {nodefile}"),
+        ],
+        Family::Cleo | Family::Suppz => &[("site", "")],
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<(), Invalid> {
+        let check = |(name, line): (&Name, &String)| {
+            template::check(line, &PLACEHOLDERS)
+                .map_err(|error| error.within(format!("mpi.launchers.{name}")))
+        };
+        self.launchers.iter().try_for_each(check)
+    }
+
+    fn launchers(&self, family: Family) -> IndexMap<&str, &str> {
+        let mut all: IndexMap<&str, &str> = match self.launchers.is_empty() {
+            true => usual_launchers(family).iter().copied().collect(),
+            false => {
+                self.launchers.iter().map(|(name, line)| (name.as_str(), line.as_str())).collect()
+            }
+        };
+        for name in PLAIN_LAUNCHERS {
+            all.entry(name).or_default();
+        }
+        all
+    }
+
+    /// The template that starts the job's ranks. Empty where the script or the system does that.
+    pub fn launcher(&self, mpi: &Mpi, family: Family) -> Result<&str, Invalid> {
+        let all = self.launchers(family);
+        let line = match &mpi.launcher {
+            Some(name) => all.get(name.as_str()).ok_or_else(|| {
+                invalid!(
+                    "there is no launcher {name}, but only {}",
+                    Vec::from_iter(all.keys().copied()).join(", ")
+                )
+            })?,
+            None if mpi.ranks == 1 && self.launchers.is_empty() => "",
+            None => all.first().map_or("", |(_, line)| line),
+        };
+        Ok(if family.runs_once() && mpi.script.is_none() { line } else { "" })
+    }
+
+    pub(crate) fn terms(&self, system: System, is_off: bool) -> Option<Terms> {
+        let (family, account) = (family(system), self.account.as_ref().map(Name::to_string));
+        let launchers =
+            self.launchers(family).keys().filter_map(|name| name.parse().ok()).collect();
+        let (users, login) = (self.users.clone(), crate::user());
+        (!users.is_empty()).then_some(Terms { users, family, launchers, login, account, is_off })
+    }
+
+    /// The job as an adapter takes it.
+    pub fn job(&self, name: String, mpi: &Mpi) -> MpiJob {
+        let mebibytes = |size: Option<Size>| size.map_or(0, |size| size.0.div_ceil(1 << 20));
+        MpiJob {
+            name,
+            ranks: mpi.ranks,
+            nodes: mpi.node_count(),
+            threads: mpi.threads(),
+            minutes: mpi.minutes(),
+            node_memory_mib: mebibytes(mpi.memory),
+            rank_memory_mib: mebibytes(mpi.rank_memory),
+            node_gpus: mpi.gpus,
+            exclusive: mpi.exclusive,
+            partition: mpi
+                .partition
+                .as_ref()
+                .map(Name::to_string)
+                .or(self.partitions.first().cloned()),
+            account: mpi.account.as_ref().or(self.account.as_ref()).map(Name::to_string),
+            args: self.args.clone(),
+            ..MpiJob::default()
+        }
+    }
+}

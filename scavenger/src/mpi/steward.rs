@@ -1,0 +1,423 @@
+//! Takes the server's MPI jobs through the batch system. It runs beside the polls, and may be
+//! killed between any two steps.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gleaner_adapters::{BatchSystem, OwnJob};
+use gleaner_link::client::{self, BlobSource, Client};
+use gleaner_link::mpi::{News, Order, Round};
+use gleaner_link::work::{End, Event, Save};
+use gleaner_workunits::ids::{AttemptId, InstallationId, JobId};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::mpi::Mpi;
+use gleaner_workunits::{Invalid, invalid};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::course::{self, Phase, Sight, Step, abandoned};
+use super::folder::{Folder, Record};
+use super::{RAREST_ROUND, Script, Supervision, family};
+use crate::config::Config;
+use crate::state::StateFolder;
+use crate::{Error, about, batch_system};
+
+/// One job's transfers then give way to the others, and go on in the next round.
+const TRANSFER_TIME: Duration = Duration::from_secs(20);
+/// A submit that fails later than this has timed out, and may have worked.
+const QUICK_ANSWER: Duration = Duration::from_secs(20);
+
+pub struct Steward {
+    client: Client,
+    config: Config,
+    batch: Box<dyn BatchSystem>,
+    root: PathBuf,
+    installation: Option<InstallationId>,
+    jobs: BTreeMap<JobId, Record>,
+    /// How much of each start's output the server has.
+    shown: HashMap<AttemptId, (u64, u64)>,
+    looked: Instant,
+}
+
+async fn on_files<T: Send + 'static>(
+    folder: &Folder,
+    record: &Record,
+    work: impl FnOnce(&Folder, &Record) -> io::Result<T> + Send + 'static,
+) -> Result<T, Error> {
+    let (path, folder, record) = (folder.0.clone(), folder.clone(), record.clone());
+    let done = spawn_blocking(move || work(&folder, &record)).await;
+    done.map_err(io::Error::from).flatten().map_err(about(path))
+}
+
+impl Steward {
+    /// Absent if it neither takes jobs nor may have some left.
+    pub fn new(client: Client, config: &Config, state: &StateFolder) -> Option<Self> {
+        let root = state.root().join("mpi");
+        (!config.mpi.users.is_empty() || root.exists()).then(|| Self {
+            client,
+            config: config.clone(),
+            batch: batch_system(config, state),
+            root,
+            installation: None,
+            jobs: BTreeMap::new(),
+            shown: HashMap::new(),
+            looked: Instant::now(),
+        })
+    }
+
+    pub async fn run(mut self) -> Infallible {
+        let mut complaint = None;
+        loop {
+            let outcome = self.round().await.map_err(|error| error.to_string());
+            if let Err(error) = &outcome
+                && complaint.as_ref() != Some(error)
+            {
+                tracing::error!("MPI jobs: {error}");
+            }
+            if outcome != Ok(true) {
+                sleep(self.config.poll.duration().min(RAREST_ROUND)).await;
+            }
+            complaint = outcome.err();
+        }
+    }
+
+    /// A folder names its server, so that another server's job of that number cannot get it.
+    fn folder(&self, job: JobId) -> Folder {
+        let installation = self.installation.map(|it| it.to_string()).unwrap_or_default();
+        Folder(self.root.join(format!("{installation:.8}-{job}")))
+    }
+
+    async fn installation(&mut self) -> Result<InstallationId, Error> {
+        if let Some(installation) = self.installation {
+            return Ok(installation);
+        }
+        let installation = *self.installation.insert(self.client.identity().await?.installation);
+        for entry in std::fs::read_dir(&self.root).into_iter().flatten().flatten() {
+            let record = Folder(entry.path()).load().ok();
+            let own = record.filter(|it| self.folder(it.order.job).0 == entry.path());
+            self.jobs.extend(own.map(|record| (record.order.job, record)));
+        }
+        Ok(installation)
+    }
+
+    /// Says whether there is more to do at once. One job's trouble never holds up the others.
+    async fn round(&mut self) -> Result<bool, Error> {
+        let installation = self.installation().await?;
+        let listing =
+            if self.jobs.is_empty() { Ok(Vec::new()) } else { self.batch.own_jobs().await };
+        let passed =
+            std::mem::replace(&mut self.looked, Instant::now()).elapsed().min(RAREST_ROUND);
+        let (mut news, mut trouble) =
+            (Vec::new(), listing.as_ref().err().cloned().map(Error::from));
+        for (job, mut record) in std::mem::take(&mut self.jobs) {
+            let folder = self.folder(job);
+            let tended = match &listing {
+                Ok(listing) => self.tend(&folder, &mut record, listing, passed).await,
+                Err(_) => Ok(()),
+            };
+            match tended.and(self.news(&folder, &record).await.map(|it| news.extend(it))) {
+                Ok(()) => {}
+                Err(error) => trouble = Some(error),
+            }
+            self.jobs.insert(job, record);
+        }
+        let sizes = |it: &News| {
+            it.event
+                .streams
+                .as_ref()
+                .map(|all| (it.event.attempt, (all.stdout.written(), all.stderr.written())))
+        };
+        let sent = Vec::from_iter(news.iter().filter_map(sizes));
+        let orders = self.client.mpi_round(&Round { installation, news }).await?;
+        self.shown.extend(sent);
+        let has_new = self.obey(orders).await?;
+        trouble.map_or(Ok(has_new), Err)
+    }
+
+    async fn news(&self, folder: &Folder, record: &Record) -> Result<Option<News>, Error> {
+        let (attempt, batch_id) = (record.order.attempt, record.batch_id.clone());
+        let mut event = if let Phase::Over(event) = &record.phase {
+            (**event).clone()
+        } else {
+            Event::new(attempt)
+        };
+        let look =
+            on_files(folder, record, |folder, it| Ok((folder.traces(it)?, folder.streams(it)?)));
+        let (traces, streams) = look.await?;
+        let is_news =
+            self.shown.get(&attempt) != Some(&(streams.stdout.written(), streams.stderr.written()));
+        event.started = traces.has_started;
+        event.streams = (is_news || event.end.is_some()).then_some(streams);
+        Ok((!record.is_dismissed).then_some(News { batch_id, event }))
+    }
+
+    /// A start that has no order any more must have left the queue before another takes its folder.
+    async fn obey(&mut self, orders: Vec<Order>) -> Result<bool, Error> {
+        let mut orders: BTreeMap<JobId, Order> =
+            orders.into_iter().map(|it| (it.job, it)).collect();
+        for job in Vec::from_iter(self.jobs.keys().copied()) {
+            let (folder, wanted) = (self.folder(job), orders.get(&job).map(|it| it.attempt));
+            let Some(record) = self.jobs.get_mut(&job) else { continue };
+            let is_out_of_the_queue =
+                !matches!(record.phase, Phase::Submitting { .. } | Phase::Queued);
+            if wanted == Some(record.order.attempt) || !is_out_of_the_queue {
+                record.is_dismissed = wanted != Some(record.order.attempt);
+                orders.remove(&job);
+            } else if let Some(record) = self.jobs.remove(&job) {
+                self.shown.remove(&record.order.attempt);
+                if wanted.is_none() {
+                    on_files(&folder, &record, |folder, _| folder.remove()).await?;
+                }
+            }
+        }
+        let has_new = !orders.is_empty();
+        for (job, order) in orders {
+            let mut record = Record::new(order);
+            if record.order.is_queued {
+                // Its folder was lost. What may be in the queue is found by its name.
+                record.phase = Phase::Queued;
+            }
+            on_files(&self.folder(job), &record, Folder::save).await?;
+            self.jobs.insert(job, record);
+        }
+        Ok(has_new)
+    }
+
+    async fn enter(&self, folder: &Folder, record: &mut Record, phase: Phase) -> Result<(), Error> {
+        let next = Record { phase, missed_for: Duration::ZERO, ..record.clone() };
+        on_files(folder, &next, Folder::save).await?;
+        *record = next;
+        Ok(())
+    }
+
+    async fn tend(
+        &mut self,
+        folder: &Folder,
+        record: &mut Record,
+        listing: &[OwnJob],
+        passed: Duration,
+    ) -> Result<(), Error> {
+        let (name, mpi) = (record.name(), record.order.spec.mpi.clone().unwrap_or_default());
+        let ids =
+            Vec::from_iter(listing.iter().filter(|it| it.name == name).map(|it| it.id.clone()));
+        match record.phase {
+            Phase::Preparing => return self.prepare(folder, record, &mpi).await,
+            Phase::Submitting { .. } | Phase::Queued => {
+                self.follow(folder, record, &mpi, &ids, passed).await?
+            }
+            Phase::Returning(_) | Phase::Over(_) => {}
+        }
+        match record.phase.clone() {
+            Phase::Returning(end) if !record.is_dismissed => {
+                self.bring_back(folder, record, end).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `ids`: those that the queue shows under its name.
+    async fn follow(
+        &mut self,
+        folder: &Folder,
+        record: &mut Record,
+        mpi: &Mpi,
+        ids: &[String],
+        passed: Duration,
+    ) -> Result<(), Error> {
+        let traces = on_files(folder, record, Folder::traces).await?;
+        if record.is_dismissed && !ids.is_empty() {
+            return Ok(self.batch.cancel(ids).await?);
+        }
+        record.missed_for =
+            if ids.is_empty() { record.missed_for + passed } else { Duration::ZERO };
+        let copies = if family(self.config.scheduler).runs_once() { 1 } else { mpi.ranks };
+        let sight = Sight {
+            is_in_queue: !ids.is_empty(),
+            traces: &traces,
+            missed_for: record.missed_for,
+            copies,
+        };
+        let given_up = || Phase::Returning(abandoned(String::new()));
+        match course::next(&record.phase, &sight, mpi) {
+            _ if record.is_dismissed && record.phase == Phase::Queued => {
+                self.enter(folder, record, given_up()).await
+            }
+            Step::Submit if record.is_dismissed => self.enter(folder, record, given_up()).await,
+            Step::Submit => self.submit(folder, record, mpi).await,
+            Step::Adopt => {
+                record.batch_id = ids.first().cloned();
+                self.enter(folder, record, Phase::Queued).await
+            }
+            Step::Conclude(end) => self.enter(folder, record, Phase::Returning(end)).await,
+            Step::Wait if ids.is_empty() => on_files(folder, record, Folder::save).await,
+            Step::Wait => Ok(()),
+        }
+    }
+
+    /// The server is trusted with neither who may send jobs nor where they go.
+    fn admit(&self, order: &Order, mpi: &Mpi) -> Result<(), Invalid> {
+        let settings = &self.config.mpi;
+        let terms = settings.terms(self.config.scheduler, false);
+        terms.ok_or_else(|| invalid!("it takes no MPI jobs"))?.admit(&order.user, mpi)?;
+        order.spec.check()?;
+        let is_open =
+            |name: &String| settings.partitions.is_empty() || settings.partitions.contains(name);
+        match &order.partition {
+            Some(name) if !is_open(name) || name.contains(char::is_whitespace) => {
+                Err(invalid!("it does not offer the partition {name}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn prepare(
+        &mut self,
+        folder: &Folder,
+        record: &mut Record,
+        mpi: &Mpi,
+    ) -> Result<(), Error> {
+        let laid_out = match self.admit(&record.order, mpi) {
+            Ok(()) if folder.work().exists() => Ok(()),
+            Ok(()) => match timeout(TRANSFER_TIME, self.fetch(folder, &record.order)).await {
+                Ok(Ok(())) => {
+                    on_files(folder, record, |folder, it| folder.lay_out(&it.order)).await
+                }
+                Ok(Err(error)) if !error.is_transient() => Err(error.into()),
+                _ => return Ok(()),
+            },
+            Err(error) => Err(error.into()),
+        };
+        match laid_out {
+            Ok(()) => self.submit(folder, record, mpi).await,
+            Err(error) => {
+                let end = abandoned(format!("the cluster cannot take it: {error}"));
+                let event = Event { end: Some(end), ..Event::new(record.order.attempt) };
+                self.enter(folder, record, Phase::Over(Box::new(event))).await
+            }
+        }
+    }
+
+    async fn fetch(&self, folder: &Folder, order: &Order) -> Result<(), client::Error> {
+        let saved = order.checkpoint.iter().map(|file| &file.sha256);
+        for &blob in Vec::from_iter(order.spec.files.iter().chain(&*order.inputs).chain(saved)) {
+            let (whole, partial) = (folder.blob(blob), folder.blob(blob).with_extension("partial"));
+            if !whole.exists() {
+                self.client.download(blob, &partial).await?;
+                tokio::fs::rename(partial, whole).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn submit(
+        &mut self,
+        folder: &Folder,
+        record: &mut Record,
+        mpi: &Mpi,
+    ) -> Result<(), Error> {
+        let (settings, spec, system) =
+            (&self.config.mpi, &record.order.spec, self.config.scheduler);
+        let mut job = settings.job(record.name(), mpi);
+        job.partition = record.order.partition.clone().or(job.partition);
+        let script = Script {
+            system,
+            header: self.batch.mpi_header(&job),
+            job: &job,
+            mpi,
+            command: &spec.command,
+            env: &spec.env,
+            launcher: settings.launcher(mpi, family(system))?,
+            prologue: &settings.prologue,
+            folder: &folder.work(),
+            supervision: Supervision::Scavenger(&folder.records(record)),
+        };
+        let text = script.text()?;
+        let script =
+            on_files(folder, record, move |folder, it| folder.write_script(it, &text)).await?;
+        let submits =
+            if let Phase::Submitting { submits, .. } = record.phase { submits + 1 } else { 1 };
+        self.enter(folder, record, Phase::Submitting { submits, refusal: None }).await?;
+
+        let began = Instant::now();
+        let phase = match self.batch.submit_mpi(&job, &script).await {
+            Ok(id) => {
+                tracing::info!(
+                    "submitted MPI job {} of {} as job {id}",
+                    record.order.job,
+                    record.order.user
+                );
+                record.batch_id = Some(id);
+                Phase::Queued
+            }
+            Err(error) if began.elapsed() < QUICK_ANSWER => {
+                Phase::Submitting { submits, refusal: Some(error.to_string()) }
+            }
+            Err(error) => return Err(error.into()),
+        };
+        self.enter(folder, record, phase).await
+    }
+
+    /// What a failed start wrote comes back too, as a checkpoint.
+    async fn bring_back(
+        &mut self,
+        folder: &Folder,
+        record: &mut Record,
+        mut end: End,
+    ) -> Result<(), Error> {
+        let mut event = Event::new(record.order.attempt);
+        let found = match record.outputs.clone() {
+            Some(found) => Ok(found),
+            None => {
+                on_files(folder, record, |folder, it| folder.outputs(&it.order.spec.outputs)).await
+            }
+        };
+        let sent = match found {
+            Ok(found) => {
+                record.outputs = Some(found.clone());
+                match timeout(TRANSFER_TIME, self.upload(folder, record)).await {
+                    Ok(Ok(())) => Ok(found),
+                    Ok(Err(error)) if !error.is_transient() => Err(error.into()),
+                    _ => return on_files(folder, record, Folder::save).await,
+                }
+            }
+            Err(error) => Err::<_, Error>(error),
+        };
+        match (sent, &mut end.ending) {
+            (Ok((files, None)), Ending::Finished { outputs }) => *outputs = files,
+            (Ok((files, missing)), ending) => {
+                if let (Some(path), Ending::Finished { .. }) = (missing, &ending) {
+                    *ending = Ending::Failed {
+                        reason: format!("the output {:?} was not written", path.as_str()),
+                    };
+                }
+                event.save = Some(Save { sequence: 1, time: end.time, files });
+            }
+            (Err(error), ending) => {
+                let kept = on_files(folder, record, Folder::keep_work).await;
+                let kept = kept
+                    .map_or(String::new(), |path| format!("; they are kept in {}", path.display()));
+                *ending = Ending::Abandoned {
+                    reason: format!(
+                        "it {ending}, but its files cannot be brought back: {error}{kept}"
+                    ),
+                };
+            }
+        }
+        event.end = Some(end);
+        self.enter(folder, record, Phase::Over(Box::new(event))).await
+    }
+
+    async fn upload(&self, folder: &Folder, record: &mut Record) -> Result<(), client::Error> {
+        for file in record.outputs.iter().flat_map(|(files, _)| files).skip(record.uploaded) {
+            let path = folder.work().join(&file.path);
+            self.client
+                .upload(&BlobSource { digest: file.sha256, size: file.size, path, offset: 0 })
+                .await?;
+            record.uploaded += 1;
+        }
+        Ok(())
+    }
+}

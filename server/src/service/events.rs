@@ -1,0 +1,95 @@
+//! Jobs' event logs and webhooks.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use gleaner_link::jobs::{EventKind, JobEvent, Notification, Page};
+use gleaner_link::webhook;
+use gleaner_workunits::ids::JobId;
+use tokio::time::timeout;
+
+use super::results::parse_cursor;
+use super::{Service, require_user};
+use crate::error::Result;
+use crate::model::{Account, Job, now};
+use crate::rules::milestones;
+use crate::store::{Db, Delivery};
+
+/// The actor of what nobody asked for.
+pub const SERVER: &str = "server";
+const EVENTS_PER_PAGE: i64 = 1000;
+const CALLS_AT_ONCE: i64 = 16;
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// The pause doubles from 2 s, so the last try is after some four hours.
+const MOST_TRIES: u32 = 14;
+
+/// Writes a job that has changed. Its log and its webhook's call are in the same commit.
+pub async fn save(db: &mut Db, job: &mut Job, actor: &str) -> Result<()> {
+    for (event, detail) in milestones::take(&mut job.progress) {
+        db.log(job.id, actor, event, &detail).await?;
+        if let Some(url) =
+            job.spec.webhook.as_ref().filter(|_| milestones::calls_the_webhook(event))
+        {
+            let (id, name, state) = (job.id, job.spec.title().to_owned(), job.progress.state());
+            let text = format!("job {id} ({name}): {event}");
+            db.add_delivery(url, &Notification { id, name, state, event, at: now() / 1000, text })
+                .await?;
+        }
+    }
+    db.put_job(job).await
+}
+
+impl Service {
+    pub async fn events(
+        &self,
+        caller: &Account,
+        job: JobId,
+        after: Option<&str>,
+    ) -> Result<Page<JobEvent>> {
+        require_user(caller)?;
+        let after = after.filter(|it| !it.is_empty()).map_or(Ok(0), parse_cursor)?;
+        let mut db = self.store.read().await?;
+        db.job(job).await?;
+        let (places, items): (Vec<i64>, _) =
+            db.events_after(job, after, EVENTS_PER_PAGE).await?.into_iter().unzip();
+        Ok(Page { items, cursor: places.last().unwrap_or(&after).to_string() })
+    }
+
+    /// Never returns.
+    pub async fn keep_calling_webhooks(&self) {
+        let mut endings = self.hints.job_ended.subscribe();
+        loop {
+            if let Err(error) = self.call_webhooks().await {
+                tracing::error!("cannot call webhooks: {error}");
+            }
+            let _ = timeout(LOOK_EVERY, endings.changed()).await;
+        }
+    }
+
+    async fn call_webhooks(&self) -> Result<()> {
+        let due = self.store.read().await?.due_deliveries(now(), CALLS_AT_ONCE).await?;
+        join_all(due.into_iter().map(|delivery| self.deliver(delivery))).await.into_iter().collect()
+    }
+
+    async fn deliver(&self, Delivery { id, url, body, tries }: Delivery) -> Result<()> {
+        // The list may have changed since the job was submitted.
+        let (outcome, is_last) = match webhook::check(&url, &self.webhook_hosts) {
+            Ok(url) => (webhook::call(url, &body).await, tries + 1 >= MOST_TRIES),
+            Err(error) => (Err(error.0), true),
+        };
+        let noted = self.store.write(move |db| {
+            Box::pin(async move {
+                let detail = match outcome {
+                    Ok(()) => "called".to_owned(),
+                    Err(cause) if is_last => format!("given up: {cause}"),
+                    Err(_) => return db.postpone_delivery(id, now() + (2000 << tries)).await,
+                };
+                match db.remove_delivery(id).await? {
+                    true => db.log(body.id, SERVER, EventKind::Webhook, &detail).await,
+                    false => Ok(()),
+                }
+            })
+        });
+        noted.await
+    }
+}

@@ -1,0 +1,264 @@
+//! MPI jobs. A job belongs to no cluster until one picks it up, so it needs no moving before then.
+
+use gleaner_link::jobs::EventKind;
+use gleaner_link::mpi::{Estimate, News, Order, Question, Round, Verdict, Whereabouts};
+use gleaner_link::work::Sender;
+use gleaner_workunits::ids::{JobId, Name, UnitIndex, WorkerId};
+use gleaner_workunits::invalid;
+use gleaner_workunits::job::{JobSpec, Needs};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+
+use super::events::{self, SERVER};
+use super::shift::Shift;
+use super::{Service, require_cluster, require_user};
+use crate::error::Result;
+use crate::model::{Account, Attempt, Job, UnitRecord, now};
+use crate::rules::ledger;
+use crate::rules::placement::{self, Site, Wish};
+use crate::store::Db;
+
+/// The most that one cluster has at a time.
+const MOST_JOBS: usize = 200;
+/// A cluster that may have queued a job is given this many lease times.
+const PATIENCE: u32 = 3;
+
+/// Judges how long clusters have been silent. Time in which the server was down does not count.
+#[derive(Debug, Clone, Copy)]
+pub struct Watch {
+    lease_time: Span,
+    uptime: Span,
+}
+
+impl Watch {
+    fn has_missed(self, silence: Option<Span>, lease_times: u32) -> bool {
+        silence.is_none_or(|it| {
+            it.min(self.uptime).duration() > self.lease_time.duration() * lease_times
+        })
+    }
+
+    pub async fn sites(self, db: &mut Db) -> Result<Vec<Site>> {
+        let mut sites = Vec::new();
+        for cluster in db.clusters(now()).await? {
+            let (outlook, mut unseen) = (db.outlook(cluster.id, now()).await?, Vec::new());
+            for open in db.open_attempts(WorkerId::of_cluster(cluster.id)).await? {
+                let Job { spec, progress, .. } = db.job(open.attempt.job).await?;
+                let batch_id = progress.mpi.and_then(|it| it.batch_id);
+                let mut bookings = outlook.iter().flat_map(|it| it.schedule.iter().flatten());
+                let is_seen = open.attempt.started
+                    || (batch_id.is_some() && bookings.any(|it| it.job == batch_id));
+                unseen.extend(
+                    spec.mpi.as_ref().filter(|_| !is_seen).map(|mpi| (mpi.cores(), mpi.time)),
+                );
+            }
+            sites.push(Site {
+                is_silent: self.has_missed(cluster.silence, 1),
+                cluster,
+                outlook,
+                unseen,
+            });
+        }
+        Ok(sites)
+    }
+}
+
+/// Empty for a job of units.
+pub fn estimates(user: &Name, spec: &JobSpec, sites: &[Site]) -> Vec<Estimate> {
+    let of = |mpi| placement::estimates(&Wish { user, mpi, needs: &spec.needs }, sites);
+    spec.mpi.as_ref().map(of).unwrap_or_default()
+}
+
+fn best(job: &Job, sites: &[Site]) -> Option<Estimate> {
+    let best = estimates(job.layout.author.as_ref()?, &job.spec, sites).into_iter().next();
+    best.filter(|it| it.verdict == Verdict::Fits)
+}
+
+impl Service {
+    pub(super) fn watch(&self) -> Watch {
+        Watch { lease_time: self.lease_time, uptime: self.began.elapsed().into() }
+    }
+
+    pub async fn estimate(
+        &self,
+        caller: &Account,
+        Question { mpi, arch }: Question,
+    ) -> Result<Vec<Estimate>> {
+        require_user(caller)?;
+        mpi.check()?;
+        let sites = self.watch().sites(&mut self.store.read().await?).await?;
+        let wish =
+            Wish { user: &caller.name, mpi: &mpi, needs: &Needs { arch, ..Needs::default() } };
+        Ok(placement::estimates(&wish, &sites))
+    }
+
+    /// Refuses an MPI job that no cluster could ever run, and warns if none can take it now.
+    pub(super) async fn check_mpi(&self, user: &Name, spec: &JobSpec) -> Result<Vec<String>> {
+        if spec.mpi.is_none() {
+            return Ok(Vec::new());
+        }
+        let estimates =
+            estimates(user, spec, &self.watch().sites(&mut self.store.read().await?).await?);
+        let obstacles = placement::obstacles(&estimates).join("; ");
+        match estimates.first().map(|best| best.verdict) {
+            Some(Verdict::Fits) => Ok(Vec::new()),
+            Some(Verdict::Away) => Ok(vec![format!("no cluster can take it now: {obstacles}")]),
+            Some(Verdict::Never) => Err(invalid!("no cluster can run it: {obstacles}").into()),
+            None => Err(invalid!("the server has no cluster; on a login node, use --here").into()),
+        }
+    }
+
+    pub async fn mpi_round(
+        &self,
+        caller: Account,
+        Round { installation, news }: Round,
+    ) -> Result<Vec<Order>> {
+        require_cluster(&caller)?;
+        let (worker, node) = (WorkerId::of_cluster(caller.id), caller.name.to_string());
+        let (sender, watch) =
+            (Sender { installation, worker, node, placeholder: None }, self.watch());
+        self.check_installation(&sender)?;
+        self.shift(move |shift| {
+            Box::pin(async move {
+                shift.actor = caller.name.to_string();
+                for news in news {
+                    shift.take_news(&caller, &sender, news).await?;
+                }
+                shift.move_from_silent_clusters(watch).await?;
+                shift.pick_up(&caller, &sender, watch).await?;
+                shift.orders(&sender).await
+            })
+        })
+        .await
+    }
+}
+
+impl Shift<'_> {
+    async fn take_news(
+        &mut self,
+        caller: &Account,
+        sender: &Sender,
+        News { batch_id, event }: News,
+    ) -> Result<()> {
+        let attempt = self.db.attempt(event.attempt).await?;
+        let Some(attempt) =
+            attempt.filter(|it| it.worker == sender.worker && it.account == caller.id)
+        else {
+            return Ok(());
+        };
+        // Of a copy that was given up, only a result counts.
+        if attempt.ended.is_some() && event.outputs().is_none() {
+            return Ok(());
+        }
+        let mut job = self.db.job(attempt.job).await?;
+        if let Some(place) = job.progress.mpi.as_mut().filter(|_| attempt.ended.is_none()) {
+            if let Some(id) = batch_id.filter(|_| place.batch_id.is_none()) {
+                self.db
+                    .log(job.id, &self.actor, EventKind::Queued, &format!("as job {id:.100}"))
+                    .await?;
+                place.batch_id = Some(id);
+            }
+            if event.started && !std::mem::replace(&mut place.started, true) {
+                self.db.log(job.id, &self.actor, EventKind::Started, "").await?;
+            }
+            self.db.put_job(&job).await?;
+        }
+        let ending = event.end.as_ref().map(|end| end.ending.to_string());
+        self.take_attempts_event(attempt, sender, event).await?;
+        self.write_counters().await?;
+
+        // At once, so that the cluster never sees the job without an order, and keeps its folder.
+        let job = self.db.job(job.id).await?;
+        if let Some(ending) = ending.filter(|_| job.progress.wants_a_cluster()) {
+            self.db
+                .log(job.id, &self.actor, EventKind::Restarted, &format!("after it {ending}"))
+                .await?;
+            self.start(caller, sender, job).await?;
+        }
+        Ok(())
+    }
+
+    async fn move_from_silent_clusters(&mut self, watch: Watch) -> Result<()> {
+        let clusters = self.db.clusters(now()).await?;
+        for cluster in clusters.into_iter().filter(|it| watch.has_missed(it.silence, PATIENCE)) {
+            for open in self.db.open_attempts(WorkerId::of_cluster(cluster.id)).await? {
+                let job = self.db.job(open.attempt.job).await?;
+                let may_move =
+                    job.spec.mpi.as_ref().is_some_and(|mpi| mpi.may_move) && !open.pointless;
+                if may_move && best(&job, &watch.sites(self.db).await?).is_some() {
+                    let detail = format!("away from {}, which is silent", cluster.name);
+                    self.db.log(job.id, SERVER, EventKind::Moved, &detail).await?;
+                    self.amend(open.attempt, |entry| entry.presume(Ending::Revoked)).await?;
+                    self.write_counters().await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn pick_up(&mut self, caller: &Account, sender: &Sender, watch: Watch) -> Result<()> {
+        let jobs = self.db.jobs_that_want_a_cluster().await?;
+        if jobs.is_empty() {
+            return Ok(());
+        }
+        let mut room = MOST_JOBS.saturating_sub(self.db.open_attempts(sender.worker).await?.len());
+        let mut sites = watch.sites(self.db).await?;
+        for job in jobs {
+            let Some((best, mpi)) = best(&job, &sites).zip(job.spec.mpi.as_ref()) else { continue };
+            // Each cluster works out the same sharing, and takes its own part.
+            let site = sites.iter_mut().find(|site| site.cluster.name == best.cluster);
+            site.into_iter().for_each(|site| site.unseen.push((mpi.cores(), mpi.time)));
+            if best.cluster == caller.name && room > 0 {
+                room -= 1;
+                let mut job = job;
+                job.layout.partition = best.partition;
+                self.db.log(job.id, &self.actor, EventKind::PickedUp, "").await?;
+                self.start(caller, sender, job).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn start(&mut self, caller: &Account, sender: &Sender, mut job: Job) -> Result<()> {
+        let mut unit = match std::mem::replace(&mut job.progress.expanded, 1) {
+            0 => UnitRecord::new(job.id, UnitIndex(0)),
+            _ => self.db.unit(job.id, UnitIndex(0)).await?,
+        };
+        let run = ledger::lease(&mut job, &mut unit);
+        job.progress.mpi =
+            Some(Whereabouts { cluster: Some(caller.name.clone()), ..Whereabouts::default() });
+        self.db.put_unit(&unit).await?;
+        self.db.put_attempt(&Attempt::new(&unit, run, caller, sender, self.tick)).await?;
+        events::save(self.db, &mut job, &self.actor).await
+    }
+
+    async fn orders(&mut self, sender: &Sender) -> Result<Vec<Order>> {
+        let mut orders = Vec::new();
+        for open in self.db.open_attempts(sender.worker).await? {
+            if open.pointless {
+                self.amend(open.attempt, |entry| entry.presume(Ending::Revoked)).await?;
+            } else {
+                orders.extend(self.order(open.attempt.job, &open.attempt).await?);
+            }
+        }
+        Ok(orders)
+    }
+
+    async fn order(&mut self, id: JobId, attempt: &Attempt) -> Result<Option<Order>> {
+        let (job, unit) = (self.db.job(id).await?, self.db.unit(id, attempt.index).await?);
+        Ok(job.layout.author.clone().map(|user| Order {
+            job: id,
+            attempt: attempt.id,
+            user,
+            spec: job.spec_for_clusters(),
+            partition: job.layout.partition.clone(),
+            inputs: job.layout.inputs.clone(),
+            checkpoint: unit
+                .life
+                .checkpoints()
+                .last()
+                .map(|it| it.files.clone())
+                .unwrap_or_default(),
+            is_queued: job.progress.mpi.is_some_and(|place| place.batch_id.is_some()),
+        }))
+    }
+}

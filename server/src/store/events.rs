@@ -1,0 +1,125 @@
+//! Each job's log of events, and the webhook calls that are still to be made.
+
+use gleaner_link::jobs::{EventKind, JobEvent, Notification};
+use gleaner_workunits::ids::JobId;
+use sqlx::query;
+
+use super::columns::{Columns, json, word};
+use super::{Db, Row};
+use crate::error::Result;
+use crate::model::now;
+
+pub struct Delivery {
+    pub id: i64,
+    pub url: String,
+    pub body: Notification,
+    pub tries: u32,
+}
+
+impl Db {
+    pub async fn log(
+        &mut self,
+        job: JobId,
+        actor: &str,
+        kind: EventKind,
+        detail: &str,
+    ) -> Result<()> {
+        query("INSERT INTO events (job_id, happened_at, actor, kind, detail) VALUES ($1, $2, $3, $4, $5)")
+            .bind(job.0)
+            .bind(now())
+            .bind(actor)
+            .bind(word(&kind)?)
+            .bind(detail)
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(())
+    }
+
+    async fn events(
+        &mut self,
+        sql: &'static str,
+        job: JobId,
+        after: i64,
+        limit: i64,
+    ) -> Result<Vec<(i64, JobEvent)>> {
+        let rows =
+            query(sql).bind(job.0).bind(after).bind(limit).fetch_all(&mut *self.connection).await?;
+        let event = |row: &Row| {
+            let (at, actor) = (row.integer("happened_at")? / 1000, row.word("actor")?);
+            Ok((
+                row.integer("id")?,
+                JobEvent { at, actor, kind: row.word("kind")?, detail: row.word("detail")? },
+            ))
+        };
+        rows.iter().map(event).collect()
+    }
+
+    /// Each with its place in the log.
+    pub async fn events_after(
+        &mut self,
+        job: JobId,
+        after: i64,
+        limit: i64,
+    ) -> Result<Vec<(i64, JobEvent)>> {
+        self.events(
+            "SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id LIMIT $3",
+            job,
+            after,
+            limit,
+        )
+        .await
+    }
+
+    /// Oldest first.
+    pub async fn latest_events(&mut self, job: JobId, limit: i64) -> Result<Vec<JobEvent>> {
+        let sql = "SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id DESC LIMIT $3";
+        Ok(self
+            .events(sql, job, 0, limit)
+            .await?
+            .into_iter()
+            .rev()
+            .map(|(_, event)| event)
+            .collect())
+    }
+
+    pub async fn add_delivery(&mut self, url: &str, body: &Notification) -> Result<()> {
+        query(
+            "INSERT INTO deliveries (job_id, url, body, tries, due_at) VALUES ($1, $2, $3, 0, 0)",
+        )
+        .bind(body.id.0)
+        .bind(url)
+        .bind(json(body)?)
+        .execute(&mut *self.connection)
+        .await?;
+        Ok(())
+    }
+
+    pub async fn due_deliveries(&mut self, now: i64, limit: i64) -> Result<Vec<Delivery>> {
+        let select = query("SELECT * FROM deliveries WHERE due_at <= $1 ORDER BY id LIMIT $2");
+        let rows = select.bind(now).bind(limit).fetch_all(&mut *self.connection).await?;
+        let delivery = |row: &Row| {
+            Ok(Delivery {
+                id: row.integer("id")?,
+                url: row.word("url")?,
+                body: row.json("body")?,
+                tries: row.count("tries")?,
+            })
+        };
+        rows.iter().map(delivery).collect()
+    }
+
+    pub async fn postpone_delivery(&mut self, id: i64, due_at: i64) -> Result<()> {
+        let update = query("UPDATE deliveries SET tries = tries + 1, due_at = $2 WHERE id = $1");
+        update.bind(id).bind(due_at).execute(&mut *self.connection).await?;
+        Ok(())
+    }
+
+    /// Says whether it was still there.
+    pub async fn remove_delivery(&mut self, id: i64) -> Result<bool> {
+        let done = query("DELETE FROM deliveries WHERE id = $1")
+            .bind(id)
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(done.rows_affected() > 0)
+    }
+}

@@ -1,0 +1,141 @@
+//! From the command line and a batch script to one description of an MPI job.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::mpi::{Directives, Family, Mpi};
+use gleaner_workunits::quantity::{Size, Span};
+use gleaner_workunits::toml_file;
+
+use crate::terminal;
+
+/// What a job asks for. Each option goes before the script's directive.
+#[derive(Debug, clap::Args)]
+pub struct Shape {
+    /// A #SBATCH or #PBS script
+    #[arg(value_name = "SCRIPT")]
+    script: Option<PathBuf>,
+    /// How many ranks
+    #[arg(short = 'n', long, value_name = "RANKS", required_unless_present = "script")]
+    ranks: Option<u32>,
+    /// Its time limit, such as 2h or 01:30:00
+    #[arg(long, value_name = "T", required_unless_present = "script")]
+    time: Option<Span>,
+    /// On how many nodes [default: any]
+    #[arg(long, value_name = "N")]
+    nodes: Option<u32>,
+    /// Cores for each rank [default: 1]
+    #[arg(long, value_name = "N")]
+    threads: Option<u32>,
+    /// Memory on each node
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// GPUs on each node
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// Share its nodes with no other job
+    #[arg(long)]
+    exclusive: bool,
+    /// The partition or queue
+    #[arg(long, value_name = "P")]
+    partition: Option<Name>,
+    /// The account to charge
+    #[arg(long, value_name = "A")]
+    account: Option<Name>,
+    /// What starts the ranks: openmpi, mpich, srun, serial, openmp, or one that the cluster names
+    #[arg(long, value_name = "NAME", conflicts_with = "script")]
+    launcher: Option<Name>,
+    /// End it as hung when it has written nothing for this long
+    #[arg(long, value_name = "T")]
+    pulse: Option<Span>,
+}
+
+pub struct Description {
+    pub mpi: Mpi,
+    pub command: Vec<String>,
+    pub name: Option<String>,
+    pub env: BTreeMap<String, String>,
+    script: Directives,
+}
+
+impl Description {
+    pub fn read(shape: &Shape, command: Vec<String>, variables: &[String]) -> Result<Self> {
+        let mut script = Directives::default();
+        if let Some(path) = &shape.script {
+            let text = toml_file::text_of(path).ok().filter(|text| !text.contains('\0'));
+            let text = text.with_context(|| {
+                format!(
+                    "cannot read {} as a batch script; a program goes after `--`",
+                    path.display()
+                )
+            })?;
+            script = Directives::read(&text).with_context(|| path.display().to_string())?;
+            script.name =
+                script.name.or(path.file_name().map(|name| name.to_string_lossy().into()));
+        }
+        let asked = script.mpi.clone();
+        let mpi = Mpi {
+            ranks: shape.ranks.unwrap_or(asked.ranks.max(1)),
+            time: shape
+                .time
+                .or(Some(asked.time).filter(|&it| it > Span::ZERO))
+                .context("the script gives no time limit; add --time")?,
+            nodes: shape.nodes.or(asked.nodes),
+            threads: shape.threads.or(asked.threads),
+            memory: shape.memory.or(asked.memory),
+            rank_memory: asked.rank_memory.filter(|_| shape.memory.is_none()),
+            gpus: shape.gpus.unwrap_or(asked.gpus),
+            exclusive: shape.exclusive || asked.exclusive,
+            partition: shape.partition.clone(),
+            account: shape.account.clone(),
+            launcher: shape.launcher.clone(),
+            pulse: shape.pulse,
+            ..asked
+        };
+        mpi.check()?;
+        let mut env = script.env.clone();
+        for variable in variables {
+            let (name, value) = variable
+                .split_once('=')
+                .with_context(|| format!("--env {variable}: write NAME=VALUE"))?;
+            env.insert(name.to_owned(), value.to_owned());
+        }
+        let command = if shape.script.is_some() { script.interpreter.clone() } else { command };
+        Ok(Self { mpi, command, name: script.name.clone(), env, script })
+    }
+
+    /// Gives the directives that only the script's own system understands, if that is the `target`.
+    /// Otherwise it names each in an error or a warning.
+    pub fn carry_over_to(&self, target: Option<Family>) -> Result<String> {
+        let Directives { family, leftovers, warnings, .. } = &self.script;
+        terminal::warn(warnings);
+        if target.is_some() && target == *family {
+            return Ok(leftovers.iter().map(|it| format!("{}\n", it.text)).collect());
+        }
+        if let Some(vital) = leftovers.iter().find(|it| it.is_vital) {
+            bail!(
+                "`{}` cannot be carried over; remove it, or use --here on its own system",
+                vital.text
+            );
+        }
+        let advice = |text: &str| match text.split([' ', '=']).take(2).collect::<Vec<_>>()[..] {
+            ["#PBS", "-q"] | ["#SBATCH", "-p" | "--partition"] => {
+                "; --partition names one of the cluster's"
+            }
+            [_, "-A" | "--account"] => "; --account names one of the cluster's",
+            _ => "",
+        };
+        let left =
+            leftovers.iter().map(|it| format!("`{}` is left out{}", it.text, advice(&it.text)));
+        let unset = self
+            .script
+            .foreign_variables()
+            .into_iter()
+            .map(|name| format!("${name} is set only by its own system"));
+        terminal::warn(&Vec::from_iter(left.chain(unset)));
+        ensure!(!self.command.is_empty(), "the script's #! line names no interpreter");
+        Ok(String::new())
+    }
+}

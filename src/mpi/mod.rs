@@ -1,0 +1,179 @@
+//! `gleaner mpi`.
+
+mod description;
+mod here;
+
+use anyhow::{Result, ensure};
+use gleaner_link::mpi::{Estimate, Question, Verdict};
+use gleaner_workunits::ids::{JobId, Name, random_hex};
+use gleaner_workunits::job::JobFile;
+use gleaner_workunits::mpi::MpiRequest;
+use gleaner_workunits::pattern::Pattern;
+use gleaner_workunits::platform::Arch;
+use serde_json::json;
+
+use self::description::{Description, Shape};
+use crate::packing::Packed;
+use crate::terminal::{self, Printer};
+use crate::{Outcome, account, submit};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Submit an ordinary MPI job, on the cluster that can start it first or on this one
+    Submit(Box<Arguments>),
+    /// Show when a job would start on each cluster, and whose account pays
+    Estimate {
+        #[command(flatten)]
+        shape: Box<Shape>,
+        /// The processor architecture that it needs
+        #[arg(long)]
+        arch: Option<Arch>,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+#[command(
+    override_usage = "gleaner mpi submit [OPTIONS] -n RANKS --time T -- PROGRAM [ARGUMENTS]...\n       \
+                            gleaner mpi submit [OPTIONS] SCRIPT"
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    shape: Shape,
+    /// The job's name
+    #[arg(long)]
+    name: Option<String>,
+    /// A variable for the job
+    #[arg(long, value_name = "NAME=VALUE")]
+    env: Vec<String>,
+    /// Start only when these jobs are done; with --here, the batch system's ids
+    #[arg(long, value_name = "JOB", value_delimiter = ',')]
+    after: Vec<String>,
+    /// Start again this often after a failure, in the same folder
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    restarts: u32,
+    /// Print the batch script with --here, or else the estimates, and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    through: Through,
+    #[command(flatten)]
+    here: here::Options,
+    /// The program and its arguments
+    #[arg(
+        last = true,
+        value_name = "PROGRAM",
+        conflicts_with = "script",
+        required_unless_present = "script"
+    )]
+    command: Vec<String>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Through the server")]
+struct Through {
+    /// Send this file or folder with the job
+    #[arg(long = "file", value_name = "PATH")]
+    files: Vec<Pattern>,
+    /// Bring these files back [default: all that the job writes]
+    #[arg(long = "output", value_name = "GLOB")]
+    outputs: Vec<Pattern>,
+    /// Run it on this cluster
+    #[arg(long, value_name = "NAME", conflicts_with = "here")]
+    cluster: Option<Name>,
+    /// The processor architecture that it needs [default: that of its program]
+    #[arg(long, conflicts_with = "here")]
+    arch: Option<Arch>,
+    /// Like --after, and it gets those jobs' files in inputs/JOB/
+    #[arg(long, value_name = "JOB", value_delimiter = ',', conflicts_with = "here")]
+    inputs_from: Vec<JobId>,
+    /// Let it go elsewhere when its cluster falls silent, although it may then run twice
+    #[arg(long, conflicts_with = "here")]
+    may_move: bool,
+    /// Call this address when the job ends or hangs
+    #[arg(long, value_name = "URL", conflicts_with = "here")]
+    webhook: Option<String>,
+    /// Wait for the job to end; exits 0 only if it is done
+    #[arg(long, conflicts_with_all = ["here", "dry_run"])]
+    wait: bool,
+}
+
+pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
+    match command {
+        Command::Estimate { shape, arch } => {
+            let mpi = Description::read(&shape, Vec::new(), &[])?.mpi;
+            show(&account::client()?.estimate(&Question { mpi, arch }).await?, printer)
+        }
+        Command::Submit(arguments) => {
+            let description =
+                Description::read(&arguments.shape, arguments.command.clone(), &arguments.env)?;
+            match arguments.here.here {
+                true => {
+                    here::submit(&arguments, description, printer).await.map(|()| Outcome::Success)
+                }
+                false => through_the_server(*arguments, description, printer).await,
+            }
+        }
+    }
+}
+
+async fn through_the_server(
+    arguments: Arguments,
+    description: Description,
+    printer: Printer,
+) -> Result<Outcome> {
+    let Through { files, outputs, cluster, arch, inputs_from, may_move, webhook, wait } =
+        arguments.through;
+    description.carry_over_to(None)?;
+    let Description { mut mpi, command, name, env, .. } = description;
+    mpi.may_move = may_move;
+    let after = arguments.after.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
+    let (name, restarts) = (arguments.name.or(name), arguments.restarts);
+    let request = MpiRequest {
+        mpi,
+        command,
+        name,
+        files,
+        outputs,
+        env,
+        restarts,
+        after,
+        inputs_from,
+        cluster,
+        arch,
+        webhook,
+    };
+    let packed = Packed::new(JobFile::from(request), &std::env::current_dir()?, None)?;
+    terminal::warn(&packed.oversights);
+    let client = account::client()?;
+    if let Some(mpi) = packed.spec.mpi.clone().filter(|_| arguments.dry_run) {
+        let mut estimates =
+            client.estimate(&Question { mpi, arch: packed.spec.needs.arch }).await?;
+        estimates.retain(|it| packed.spec.needs.allows(&it.cluster));
+        return show(&estimates, printer);
+    }
+    submit::announce(&client, packed.send(&client, &random_hex(16)).await?, wait, printer).await
+}
+
+fn show(estimates: &[Estimate], printer: Printer) -> Result<Outcome> {
+    ensure!(
+        !estimates.is_empty(),
+        "the server has no such cluster; `gleaner cluster add` makes one"
+    );
+    let row = |it: &Estimate| {
+        let starts = match (it.verdict, it.starts_in.map(|time| time.whole_seconds())) {
+            (Verdict::Never, _) => "never".to_owned(),
+            (_, None) => "unknown".to_owned(),
+            (_, Some(time)) if time.millis() == 0 => "now".to_owned(),
+            (_, Some(time)) => format!("in {time}"),
+        };
+        let payer =
+            it.login.iter().cloned().chain(it.account.iter().map(|it| format!("(account {it})")));
+        let [partition, reason] =
+            [&it.partition, &it.reason].map(|text| text.clone().unwrap_or_default());
+        [it.cluster.to_string(), starts, partition, Vec::from_iter(payer).join(" "), reason]
+    };
+    let heading = ["CLUSTER", "STARTS", "PARTITION", "PAID BY", "NOTE"].map(String::from);
+    let rows = Vec::from_iter([heading].into_iter().chain(estimates.iter().map(row)));
+    printer.result(&json!(estimates), terminal::table(&rows))?;
+    Ok(Outcome::Success)
+}

@@ -1,0 +1,122 @@
+//! MPI jobs, with a real Open MPI.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::mpi::{AWKWARD, PRINT_ARGUMENTS, events, submit};
+use crate::support::{Run, Site, Testbed, wait_for, wait_until};
+
+/// Every node is this machine, where Open MPI's shared memory would collide.
+const MPI: &str = "[mpi]\nusers = ['admin']\nprologue = 'export OMPI_MCA_btl=self,tcp \
+                   OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo \
+                   OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1'";
+const ANSWER: &str = "{\"primes\": 78498, \"ranks\": 4}\n";
+
+fn build_the_example(bed: &Testbed) {
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/mpi-primes");
+    let mut build = Command::new("mpicc");
+    build
+        .args(["-O2", "-Wall", "-Werror", "-o", "primes"])
+        .arg(example.join("primes.c"))
+        .current_dir(bed.root())
+        .text();
+    Command::new("cp").arg(example.join("primes.pbs")).arg(bed.root()).text();
+}
+
+/// Gives what the owner's job printed.
+fn here(bed: &Testbed, line: &str, arguments: &[&str]) -> String {
+    let mut command = bed.command("owner", bed.path("gleaner"));
+    command.args(["mpi", "submit", "--here", "--config"]).arg(bed.path("scavenger.toml"));
+    let id = command.args(line.split(' ')).args(arguments).text().trim().to_owned();
+    wait_until("the job to end", || {
+        !["PENDING", "RUNNING", "COMPLETING"].contains(&&*bed.state_of(&id))
+    });
+    let output = bed.read(&format!("slurm/home/owner/slurm-{id}.out"));
+    assert_eq!(bed.state_of(&id), "COMPLETED", "{output}");
+    output
+}
+
+#[test]
+#[ignore = "needs Slurm, Open MPI and root: use tests/run"]
+fn a_real_program_runs_by_both_routes_while_placeholders_hold_every_node() {
+    let bed = Testbed::new(2, MPI);
+    build_the_example(&bed);
+    let _scavenger = bed.start_scavenger();
+    bed.occupy(2, "exec sleep 9999");
+    let estimate = &bed.ask("mpi estimate -n 4 --nodes 2 --time 5min")[0];
+    assert!(estimate["starts_in"] == "0s" && estimate["login"] == "grid", "{estimate}");
+    let job = submit(&bed, "-n 4 --nodes 2 --time 5min", &["./primes", "1000000"]);
+    assert_eq!(bed.finish(job)[0]["stdout"], ANSWER, "{:?}", bed.attempts(job));
+    let id = bed.ask(&format!("status {job}"))["mpi"]["batch_id"].as_str().unwrap().to_owned();
+    assert_eq!(bed.slurm(&format!("squeue -h --states=all -o %u,%D,%y -j {id}")), "grid,2,0");
+
+    bed.wait_for_sleepers(4);
+    let line = format!("-n 4 --nodes 2 --time 5min -- {} 1000000", bed.path("primes").display());
+    assert_eq!(here(&bed, &line, &[]), ANSWER);
+}
+
+#[test]
+#[ignore = "needs Slurm, Open MPI and root: use tests/run"]
+fn a_pbs_script_runs_on_slurm_and_arguments_arrive_unchanged() {
+    let bed = Testbed::new(2, MPI);
+    build_the_example(&bed);
+    let _scavenger = bed.start_scavenger();
+    let script = bed.read("primes.pbs").replace("#PBS -N", "#PBS -q workq\n#PBS -N");
+    bed.write("primes.pbs", script.replace('\n', "\r\n"));
+    let ran = bed.gleaner("mpi submit --wait --file primes primes.pbs").ran();
+    assert!(ran.code == Some(0) && ran.stderr.contains("`#PBS -q workq` is left out"), "{ran:?}");
+    assert_eq!(bed.rows(1)[0]["stdout"], ANSWER);
+
+    let command = [&PRINT_ARGUMENTS[..], &AWKWARD].concat();
+    let expected: String = AWKWARD.iter().map(|it| format!("<{it}>")).collect();
+    for launcher in ["openmpi", "srun"] {
+        let job = submit(&bed, &format!("-n 1 --time 1min --launcher {launcher}"), &command);
+        assert_eq!(bed.finish(job)[0]["stdout"], expected);
+    }
+    assert_eq!(here(&bed, "-n 1 --time 1min --launcher openmpi --", &command), expected);
+
+    let flaky = ["sh", "-c", "[ -e once ] || { touch once; exit 3; }; echo second"];
+    assert!(here(&bed, "-n 1 --time 1min --restarts 1 --", &flaky).ends_with("again\nsecond\n"));
+}
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn of_two_clusters_the_free_one_gets_the_job() {
+    let (alpha, beta) = (Testbed::new(2, MPI), Testbed::new(2, MPI));
+    beta.write("cluster.token", alpha.gleaner("cluster add beta").text());
+    beta.write(
+        "scavenger.toml",
+        beta.read("scavenger.toml").replace(&beta.address, &alpha.address),
+    );
+    let _scavengers = [alpha.start_scavenger(), beta.start_scavenger()];
+    for (busy, free) in [(&alpha, "beta"), (&beta, "alpha")] {
+        let owner = busy.owner_submits(1, false);
+        wait_for("the estimates", || {
+            let table = alpha.ask("mpi estimate -n 4 --time 1min");
+            let is_later = table[1]["starts_in"].as_str().is_some_and(|it| it.contains("min"));
+            (table[0]["cluster"] == free && table[0]["starts_in"] == "0s" && is_later).then_some(())
+        });
+        let job = submit(&alpha, "-n 4 --time 1min --launcher srun", &["true"]);
+        assert_eq!(alpha.finish(job)[0]["clusters"], json!([free]));
+        busy.owner_cancels(&owner);
+    }
+}
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn a_program_that_exits_0_when_slurm_stops_it_has_not_finished() {
+    let bed = Testbed::new(1, MPI);
+    let _scavenger = bed.start_scavenger();
+    let saves = "trap 'echo half >state; exit 0' TERM; echo up; while :; do sleep 0.1; done";
+    let job = submit(&bed, "-n 1 --time 5min", &["bash", "-c", saves]);
+    wait_until("its output", || bed.gleaner("logs 1").text().contains("up\n"));
+    bed.slurm("scancel --user=grid");
+    let row = &bed.finish(job)[0];
+    assert!(
+        row["reason"] == "the batch system stopped it" && row["outputs"][0]["path"] == "state",
+        "{row}"
+    );
+    assert_eq!(events(&bed, job).last().unwrap(), "alpha failed");
+}

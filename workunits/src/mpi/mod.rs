@@ -1,0 +1,249 @@
+//! An ordinary parallel job, in one description for every batch system.
+
+mod directives;
+mod pbs;
+mod slurm;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::directives::{Directives, Leftover, VARIABLES};
+use crate::digest::Digest;
+use crate::ids::{JobId, Name};
+use crate::job::{Job, Needs};
+use crate::pattern::Pattern;
+use crate::platform::Arch;
+use crate::quantity::{Size, Span};
+use crate::range::Range;
+use crate::resources::{Resources, counted};
+use crate::{Invalid, invalid};
+
+const MAX_CORES: u64 = 10_000_000;
+const MAX_SCRIPT: usize = 1 << 20;
+/// The launchers that start one process, which every cluster has.
+pub const PLAIN_LAUNCHERS: [&str; 2] = ["serial", "openmp"];
+
+/// What a job asks of a batch system.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mpi {
+    pub ranks: u32,
+    pub time: Span,
+    /// Absent if the ranks may lie anywhere.
+    pub nodes: Option<u32>,
+    /// Cores for each rank.
+    pub threads: Option<u32>,
+    /// On each node.
+    pub memory: Option<Size>,
+    pub rank_memory: Option<Size>,
+    /// On each node.
+    #[serde(default)]
+    pub gpus: u32,
+    #[serde(default)]
+    pub exclusive: bool,
+    pub partition: Option<Name>,
+    pub account: Option<Name>,
+    pub launcher: Option<Name>,
+    /// It is ended as hung when it has written nothing for this long.
+    pub pulse: Option<Span>,
+    /// It may go elsewhere although a silent cluster may have queued it.
+    #[serde(default)]
+    pub may_move: bool,
+    /// A batch script, which launches its own ranks. The job's command is its interpreter.
+    pub script: Option<String>,
+}
+
+/// How a kind of batch system starts a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    Slurm,
+    Pbs,
+    /// These two run their own MPI launcher, and so a job's script once for each rank.
+    Cleo,
+    Suppz,
+}
+
+impl Family {
+    pub fn runs_once(self) -> bool {
+        matches!(self, Self::Slurm | Self::Pbs)
+    }
+}
+
+/// The body of `POST /mpi/jobs`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MpiRequest<F = Digest> {
+    pub mpi: Mpi,
+    #[serde(default)]
+    pub command: Vec<String>,
+    pub name: Option<String>,
+    #[serde(default = "Vec::new")]
+    pub files: Vec<F>,
+    #[serde(default)]
+    pub outputs: Vec<Pattern>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub restarts: u32,
+    #[serde(default)]
+    pub after: Vec<JobId>,
+    #[serde(default)]
+    pub inputs_from: Vec<JobId>,
+    pub cluster: Option<Name>,
+    pub arch: Option<Arch>,
+    pub webhook: Option<String>,
+}
+
+/// To the rest of Gleaner it is a job of one unit, with an attempt for each start.
+impl<F> From<MpiRequest<F>> for Job<F> {
+    fn from(request: MpiRequest<F>) -> Self {
+        let MpiRequest { name, files, outputs, env, after, inputs_from, arch, webhook, .. } =
+            request;
+        Self {
+            name,
+            files,
+            outputs,
+            env,
+            retries: request.restarts,
+            after,
+            inputs_from,
+            needs: Needs { arch, clusters: Vec::from_iter(request.cluster), ..Needs::default() },
+            webhook,
+            mpi: Some(request.mpi),
+            ..Self::new(request.command, Range::single())
+        }
+    }
+}
+
+impl<F: Clone> Job<F> {
+    /// The request that this job came from, if it is an MPI job.
+    pub fn mpi_request(&self) -> Option<MpiRequest<F>> {
+        let Self { command, name, files, outputs, env, after, inputs_from, webhook, needs, .. } =
+            self.clone();
+        let (mpi, restarts, cluster, arch) =
+            (self.mpi.clone()?, self.retries, needs.clusters.first().cloned(), needs.arch);
+        Some(MpiRequest {
+            mpi,
+            command,
+            name,
+            files,
+            outputs,
+            env,
+            restarts,
+            after,
+            inputs_from,
+            cluster,
+            arch,
+            webhook,
+        })
+    }
+}
+
+impl Mpi {
+    pub fn threads(&self) -> u32 {
+        self.threads.unwrap_or(1)
+    }
+
+    pub fn cores(&self) -> u64 {
+        u64::from(self.ranks) * u64::from(self.threads())
+    }
+
+    /// Batch systems count in whole minutes.
+    pub fn minutes(&self) -> u64 {
+        self.time.millis().div_ceil(60_000)
+    }
+
+    /// One rank can only be on one node.
+    pub fn node_count(&self) -> Option<u32> {
+        self.nodes.or((self.ranks == 1).then_some(1))
+    }
+
+    /// On the fullest node; 1 if the ranks may lie anywhere.
+    pub fn ranks_per_node(&self) -> u32 {
+        self.nodes.map_or(1, |nodes| self.ranks.div_ceil(nodes.max(1)))
+    }
+
+    /// Whether it can be placed on so many nodes of these sizes. A memory of 0 is unknown.
+    pub fn fits(&self, nodes: impl IntoIterator<Item = (Resources, u32)>) -> bool {
+        let (mut usable, mut ranks) = (0u64, 0u64);
+        for (node, count) in nodes {
+            let memory = if node.memory.0 == 0 { Size(u64::MAX) } else { node.memory };
+            let rank = Resources {
+                cores: self.threads(),
+                memory: self.rank_memory.unwrap_or_default(),
+                gpus: 0,
+            };
+            let room = Resources { memory, ..node }.fits(rank);
+            if room >= self.ranks_per_node()
+                && node.gpus >= self.gpus
+                && Some(memory) >= self.memory
+            {
+                usable += u64::from(count);
+                ranks += u64::from(count) * u64::from(room);
+            }
+        }
+        usable >= self.nodes.unwrap_or(1).into() && ranks >= self.ranks.into()
+    }
+
+    /// Such as `8 cores on 2 nodes, with 1 GPU each`.
+    pub fn size(&self) -> String {
+        let mut text = counted(self.cores(), "core");
+        text.extend(self.node_count().map(|nodes| format!(" on {}", counted(nodes, "node"))));
+        text.extend(self.memory.map(|memory| format!(", {memory} a node")));
+        text.extend(self.rank_memory.map(|memory| format!(", {memory} a rank")));
+        text.extend((self.gpus > 0).then(|| format!(", {} a node", counted(self.gpus, "GPU"))));
+        text
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        let is_plain =
+            self.launcher.as_ref().is_some_and(|it| PLAIN_LAUNCHERS.contains(&it.as_str()));
+        let fault = if !(1..=MAX_CORES).contains(&self.cores()) {
+            format!("ranks times threads must be from 1 to {MAX_CORES}")
+        } else if self.nodes.is_some_and(|nodes| !(1..=self.ranks).contains(&nodes)) {
+            format!("the nodes must be from 1 to the number of ranks, {}", self.ranks)
+        } else if self.time == Span::ZERO || self.pulse.is_some_and(|it| it < Span::from_secs(1)) {
+            "its time must be above 0, and its pulse at least 1s".to_owned()
+        } else if self.memory.is_some() && self.rank_memory.is_some() {
+            "give memory for each node or for each rank, not both".to_owned()
+        } else if is_plain && self.ranks > 1 {
+            "that launcher starts one process; ask for 1 rank with several threads".to_owned()
+        } else if self.script.as_ref().is_some_and(|it| it.len() > MAX_SCRIPT || it.contains('\0'))
+        {
+            "the script is over 1MiB, or is not text".to_owned()
+        } else if self.script.is_some() && self.launcher.is_some() {
+            "a script launches its own ranks, so it takes no launcher".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Invalid(fault))
+    }
+
+    /// Refuses what a kind of system cannot be asked for.
+    pub fn check_for(&self, family: Family) -> Result<(), Invalid> {
+        let is_per_node = self.memory.is_some() || self.gpus > 0;
+        let calls_srun = |script: &String| directives::words(script).any(|word| word == "srun");
+        match family {
+            Family::Slurm => Ok(()),
+            _ if self.script.as_ref().is_some_and(calls_srun) => {
+                Err(invalid!("the script calls `srun`, which only Slurm has"))
+            }
+            Family::Pbs if is_per_node && self.node_count().is_none() => {
+                Err(invalid!("PBS needs the number of nodes to give memory or GPUs on each"))
+            }
+            Family::Pbs => Ok(()),
+            _ if self.script.is_some() => Err(invalid!("its system runs programs, and no scripts")),
+            _ if is_per_node || self.rank_memory.is_some() => {
+                Err(invalid!("its system cannot be asked for memory or GPUs"))
+            }
+            _ if self.threads() > 1 && (family == Family::Cleo || self.node_count().is_none()) => {
+                Err(invalid!("its system starts a rank on every core, so a rank has one thread"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
