@@ -1,18 +1,17 @@
-//! Who the user is to which server: `login`, `login-link` and `cluster add`.
+//! Who the user is to which server: `login` and `login-link`.
 
-use std::io::{self, BufRead, IsTerminal, Read};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use gleaner_link::accounts::Role;
 use gleaner_link::client::{Client, ServerUrl};
-use gleaner_link::{Role, Token, durable};
+use gleaner_link::{Token, durable};
 use gleaner_scavenger::config::xdg_folder;
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::toml_file;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::terminal::{Printer, say, tell};
+use crate::terminal::{self, Printer, say};
 
 const URL_VARIABLE: &str = "GLEANER_URL";
 const TOKEN_VARIABLE: &str = "GLEANER_TOKEN";
@@ -24,12 +23,6 @@ pub struct LoginArguments {
     /// Read the token from this file [default: GLEANER_TOKEN, or else standard input]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
-}
-
-#[derive(Debug, clap::Subcommand)]
-pub enum ClusterCommand {
-    /// Add a cluster, and print the token for its scavenger
-    Add { name: Name },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,13 +72,7 @@ pub fn client_with(url: Option<ServerUrl>, token: Option<Token>) -> Result<Clien
 }
 
 fn token_from_input() -> Result<Token> {
-    let mut line = String::new();
-    if io::stdin().is_terminal() && io::stderr().is_terminal() {
-        tell("Token: ");
-        line = console::Term::stderr().read_secure_line()?;
-    } else {
-        io::stdin().lock().take(4096).read_line(&mut line).context("cannot read the token")?;
-    }
+    let line = terminal::read_secret("Token").context("cannot read the token")?;
     if line.trim().is_empty() {
         bail!("no token was given: use --token-file, {TOKEN_VARIABLE} or standard input");
     }
@@ -119,12 +106,4 @@ pub async fn reach(LoginArguments { url, token_file }: LoginArguments) -> Result
 pub async fn login_link(printer: Printer) -> Result<()> {
     let link = client()?.login_link().await?;
     Ok(printer.result(&json!({ "url": link }), &link)?)
-}
-
-pub async fn cluster(ClusterCommand::Add { name }: ClusterCommand, printer: Printer) -> Result<()> {
-    let credentials = client()?.add_cluster(name).await?;
-    if !printer.json {
-        say!("added {}; its scavenger's `token_file` must hold this token", credentials.name);
-    }
-    Ok(printer.result(&credentials, credentials.token.expose())?)
 }

@@ -19,12 +19,12 @@ use gleaner_worker::{Cause, Departure, Settings};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
+use gleaner_workunits::packing::Packed;
 use gleaner_workunits::platform::{Platform, Provision};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::split::Split;
 use tokio_util::sync::CancellationToken;
 
-use crate::packing::Packed;
 use crate::results::{self, Selection};
 use crate::scavenge::Scavenging;
 use crate::terminal::{self, Printer, say};
@@ -119,6 +119,7 @@ async fn run_with(
     let options = Options {
         data: state.clone(),
         listen,
+        tls: None,
         lease_time: DEFAULT_LEASE_TIME,
         on_shared_disk,
         webhook_hosts: Vec::new(),
@@ -128,14 +129,14 @@ async fn run_with(
         Engine::Here(..) => server.dismiss_workers().await?,
         Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
     }
-    let url = format!("http://{}", server.address()?).parse()?;
+    let url = server.url()?.parse()?;
     let client = Client::new(url, Token::read(&admin_token_file(&state))?)?;
     let shutdown = CancellationToken::new();
     let serving = tokio::spawn(server.serve(shutdown.clone()));
 
     let goes_on = |status: &JobStatus| matches!(engine, Engine::Cluster(it) if it.goes_on(status));
     let work = async {
-        let id = packed.send(&client, "run").await?.id;
+        let id = client.send_job(packed, "run").await?.id;
         durable::write(&spec_file(&state), serde_json::to_vec(&packed.spec)?)?;
         take_up(&client, id, arguments).await?;
         let status = match engine {

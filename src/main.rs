@@ -1,14 +1,15 @@
 //! The `gleaner` command: parse, call a crate, print.
 
 mod account;
+mod admin;
 mod control;
 mod demo;
 mod local;
 mod logs;
+mod manual;
 mod mpi;
-mod packing;
 mod progress;
-mod project;
+mod report;
 mod results;
 mod scavenge;
 mod scavenger;
@@ -21,7 +22,7 @@ mod worker;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use gleaner_worker::keeper;
 use gleaner_workunits::ids::JobId;
 
@@ -67,18 +68,18 @@ enum Command {
     LoginLink,
     /// Run the project server
     Server(server::Arguments),
-    /// Manage the server's clusters
-    #[command(subcommand)]
-    Cluster(account::ClusterCommand),
-    /// Manage the server's projects and their shares
-    #[command(subcommand)]
-    Project(project::Command),
+    #[command(flatten)]
+    Admin(admin::Command),
+    /// Print core-hours by project, user and cluster
+    Report(report::Arguments),
     /// Run units on this machine
     Worker(Box<worker::Arguments>),
     /// Take a cluster's idle nodes, and give them back
     Scavenger(scavenger::Arguments),
     /// Replay a cluster's workload log, to see what Gleaner would gain and what owners would lose
     Simulate(simulate::Arguments),
+    #[command(flatten)]
+    Manual(manual::Command),
     /// Tries a server from a compute node, for `scavenger check`.
     #[command(hide = true)]
     Reach(account::LoginArguments),
@@ -148,12 +149,13 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Status { job: None } => progress::list(&account::client()?, printer).await?,
         Command::Control(command) => return control::run(command, printer).await,
         Command::Mpi(command) => return mpi::run(command, printer).await,
-        Command::Project(command) => project::run(command, printer).await?,
+        Command::Admin(command) => admin::run(command, printer).await?,
+        Command::Report(arguments) => report::run(&arguments, printer).await?,
+        Command::Manual(command) => manual::run(command, CommandLine::command())?,
         Command::Results(arguments) => results::run(arguments, printer).await?,
         Command::Logs(arguments) => logs::run(&arguments, printer).await?,
         Command::Login(arguments) => account::login(arguments, printer).await?,
         Command::LoginLink => account::login_link(printer).await?,
-        Command::Cluster(command) => account::cluster(command, printer).await?,
         Command::Server(arguments) => server::run(arguments, printer).await?,
         Command::Worker(arguments) => worker::run(*arguments).await?,
         Command::Scavenger(arguments) => return scavenger::run(arguments, printer).await,

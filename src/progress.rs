@@ -12,7 +12,7 @@ use gleaner_workunits::quantity::Span;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Outcome;
-use crate::terminal::{self, BARS, Printer, say};
+use crate::terminal::{self, BARS, Printer, one_line, say};
 
 /// How long a command that follows a job waits for a server that has gone away.
 pub const DOWNTIME: Duration = Duration::from_secs(3600);
@@ -27,7 +27,7 @@ fn summary(status: &JobStatus) -> String {
         [(failed, "failed"), (cancelled, "cancelled"), (running, "running"), (waiting, "waiting")];
     let others = others.iter().filter(|(count, _)| *count > 0);
     let others: String = others.map(|(count, state)| format!(", {count} {state}")).collect();
-    let JobStatus { id, name, state, .. } = status;
+    let (JobStatus { id, state, .. }, name) = (status, one_line(&status.name));
     if let Some(Whereabouts { cluster, batch_id, .. }) = &status.mpi {
         let place = cluster
             .iter()
@@ -48,23 +48,22 @@ fn failures(status: &JobStatus) -> Vec<String> {
     let mut failures = status.failures.clone();
     failures.dedup_by(|a, b| (&a.reason, &a.stderr) == (&b.reason, &b.stderr));
     let describe = |Failure { index, reason, stderr }: &Failure| {
-        let stderr: String = stderr.lines().map(|line| format!("\n    {line}")).collect();
+        let stderr: String =
+            stderr.lines().map(|line| format!("\n    {}", one_line(line))).collect();
         let stderr = if stderr.is_empty() {
             "; it wrote nothing to standard error".to_owned()
         } else {
             stderr
         };
         let which = if status.mpi.is_some() { "it".to_owned() } else { format!("unit {index}") };
-        format!("{which} failed: {reason}{stderr}")
+        format!("{which} failed: {}{stderr}", one_line(reason))
     };
     failures.iter().map(describe).collect()
 }
 
-fn event_line(JobEvent { at, actor, kind, detail }: &JobEvent) -> String {
-    let time =
-        chrono::DateTime::from_timestamp(*at, 0).unwrap_or_default().with_timezone(&chrono::Local);
-    let what = format!("{} {detail}", kind.to_string().replace('_', " "));
-    format!("{}  {actor}: {}", time.format("%F %T"), what.trim_end())
+fn event_line(JobEvent { at, actor, kind, detail, .. }: &JobEvent) -> String {
+    let what = one_line(&format!("{} {detail}", kind.to_string().replace('_', " ")));
+    format!("{}  {actor}: {}", terminal::local_time(*at), what.trim_end())
 }
 
 pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
@@ -72,28 +71,24 @@ pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
     let codes = status.exit_codes.iter().map(|(code, count)| format!("{code} ({count})"));
     let codes = codes.collect::<Vec<_>>().join(", ");
     lines.extend((!codes.is_empty()).then(|| format!("exit codes: {codes}")));
-    lines.extend(status.waiting_reasons.iter().map(|reason| format!("waiting: {reason}")));
+    lines.extend(
+        status.waiting_reasons.iter().map(|reason| format!("waiting: {}", one_line(reason))),
+    );
     lines.extend(failures(status));
     lines.extend(status.events.iter().map(event_line));
     Ok(printer.result(status, lines.join("\n"))?)
 }
 
 pub async fn list(client: &Client, printer: Printer) -> Result<()> {
-    let (mut jobs, mut page) = (Vec::new(), client.jobs(None).await?);
-    while !page.items.is_empty() {
-        jobs.append(&mut page.items);
-        page = client.jobs(Some(page.cursor)).await?;
-    }
+    let mut jobs = client.jobs().await?;
     jobs.reverse();
-    let heading =
-        ["JOB", "STATE", "DONE", "FAILED", "RUNNING", "WAITING", "NAME"].map(String::from);
+    let heading = ["JOB", "STATE", "DONE", "FAILED", "RUNNING", "WAITING", "NAME"];
     let rows = jobs.iter().map(|JobStatus { id, name, state, units, .. }| {
         let [done, failed, running, waiting] =
             [units.done, units.failed, units.running, units.waiting].map(|n| n.to_string());
-        [id.to_string(), state.to_string(), done, failed, running, waiting, name.replace('\n', " ")]
+        [id.to_string(), state.to_string(), done, failed, running, waiting, name.clone()]
     });
-    let rows: Vec<_> = [heading].into_iter().chain(rows).collect();
-    Ok(printer.result(&jobs, terminal::table(&rows))?)
+    Ok(printer.result(&jobs, terminal::headed(heading, rows))?)
 }
 
 pub async fn wait(client: &Client, job: JobId) -> Result<JobStatus> {

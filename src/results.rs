@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use gleaner_link::client::{self, Client};
+use gleaner_link::client::{self, Client, PATIENCE};
 use gleaner_link::durable;
 use gleaner_link::jobs::{JobStatus, Order, ResultsQuery, UnitResult};
 use gleaner_workunits::digest;
@@ -14,7 +14,6 @@ use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::JobId;
 
 use crate::account;
-use crate::packing::PATIENCE;
 use crate::terminal::{self, JsonArray, Printer, say};
 
 #[derive(Debug, clap::Args)]
@@ -112,7 +111,7 @@ pub async fn each_page(
     job: JobId,
     mut visit: impl AsyncFnMut(Vec<UnitResult>) -> Result<()>,
 ) -> Result<()> {
-    let mut query = ResultsQuery { after: None, order: Order::Index, wait: None };
+    let mut query = ResultsQuery { order: Order::Index, ..ResultsQuery::default() };
     loop {
         let page = client::persist(PATIENCE, || client.results(job, &query)).await?;
         if page.items.is_empty() {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gleaner_scavenger::config::xdg_folder;
-use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, admin_token_file};
+use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, TlsFiles, admin_token_file};
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,12 @@ pub struct Arguments {
     /// The address and port to listen on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8640")]
     listen: String,
+    /// Serve HTTPS with this certificate and its chain, in PEM form
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM form
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     /// How long a silent worker keeps its units
     #[arg(long, value_name = "DURATION", default_value_t = DEFAULT_LEASE_TIME)]
     lease_time: Span,
@@ -37,7 +43,7 @@ pub struct Ready {
 }
 
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
-    let Arguments { data, listen, lease_time, webhook_hosts, tied } = arguments;
+    let Arguments { data, listen, tls_cert, tls_key, lease_time, webhook_hosts, tied } = arguments;
     let data = match data {
         Some(data) => data,
         None => xdg_folder("XDG_DATA_HOME", ".local/share")?.join("server"),
@@ -50,18 +56,20 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     }
 
     let token_file = admin_token_file(&data);
-    let server =
-        Server::open(&Options { data, listen, lease_time, on_shared_disk: false, webhook_hosts })
-            .await?;
-    let address = server.address()?;
-    let url = format!("http://{address}");
+    let tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key });
+    let options = Options { data, listen, tls, lease_time, on_shared_disk: false, webhook_hosts };
+    let server = Server::open(&options).await?;
+    let url = server.url()?;
     tracing::info!("listening on {url}");
     tracing::info!(
         "to log in: gleaner login {url} --token-file {}",
         shlex::try_quote(&token_file.to_string_lossy())?
     );
-    if !address.ip().is_loopback() {
-        tracing::warn!("tokens and results travel unencrypted; put a TLS proxy in front");
+    if options.tls.is_none() && !server.address()?.ip().to_canonical().is_loopback() {
+        tracing::warn!(
+            "it listens beyond loopback without TLS, so passwords, tokens and results travel \
+             unencrypted; use --tls-cert and --tls-key, or a proxy that adds TLS"
+        );
     }
     printer.result(&Ready { url }, "")?;
     Ok(server.serve(shutdown).await?)

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use gleaner_link::client::Client;
 use gleaner_link::jobs::Submitted;
-use gleaner_workunits::ids::random_hex;
+use gleaner_workunits::ids::{Name, random_hex};
 use gleaner_workunits::job::JobFile;
+use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::range::Range;
 use gleaner_workunits::resources::counted;
 use serde_json::json;
 
-use crate::packing::Packed;
 use crate::terminal::{self, Printer};
 use crate::{Outcome, account, progress};
 
@@ -22,7 +22,7 @@ use crate::{Outcome, account, progress};
 pub struct Arguments {
     /// The job file
     #[arg(value_name = "JOB.toml", required_unless_present_any = ["range", "command"])]
-    #[arg(conflicts_with_all = ["range", "command", "files", "outputs", "name"])]
+    #[arg(conflicts_with_all = ["range", "command", "files", "outputs", "name", "project"])]
     job: Option<PathBuf>,
     /// Wait for the job to end; exits 0 only if it is done
     #[arg(long)]
@@ -42,13 +42,16 @@ pub struct Arguments {
     /// With no job file: the job's name
     #[arg(long)]
     name: Option<String>,
+    /// With no job file: its project [default: default]
+    #[arg(long, value_name = "NAME")]
+    project: Option<Name>,
     /// With no job file: the command, in which {index} stands for the unit's value
     #[arg(last = true, value_name = "PROGRAM")]
     command: Vec<String>,
 }
 
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
-    let Arguments { job, wait, dry_run, range, files, outputs, name, command } = arguments;
+    let Arguments { job, wait, dry_run, range, files, outputs, name, project, command } = arguments;
     let packed = match (job, range) {
         (Some(path), _) => Packed::read(&path, None)?,
         (None, range) => {
@@ -56,7 +59,12 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
                 command,
                 range.context("a command needs --range, such as --range 1-100")?,
             );
-            Packed::new(JobFile { name, files, outputs, ..job }, &std::env::current_dir()?, None)?
+            let project = project.unwrap_or_else(Name::default_project);
+            Packed::new(
+                JobFile { name, project, files, outputs, ..job },
+                &std::env::current_dir()?,
+                None,
+            )?
         }
     };
     let mut oversights = packed.oversights.clone();
@@ -68,7 +76,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
         return rehearse(&packed, printer).map(|()| Outcome::Success);
     }
     let client = account::client()?;
-    let submitted = packed.send(&client, &random_hex(16)).await?;
+    let submitted = client.send_job(&packed, &random_hex(16)).await?;
     terminal::warn(&oversights);
     announce(&client, submitted, wait, printer).await
 }

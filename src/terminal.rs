@@ -1,7 +1,7 @@
 //! Results go to standard output; messages, logs and progress bars go to standard error.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
@@ -40,6 +40,31 @@ pub fn harmless(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !"\n\r\t".contains(c), "\u{fffd}")
 }
 
+/// Also without line breaks, with which a name could pass for further lines of output.
+pub fn one_line(text: &str) -> String {
+    harmless(text).replace(['\n', '\r', '\t', '\u{2028}', '\u{2029}'], " ")
+}
+
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// A line of standard input. A terminal asks for it, and does not show it.
+pub fn read_secret(prompt: &str) -> io::Result<String> {
+    if is_interactive() {
+        tell(&format!("{prompt}: "));
+        return console::Term::stderr().read_secure_line();
+    }
+    let mut line = String::new();
+    io::stdin().lock().take(8192).read_line(&mut line)?;
+    Ok(line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+}
+
+pub fn local_time(unix: i64) -> String {
+    let time = chrono::DateTime::from_timestamp(unix, 0).unwrap_or_default();
+    time.with_timezone(&chrono::Local).format("%F %T").to_string()
+}
+
 /// Standard output: exact bytes for a file or pipe, and harmless text for a terminal.
 pub fn print(bytes: &[u8]) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
@@ -58,7 +83,8 @@ pub struct Printer {
 impl Printer {
     /// Prints a command's result in the form that was asked for.
     pub fn result(self, value: &impl Serialize, text: impl Display) -> io::Result<()> {
-        let line = if self.json { serde_json::to_string(value)? } else { text.to_string() };
+        let line =
+            if self.json { serde_json::to_string(value)? } else { harmless(&text.to_string()) };
         if line.is_empty() { Ok(()) } else { print(format!("{}\n", line.trim_end()).as_bytes()) }
     }
 }
@@ -81,14 +107,24 @@ impl JsonArray {
 }
 
 /// Lines up rows in columns.
-pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let line = |row: &[String; COLUMNS]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+pub fn table(rows: &[impl AsRef<[String]>]) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| Some(row.as_ref().get(column)?.chars().count())).max()
+    };
+    let widths = Vec::from_iter((0..).map_while(width));
+    let line = |row: &[String]| {
+        let cells =
+            row.iter().zip(&widths).map(|(cell, width)| format!("{:width$}  ", one_line(cell)));
         format!("{}\n", cells.collect::<String>().trim_end())
     };
-    rows.iter().map(line).collect()
+    rows.iter().map(|row| line(row.as_ref())).collect()
+}
+
+pub fn headed<const COLUMNS: usize>(
+    heading: [&str; COLUMNS],
+    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+) -> String {
+    table(&Vec::from_iter([heading.map(String::from)].into_iter().chain(rows)))
 }
 
 /// A token that Ctrl-C or SIGTERM cancels.

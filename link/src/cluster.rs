@@ -7,6 +7,7 @@ use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::mpi::Terms;
 
@@ -18,7 +19,7 @@ pub struct ClusterReport {
 }
 
 /// What the cluster looks like, for the page and for telling why units wait.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Profile {
     pub nodes: ByState,
@@ -29,11 +30,13 @@ pub struct Profile {
     pub longest: Span,
     /// Why it takes no nodes, if that is so.
     pub hindrance: Option<String>,
+    /// Its placeholders die, or it cannot see the queue.
+    pub is_backing_off: bool,
     /// Absent if it takes no MPI jobs.
     pub mpi: Option<Terms>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeState {
     Idle,
@@ -43,7 +46,7 @@ pub enum NodeState {
 }
 
 /// A count of nodes or of cores in each state.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ByState {
     pub idle: u32,
     pub owner: u32,
@@ -92,6 +95,16 @@ pub struct Demand {
     /// What the server finds wrong with the scavenger's settings.
     pub notice: Option<String>,
     pub installation: Option<InstallationId>,
+    pub restraint: Restraint,
+}
+
+/// What an operator has asked of a cluster. It can only lower the limits of the scavenger's file.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Restraint {
+    /// It gives all nodes back, and picks up no MPI jobs.
+    pub paused: bool,
+    pub max_nodes: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,18 +1,21 @@
 //! What the API says about jobs and their results.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 
-use gleaner_workunits::files::Manifest;
+use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::{JobState, UnitState};
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::{Object, Params};
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+use utoipa::ToSchema;
 
 use crate::mpi::Whereabouts;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
     pub id: JobId,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -43,21 +46,22 @@ impl Action {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewUnits {
     pub units: Vec<NewUnit>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewUnit {
     #[serde(default)]
+    #[schema(value_type = Object)]
     pub params: Object,
 }
 
 /// The new units have the indices from `first` on, in the order sent.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Added {
     pub first: UnitIndex,
     pub count: i64,
@@ -65,15 +69,24 @@ pub struct Added {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct JobStatus {
     pub id: JobId,
     pub name: String,
     pub project: Name,
+    /// Who submitted it.
+    pub user: Option<Name>,
+    /// Unix time.
+    pub submitted_at: i64,
     pub state: JobState,
     pub units: UnitCounts,
     /// From 0 to 1: the units that are done or failed, and what the others say of themselves.
     pub progress: f64,
+    /// Lately. Absent unless it runs and has made progress.
+    pub units_per_second: Option<f64>,
+    pub seconds_left: Option<f64>,
+    /// What counts toward its project's quota.
+    pub stored_bytes: u64,
     /// Units can still be added.
     pub open: bool,
     /// It is paused because its first units all failed.
@@ -94,17 +107,19 @@ pub struct JobStatus {
     pub events: Vec<JobEvent>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct JobEvent {
     /// Unix time.
     pub at: i64,
     /// A user, a cluster or `server`.
     pub actor: String,
+    /// Absent for a change to the grid itself.
+    pub job: Option<JobId>,
     pub kind: EventKind,
     pub detail: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     Submitted,
@@ -124,6 +139,12 @@ pub enum EventKind {
     Failed,
     Cancelled,
     Webhook,
+    /// These five concern the grid itself.
+    Added,
+    Changed,
+    Revoked,
+    Deleted,
+    LoggedIn,
 }
 
 impl std::fmt::Display for EventKind {
@@ -145,13 +166,13 @@ pub struct Notification {
 }
 
 /// The names in a job's results so far.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Columns {
     pub params: Vec<String>,
     pub fields: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Failure {
     pub index: UnitIndex,
     pub reason: String,
@@ -159,14 +180,14 @@ pub struct Failure {
     pub stderr: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct SetAsideNode {
     pub cluster: Name,
     pub node: String,
     pub reason: String,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct UnitCounts {
     pub total: i64,
     pub waiting: i64,
@@ -176,34 +197,53 @@ pub struct UnitCounts {
     pub cancelled: i64,
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
 pub struct StatusQuery {
     /// How long the server may wait for the job to end before it answers.
     pub wait: Option<Span>,
 }
 
 /// Part of a list. Pass `cursor` as `after` to get what follows; an empty page is the end so far.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Page<T> {
     pub items: Vec<T>,
     pub cursor: String,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
 pub struct PageQuery {
+    /// The `cursor` of the page before.
     pub after: Option<String>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+pub struct JobFilter {
+    pub project: Option<Name>,
+    /// Only the jobs that have ended, or only the others.
+    pub ended: Option<bool>,
+}
+
+impl PageQuery {
+    /// An empty cursor means the beginning, so that a client's loop needs no first case.
+    pub fn cursor(&self) -> Option<&str> {
+        self.after.as_deref().filter(|cursor| !cursor.is_empty())
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
 pub struct ResultsQuery {
     pub after: Option<String>,
     #[serde(default)]
+    #[param(inline, required = false)]
     pub order: Order,
     /// How long the server may wait for a row before it gives an empty page.
     pub wait: Option<Span>,
+    /// The most rows in the page, up to the default of 1000.
+    #[param(value_type = Option<u32>, minimum = 1)]
+    pub limit: Option<NonZero<u32>>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Order {
     #[default]
@@ -211,9 +251,10 @@ pub enum Order {
     Index,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct UnitResult {
     pub index: UnitIndex,
+    #[schema(value_type = BTreeMap<String, String>)]
     pub params: Params,
     pub state: UnitState,
     pub reason: Option<String>,
@@ -221,6 +262,7 @@ pub struct UnitResult {
     pub stdout: String,
     pub stdout_truncated: bool,
     /// Of `stdout`, if that is one JSON object.
+    #[schema(value_type = Object)]
     pub fields: Object,
     /// Program starts.
     pub attempts: i64,
@@ -228,18 +270,19 @@ pub struct UnitResult {
     pub resumes: i64,
     pub clusters: Vec<Name>,
     pub cpu_seconds: f64,
-    pub outputs: Manifest,
+    pub outputs: Vec<StoredFile>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
 pub struct AttemptsQuery {
     pub after: Option<String>,
     pub unit: Option<UnitIndex>,
     #[serde(default)]
+    #[param(inline, required = false)]
     pub select: Selection,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Selection {
     /// By unit, then by attempt.
@@ -250,7 +293,7 @@ pub enum Selection {
     Running,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct AttemptLog {
     pub index: UnitIndex,
     /// Orders a unit's attempts.

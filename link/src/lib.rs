@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+pub mod accounts;
 pub mod client;
 pub mod cluster;
 pub mod durable;
@@ -13,15 +14,18 @@ pub mod projects;
 pub mod pulse;
 pub mod spool;
 mod table;
+pub mod units;
+pub mod usage;
 pub mod webhook;
 pub mod work;
 
 use std::fmt;
 use std::path::Path;
 
-use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+use utoipa::ToSchema;
 
 pub use crate::link::Link;
 
@@ -31,7 +35,7 @@ pub const PROTOCOL_HEADER: &str = "gleaner-protocol";
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 
 /// A secret. It has no `Display`, and its `Debug` hides it, so that it stays out of logs.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(transparent)]
 pub struct Token(String);
 
@@ -67,57 +71,22 @@ impl fmt::Debug for Token {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    Admin,
-    /// A scavenger and its workers: may lease and report, and nothing else.
-    Cluster,
-}
-
-/// Who the server is, and who it takes the caller for.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Identity {
-    pub installation: InstallationId,
-    pub version: String,
-    pub protocol: u32,
-    pub name: Name,
-    pub role: Role,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct NewAccount {
-    pub name: Name,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Credentials {
-    pub name: Name,
-    pub token: Token,
-}
-
-/// A path on the server that logs a browser in, once.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct LoginLink {
-    pub path: String,
-}
-
 /// A piece of a large upload.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, IntoParams)]
 pub struct Piece {
     pub offset: u64,
     /// Of the whole blob.
     pub size: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct UploadProgress {
     pub received: u64,
     pub stored: bool,
 }
 
 /// An error, as `application/problem+json`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Problem {
     pub title: String,
     pub status: u16,

@@ -11,11 +11,12 @@ use gleaner_workunits::platform::Arch;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::work::Event;
 
 /// The terms on which a cluster takes MPI jobs.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Terms {
     pub users: Vec<Name>,
     pub family: Family,
@@ -70,14 +71,14 @@ pub struct Order {
 }
 
 /// The body of `POST /mpi/estimates`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Question {
     pub mpi: Mpi,
     pub arch: Option<Arch>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Estimate {
     pub cluster: Name,
     pub verdict: Verdict,
@@ -91,7 +92,7 @@ pub struct Estimate {
 }
 
 /// The best first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Fits,
@@ -101,7 +102,7 @@ pub enum Verdict {
 }
 
 /// Where an MPI job is.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Whereabouts {
     pub cluster: Option<Name>,

@@ -3,11 +3,14 @@
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
+use gleaner_workunits::states;
 use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+use utoipa::ToSchema;
 
-use crate::cluster::{ByState, NodeState, Profile};
+use crate::cluster::{ByState, NodeState, Profile, Restraint};
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Outlook {
     /// How long ago the poll was. Every other time counts from that poll.
@@ -18,10 +21,39 @@ pub struct Outlook {
     pub schedule: Option<Vec<Booking>>,
     /// Those that MPI jobs may go to.
     pub partitions: Vec<Prospect>,
+    /// The scavenger's latest, oldest first.
+    pub decisions: Vec<PastDecision>,
+    pub measured: Option<Reading>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct PastDecision {
+    /// How long before the poll.
+    pub age: Span,
+    pub action: String,
+    pub reason: String,
+}
+
+/// Harvest and held time, as the scavenger has measured them.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Reading {
+    /// The first month that it covers.
+    pub since: String,
+    /// While there was work.
+    pub idle_core_hours: f64,
+    pub kept_core_hours: f64,
+    pub harvest_pct: Option<f64>,
+    /// Those seen to start. None are where the queue is hidden.
+    pub owner_jobs: u64,
+    pub held_jobs: u64,
+    pub held_mean_s: f64,
+    pub held_p99_s: u64,
+    pub held_max_s: u64,
+    pub held_over_60s_pct: f64,
 }
 
 /// A partition as a new job would find it. Placeholders' nodes count as free.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Prospect {
     pub name: String,
     /// A job that names no partition may go here.
@@ -36,14 +68,14 @@ pub struct Prospect {
 }
 
 /// Nodes that are alike.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct NodeGroup {
     pub state: NodeState,
     pub each: Resources,
     pub names: Vec<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Load {
     pub cores: ByState,
     pub waiting_jobs: u32,
@@ -52,7 +84,7 @@ pub struct Load {
 }
 
 /// Cores that owners have or will get, if every job runs to its time limit.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Booking {
     /// The batch system's id of a waiting job. Running jobs that end together share one booking.
     pub job: Option<String>,
@@ -71,7 +103,11 @@ impl Outlook {
         fn partitions(outlook: &Outlook) -> impl Iterator<Item = impl PartialEq> {
             outlook.partitions.iter().map(|it| (&it.name, it.is_default, it.max_time))
         }
+        fn deeds(outlook: &Outlook) -> impl Iterator<Item = &String> {
+            outlook.decisions.iter().map(|decision| &decision.action)
+        }
         self.load != earlier.load
+            || deeds(self).ne(deeds(earlier))
             || partitions(self).ne(partitions(earlier))
             || self.nodes != earlier.nodes
             || waiting(self).ne(waiting(earlier))
@@ -79,24 +115,55 @@ impl Outlook {
 }
 
 /// What the server knows of a cluster.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ClusterStatus {
     pub name: Name,
+    pub state: ClusterState,
+    /// Since its scavenger last called. Absent if it never has.
+    pub silence: Option<Span>,
+    /// Those that it accepts.
+    pub projects: Vec<Name>,
+    pub restraint: Restraint,
+    /// All its core time so far that went into results and checkpoints.
+    pub harvested_core_hours: f64,
     pub profile: Profile,
-    /// Absent until its scavenger has sent one.
+    /// Absent until its scavenger has sent one, and in a list of clusters.
     pub outlook: Option<Outlook>,
 }
 
-/// The last load of a minute. A scavenger sends one at least every five minutes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PastLoad {
-    /// The minute's start, in Unix time.
-    pub at: i64,
-    #[serde(flatten)]
-    pub load: Load,
+states!(ClusterState {
+    #[default]
+    New = "new",
+    Silent = "silent",
+    Paused = "paused",
+    BackingOff = "backing_off",
+    Harvesting = "harvesting",
+    Watching = "watching",
+});
+
+impl ClusterState {
+    /// Whether what its scavenger last said still holds.
+    pub fn is_heard(self) -> bool {
+        !matches!(self, Self::New | Self::Silent)
+    }
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+/// A stretch of time, and the mean load in it. All but `waiting_jobs` count cores.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PastLoad {
+    /// Unix time.
+    pub at: i64,
+    pub until: i64,
+    pub owner: f64,
+    pub placeholder: f64,
+    pub idle: f64,
+    pub unavailable: f64,
+    pub waiting_jobs: f64,
+    /// Absent where jobs are hidden.
+    pub waiting_cores: Option<f64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
 #[serde(default)]
 pub struct LoadsQuery {
     /// Unix time.

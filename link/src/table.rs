@@ -60,7 +60,7 @@ impl Columns {
     }
 }
 
-fn write_record(cells: &[String], to: impl io::Write) -> io::Result<()> {
+pub(crate) fn write_record(cells: &[String], to: impl io::Write) -> io::Result<()> {
     let mut writer = csv::WriterBuilder::new().buffer_capacity(256).from_writer(to);
     cells.iter().try_for_each(|cell| writer.write_field(as_cell(cell).as_bytes()))?;
     writer.write_record(None::<&[u8]>)?;

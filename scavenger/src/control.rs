@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, PlaceholderState};
 use gleaner_link::cluster::{ByState, ClusterReport, Demand, NodeState, PlaceholderPhase};
+use gleaner_link::outlook::Reading;
 use gleaner_workunits::invalid;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;
@@ -13,9 +14,8 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::config::Config;
 use crate::ferry::Ferry;
 use crate::lock::{self, Lock};
-use crate::meter::Reading;
 use crate::policy::{self, Action, Memory};
-use crate::state::{self, StateFolder};
+use crate::state::{self, Note, StateFolder};
 use crate::{Error, about, liaison, placeholder, watch};
 
 /// Beyond `grace`, how long placeholders get to leave the queue.
@@ -88,7 +88,7 @@ pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
         unsent_parcels: folder.spool().list().map_err(about(folder.root()))?.len(),
         cron_error: state::last_line(&folder.cron_output())
             .filter(|line| line.starts_with("error")),
-        recent_actions: record.recent,
+        recent_actions: record.recent.iter().map(Note::to_string).collect(),
     })
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gleaner_adapters::{Condition, Obstacle, Queue, Snapshot};
 use gleaner_link::cluster::Demand;
+use gleaner_link::outlook::Reading;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::{Decision, Now};
@@ -36,23 +37,6 @@ struct Counts {
     owner_jobs: u64,
     /// How many jobs were held for each number of seconds, rounded up.
     held: BTreeMap<u64, u64>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Reading {
-    /// The first month that it covers.
-    pub since: String,
-    /// While there was work.
-    pub idle_core_hours: f64,
-    pub kept_core_hours: f64,
-    pub harvest_pct: Option<f64>,
-    /// Those seen to start. None are where the queue is hidden.
-    pub owner_jobs: u64,
-    pub held_jobs: u64,
-    pub held_mean_s: f64,
-    pub held_p99_s: u64,
-    pub held_max_s: u64,
-    pub held_over_60s_pct: f64,
 }
 
 impl Meter {

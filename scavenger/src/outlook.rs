@@ -52,7 +52,7 @@ pub fn outlook(snapshot: &Snapshot, mpi: &mpi::Settings) -> Outlook {
         ..prospect(snapshot, &states, partition)
     });
     let nodes = groups.into_iter().map(group).collect();
-    Outlook { age: Span::ZERO, nodes, load, schedule, partitions: partitions.collect() }
+    Outlook { nodes, load, schedule, partitions: partitions.collect(), ..Outlook::default() }
 }
 
 fn prospect(snapshot: &Snapshot, states: &[NodeState], partition: &Partition) -> Prospect {

@@ -16,6 +16,8 @@ use crate::state::StateFolder;
 use crate::{Error, about};
 
 const PROLOGUE_OUTPUT: usize = 64 << 10;
+/// Cleo passes on the `HOME` of its own daemon.
+pub const OWN_HOME: &str = "[[ -O $HOME ]] || export HOME=$(unset HOME; echo ~)\n";
 /// Carries `[provides]` to the worker, out of sight of `ps`.
 pub const PROVIDES_VARIABLE: &str = "GLEANER_PROVIDES";
 
@@ -67,7 +69,7 @@ impl Order<'_> {
         };
         let (script, stop) =
             (folder.placeholders().join(format!("{NAME_PREFIX}{tag}")), stop_file(folder, tag));
-        let text = format!("#!/bin/bash\nexec >>{log} 2>&1\n{prologue}{command}\n");
+        let text = format!("#!/bin/bash\nexec >>{log} 2>&1\n{OWN_HOME}{prologue}{command}\n");
         let file =
             File::options().create(true).write(true).truncate(true).mode(0o700).open(&script);
         file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(about(&script))?;

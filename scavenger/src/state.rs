@@ -1,14 +1,17 @@
 //! The state folder, which the login nodes and the compute nodes share.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use chrono::NaiveDateTime;
 use gleaner_adapters::NAME_PREFIX;
 use gleaner_link::cluster::Profile;
 use gleaner_link::durable;
+use gleaner_link::outlook::PastDecision;
 use gleaner_link::spool::Spool;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::random_hex;
@@ -36,10 +39,25 @@ pub struct Record {
     pub profile: Profile,
     pub meter: Meter,
     /// The latest actions, oldest first.
-    pub recent: Vec<String>,
+    pub recent: Vec<Note>,
     /// The host that wrote this, and its time then. No other host can interpret that.
     pub host: String,
     written: Duration,
+}
+
+/// An action that was carried out.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Note {
+    pub local: NaiveDateTime,
+    pub clock: Duration,
+    pub deed: String,
+    pub reason: String,
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}: {}", self.local.format("%F %T"), self.deed, self.reason)
+    }
 }
 
 fn unix_time() -> Duration {
@@ -64,6 +82,15 @@ impl Record {
     /// How long ago it was written, if that was on this host.
     pub fn age(&self) -> Option<Duration> {
         (self.host == host()).then(|| unix_time().saturating_sub(self.written))
+    }
+
+    pub fn decisions(&self) -> Vec<PastDecision> {
+        let aged = |Note { clock, deed, reason, .. }: &Note| PastDecision {
+            age: self.memory.clock().saturating_sub(*clock).into(),
+            action: deed.clone(),
+            reason: reason.clone(),
+        };
+        self.recent.iter().map(aged).collect()
     }
 
     /// The scavenger's clock now. Between runs on different hosts it stands still.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, Queue, Snapshot};
 use gleaner_link::cluster::{ClusterReport, Profile};
+use gleaner_link::outlook::Outlook;
 use gleaner_workunits::ids::InstallationId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -16,7 +17,7 @@ use crate::lock::{self, Lock};
 use crate::outlook::outlook;
 use crate::placeholder::{self, Order, Template};
 use crate::policy::{self, Action, Decision, Deed, Now};
-use crate::state::{Record, StateFolder};
+use crate::state::{Note, Record, StateFolder};
 use crate::{Error, about, control};
 
 const RECENT_ACTIONS: usize = 20;
@@ -179,13 +180,14 @@ impl Watch<'_> {
         let took = began.elapsed();
 
         let Scavenger { config, folder, .. } = &*self.scavenger;
-        let settings = config.policy(folder, self.scavenger.batch.abilities());
+        let mut settings = config.policy(folder, self.scavenger.batch.abilities());
         let (poll, heartbeat_timeout) =
             (config.poll.duration(), config.heartbeat_timeout.duration());
         let answer = self.liaison.answer.borrow().clone();
         let clock = self.clock.0 + self.clock.1.elapsed();
         let memory = std::mem::take(&mut self.record.memory);
         let (demand, now) = (answer.as_ref().ok(), now(clock));
+        settings.restrain(demand.map(|demand| demand.restraint).unwrap_or_default());
         let decision = policy::decide(&snapshot, demand, &settings, memory, now);
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
@@ -208,6 +210,7 @@ impl Watch<'_> {
                 tracing::error!("cannot write the heartbeat, so the workers will leave: {error}");
             }
         }
+        self.record.profile.is_backing_off = !sees || self.record.memory.trouble.is_some();
         self.take(&actions, &snapshot, installation, began + poll).await;
 
         let report = cluster_report(self.scavenger, &self.record);
@@ -215,7 +218,9 @@ impl Watch<'_> {
             .report
             .send_if_modified(|earlier| std::mem::replace(earlier, report.clone()) != report);
         if sees {
-            self.liaison.show(outlook(&snapshot, &self.scavenger.config.mpi), began);
+            let (decisions, measured) = (self.record.decisions(), self.record.meter.total());
+            let seen = outlook(&snapshot, &self.scavenger.config.mpi);
+            self.liaison.show(Outlook { decisions, measured, ..seen }, began);
         }
         if self.polls.is_multiple_of(TIDY_EVERY) {
             self.scavenger.folder.tidy(&self.record.memory);
@@ -253,8 +258,14 @@ impl Watch<'_> {
 
     fn note(&mut self, action: &Action) {
         tracing::info!("{action}");
-        let recent = &mut self.record.recent;
-        recent.push(format!("{} {action}", chrono::Local::now().format("%F %T")));
+        let (Now { clock, local }, recent) =
+            (now(self.record.memory.clock()), &mut self.record.recent);
+        recent.push(Note {
+            local,
+            clock,
+            deed: action.deed.to_string(),
+            reason: action.reason.clone(),
+        });
         recent.drain(..recent.len().saturating_sub(RECENT_ACTIONS));
     }
 

@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use gleaner_link::durable;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::invalid;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::error::{Error, Result};
 
@@ -47,6 +47,15 @@ impl BlobFolder {
 
     pub fn draft(&self) -> io::Result<NamedTempFile> {
         NamedTempFile::new_in(self.drafts())
+    }
+
+    /// For the files of a form, until they are packed.
+    pub fn draft_folder(&self) -> io::Result<TempDir> {
+        TempDir::new_in(self.drafts().canonicalize()?)
+    }
+
+    pub fn size(&self, digest: Digest) -> io::Result<i64> {
+        Ok(self.path(digest).metadata()?.len().cast_signed())
     }
 
     /// Stores a draft whose content has the digest `actual`.

@@ -1,8 +1,10 @@
 //! What can go wrong, and how it looks over HTTP.
 
-use axum::Json;
+use std::borrow::Cow;
+
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use gleaner_link::Problem;
 use gleaner_workunits::{Invalid, bundle};
 
@@ -15,11 +17,13 @@ pub enum Error {
     #[error("{0}")]
     Unauthorized(&'static str),
     #[error("{0}")]
-    Forbidden(&'static str),
+    Forbidden(Cow<'static, str>),
     #[error("there is no {0}")]
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("the route does not take this method")]
+    WrongMethod,
     #[error("{1}")]
     Http(StatusCode, String),
     #[error("the database failed: {0}")]
@@ -49,24 +53,39 @@ impl From<tokio::task::JoinError> for Error {
     }
 }
 
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        let status = match &self {
+impl From<askama::Error> for Error {
+    fn from(error: askama::Error) -> Self {
+        Self::Http(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+    }
+}
+
+impl Error {
+    pub fn status(&self) -> StatusCode {
+        match self {
             Self::Invalid(_) => StatusCode::BAD_REQUEST,
             Self::Unauthorized(_) => StatusCode::UNAUTHORIZED,
             Self::Forbidden(_) => StatusCode::FORBIDDEN,
             Self::NotFound(_) => StatusCode::NOT_FOUND,
             Self::Conflict(_) => StatusCode::CONFLICT,
+            Self::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Self::Http(status, _) => *status,
             Self::Database(_) | Self::Disk(_) => StatusCode::INTERNAL_SERVER_ERROR,
-        };
+        }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = self.status();
         if status.is_server_error() {
             tracing::error!("{self}");
         }
         let title = status.canonical_reason().unwrap_or("Error").to_owned();
         let problem = Problem { title, status: status.as_u16(), detail: self.to_string() };
         let kind = [(header::CONTENT_TYPE, "application/problem+json")];
-        let mut response = (status, kind, Json(problem)).into_response();
+        // The pages show the extension as a page.
+        let mut response =
+            (status, kind, Extension(problem.clone()), Json(problem)).into_response();
         if status == StatusCode::UNAUTHORIZED {
             response
                 .headers_mut()

@@ -10,6 +10,7 @@ mod model;
 mod rules;
 mod service;
 mod store;
+mod tls;
 mod web;
 
 use std::fs::{File, TryLockError};
@@ -19,26 +20,31 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
-use gleaner_link::{Role, durable};
+use axum::serve::{Listener, ListenerExt};
+use gleaner_link::accounts::Role;
+use gleaner_link::durable;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::blobs::BlobFolder;
 pub use crate::error::Error;
 use crate::service::Service;
 use crate::store::Store;
+use crate::tls::Door;
+pub use crate::tls::TlsFiles;
 
 pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
+/// The user that the first start makes.
+const ADMIN: &str = "admin";
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone)]
 pub struct Options {
     pub data: PathBuf,
     pub listen: String,
+    pub tls: Option<TlsFiles>,
     /// How long a silent worker keeps its leases.
     pub lease_time: Span,
     /// The folder may be on NFS or Lustre, and the caller sees to it that no other server opens it.
@@ -51,10 +57,15 @@ pub fn admin_token_file(data: &Path) -> PathBuf {
     data.join("admin.token")
 }
 
+/// Every route, such as `GET /jobs/{id}`.
+pub fn routes() -> Vec<String> {
+    [web::operations(), api::operations()].concat()
+}
+
 /// A server that has its port and its data, and does not yet answer.
 pub struct Server {
     service: Arc<Service>,
-    listener: TcpListener,
+    door: Door,
     _folder_lock: File,
 }
 
@@ -64,16 +75,14 @@ impl Server {
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
-        let listener = TcpListener::bind(listen)
-            .await
-            .map_err(|error| invalid!("cannot listen on {listen}: {error}"))?;
+        let door = Door::open(listen, options.tls.clone()).await?;
         let folder_lock = lock_folder(data, *on_shared_disk)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let store = Store::open(&data.join("gleaner.db"), *on_shared_disk).await?;
         let blobs = BlobFolder::open(data.join("blobs"))?;
         let service = Arc::new(Service::open(store, blobs, options).await?);
-        let server = Self { service, listener, _folder_lock: folder_lock };
-        server.keep_token("admin".parse()?, Role::Admin, &admin_token_file(data)).await?;
+        let server = Self { service, door, _folder_lock: folder_lock };
+        server.keep_token(ADMIN.parse()?, Role::Admin, &admin_token_file(data)).await?;
         Ok(server)
     }
 
@@ -84,14 +93,19 @@ impl Server {
 
     async fn keep_token(&self, name: Name, role: Role, file: &Path) -> Result<(), Error> {
         if !file.try_exists()? {
-            let token = self.service.issue_token(name, role).await?;
+            let label = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let token = self.service.issue_token(name, role, label).await?;
             durable::write(file, format!("{}\n", token.expose()))?;
         }
         Ok(())
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
+        self.door.local_addr()
+    }
+
+    pub fn url(&self) -> io::Result<String> {
+        Ok(format!("{}://{}", if self.door.has_tls() { "https" } else { "http" }, self.address()?))
     }
 
     /// Takes back every lease, for a caller who knows that no earlier worker is still alive.
@@ -100,11 +114,16 @@ impl Server {
     }
 
     pub async fn serve(self, shutdown: CancellationToken) -> Result<(), Error> {
-        let Self { service, listener, _folder_lock } = self;
-        let routes = web::routes().nest("/api/v1", api::routes(&service));
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let serving = axum::serve(listener, routes.with_state(service.clone()))
-            .with_graceful_shutdown(shutdown.clone().cancelled_owned());
+        let Self { service, door, _folder_lock } = self;
+        let routes = web::routes(&service, door.has_tls()).nest(api::ROOT, api::routes(&service));
+        let routes =
+            routes.layer(axum::middleware::map_response(web::harden)).with_state(service.clone());
+        // Only a tapped listener passes on its callers' addresses.
+        let serving = axum::serve(
+            door.tap_io(|_| ()),
+            routes.into_make_service_with_connect_info::<SocketAddr>(),
+        )
+        .with_graceful_shutdown(shutdown.clone().cancelled_owned());
         let closing = async {
             shutdown.cancelled().await;
             service.end_long_polls();

@@ -1,9 +1,10 @@
 //! From the command line and a batch script to one description of an MPI job.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::mpi::{Directives, Family, Mpi};
 use gleaner_workunits::quantity::{Size, Span};
@@ -19,7 +20,7 @@ pub struct Shape {
     script: Option<PathBuf>,
     /// How many ranks
     #[arg(short = 'n', long, value_name = "RANKS", required_unless_present = "script")]
-    ranks: Option<u32>,
+    ranks: Option<NonZero<u32>>,
     /// Its time limit, such as 2h or 01:30:00
     #[arg(long, value_name = "T", required_unless_present = "script")]
     time: Option<Span>,
@@ -62,6 +63,7 @@ pub struct Description {
 
 impl Description {
     pub fn read(shape: &Shape, command: Vec<String>, variables: &[String]) -> Result<Self> {
+        ensure!(shape.time != Some(Span::ZERO), "--time must be above 0");
         let mut script = Directives::default();
         if let Some(path) = &shape.script {
             let text = toml_file::text_of(path).ok().filter(|text| !text.contains('\0'));
@@ -75,26 +77,20 @@ impl Description {
             script.name =
                 script.name.or(path.file_name().map(|name| name.to_string_lossy().into()));
         }
-        let asked = script.mpi.clone();
-        let mpi = Mpi {
-            ranks: shape.ranks.unwrap_or(asked.ranks.max(1)),
-            time: shape
-                .time
-                .or(Some(asked.time).filter(|&it| it > Span::ZERO))
-                .context("the script gives no time limit; add --time")?,
-            nodes: shape.nodes.or(asked.nodes),
-            threads: shape.threads.or(asked.threads),
-            memory: shape.memory.or(asked.memory),
-            rank_memory: asked.rank_memory.filter(|_| shape.memory.is_none()),
-            gpus: shape.gpus.unwrap_or(asked.gpus),
-            exclusive: shape.exclusive || asked.exclusive,
+        let mut mpi = script.complete(Mpi {
+            ranks: shape.ranks.map_or(0, NonZero::get),
+            time: shape.time.unwrap_or_default(),
+            nodes: shape.nodes,
+            threads: shape.threads,
+            memory: shape.memory,
+            exclusive: shape.exclusive,
             partition: shape.partition.clone(),
             account: shape.account.clone(),
             launcher: shape.launcher.clone(),
             pulse: shape.pulse,
-            ..asked
-        };
-        mpi.check()?;
+            ..Mpi::default()
+        })?;
+        mpi.gpus = shape.gpus.unwrap_or(mpi.gpus);
         let mut env = script.env.clone();
         for variable in variables {
             let (name, value) = variable
@@ -114,27 +110,7 @@ impl Description {
         if target.is_some() && target == *family {
             return Ok(leftovers.iter().map(|it| format!("{}\n", it.text)).collect());
         }
-        if let Some(vital) = leftovers.iter().find(|it| it.is_vital) {
-            bail!(
-                "`{}` cannot be carried over; remove it, or use --here on its own system",
-                vital.text
-            );
-        }
-        let advice = |text: &str| match text.split([' ', '=']).take(2).collect::<Vec<_>>()[..] {
-            ["#PBS", "-q"] | ["#SBATCH", "-p" | "--partition"] => {
-                "; --partition names one of the cluster's"
-            }
-            [_, "-A" | "--account"] => "; --account names one of the cluster's",
-            _ => "",
-        };
-        let left =
-            leftovers.iter().map(|it| format!("`{}` is left out{}", it.text, advice(&it.text)));
-        let unset = self
-            .script
-            .foreign_variables()
-            .into_iter()
-            .map(|name| format!("${name} is set only by its own system"));
-        terminal::warn(&Vec::from_iter(left.chain(unset)));
+        terminal::warn(&self.script.losses()?);
         ensure!(!self.command.is_empty(), "the script's #! line names no interpreter");
         Ok(String::new())
     }

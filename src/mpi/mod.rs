@@ -8,12 +8,12 @@ use gleaner_link::mpi::{Estimate, Question, Verdict};
 use gleaner_workunits::ids::{JobId, Name, random_hex};
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::mpi::MpiRequest;
+use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::platform::Arch;
 use serde_json::json;
 
 use self::description::{Description, Shape};
-use crate::packing::Packed;
 use crate::terminal::{self, Printer};
 use crate::{Outcome, account, submit};
 
@@ -77,6 +77,9 @@ struct Through {
     /// Bring these files back [default: all that the job writes]
     #[arg(long = "output", value_name = "GLOB")]
     outputs: Vec<Pattern>,
+    /// The project whose members may see it [default: default]
+    #[arg(long, value_name = "NAME", conflicts_with = "here")]
+    project: Option<Name>,
     /// Run it on this cluster
     #[arg(long, value_name = "NAME", conflicts_with = "here")]
     cluster: Option<Name>,
@@ -121,7 +124,7 @@ async fn through_the_server(
     description: Description,
     printer: Printer,
 ) -> Result<Outcome> {
-    let Through { files, outputs, cluster, arch, inputs_from, may_move, webhook, wait } =
+    let Through { files, outputs, project, cluster, arch, inputs_from, may_move, webhook, wait } =
         arguments.through;
     description.carry_over_to(None)?;
     let Description { mut mpi, command, name, env, .. } = description;
@@ -132,6 +135,7 @@ async fn through_the_server(
         mpi,
         command,
         name,
+        project: project.unwrap_or_else(Name::default_project),
         files,
         outputs,
         env,
@@ -151,7 +155,7 @@ async fn through_the_server(
         estimates.retain(|it| packed.spec.needs.allows(&it.cluster));
         return show(&estimates, printer);
     }
-    submit::announce(&client, packed.send(&client, &random_hex(16)).await?, wait, printer).await
+    submit::announce(&client, client.send_job(&packed, &random_hex(16)).await?, wait, printer).await
 }
 
 fn show(estimates: &[Estimate], printer: Printer) -> Result<Outcome> {
@@ -172,8 +176,7 @@ fn show(estimates: &[Estimate], printer: Printer) -> Result<Outcome> {
             [&it.partition, &it.reason].map(|text| text.clone().unwrap_or_default());
         [it.cluster.to_string(), starts, partition, Vec::from_iter(payer).join(" "), reason]
     };
-    let heading = ["CLUSTER", "STARTS", "PARTITION", "PAID BY", "NOTE"].map(String::from);
-    let rows = Vec::from_iter([heading].into_iter().chain(estimates.iter().map(row)));
-    printer.result(&json!(estimates), terminal::table(&rows))?;
+    let heading = ["CLUSTER", "STARTS", "PARTITION", "PAID BY", "NOTE"];
+    printer.result(&json!(estimates), terminal::headed(heading, estimates.iter().map(row)))?;
     Ok(Outcome::Success)
 }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use gleaner_link::cluster::NodeState;
+use gleaner_link::outlook::Reading;
 use gleaner_scavenger::control::{Plan, Status};
-use gleaner_scavenger::meter::Reading;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;

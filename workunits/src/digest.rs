@@ -5,10 +5,12 @@ use std::io::{self, Read, Write};
 use std::str::FromStr;
 
 use sha2::{Digest as _, Sha256};
+use utoipa::ToSchema;
 
 use crate::{Invalid, invalid, serde_as_text};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
+#[schema(value_type = String)]
 pub struct Digest([u8; 32]);
 
 impl Digest {

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::digest::Digest;
 use crate::quantity::Size;
@@ -15,7 +16,8 @@ pub const MAX_BLOB: Size = Size::gibibytes(256);
 pub const MAX_FILES: usize = 10_000;
 
 /// A path that cannot leave the folder it is joined to.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
+#[schema(value_type = String)]
 pub struct InnerPath(String);
 
 impl InnerPath {
@@ -66,7 +68,7 @@ impl fmt::Display for InnerPath {
 serde_as_text!(InnerPath, "a relative path");
 
 /// One file of a checkpoint or result. Each is a blob of its own, so only what changed travels.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct StoredFile {
     pub path: InnerPath,
     pub sha256: Digest,

@@ -11,6 +11,7 @@ pub mod job;
 pub mod lifecycle;
 pub mod mpi;
 pub mod output;
+pub mod packing;
 pub mod params;
 pub mod pattern;
 pub mod platform;
@@ -46,6 +47,44 @@ macro_rules! serde_as_text {
                     }
                 }
                 deserializer.deserialize_str(Text)
+            }
+        }
+    };
+}
+
+/// Declares an enum of states that are stored and shown as fixed words.
+#[macro_export]
+macro_rules! states {
+    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $state:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+        pub enum $name {
+            $($(#[$attribute])* #[serde(rename = $word)] $state,)*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$state),*];
+
+            pub fn as_str(self) -> &'static str {
+                match self {
+                    $(Self::$state => $word,)*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Invalid;
+            fn from_str(text: &str) -> Result<Self, $crate::Invalid> {
+                match text {
+                    $($word => Ok(Self::$state),)*
+                    _ => Err($crate::invalid!("{text:?} is not one of: {}", [$($word),*].join(", "))),
+                }
             }
         }
     };

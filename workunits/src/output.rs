@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// How much is kept at each end of standard output.
 pub const STDOUT_END: usize = 512 << 10;
@@ -12,13 +13,15 @@ pub const STDOUT_END: usize = 512 << 10;
 pub const STDERR_END: usize = 32 << 10;
 
 /// A stream as `head`, then `skipped` bytes that were dropped, then `tail`.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Output {
     #[serde(default, with = "base64_text", skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = String, content_encoding = "base64")]
     pub head: Vec<u8>,
     #[serde(default)]
     pub skipped: u64,
     #[serde(default, with = "base64_text", skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = String, content_encoding = "base64")]
     pub tail: Vec<u8>,
 }
 
@@ -49,7 +52,7 @@ impl Output {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Streams {
     pub stdout: Output,
     pub stderr: Output,

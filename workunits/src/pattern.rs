@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use globset::{GlobBuilder, GlobMatcher};
+use utoipa::ToSchema;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::files::InnerPath;
 use crate::{Invalid, invalid, serde_as_text};
 
 /// A path inside a folder, with the shell's wildcards. Matching a folder matches all it holds.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, ToSchema)]
+#[schema(value_type = String)]
 pub struct Pattern(InnerPath);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

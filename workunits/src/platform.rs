@@ -5,6 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::ids::Name;
 use crate::job::Needs;
@@ -19,7 +20,8 @@ const ARCHITECTURES: [(&[&str], u16); 4] = [
 ];
 
 /// A processor architecture, or `any`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ToSchema)]
+#[schema(value_type = String)]
 pub struct Arch(&'static str);
 
 impl Arch {
@@ -62,7 +64,7 @@ impl fmt::Display for Arch {
 
 serde_as_text!(Arch, "a processor architecture, such as \"x86_64\"");
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Platform {
     pub arch: Option<Arch>,

@@ -6,11 +6,13 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use regex::Regex;
+use utoipa::ToSchema;
 
 use crate::{Invalid, invalid, serde_as_text};
 
 /// A length of time, in whole milliseconds: `90s`, `1h30m`, `01:30:00` or `3-00:00:00`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
+#[schema(value_type = String)]
 pub struct Span(u64);
 
 const SECOND: u64 = 1000;
@@ -46,6 +48,21 @@ impl Span {
     /// Without its fraction of a second, for display.
     pub const fn whole_seconds(self) -> Self {
         Self(self.0 / SECOND * SECOND)
+    }
+
+    /// For people: its two largest units, such as `3 h 20 min`.
+    pub fn roughly(self) -> String {
+        let scales = [(DAY, "d"), (HOUR, "h"), (MINUTE, "min"), (SECOND, "s")];
+        let pairs = scales.iter().zip(&scales[1..]);
+        match pairs.into_iter().find(|((large, _), _)| self.0 >= *large) {
+            Some(((large, name), (small, _))) if self.0 % large < *small => {
+                format!("{} {name}", self.0 / large)
+            }
+            Some(((large, name), (small, unit))) => {
+                format!("{} {name} {} {unit}", self.0 / large, self.0 % large / small)
+            }
+            None => format!("{} s", (self.0 + SECOND / 2) / SECOND),
+        }
     }
 }
 
@@ -137,7 +154,8 @@ impl fmt::Display for Span {
 serde_as_text!(Span, "a duration in quotes, such as \"90s\" or \"30min\"");
 
 /// A number of bytes: `512MiB`, `2GB`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
+#[schema(value_type = String)]
 pub struct Size(pub u64);
 
 impl Size {
@@ -147,6 +165,17 @@ impl Size {
 
     pub const fn gibibytes(count: u64) -> Self {
         Self(count.saturating_mul(1 << 30))
+    }
+
+    /// For people, such as `1.5 GiB`.
+    pub fn roughly(self) -> String {
+        match (self.0.max(1).ilog2() / 10).min(4) {
+            0 => format!("{} B", self.0),
+            power => {
+                let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+                format!("{:.1} {unit}", self.0 as f64 / (1u64 << (10 * power)) as f64)
+            }
+        }
     }
 }
 

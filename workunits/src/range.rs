@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use utoipa::ToSchema;
 
 use crate::ids::UnitIndex;
 use crate::{Invalid, invalid, serde_as_text};
@@ -10,7 +11,8 @@ pub const MAX_UNITS: i64 = 1_000_000_000_000;
 const MAX_PARTS: usize = 10_000;
 
 /// Distinct whole numbers, written as `1-1000`, `0-99:5` or `1,4,9-12`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, ToSchema)]
+#[schema(value_type = String)]
 pub struct Range(Vec<Part>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,11 +32,14 @@ impl Range {
         self.0.iter().map(Part::count).fold(0, i64::saturating_add)
     }
 
-    pub fn contains(&self, UnitIndex(value): UnitIndex) -> bool {
+    /// How many values are written before this one.
+    pub fn position(&self, UnitIndex(value): UnitIndex) -> Option<i64> {
         let holds = |part: &Part| {
             (part.first..=part.last).contains(&value) && (value - part.first) % part.step == 0
         };
-        self.0.iter().any(holds)
+        let at = self.0.iter().position(holds)?;
+        let (before, part) = (self.0[..at].iter().map(Part::count).sum::<i64>(), self.0[at]);
+        Some(before + (value - part.first) / part.step)
     }
 
     /// The values from `position` on, in the order written.

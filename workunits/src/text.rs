@@ -9,6 +9,7 @@ use std::{fmt, mem};
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1251, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
+use utoipa::ToSchema;
 
 use crate::quantity::Size;
 use crate::{Invalid, invalid, serde_as_text};
@@ -22,7 +23,8 @@ const NOT_TEXT: [(&[u8], &str); 4] = [
     (b"BZh91AY", "packed with bzip2; unpack it"),
 ];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ToSchema)]
+#[schema(value_type = String)]
 pub struct Encoding(&'static encoding_rs::Encoding);
 
 impl Encoding {

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::mpi::MpiRequest;
+use gleaner_workunits::packing::Packed;
 use gleaner_workunits::quantity::Span;
 use reqwest::{Method, RequestBuilder};
 
-use super::{Client, Error};
+use super::{BlobSource, Client, Error, PATIENCE, persist};
 use crate::IDEMPOTENCY_HEADER;
 use crate::jobs::{
-    Action, AttemptLog, AttemptsQuery, JobStatus, Order, Page, PageQuery, ResultsQuery,
-    StatusQuery, Submitted, UnitResult,
+    Action, AttemptLog, AttemptsQuery, JobStatus, Order, Page, ResultsQuery, StatusQuery,
+    Submitted, UnitResult,
 };
 
 /// For calls in which the server goes through all of a job's files or units before it answers.
@@ -25,13 +25,22 @@ impl Client {
 
     /// Repeating a call with the same `key` gives the same job.
     pub async fn submit(&self, spec: &JobSpec, key: &str) -> Result<Submitted, Error> {
-        self.json(self.labour(Method::POST, "jobs").header(IDEMPOTENCY_HEADER, key).json(spec))
-            .await
+        let call = match spec.mpi_request() {
+            Some(request) => self.labour(Method::POST, "mpi/jobs").json(&request),
+            None => self.labour(Method::POST, "jobs").json(spec),
+        };
+        self.json(call.header(IDEMPOTENCY_HEADER, key)).await
     }
 
-    pub async fn submit_mpi(&self, request: &MpiRequest, key: &str) -> Result<Submitted, Error> {
-        let call = self.labour(Method::POST, "mpi/jobs").header(IDEMPOTENCY_HEADER, key);
-        self.json(call.json(request)).await
+    /// Uploads the job's blobs, and submits it.
+    pub async fn send_job(&self, packed: &Packed, key: &str) -> Result<Submitted, Error> {
+        // A wrong address or token is reported at once; only a transfer under way is patient.
+        self.identity().await?;
+        for (digest, size, path) in packed.blobs() {
+            let source = BlobSource { digest, size, path: path.to_owned(), offset: 0 };
+            persist(PATIENCE, || self.upload(&source)).await?;
+        }
+        persist(PATIENCE, || self.submit(&packed.spec, key)).await
     }
 
     pub async fn rerun(&self, job: JobId, key: &str) -> Result<Submitted, Error> {
@@ -50,8 +59,8 @@ impl Client {
     }
 
     /// Newest first.
-    pub async fn jobs(&self, after: Option<String>) -> Result<Page<JobStatus>, Error> {
-        self.json(self.call(Method::GET, "jobs").query(&PageQuery { after })).await
+    pub async fn jobs(&self) -> Result<Vec<JobStatus>, Error> {
+        self.every("jobs", &()).await
     }
 
     pub async fn status(&self, job: JobId, wait: Option<Span>) -> Result<JobStatus, Error> {
@@ -69,8 +78,9 @@ impl Client {
     /// Whether a unit is done or failed.
     pub async fn has_result(&self, job: JobId, unit: UnitIndex) -> Result<bool, Error> {
         let after = Some(unit.0.saturating_sub(1).to_string());
-        let page =
-            self.results(job, &ResultsQuery { after, order: Order::Index, wait: None }).await?;
+        let page = self
+            .results(job, &ResultsQuery { after, order: Order::Index, ..ResultsQuery::default() })
+            .await?;
         Ok(page.items.first().is_some_and(|row| row.index == unit))
     }
 

@@ -1,5 +1,6 @@
 //! The HTTP client of commands, workers and scavengers.
 
+mod administration;
 mod jobs;
 mod transfer;
 
@@ -8,22 +9,23 @@ use std::future::Future;
 use std::str::FromStr;
 use std::time::Duration;
 
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::{Invalid, invalid, serde_as_text};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use rustls::crypto::CryptoProvider;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 pub use self::transfer::BlobSource;
 use crate::cluster::{ClusterReport, Demand};
+use crate::jobs::{Page, PageQuery};
 use crate::mpi::{Estimate, Order, Question, Round};
 use crate::outlook::Outlook;
-use crate::projects::{NewProject, ProjectChange, ProjectStatus};
 use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
-use crate::{
-    Credentials, Identity, LoginLink, NewAccount, PROTOCOL, PROTOCOL_HEADER, Problem, Token,
-};
+use crate::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
 
+/// How long a transfer that has begun waits for a server that has gone away.
+pub const PATIENCE: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// For requests with large bodies, and for the longest pause in a download.
@@ -88,10 +90,14 @@ impl fmt::Display for ServerUrl {
 
 serde_as_text!(ServerUrl, "the server's address");
 
+pub fn cryptography() -> CryptoProvider {
+    #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
+    rustls::crypto::ring::default_provider()
+}
+
 pub(crate) fn http_for(address: &str) -> reqwest::Result<reqwest::Client> {
     // Fails only if a provider is installed already.
-    #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = cryptography().install_default();
     let mut builder = reqwest::Client::builder()
         .connect_timeout(CONNECT_TIMEOUT)
         .redirect(reqwest::redirect::Policy::none());
@@ -125,36 +131,6 @@ impl Client {
 
     pub fn token(&self) -> &Token {
         &self.token
-    }
-
-    pub async fn identity(&self) -> Result<Identity, Error> {
-        self.json(self.call(Method::GET, "identity")).await
-    }
-
-    pub async fn add_cluster(&self, name: Name) -> Result<Credentials, Error> {
-        self.json(self.call(Method::POST, "clusters").json(&NewAccount { name })).await
-    }
-
-    /// An address that logs a browser in, once.
-    pub async fn login_link(&self) -> Result<String, Error> {
-        let link: LoginLink = self.json(self.call(Method::POST, "login-links")).await?;
-        Ok(format!("{}{}", self.url, link.path))
-    }
-
-    pub async fn add_project(&self, new: &NewProject) -> Result<ProjectStatus, Error> {
-        self.json(self.call(Method::POST, "projects").json(new)).await
-    }
-
-    pub async fn change_project(
-        &self,
-        name: &Name,
-        change: &ProjectChange,
-    ) -> Result<ProjectStatus, Error> {
-        self.json(self.call(Method::PATCH, &format!("projects/{name}")).json(change)).await
-    }
-
-    pub async fn projects(&self) -> Result<Vec<ProjectStatus>, Error> {
-        self.json(self.call(Method::GET, "projects")).await
     }
 
     pub async fn lease(&self, request: &LeaseRequest) -> Result<LeaseReply, Error> {
@@ -215,6 +191,24 @@ impl Client {
         serde_json::from_slice(&body).map_err(|error| self.garbled(error))
     }
 
+    /// All the pages of a list.
+    async fn every<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        query: &impl Serialize,
+    ) -> Result<Vec<T>, Error> {
+        let (mut all, mut next) = (Vec::new(), PageQuery::default());
+        loop {
+            let call = self.call(Method::GET, route).query(query).query(&next);
+            let Page { mut items, cursor } = self.json(call).await?;
+            if items.is_empty() {
+                return Ok(all);
+            }
+            all.append(&mut items);
+            next.after = Some(cursor);
+        }
+    }
+
     async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
         let response = request.send().await.map_err(|error| unreachable(&self.url, &error))?;
         let status = response.status();
@@ -263,6 +257,8 @@ fn unreachable(url: &ServerUrl, error: &(dyn std::error::Error + 'static)) -> Er
     let mut cause = root_cause(error);
     if cause.contains("InvalidContentType") {
         cause = "it does not speak TLS; its address may begin with http://".into();
+    } else if cause.contains("UnknownIssuer") || cause.contains("CaUsedAsEndEntity") {
+        cause += "; this machine does not trust its certificate, unless SSL_CERT_FILE names the issuer's";
     }
     Error::Unreachable { url: url.clone(), cause }
 }

@@ -10,7 +10,7 @@ use gleaner_workunits::params::Params;
 use gleaner_workunits::{Invalid, template};
 
 use super::family;
-use crate::placeholder::{quote, text_of};
+use crate::placeholder::{OWN_HOME, quote, text_of};
 
 /// How long a hung program has between TERM and the end of the job.
 const LAST_WORDS: u32 = 10;
@@ -73,6 +73,7 @@ impl Script<'_> {
                 )
             }
         };
+        text.extend((self.system == System::Cleo).then_some(OWN_HOME));
         text += &format!("cd {} || {{ report 1; exit 1; }}\n", quote(text_of(self.folder)?)?);
         Ok(text)
     }

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::{Queue, Snapshot};
-use gleaner_link::cluster::Demand;
+use gleaner_link::cluster::{Demand, Restraint};
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
@@ -88,6 +88,13 @@ impl Settings {
     pub fn overhead(&self) -> Duration {
         self.start_up + self.margin
     }
+
+    pub fn restrain(&mut self, Restraint { paused, max_nodes }: Restraint) {
+        self.max_nodes = self.max_nodes.into_iter().chain(max_nodes).min();
+        if paused {
+            self.off.get_or_insert_with(|| "an operator has paused it on the server".into());
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -129,16 +136,21 @@ pub enum Deed {
     },
 }
 
+impl std::fmt::Display for Deed {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Withdraw { job, nodes } => {
+                write!(f, "withdraw from {} (job {job})", nodes.join(","))
+            }
+            Self::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(",")),
+            Self::Submit { nodes, time, .. } => write!(f, "take {} for {time}", nodes.join(",")),
+        }
+    }
+}
+
 impl std::fmt::Display for Action {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match &self.deed {
-            Deed::Withdraw { job, nodes } => {
-                write!(f, "withdraw from {} (job {job})", nodes.join(","))?
-            }
-            Deed::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(","))?,
-            Deed::Submit { nodes, time, .. } => write!(f, "take {} for {time}", nodes.join(","))?,
-        }
-        write!(f, ": {}", self.reason)
+        write!(f, "{}: {}", self.deed, self.reason)
     }
 }
 

@@ -14,6 +14,11 @@ CREATE TABLE accounts (
     role TEXT NOT NULL,
     -- The core time of its workers that went into results and checkpoints.
     kept BIGINT NOT NULL DEFAULT 0,
+    -- A user's, as an argon2 hash.
+    password TEXT,
+    disabled BIGINT NOT NULL DEFAULT 0,
+    -- A cluster's.
+    restraint TEXT,
     UNIQUE (kind, name)
 );
 
@@ -22,14 +27,37 @@ CREATE TABLE tokens (
     sha256 TEXT NOT NULL UNIQUE,
     account_id BIGINT NOT NULL REFERENCES accounts (id),
     purpose TEXT NOT NULL,
+    label TEXT NOT NULL,
     created_at BIGINT NOT NULL,
     expires_at BIGINT
 );
+CREATE INDEX tokens_by_account ON tokens (account_id);
 
 CREATE TABLE projects (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     name TEXT NOT NULL UNIQUE,
-    share TEXT NOT NULL
+    share TEXT NOT NULL,
+    -- In bytes.
+    quota BIGINT,
+    public BIGINT NOT NULL DEFAULT 0
+);
+
+CREATE TABLE memberships (
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    project_id BIGINT NOT NULL REFERENCES projects (id),
+    PRIMARY KEY (account_id, project_id)
+);
+
+-- Core time by the day on which it was reported. It outlives its jobs.
+CREATE TABLE usages (
+    day_at BIGINT NOT NULL,
+    project TEXT NOT NULL,
+    author TEXT NOT NULL,
+    cluster TEXT NOT NULL,
+    used BIGINT NOT NULL,
+    kept BIGINT NOT NULL,
+    mpi BIGINT NOT NULL,
+    PRIMARY KEY (day_at, project, author, cluster)
 );
 
 CREATE TABLE cluster_reports (
@@ -45,11 +73,14 @@ CREATE TABLE outlooks (
     polled_at BIGINT NOT NULL
 );
 
+-- `step` is the length in seconds to which the row has been thinned, or 0.
 CREATE TABLE loads (
     account_id BIGINT NOT NULL REFERENCES accounts (id),
-    minute_at BIGINT NOT NULL,
+    began_at BIGINT NOT NULL,
+    ended_at BIGINT NOT NULL,
+    step BIGINT NOT NULL,
     load TEXT NOT NULL,
-    PRIMARY KEY (account_id, minute_at)
+    PRIMARY KEY (account_id, began_at)
 );
 
 -- The units of a table, of `each_file`, of a file of cubes or of an open job.
@@ -85,16 +116,25 @@ CREATE TABLE jobs (
     state TEXT NOT NULL,
     wants_workers BIGINT NOT NULL,
     wants_cluster BIGINT NOT NULL DEFAULT 0,
+    stored BIGINT NOT NULL DEFAULT 0,
     UNIQUE (account_id, idempotency_key)
 );
 CREATE INDEX jobs_waiting ON jobs (priority DESC, id) WHERE wants_workers = 1;
 CREATE INDEX jobs_unplaced ON jobs (id) WHERE wants_cluster = 1;
+CREATE INDEX jobs_under_way ON jobs (id) WHERE state IN ('waiting', 'running', 'paused');
+CREATE INDEX jobs_by_project ON jobs (project_id, stored);
 CREATE INDEX jobs_deleted ON jobs (id) WHERE state = 'deleted';
 CREATE INDEX jobs_by_sheet ON jobs (sheet_id) WHERE sheet_id IS NOT NULL;
 
+-- A project that stores more than its quota starts nothing new.
+CREATE VIEW full_projects AS
+SELECT p.id, p.name FROM projects p
+WHERE p.quota IS NOT NULL AND p.quota < (SELECT SUM(stored) FROM jobs WHERE project_id = p.id);
+
 CREATE TABLE events (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
-    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    -- Null for a change to the grid itself.
+    job_id BIGINT REFERENCES jobs (id),
     happened_at BIGINT NOT NULL,
     actor TEXT NOT NULL,
     kind TEXT NOT NULL,

@@ -16,6 +16,9 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::split::Split;
 use serde::{Deserialize, Serialize};
 
+use crate::rules::pace::Pace;
+use crate::rules::tiles::Tiles;
+
 #[derive(Debug, Clone)]
 pub struct Job {
     pub id: JobId,
@@ -29,6 +32,10 @@ pub struct Job {
 #[serde(default)]
 pub struct Layout {
     pub author: Option<Name>,
+    /// Unix time in milliseconds.
+    pub submitted_at: i64,
+    /// The size of its files, its listed units and its inputs.
+    pub bytes: i64,
     /// Where an MPI job was sent within its cluster.
     pub partition: Option<String>,
     /// Holds its units, if they cannot be computed. A rerun shares it.
@@ -54,6 +61,11 @@ pub struct SheetRow {
 impl SheetRow {
     pub fn bytes(&self) -> usize {
         self.values.iter().flatten().map(String::len).sum::<usize>() + 32 * self.values.len()
+    }
+
+    /// With its file.
+    pub fn stored(&self) -> i64 {
+        self.bytes() as i64 + self.file.as_ref().map_or(0, |file| file.size.cast_signed())
     }
 }
 
@@ -91,6 +103,10 @@ pub struct Progress {
     pub exit_codes: BTreeMap<i32, i64>,
     /// How long the latest units took, in milliseconds.
     pub times: VecDeque<u64>,
+    /// The size of its checkpoints, output files and logs.
+    pub bytes: i64,
+    pub tiles: Tiles,
+    pub pace: Pace,
     pub open: bool,
     pub gate: Option<Gate>,
     pub pause: Option<Pause>,
@@ -124,6 +140,11 @@ impl Job {
             Some(_) => Arc::new(JobSpec { webhook: None, ..(*self.spec).clone() }),
             None => self.spec.clone(),
         }
+    }
+
+    /// What counts toward its project's quota.
+    pub fn stored(&self) -> i64 {
+        self.layout.bytes.saturating_add(self.progress.bytes)
     }
 
     pub fn next_fresh(&self) -> Option<UnitIndex> {
@@ -192,8 +213,12 @@ impl Progress {
         if self.state() == JobState::Done {
             return 1.0;
         }
-        let units = (self.done + self.failed) as f64 + self.partial as f64 / f64::from(COMPLETE);
-        units / self.total.max(1) as f64
+        self.work() / self.total.max(1) as f64
+    }
+
+    /// In units.
+    pub fn work(&self) -> f64 {
+        (self.done + self.failed) as f64 + self.partial as f64 / f64::from(COMPLETE)
     }
 
     /// The time in which this share of the latest units finished.

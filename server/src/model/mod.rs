@@ -4,8 +4,9 @@ mod job;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use gleaner_link::Role;
-use gleaner_link::cluster::Profile;
+use gleaner_link::accounts::Role;
+use gleaner_link::cluster::{Profile, Restraint};
+use gleaner_link::outlook::ClusterState;
 use gleaner_link::work::{End, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
@@ -25,6 +26,10 @@ pub fn span(millis: i64) -> Span {
     Span::from_millis(millis.max(0).cast_unsigned())
 }
 
+pub fn hours(millis: i64) -> f64 {
+    millis as f64 / 3_600_000.0
+}
+
 /// Unix time in milliseconds.
 pub fn now() -> i64 {
     millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().into())
@@ -36,6 +41,8 @@ pub struct Account {
     pub id: i64,
     pub name: Name,
     pub role: Role,
+    /// Those that a user is a member of.
+    pub projects: Vec<Name>,
 }
 
 impl Account {
@@ -43,7 +50,7 @@ impl Account {
     pub fn cluster(&self) -> Name {
         match self.role {
             Role::Cluster => self.name.clone(),
-            Role::Admin => Name::no_cluster(),
+            _ => Name::no_cluster(),
         }
     }
 }
@@ -185,11 +192,29 @@ pub struct Worker {
     pub expiry_tick: i64,
 }
 
+/// Who used core time, and where.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Payer {
+    pub project: Name,
+    pub author: Name,
+    pub cluster: Name,
+}
+
+/// In milliseconds of one core.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct CoreTime {
+    pub used: i64,
+    pub kept: i64,
+    pub mpi: i64,
+}
+
 /// What a worker has.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Machine {
     pub capacity: Resources,
     pub platform: Platform,
+    /// Whose units it runs; absent means all.
+    pub projects: Option<Vec<Name>>,
 }
 
 /// A place where a job's program cannot start.
@@ -210,10 +235,24 @@ pub struct Cluster {
     pub profile: Profile,
     /// Absent if its scavenger has never called.
     pub silence: Option<Span>,
+    pub restraint: Restraint,
+    /// The core time that went into results and checkpoints.
+    pub kept: i64,
 }
 
 impl Cluster {
     pub fn is_silent(&self) -> bool {
         self.silence.is_none_or(|silence| silence > Span::from_secs(180))
+    }
+
+    pub fn state(&self) -> ClusterState {
+        match self.silence {
+            None => ClusterState::New,
+            _ if self.is_silent() => ClusterState::Silent,
+            _ if self.restraint.paused => ClusterState::Paused,
+            _ if self.profile.is_backing_off => ClusterState::BackingOff,
+            _ if self.profile.nodes.placeholder > 0 => ClusterState::Harvesting,
+            _ => ClusterState::Watching,
+        }
     }
 }

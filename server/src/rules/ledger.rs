@@ -1,18 +1,22 @@
 //! Keeps an attempt, its unit and its job's counters in step.
 
 use gleaner_link::work::{COMPLETE, End, Save};
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Checkpoint, Ending, Run, SaveOrder, UnitState};
-use gleaner_workunits::output::Output;
+use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::quantity::Span;
 
 use super::columns;
-use crate::model::{Attempt, Job, Outcome, Pause, UnitRecord, millis, span};
+use crate::model::{Attempt, CoreTime, Job, Outcome, Pause, UnitRecord, millis, span};
 
 /// When this many of a job's first units have failed and none is done, the job pauses itself.
 const FIRST_UNITS: usize = 10;
 /// So it does at this many failures, if they far outnumber its running units: one of the first may hang.
 const MANY_FAILURES: i64 = 50;
 const TIMES_KEPT: usize = 16;
+/// A thousand core-years: far beyond a true report, and far below what could overflow a sum.
+const MOST_CORE_TIME: i64 = 1 << 45;
 
 /// Starts a unit's next attempt.
 pub fn lease(job: &mut Job, unit: &mut UnitRecord) -> Run {
@@ -33,7 +37,7 @@ fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRe
     let value = edit(unit);
     let after = unit.life.state();
     if after != before {
-        let is_settled = matches!(after, UnitState::Done | UnitState::Failed);
+        let is_settled = after.is_settled();
         job.progress.settled += i64::from(is_settled);
         unit.settled = is_settled.then_some(job.progress.settled);
         unit.tally.exit_code.take_if(|_| !is_settled);
@@ -66,11 +70,34 @@ fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
             progress.early_failures += sign * i64::from(first.any(|index| index == unit.index));
         }
     }
+    if let Some(position) =
+        spec.split.position(unit.index, progress.total).filter(|_| unit.life.latest_attempt() > 0)
+    {
+        progress.tiles.count(position, progress.total, unit.life.state(), sign);
+    }
+    progress.bytes += sign * bytes_in(unit.life.checkpoints().iter().flat_map(|it| &it.files));
     progress.partial += sign * i64::from(unit.tally.progress);
     if let Some(code) = unit.tally.exit_code {
         *progress.exit_codes.entry(code).or_default() += sign;
         progress.exit_codes.retain(|_, count| *count > 0);
     }
+}
+
+/// What an attempt has used since `before`. An open one counts as far as its latest checkpoint.
+pub fn core_time(spec: &JobSpec, before: &Attempt, after: &Attempt) -> CoreTime {
+    let cores = spec.mpi.as_ref().map_or(spec.needs.cores.into(), |mpi| mpi.cores().cast_signed());
+    let more = |time: fn(&Attempt) -> Span| {
+        (millis(time(after)) - millis(time(before))).saturating_mul(cores).clamp(0, MOST_CORE_TIME)
+    };
+    let used = more(|attempt| attempt.time().max(attempt.kept));
+    match spec.mpi {
+        None => CoreTime { used, kept: more(|attempt| attempt.kept), mpi: 0 },
+        Some(_) => CoreTime { mpi: used, ..CoreTime::default() },
+    }
+}
+
+fn bytes_in<'a>(files: impl IntoIterator<Item = &'a StoredFile>) -> i64 {
+    files.into_iter().map(|file| file.size.cast_signed()).sum()
 }
 
 pub struct Entry<'a> {
@@ -126,13 +153,17 @@ impl Entry<'_> {
         self.close(Outcome { end, presumed: true });
     }
 
-    pub fn end(&mut self, end: End, stdout: &Output) {
+    pub fn end(&mut self, end: End, streams: &Streams) {
+        self.job.progress.bytes += streams.kept() as i64;
+        if let Ending::Finished { outputs } = &end.ending {
+            self.job.progress.bytes += bytes_in(outputs);
+        }
         let (was_done, time) = (self.unit.life.state() == UnitState::Done, end.time);
         self.reopen();
         self.close(Outcome { end, presumed: false });
         if !was_done && self.unit.life.state() == UnitState::Done {
             self.attempt.kept = time;
-            self.learn_from_result(stdout);
+            self.learn_from_result(&streams.stdout);
         }
     }
 

@@ -1,10 +1,16 @@
 //! The server's decisions, as pure functions.
 
+pub mod causes;
 pub mod columns;
 pub mod control;
 pub mod deal;
 pub mod ledger;
+pub mod loads;
 pub mod milestones;
+pub mod pace;
 pub mod placement;
+pub mod rights;
 pub mod share;
+pub mod throttle;
+pub mod tiles;
 pub mod waiting;

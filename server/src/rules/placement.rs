@@ -87,6 +87,7 @@ fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Ob
     let best = best.ok_or_else(|| never(format!("its longest time is {longest}")))?;
     match terms {
         _ if site.is_silent => Err(away("its scavenger is silent")),
+        _ if site.cluster.restraint.paused => Err(away("an operator has paused it")),
         Terms { is_off: true, .. } => Err(away("its scavenger is stopped")),
         _ => Ok(best),
     }
@@ -180,6 +181,8 @@ mod tests {
         let profile = Profile { mpi: Some(terms), ..Profile::default() };
         Site {
             cluster: Cluster {
+                restraint: Default::default(),
+                kept: 0,
                 id: 0,
                 name: name.parse().unwrap(),
                 projects: Vec::new(),

@@ -16,6 +16,8 @@ pub struct Grid {
     pub clusters: Vec<Cluster>,
     /// Workers in no placeholder, by the cluster they count as.
     pub standalone: Vec<(Name, Machine)>,
+    /// Those that are over their quota.
+    pub full_projects: Vec<Name>,
 }
 
 /// For a job that asks for no workers. `awaited`: earlier jobs that are not done.
@@ -59,7 +61,13 @@ impl Grid {
                 .lack(&spec.needs)
                 .map(|lack| lack.replacen("it ", "a connected worker ", 1)),
         };
-        self.standalone.iter().filter(|(at, _)| spec.needs.allows(at)).map(lack).collect()
+        let accepts =
+            |worker: &Machine| worker.projects.as_ref().is_none_or(|it| it.contains(&spec.project));
+        self.standalone
+            .iter()
+            .filter(|(at, it)| spec.needs.allows(at) && accepts(it))
+            .map(lack)
+            .collect()
     }
 }
 
@@ -147,8 +155,17 @@ mod tests {
             ..Profile::default()
         };
         let (name, projects) = ("alpha".parse().unwrap(), vec![Name::default_project()]);
-        let cluster = Cluster { id: 1, name, projects, profile, silence: Some(Span::ZERO) };
-        let grid = Grid { clusters: vec![cluster], standalone: Vec::new() };
+        let cluster = Cluster {
+            id: 1,
+            name,
+            projects,
+            profile,
+            silence: Some(Span::ZERO),
+            restraint: Default::default(),
+            kept: 0,
+        };
+        let grid =
+            Grid { clusters: vec![cluster], standalone: Vec::new(), full_projects: Vec::new() };
         let why = |change: fn(&mut JobSpec)| {
             let mut spec = JobSpec::new(vec!["a".into()], "1".parse().unwrap());
             change(&mut spec);

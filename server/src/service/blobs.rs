@@ -7,7 +7,8 @@ use std::time::Duration;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use gleaner_link::{Piece, Role, UploadProgress, durable};
+use gleaner_link::accounts::Role;
+use gleaner_link::{Piece, UploadProgress, durable};
 use gleaner_workunits::digest::{Digest, Hasher};
 use gleaner_workunits::files::MAX_BLOB;
 use gleaner_workunits::quantity::Size;
@@ -20,6 +21,7 @@ use super::Service;
 use super::sweeping::UPLOAD_TIME;
 use crate::error::{Error, Result};
 use crate::model::{Account, millis, now};
+use crate::rules::rights::Rank;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 
@@ -54,6 +56,7 @@ async fn receive(
 
 impl Service {
     pub async fn upload(&self, caller: &Account, blob: Digest, body: Body) -> Result<()> {
+        caller.require(Rank::Contributor)?;
         let (draft, mut hasher) = (self.blobs.draft()?, Hasher::default());
         let mut file = File::from_std(draft.reopen()?);
         let size = receive(body, &mut file, MAX_BLOB.0, |chunk| hasher.update(chunk)).await?;
@@ -71,6 +74,7 @@ impl Service {
         Piece { offset, size }: Piece,
         body: Body,
     ) -> Result<UploadProgress> {
+        caller.require(Rank::Contributor)?;
         let stored = UploadProgress { received: size, stored: true };
         if size > MAX_BLOB.0 {
             return Err(too_large(MAX_BLOB.0));
@@ -103,7 +107,12 @@ impl Service {
         Ok(stored)
     }
 
-    async fn record_upload(&self, caller: &Account, blob: Digest, size: u64) -> Result<()> {
+    pub(super) async fn record_upload(
+        &self,
+        caller: &Account,
+        blob: Digest,
+        size: u64,
+    ) -> Result<()> {
         let (account, folder) = (caller.id, self.blobs.clone());
         let recorded = self.store.write(move |db| {
             Box::pin(async move {
@@ -122,12 +131,19 @@ impl Service {
 
     /// The file of a blob that the caller may read.
     pub async fn blob_file(&self, caller: &Account, blob: Digest) -> Result<PathBuf> {
-        let allowed = match caller.role {
-            Role::Admin => true,
-            Role::Cluster => self.store.read().await?.is_input_for(caller.id, blob).await?,
+        let mut db = self.store.read().await?;
+        let (allowed, refusal) = match caller.role {
+            Role::Cluster => (
+                db.is_input_for(caller.id, blob).await?,
+                "this token may read only the inputs of units it holds",
+            ),
+            _ => (
+                caller.scope().is_none() || db.is_known_to(caller.id, blob).await?,
+                "no job in your projects has this blob",
+            ),
         };
         if !allowed {
-            return Err(Error::Forbidden("this token may read only the inputs of units it holds"));
+            return Err(Error::Forbidden(refusal.into()));
         }
         let path = self.blobs.path(blob);
         if tokio::fs::try_exists(&path).await? {

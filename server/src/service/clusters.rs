@@ -1,46 +1,184 @@
-//! Keeps and shows what scavengers see of their clusters.
+//! Clusters: what their scavengers see, and what operators ask of them.
 
+use gleaner_link::accounts::{Credentials, Role};
+use gleaner_link::cluster::Restraint;
+use gleaner_link::jobs::{EventKind, Page, PageQuery};
 use gleaner_link::outlook::{ClusterStatus, Outlook, PastLoad};
 use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::invalid;
+use gleaner_workunits::resources::counted;
 
-use super::{Service, require_cluster, require_user};
+use super::{Service, page_of, tokens};
 use crate::error::{Error, Result};
-use crate::model::{Account, Cluster, millis, now};
+use crate::model::{Account, Cluster, hours, millis, now};
+use crate::rules::loads;
+use crate::rules::rights::Rank;
+use crate::store::Db;
 
-const LOAD_KEPT_FOR: Span = Span::from_secs(400 * 24 * 3600);
+const LOADS_PER_PAGE: i64 = 10_000;
+const THINNED_PER_WRITE: i64 = 2000;
+
+fn describe(cluster: Cluster, outlook: Option<Outlook>) -> ClusterStatus {
+    let state = cluster.state();
+    let Cluster { name, projects, profile, silence, restraint, kept, .. } = cluster;
+    ClusterStatus {
+        name,
+        state,
+        silence,
+        projects,
+        restraint,
+        harvested_core_hours: hours(kept),
+        profile,
+        outlook,
+    }
+}
+
+async fn cluster_for(db: &mut Db, caller: &Account, name: &Name) -> Result<Cluster> {
+    caller.require(Rank::User)?;
+    let named = db.clusters(now()).await?.into_iter().find(|cluster| cluster.name == *name);
+    named.ok_or_else(|| Error::NotFound(format!("cluster {name}")))
+}
+
+/// Says whether there may be more to do.
+async fn thin(db: &mut Db, cluster: i64, now: i64) -> Result<bool> {
+    for (age, step) in loads::THINNING {
+        let old =
+            db.take_loads(cluster, (now - age) / step * step, step, THINNED_PER_WRITE).await?;
+        db.put_loads(cluster, &loads::thin(&old, step), step).await?;
+        if old.len() as i64 == THINNED_PER_WRITE {
+            return Ok(true);
+        }
+    }
+    db.take_loads(cluster, now - loads::KEPT_FOR, i64::MAX, THINNED_PER_WRITE).await.map(|_| false)
+}
 
 impl Service {
+    pub async fn add_cluster(&self, caller: Account, name: Name) -> Result<Credentials> {
+        caller.require(Rank::Admin)?;
+        if name == Name::no_cluster() {
+            return Err(invalid!("the name {name} stands for workers outside any cluster").into());
+        }
+        let added = self.store.write(move |db| {
+            Box::pin(async move {
+                if db.account(&name, Role::Cluster).await?.is_some() {
+                    return Err(Error::Conflict(format!("the cluster {name} exists already")));
+                }
+                db.log(None, caller.name.as_str(), EventKind::Added, &format!("cluster {name}"))
+                    .await?;
+                let cluster = db.add_account(&name, Role::Cluster).await?;
+                tokens::issue(db, cluster, "", None).await
+            })
+        });
+        added.await
+    }
+
+    pub async fn restrain(
+        &self,
+        caller: &Account,
+        name: &Name,
+        restraint: Restraint,
+    ) -> Result<ClusterStatus> {
+        caller.require(Rank::Operator)?;
+        let (id, actor) = (
+            cluster_for(&mut self.store.read().await?, caller, name).await?.id,
+            caller.name.clone(),
+        );
+        let limit = restraint
+            .max_nodes
+            .map_or("no limit".into(), |most| format!("at most {}", counted(most, "node")));
+        let detail = format!(
+            "cluster {name}: {}, {limit}",
+            if restraint.paused { "paused" } else { "not paused" }
+        );
+        let restrained = self.store.write(move |db| {
+            Box::pin(async move {
+                db.restrain(id, restraint).await?;
+                db.log(None, actor.as_str(), EventKind::Changed, &detail).await
+            })
+        });
+        restrained.await?;
+        self.hints.wake_all();
+        self.cluster_status(caller, name).await
+    }
+
     pub async fn take_outlook(&self, caller: Account, outlook: Outlook) -> Result<()> {
-        require_cluster(&caller)?;
+        caller.require(Rank::Cluster)?;
         let stored = self.store.write(move |db| {
             Box::pin(async move {
-                db.put_outlook(caller.id, &outlook, now() - millis(outlook.age)).await?;
-                db.forget_loads(caller.id, now() - millis(LOAD_KEPT_FOR)).await
+                let at = now() - millis(outlook.age);
+                let last = db.last_load(caller.id).await?;
+                db.put_loads(
+                    caller.id,
+                    &loads::follow(last, loads::instant(outlook.load, at / 1000)),
+                    0,
+                )
+                .await?;
+                db.put_outlook(caller.id, &outlook, at).await
             })
         });
         stored.await
     }
 
-    pub async fn clusters(&self, caller: &Account) -> Result<Vec<Cluster>> {
-        require_user(caller)?;
-        self.store.read().await?.clusters(now()).await
+    pub(super) async fn thin_loads(&self) -> Result<()> {
+        let clusters = self.store.read().await?.clusters(now()).await?;
+        for Cluster { id, .. } in clusters {
+            while self.store.write(move |db| Box::pin(thin(db, id, now() / 1000))).await? {}
+        }
+        Ok(())
     }
 
-    async fn cluster(&self, caller: &Account, name: &Name) -> Result<Cluster> {
-        let named = self.clusters(caller).await?.into_iter().find(|cluster| cluster.name == *name);
-        named.ok_or_else(|| Error::NotFound(format!("cluster {name}")))
+    pub async fn clusters(
+        &self,
+        caller: &Account,
+        query: &PageQuery,
+    ) -> Result<Page<ClusterStatus>> {
+        caller.require(Rank::User)?;
+        let clusters = self.store.read().await?.clusters(now()).await?;
+        let clusters = clusters.into_iter().map(|cluster| describe(cluster, None)).collect();
+        Ok(page_of(clusters, query, |cluster| cluster.name.to_string()))
     }
 
-    pub async fn cluster_status(&self, caller: &Account, name: Name) -> Result<ClusterStatus> {
-        let Cluster { id, profile, .. } = self.cluster(caller, &name).await?;
-        let outlook = self.store.read().await?.outlook(id, now()).await?;
-        Ok(ClusterStatus { name, profile, outlook })
+    pub async fn cluster_status(&self, caller: &Account, name: &Name) -> Result<ClusterStatus> {
+        let mut db = self.store.read().await?;
+        let cluster = cluster_for(&mut db, caller, name).await?;
+        let outlook = db.outlook(cluster.id, now()).await?;
+        Ok(describe(cluster, outlook))
     }
 
-    /// A page of them, the oldest first, from after a Unix time in seconds.
-    pub async fn loads(&self, caller: &Account, name: Name, after: i64) -> Result<Vec<PastLoad>> {
-        let cluster = self.cluster(caller, &name).await?;
-        self.store.read().await?.loads(cluster.id, after.saturating_mul(1000)).await
+    /// A page of those that end after a Unix time, the oldest first.
+    pub async fn loads(&self, caller: &Account, name: &Name, after: i64) -> Result<Page<PastLoad>> {
+        let mut db = self.store.read().await?;
+        let cluster = cluster_for(&mut db, caller, name).await?;
+        let items = db.loads(cluster.id, after, LOADS_PER_PAGE).await?;
+        Ok(Page { cursor: items.last().map_or(after, |load| load.until).to_string(), items })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Store;
+
+    #[tokio::test]
+    async fn a_long_history_is_thinned_to_few_rows_with_no_time_lost() {
+        const NOW: i64 = 200 * 24 * 3600;
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("db"), false).await.unwrap();
+        let thinned = store.write(|db| {
+            Box::pin(async move {
+                let id = db.add_account(&"a".parse()?, Role::Cluster).await?.id;
+                let stretch =
+                    |at| PastLoad { at, until: at + 600, owner: 2.0, ..PastLoad::default() };
+                db.put_loads(id, &Vec::from_iter((0..NOW).step_by(600).map(stretch)), 0).await?;
+                while thin(db, id, NOW).await? {}
+                db.loads(id, 0, i64::MAX).await
+            })
+        });
+        let thinned = thinned.await.unwrap();
+        assert!((3100..3130).contains(&thinned.len()), "{}", thinned.len());
+        assert_eq!(
+            thinned.iter().map(|it| it.owner * (it.until - it.at) as f64).sum::<f64>(),
+            2.0 * NOW as f64
+        );
     }
 }

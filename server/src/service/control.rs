@@ -1,14 +1,15 @@
 //! Pausing, resuming, cancelling, closing, retrying and deleting jobs.
 
-use gleaner_link::jobs::{Action, JobStatus};
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_link::jobs::{Action, EventKind, JobStatus};
+use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 
 use super::shift::Shift;
-use super::{Service, events, require_user};
+use super::{Service, events, job_for};
 use crate::error::{Error, Result};
 use crate::model::Account;
+use crate::rules::rights::Right;
 use crate::rules::{control, ledger};
 use crate::store::Db;
 
@@ -16,7 +17,8 @@ const RETRIED_PER_WRITE: i64 = 500;
 
 impl Service {
     pub async fn act(&self, caller: &Account, id: JobId, action: Action) -> Result<JobStatus> {
-        require_user(caller)?;
+        let right = if action == Action::Close { Right::Work } else { Right::Steer };
+        job_for(&mut self.store.read().await?, caller, right, id).await?;
         let mut retried = None;
         loop {
             let actor = caller.name.to_string();
@@ -31,8 +33,9 @@ impl Service {
 
     /// Returns once the blobs that only this job used are gone.
     pub async fn delete(&self, caller: &Account, id: JobId) -> Result<()> {
-        require_user(caller)?;
-        self.shift(move |shift| Box::pin(shift.hide(id))).await?;
+        job_for(&mut self.store.read().await?, caller, Right::Work, id).await?;
+        let actor = caller.name.clone();
+        self.shift(move |shift| Box::pin(shift.hide(id, actor))).await?;
         self.hints.wake_all();
         self.sweep().await
     }
@@ -68,7 +71,7 @@ async fn step(
 }
 
 impl Shift<'_> {
-    async fn hide(&mut self, id: JobId) -> Result<()> {
+    async fn hide(&mut self, id: JobId, actor: Name) -> Result<()> {
         if !control::may_be_deleted(&self.db.job(id).await?.progress) {
             return Err(Error::Conflict(format!("job {id} is under way; cancel it first")));
         }
@@ -82,6 +85,7 @@ impl Shift<'_> {
         }
         self.write_counters().await?;
         self.db.remove_gates(id).await?;
+        self.db.log(None, actor.as_str(), EventKind::Deleted, &format!("job {id}")).await?;
         self.db.hide_job(id).await
     }
 }

@@ -9,15 +9,16 @@ use gleaner_workunits::ids::Name;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 
+use super::Service;
 use super::leases::places_to_avoid;
 use super::shift::Shift;
-use super::{Service, require_cluster};
 use crate::error::Result;
 use crate::model::{Account, Worker, WorkerState, now, span};
+use crate::rules::rights::Rank;
 
 impl Service {
     pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
-        require_cluster(&caller)?;
+        caller.require(Rank::Cluster)?;
         let installation = Some(self.installation);
         self.shift(move |shift| {
             Box::pin(async move {
@@ -31,7 +32,8 @@ impl Service {
                 let waiting = shift.waiting_for(&caller.name, &report).await?;
                 let kept_core_ms = shift.db.kept(caller.id).await?.unsigned_abs();
                 let notice = shift.unknown_project(&report.projects).await?;
-                Ok(Demand { waiting, placeholders, kept_core_ms, notice, installation })
+                let restraint = shift.db.restraint(caller.id).await?;
+                Ok(Demand { waiting, placeholders, kept_core_ms, notice, installation, restraint })
             })
         })
         .await

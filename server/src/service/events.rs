@@ -3,21 +3,21 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use gleaner_link::jobs::{EventKind, JobEvent, Notification, Page};
+use gleaner_link::jobs::{EventKind, JobEvent, Notification, Page, PageQuery};
 use gleaner_link::webhook;
 use gleaner_workunits::ids::JobId;
 use tokio::time::timeout;
 
-use super::results::parse_cursor;
-use super::{Service, require_user};
+use super::{Service, job_for, parse_cursor};
 use crate::error::Result;
 use crate::model::{Account, Job, now};
 use crate::rules::milestones;
+use crate::rules::rights::{Rank, Right};
 use crate::store::{Db, Delivery};
 
 /// The actor of what nobody asked for.
 pub const SERVER: &str = "server";
-const EVENTS_PER_PAGE: i64 = 1000;
+const EVENTS_PER_PAGE: i64 = 100;
 const CALLS_AT_ONCE: i64 = 16;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// The pause doubles from 2 s, so the last try is after some four hours.
@@ -36,7 +36,17 @@ pub async fn save(db: &mut Db, job: &mut Job, actor: &str) -> Result<()> {
                 .await?;
         }
     }
+    let (work, is_going) = (
+        job.progress.work(),
+        job.progress.has_begun && job.progress.pause.is_none() && job.progress.halt.is_none(),
+    );
+    job.progress.pace.note(is_going.then_some(work), now());
     db.put_job(job).await
+}
+
+fn page(events: Vec<(i64, JobEvent)>, start: i64) -> Page<JobEvent> {
+    let (places, items): (Vec<i64>, _) = events.into_iter().unzip();
+    Page { items, cursor: places.last().unwrap_or(&start).to_string() }
 }
 
 impl Service {
@@ -44,15 +54,19 @@ impl Service {
         &self,
         caller: &Account,
         job: JobId,
-        after: Option<&str>,
+        query: &PageQuery,
     ) -> Result<Page<JobEvent>> {
-        require_user(caller)?;
-        let after = after.filter(|it| !it.is_empty()).map_or(Ok(0), parse_cursor)?;
         let mut db = self.store.read().await?;
-        db.job(job).await?;
-        let (places, items): (Vec<i64>, _) =
-            db.events_after(job, after, EVENTS_PER_PAGE).await?.into_iter().unzip();
-        Ok(Page { items, cursor: places.last().unwrap_or(&after).to_string() })
+        job_for(&mut db, caller, Right::See, job).await?;
+        let after = query.cursor().map_or(Ok(0), parse_cursor)?;
+        Ok(page(db.events_after(job, after, EVENTS_PER_PAGE).await?, after))
+    }
+
+    /// Of every job and of the grid itself, newest first.
+    pub async fn all_events(&self, caller: &Account, query: &PageQuery) -> Result<Page<JobEvent>> {
+        caller.require(Rank::Operator)?;
+        let before = query.cursor().map_or(Ok(i64::MAX), parse_cursor)?;
+        Ok(page(self.store.read().await?.events_before(before, EVENTS_PER_PAGE).await?, before))
     }
 
     /// Never returns.

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 
 use super::Service;
 use super::events::SERVER;
+use super::results::ROWS_PER_PAGE;
 use crate::blobs::BlobFolder;
 use crate::error::{Error, Result};
 use crate::model::{BlobPurpose, Gate, Job};
@@ -113,6 +114,9 @@ impl Service {
                 match inputs {
                     Ok(inputs) => {
                         inputs.iter().try_for_each(|&bundle| blobs.confirm(bundle))?;
+                        for &bundle in &inputs {
+                            job.layout.bytes += blobs.size(bundle)?;
+                        }
                         (job.progress.gate, job.layout.inputs) = (None, inputs.clone().into());
                         db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;
                         db.remove_gates(id).await?;
@@ -134,7 +138,7 @@ impl Service {
             let earlier = self.store.read().await?.job(id).await?;
             let (mut handover, mut after) = (Handover::begin(earlier, self.blobs.clone())?, -1);
             loop {
-                let (rows, cursor) = self.rows(id, Order::Index, after).await?;
+                let (rows, cursor) = self.rows(id, Order::Index, after, ROWS_PER_PAGE).await?;
                 if rows.is_empty() {
                     break;
                 }

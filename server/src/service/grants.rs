@@ -13,6 +13,7 @@ use super::shift::Shift;
 use crate::error::Result;
 use crate::model::{Account, Attempt, Job, UnitRecord, millis, now, span};
 use crate::rules::deal::{self, Claim, Deal, Player};
+use crate::rules::rights::Rank;
 use crate::rules::{ledger, share};
 
 /// An answer ends early once its parameters have this many bytes.
@@ -55,6 +56,9 @@ impl Shift<'_> {
         mut has_suspect: bool,
     ) -> Result<Vec<Batch>> {
         let (offer, cluster) = (&request.offer, caller.cluster());
+        if caller.is(Rank::Cluster) && self.db.restraint(caller.id).await?.paused {
+            return Ok(Vec::new());
+        }
         let mut jobs = self.db.jobs_that_want_workers().await?;
         jobs.retain(|job| deal::suits(job, offer, &cluster));
         jobs.sort_by_key(|job| Reverse((job.spec.priority, job.progress.resumable > 0)));

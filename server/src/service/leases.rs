@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use gleaner_link::work::{Batch, LeaseReply, LeaseRequest, Sender};
+use gleaner_link::work::{Batch, LeaseReply, LeaseRequest, Offer, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name};
 use gleaner_workunits::lifecycle::Ending;
 
@@ -12,6 +12,7 @@ use super::shift::Shift;
 use super::{Service, deadline};
 use crate::error::Result;
 use crate::model::{Account, Attempt, Machine, SetAside, WorkerState, now};
+use crate::rules::rights::Rank;
 use crate::store::Db;
 
 /// When a job fails to start on this many of a cluster's nodes and has started on none, the whole
@@ -40,7 +41,9 @@ pub async fn places_to_avoid(
 }
 
 impl Service {
-    pub async fn lease(&self, caller: Account, request: LeaseRequest) -> Result<LeaseReply> {
+    pub async fn lease(&self, caller: Account, mut request: LeaseRequest) -> Result<LeaseReply> {
+        caller.require(Rank::Contributor)?;
+        request.offer.projects = caller.narrow(request.offer.projects);
         self.check_installation(&request.sender)?;
         let (mut new_work, deadline) = (self.hints.new_work.subscribe(), deadline(request.wait));
         let asked = Arc::new((caller, request));
@@ -92,8 +95,8 @@ impl Shift<'_> {
         };
 
         worker.lease_sequence = request.sequence;
-        worker.machine =
-            Machine { capacity: request.offer.capacity, platform: request.offer.platform.clone() };
+        let Offer { capacity, platform, projects, .. } = request.offer.clone();
+        worker.machine = Machine { capacity, platform, projects };
         worker.worked |= !batches.is_empty();
         self.db.put_worker(&worker).await?;
         Ok(Some(batches))

@@ -1,46 +1,61 @@
 //! What the server does. The API and the pages both call these services, which check the caller's
 //! rights themselves.
 
-mod accounts;
 mod blobs;
 mod clusters;
 mod control;
 mod demand;
+mod downloads;
 mod events;
 mod expiry;
 mod gates;
 mod grants;
 mod leases;
+mod metrics;
 mod mpi;
 mod projects;
 mod reports;
 mod results;
+mod sessions;
 mod sheets;
 mod shift;
 mod status;
 mod submission;
 mod sweeping;
+mod tokens;
+mod units;
+mod usage;
+mod users;
 
-use gleaner_link::Role;
-use gleaner_workunits::ids::{InstallationId, Name};
+use std::sync::{Arc, Mutex};
+
+use gleaner_link::jobs::{Page, PageQuery};
+use gleaner_workunits::ids::{InstallationId, JobId, Name};
+use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-pub use self::accounts::SESSION_TIME;
+pub use self::downloads::Export;
+pub use self::sessions::SESSION_TIME;
 pub use self::submission::Author;
 use crate::Options;
 use crate::blobs::BlobFolder;
 use crate::error::{Error, Result};
-use crate::model::Account;
+use crate::model::{Account, Job};
+use crate::rules::rights::{Rank, Right};
 use crate::rules::share::Share;
-use crate::store::Store;
+use crate::rules::throttle::Throttle;
+use crate::store::{Db, Store};
 
 /// Below the time after which proxies commonly cut a silent request.
 const LONGEST_WAIT: Span = Span::from_secs(25);
 /// How many submissions have their files read through at one time.
 const LABOURERS: usize = 2;
+/// How many passwords are hashed at one time. Each takes 19 MiB.
+const HASHERS: usize = 2;
+const ITEMS_PER_PAGE: usize = 1000;
 
 /// These wake long polls. The database alone says what is true.
 #[derive(Default)]
@@ -67,6 +82,8 @@ pub struct Service {
     began: Instant,
     hints: Hints,
     labour: Semaphore,
+    hashing: Arc<Semaphore>,
+    throttle: Mutex<Throttle>,
     closing: CancellationToken,
 }
 
@@ -93,8 +110,18 @@ impl Service {
             began: Instant::now(),
             hints: Hints::default(),
             labour: Semaphore::new(LABOURERS),
+            hashing: Arc::new(Semaphore::new(HASHERS)),
+            throttle: Mutex::default(),
             closing: CancellationToken::new(),
         })
+    }
+
+    pub fn installation(&self) -> InstallationId {
+        self.installation
+    }
+
+    pub async fn check_health(&self) -> Result<()> {
+        self.store.read().await?.clock().await.map(drop)
     }
 
     pub fn end_long_polls(&self) {
@@ -116,20 +143,28 @@ fn deadline(wait: Span) -> Instant {
     Instant::now() + wait.min(LONGEST_WAIT).duration()
 }
 
-fn require_cluster(caller: &Account) -> Result<()> {
-    match caller.role {
-        Role::Cluster => Ok(()),
-        Role::Admin => {
-            Err(Error::Forbidden("a scavenger needs the token that `gleaner cluster add` gives"))
-        }
-    }
+fn parse_cursor(text: &str) -> Result<i64> {
+    text.parse().map_err(|_| invalid!("{text:?} is not a cursor from an earlier page").into())
 }
 
-fn require_user(caller: &Account) -> Result<()> {
-    match caller.role {
-        Role::Admin => Ok(()),
-        Role::Cluster => Err(Error::Forbidden(
-            "a cluster's token can only run units; log in with a user's token",
-        )),
-    }
+/// A page of a list that only administrators can make long. `key` orders it.
+fn page_of<T>(mut items: Vec<T>, query: &PageQuery, key: impl Fn(&T) -> String) -> Page<T> {
+    let after = query.cursor().unwrap_or_default();
+    items.retain(|item| key(item).as_str() > after);
+    items.sort_by_cached_key(&key);
+    items.truncate(ITEMS_PER_PAGE);
+    Page { cursor: items.last().map_or_else(|| after.to_owned(), key), items }
+}
+
+/// Gives the job, if the caller has this right in its project.
+async fn job_for(db: &mut Db, caller: &Account, right: Right, id: JobId) -> Result<Job> {
+    caller.require(Rank::User)?;
+    let job = db.job(id).await?;
+    caller.require_in(&job.spec.project, right).map_err(|error| {
+        match caller.may(Right::See, &job.spec.project) {
+            true => error,
+            false => Error::Forbidden(format!("job {id} is in none of your projects").into()),
+        }
+    })?;
+    Ok(job)
 }

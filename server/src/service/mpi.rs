@@ -9,13 +9,14 @@ use gleaner_workunits::job::{JobSpec, Needs};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 
+use super::Service;
 use super::events::{self, SERVER};
 use super::shift::Shift;
-use super::{Service, require_cluster, require_user};
 use crate::error::Result;
-use crate::model::{Account, Attempt, Job, UnitRecord, now};
+use crate::model::{Account, Attempt, Job, now};
 use crate::rules::ledger;
 use crate::rules::placement::{self, Site, Wish};
+use crate::rules::rights::Rank;
 use crate::store::Db;
 
 /// The most that one cluster has at a time.
@@ -83,7 +84,7 @@ impl Service {
         caller: &Account,
         Question { mpi, arch }: Question,
     ) -> Result<Vec<Estimate>> {
-        require_user(caller)?;
+        caller.require(Rank::User)?;
         mpi.check()?;
         let sites = self.watch().sites(&mut self.store.read().await?).await?;
         let wish =
@@ -112,7 +113,7 @@ impl Service {
         caller: Account,
         Round { installation, news }: Round,
     ) -> Result<Vec<Order>> {
-        require_cluster(&caller)?;
+        caller.require(Rank::Cluster)?;
         let (worker, node) = (WorkerId::of_cluster(caller.id), caller.name.to_string());
         let (sender, watch) =
             (Sender { installation, worker, node, placeholder: None }, self.watch());
@@ -219,10 +220,8 @@ impl Shift<'_> {
     }
 
     async fn start(&mut self, caller: &Account, sender: &Sender, mut job: Job) -> Result<()> {
-        let mut unit = match std::mem::replace(&mut job.progress.expanded, 1) {
-            0 => UnitRecord::new(job.id, UnitIndex(0)),
-            _ => self.db.unit(job.id, UnitIndex(0)).await?,
-        };
+        job.progress.expanded = 1;
+        let mut unit = self.db.unit(job.id, UnitIndex(0)).await?;
         let run = ledger::lease(&mut job, &mut unit);
         job.progress.mpi =
             Some(Whereabouts { cluster: Some(caller.name.clone()), ..Whereabouts::default() });

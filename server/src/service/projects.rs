@@ -1,45 +1,87 @@
-//! Projects and their weights.
+//! Projects: their weights, their quotas, and what the public sees of them.
 
-use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
-use gleaner_workunits::ids::Name;
+use gleaner_link::jobs::{EventKind, JobFilter, Page, PageQuery};
+use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
+use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::invalid;
+use gleaner_workunits::quantity::Size;
 
-use super::{Service, require_user};
+use super::{Service, page_of};
 use crate::error::{Error, Result};
-use crate::model::{Account, now};
+use crate::model::{Account, Progress, now};
+use crate::rules::rights::{Rank, Right};
 use crate::rules::share::Share;
-use crate::store::Db;
+use crate::store::{Db, Project};
 
 pub const DEFAULT_WEIGHT: f64 = 1.0;
+pub const MAKE_ROOM: &str = "delete jobs, or ask an administrator for more";
+const JOBS_SHOWN: i64 = 100;
 
-fn describe(name: Name, share: &Share, tick: i64) -> ProjectStatus {
+fn describe(Project { name, share, quota, stored, public }: Project, tick: i64) -> ProjectStatus {
+    let recent_core_hours = share.core_seconds(now(), tick) / 3600.0;
     ProjectStatus {
         name,
         weight: share.weight,
-        recent_core_hours: share.core_seconds(now(), tick) / 3600.0,
+        recent_core_hours,
+        quota,
+        stored_bytes: stored.unsigned_abs(),
+        public,
     }
 }
 
-async fn put(db: &mut Db, name: Name, share: Share) -> Result<ProjectStatus> {
-    if !(1e-6..=1e6).contains(&share.weight) {
-        return Err(invalid!("a weight must be from 0.000001 to 1000000").into());
+/// Refuses to store so many more bytes if that would break the project's quota.
+pub async fn check_room(db: &mut Db, name: &Name, bytes: i64) -> Result<()> {
+    let Project { quota, stored, .. } = db.project(name).await?;
+    let wanted = Size(stored.saturating_add(bytes).unsigned_abs());
+    match quota.0.filter(|&quota| wanted > quota) {
+        None => Ok(()),
+        Some(quota) => Err(Error::Conflict(format!(
+            "the project {name} would store {}, over its quota of {quota}; {MAKE_ROOM}",
+            wanted.roughly()
+        ))),
     }
-    db.put_share(&name, &share).await?;
-    Ok(describe(name, &share, db.clock().await?.0))
+}
+
+async fn put(
+    db: &mut Db,
+    mut project: Project,
+    change: ProjectChange,
+    (actor, event): (Name, EventKind),
+) -> Result<ProjectStatus> {
+    project.share.weight = change.weight.unwrap_or(project.share.weight);
+    project.quota = change.quota.unwrap_or(project.quota);
+    project.public = change.public.unwrap_or(project.public);
+    let Project { name, share: Share { weight, .. }, quota, public, .. } = &project;
+    if !(1e-6..=1e6).contains(weight) {
+        return Err(invalid!("weight: it must be from 0.000001 to 1000000").into());
+    }
+    let detail = format!(
+        "project {name}: weight {weight}, quota {quota}{}",
+        if *public { ", public" } else { "" }
+    );
+    db.log(None, actor.as_str(), event, &detail).await?;
+    db.put_project(&project).await?;
+    Ok(describe(project, db.clock().await?.0))
 }
 
 impl Service {
-    pub async fn add_project(&self, caller: &Account, new: NewProject) -> Result<ProjectStatus> {
-        require_user(caller)?;
+    pub async fn add_project(&self, caller: Account, new: NewProject) -> Result<ProjectStatus> {
+        caller.require(Rank::Admin)?;
+        let NewProject { name, weight, quota, public } = new;
         let added = self.store.write(move |db| {
             Box::pin(async move {
-                if db.project_id(&new.name).await?.is_some() {
-                    return Err(Error::Conflict(format!(
-                        "the project {} exists already",
-                        new.name
-                    )));
+                if db.project_id(&name).await?.is_some() {
+                    return Err(Error::Conflict(format!("the project {name} exists already")));
                 }
-                put(db, new.name, Share::new(new.weight.unwrap_or(DEFAULT_WEIGHT))).await
+                let share = Share::new(DEFAULT_WEIGHT);
+                let project = Project { name, share, quota: Quota(None), stored: 0, public: false };
+                put(
+                    db,
+                    project,
+                    ProjectChange { weight, quota, public },
+                    (caller.name, EventKind::Added),
+                )
+                .await
             })
         });
         added.await
@@ -47,25 +89,57 @@ impl Service {
 
     pub async fn change_project(
         &self,
-        caller: &Account,
+        caller: Account,
         name: Name,
         change: ProjectChange,
     ) -> Result<ProjectStatus> {
-        require_user(caller)?;
+        caller.require(Rank::Admin)?;
         let changed = self.store.write(move |db| {
             Box::pin(async move {
-                let mut share = db.share(&name).await?;
-                share.weight = change.weight.unwrap_or(share.weight);
-                put(db, name, share).await
+                let project = db.project(&name).await?;
+                put(db, project, change, (caller.name, EventKind::Changed)).await
             })
         });
-        changed.await
+        changed.await.inspect(|_| self.hints.wake_all())
     }
 
-    pub async fn projects(&self, caller: &Account) -> Result<Vec<ProjectStatus>> {
-        require_user(caller)?;
+    pub async fn projects(
+        &self,
+        caller: &Account,
+        query: &PageQuery,
+    ) -> Result<Page<ProjectStatus>> {
+        caller.require(Rank::User)?;
         let mut db = self.store.read().await?;
-        let (shares, (tick, _)) = (db.shares().await?, db.clock().await?);
-        Ok(shares.into_iter().map(|(name, share)| describe(name, &share, tick)).collect())
+        let (projects, (tick, _)) = (db.projects().await?, db.clock().await?);
+        let projects = projects.into_iter().map(|project| describe(project, tick)).collect();
+        Ok(page_of(projects, query, |project| project.name.to_string()))
+    }
+
+    pub async fn project(&self, caller: &Account, name: &Name) -> Result<ProjectStatus> {
+        caller.require(Rank::User)?;
+        let mut db = self.store.read().await?;
+        Ok(describe(db.project(name).await?, db.clock().await?.0))
+    }
+
+    pub async fn public_projects(&self) -> Result<Vec<Name>> {
+        self.store.read().await?.public_projects().await
+    }
+
+    /// The counters of a project's latest jobs, newest first. Anybody may see a public project's.
+    pub async fn progress_of(
+        &self,
+        caller: Option<&Account>,
+        name: Name,
+    ) -> Result<Vec<(JobId, Progress)>> {
+        let mut db = self.store.read().await?;
+        if !db.public_projects().await?.contains(&name) {
+            caller
+                .ok_or(Error::Unauthorized("there is no session"))?
+                .require_in(&name, Right::See)?;
+            db.share(&name).await?;
+        }
+        let filter = JobFilter { project: Some(name), ended: None };
+        let jobs = db.jobs_before(i64::MAX, &filter, None, JOBS_SHOWN).await?;
+        Ok(jobs.into_iter().map(|job| (job.id, job.progress)).collect())
     }
 }

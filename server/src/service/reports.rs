@@ -13,6 +13,7 @@ use super::leases::place;
 use super::shift::Shift;
 use crate::error::Result;
 use crate::model::{Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now};
+use crate::rules::rights::Rank;
 
 const HEARTBEATS_PER_LEASE: u32 = 12;
 const LONGEST_HEARTBEAT: Span = Span::from_secs(5);
@@ -21,6 +22,7 @@ const SET_ASIDE_TIME: Span = Span::from_secs(600);
 
 impl Service {
     pub async fn report(&self, caller: Account, report: Report) -> Result<Receipt> {
+        caller.require(Rank::Contributor)?;
         self.check_installation(&report.sender)?;
         let heartbeat = self.heartbeat();
         self.shift(move |shift| Box::pin(shift.take_report(caller, report, heartbeat))).await
@@ -105,7 +107,7 @@ impl Shift<'_> {
                 entry.advance(progress);
             }
             if let Some(end) = end {
-                entry.end(end, &streams.stdout);
+                entry.end(end, &streams);
             }
         })
         .await

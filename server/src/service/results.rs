@@ -3,23 +3,19 @@
 use gleaner_link::jobs::{
     AttemptLog, AttemptsQuery, Order, Page, ResultsQuery, Selection, UnitResult,
 };
-use gleaner_workunits::ids::JobId;
-use gleaner_workunits::invalid;
+use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::Object;
 
-use super::{Service, deadline, require_user};
+use super::{Service, deadline, job_for, parse_cursor};
 use crate::error::{Error, Result};
 use crate::model::{Account, Attempt, Job};
 use crate::rules::columns;
+use crate::rules::rights::Right;
 use crate::store::{AttemptCursor, ResultRow};
 
-const ROWS_PER_PAGE: i64 = 1000;
-
-pub fn parse_cursor(text: &str) -> Result<i64> {
-    text.parse().map_err(|_| invalid!("{text:?} is not a cursor from an earlier page").into())
-}
+pub const ROWS_PER_PAGE: i64 = 1000;
 
 fn parse_attempt_cursor(text: &str) -> Result<AttemptCursor> {
     let (major, minor) = text.split_once('.').unwrap_or((text, ""));
@@ -31,6 +27,11 @@ fn given(cursor: Option<&String>) -> Option<&str> {
     cursor.map(String::as_str).filter(|cursor| !cursor.is_empty())
 }
 
+pub fn check_unit(job: &Job, unit: UnitIndex) -> Result<()> {
+    let position = job.spec.split.position(unit, job.progress.total);
+    position.map(drop).ok_or_else(|| Error::NotFound(format!("unit {unit} in job {}", job.id)))
+}
+
 impl Service {
     pub async fn results(
         &self,
@@ -38,13 +39,18 @@ impl Service {
         job: JobId,
         query: &ResultsQuery,
     ) -> Result<Page<UnitResult>> {
-        require_user(caller)?;
         let after = given(query.after.as_ref()).map_or(Ok(-1), parse_cursor)?;
+        let limit =
+            query.limit.map_or(ROWS_PER_PAGE, |limit| ROWS_PER_PAGE.min(limit.get().into()));
         let (mut news, deadline) =
             (self.hints.new_results.subscribe(), deadline(query.wait.unwrap_or_default()));
         loop {
-            let is_over = self.store.read().await?.job(job).await?.progress.state().is_over();
-            let (items, cursor) = self.rows(job, query.order, after).await?;
+            let is_over = job_for(&mut self.store.read().await?, caller, Right::See, job)
+                .await?
+                .progress
+                .state()
+                .is_over();
+            let (items, cursor) = self.rows(job, query.order, after, limit).await?;
             if !items.is_empty() || is_over || !self.hinted(&mut news, deadline).await {
                 return Ok(Page { items, cursor: cursor.to_string() });
             }
@@ -57,10 +63,11 @@ impl Service {
         job: JobId,
         order: Order,
         after: i64,
+        limit: i64,
     ) -> Result<(Vec<UnitResult>, i64)> {
         let mut db = self.store.read().await?;
         let sheet = db.job(job).await?.layout.sheet;
-        let rows = db.results(job, sheet, order, after, ROWS_PER_PAGE).await?;
+        let rows = db.results(job, sheet, order, after, limit).await?;
         // Read after the rows, so that it has the columns of them all.
         let job = db.job(job).await?;
         let last = rows.last().and_then(|row| match order {
@@ -76,13 +83,10 @@ impl Service {
         job: JobId,
         query: &AttemptsQuery,
     ) -> Result<Page<AttemptLog>> {
-        require_user(caller)?;
         let after = given(query.after.as_ref()).map_or(Ok((-1, 0)), parse_attempt_cursor)?;
         let mut db = self.store.read().await?;
-        let Job { spec, progress, .. } = db.job(job).await?;
-        if let Some(unit) = query.unit.filter(|&unit| !spec.split.contains(unit, progress.total)) {
-            return Err(Error::NotFound(format!("unit {unit} in job {job}")));
-        }
+        let seen = job_for(&mut db, caller, Right::See, job).await?;
+        query.unit.iter().try_for_each(|&unit| check_unit(&seen, unit))?;
         let rows = db.logs(job, query.unit, query.select, after, ROWS_PER_PAGE).await?;
         let (major, minor) = rows.last().map_or(after, |(attempt, _)| {
             let place = attempt.ended.filter(|_| query.select == Selection::Ended);

@@ -13,12 +13,14 @@ use gleaner_workunits::{Invalid, invalid};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
+use super::projects::check_room;
 use super::submission::Author;
-use super::{Service, require_user};
+use super::{Service, job_for};
 use crate::blobs::BlobFolder;
 use crate::error::{Error, Result};
 use crate::model::{SheetId, SheetRow, millis, now};
 use crate::rules::columns;
+use crate::rules::rights::Right;
 
 /// Keeps each write short, so that workers' reports get their turn.
 const ROWS_PER_WRITE: usize = 2000;
@@ -80,8 +82,9 @@ impl Gatherer {
 }
 
 impl Service {
-    pub(super) async fn survey(&self, spec: &JobSpec) -> Result<(Survey, Option<SheetId>)> {
-        let (mut sheet, mut _turn) = (None, None);
+    /// Also gives the sheet, and its size in bytes.
+    pub(super) async fn survey(&self, spec: &JobSpec) -> Result<(Survey, Option<SheetId>, i64)> {
+        let (mut sheet, mut bytes, mut _turn) = (None, 0, None);
         if !spec.split.files().is_empty() {
             _turn = Some(self.labour.acquire().await);
         }
@@ -97,6 +100,7 @@ impl Service {
             let (Some(sheet), count, blobs) = (sheet, rows.len() as i64, self.blobs.clone()) else {
                 continue;
             };
+            bytes += rows.iter().map(SheetRow::stored).sum::<i64>();
             let write = self.store.write(move |db| {
                 Box::pin(async move {
                     rows.iter()
@@ -112,11 +116,11 @@ impl Service {
         if let Some(sheet) = sheet.filter(|_| survey.is_err()) {
             self.store.write(move |db| Box::pin(db.abandon_sheet(sheet))).await?;
         }
-        Ok((survey?, sheet))
+        Ok((survey?, sheet, bytes))
     }
 
     pub async fn add_units(&self, author: Author, id: JobId, new: NewUnits) -> Result<Added> {
-        require_user(&author.account)?;
+        job_for(&mut self.store.read().await?, &author.account, Right::Work, id).await?;
         if new.units.len() > MAX_ADDED {
             return Err(invalid!("one request may add at most {MAX_ADDED} units").into());
         }
@@ -142,6 +146,9 @@ impl Service {
                 if job.progress.total > MAX_LISTED {
                     return Err(invalid!("an open job may have at most {MAX_LISTED} units").into());
                 }
+                let bytes = rows.iter().map(SheetRow::stored).sum();
+                job.layout.bytes += bytes;
+                check_room(db, &job.spec.project, bytes).await?;
                 db.add_rows(sheet, first, &rows).await?;
                 db.put_job(&job).await?;
                 if let Some(key) = &author.key {

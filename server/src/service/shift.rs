@@ -6,7 +6,6 @@ use std::collections::{HashMap, hash_map};
 use futures_util::future::BoxFuture;
 use gleaner_link::work::Sender;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, WorkerId};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::quantity::Span;
 
@@ -14,8 +13,10 @@ use super::Service;
 use super::events::{self, SERVER};
 use super::sweeping::SPARE_TIME;
 use crate::error::{Error, Result};
-use crate::model::{Account, Attempt, BlobPurpose, Job, Machine, Worker, WorkerState, millis, now};
-use crate::rules::ledger::Entry;
+use crate::model::{
+    Account, Attempt, BlobPurpose, CoreTime, Job, Machine, Payer, Worker, WorkerState, millis, now,
+};
+use crate::rules::ledger::{self, Entry};
 use crate::rules::share::Share;
 use crate::store::Db;
 
@@ -30,6 +31,7 @@ pub struct Shift<'a> {
     /// By account: the core time that has become kept work.
     kept: HashMap<i64, i64>,
     changed_shares: HashMap<Name, Share>,
+    usages: HashMap<Payer, CoreTime>,
     news: News,
 }
 
@@ -51,7 +53,7 @@ impl Service {
         let committed = self.store.write(move |db| {
             Box::pin(async move {
                 let (tick, _) = db.clock().await?;
-                let (changed_jobs, kept, changed_shares, news) = Default::default();
+                let (changed_jobs, kept, changed_shares, usages, news) = Default::default();
                 let mut shift = Shift {
                     db,
                     tick,
@@ -60,6 +62,7 @@ impl Service {
                     changed_jobs,
                     kept,
                     changed_shares,
+                    usages,
                     news,
                 };
                 let value = work(&mut shift).await?;
@@ -96,6 +99,9 @@ impl Shift<'_> {
         for (account, kept) in std::mem::take(&mut self.kept) {
             self.db.add_kept(account, kept).await?;
         }
+        for (payer, time) in std::mem::take(&mut self.usages) {
+            self.db.add_usage(&payer, time, now()).await?;
+        }
         Ok(())
     }
 
@@ -107,14 +113,23 @@ impl Shift<'_> {
         })
     }
 
-    /// Books the change in an attempt to its project's share and to its cluster's kept work.
-    async fn book(&mut self, spec: &JobSpec, before: &Attempt, after: &Attempt) -> Result<()> {
+    /// Books the change in an attempt to the reports, its project's share and its cluster's kept work.
+    async fn book(&mut self, job: &Job, before: &Attempt, after: &Attempt) -> Result<()> {
+        let (spec, more) = (&job.spec, ledger::core_time(&job.spec, before, after));
+        if let Some(author) = job.layout.author.clone().filter(|_| more != CoreTime::default()) {
+            let payer =
+                Payer { project: spec.project.clone(), author, cluster: after.cluster.clone() };
+            let sum = self.usages.entry(payer).or_default();
+            *sum = CoreTime {
+                used: sum.used + more.used,
+                kept: sum.kept + more.kept,
+                mpi: sum.mpi + more.mpi,
+            };
+        }
         // An MPI job is an owner job: no harvest, and no part of a share.
         let cores = if spec.mpi.is_none() { i64::from(spec.needs.cores) } else { return Ok(()) };
-        if after.kept > before.kept {
-            let kept = self.kept.entry(after.account).or_default();
-            *kept = kept
-                .saturating_add((millis(after.kept) - millis(before.kept)).saturating_mul(cores));
+        if more.kept > 0 {
+            *self.kept.entry(after.account).or_default() += more.kept;
         }
         if after.ended != before.ended {
             let opened = i64::from(after.ended.is_none()) - i64::from(before.ended.is_none());
@@ -147,7 +162,7 @@ impl Shift<'_> {
             expiry_tick: 0,
         });
         if worker.account != caller.id || worker.id.is_of_a_cluster() {
-            return Err(Error::Forbidden("the worker belongs to another account"));
+            return Err(Error::Forbidden("the worker belongs to another account".into()));
         }
         let earlier = worker.state;
         if earlier == WorkerState::Lost {
@@ -176,7 +191,7 @@ impl Shift<'_> {
         let mut unit = self.db.unit(attempt.job, attempt.index).await?;
         let (before, attempt_before) = (unit.life.clone(), attempt.clone());
         change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
-        self.book(&job.spec, &attempt_before, &attempt).await?;
+        self.book(&job, &attempt_before, &attempt).await?;
         self.changed_jobs.insert(job.id, job);
         self.news.work |= unit.life.state() == UnitState::Waiting;
         self.news.results |= unit.settled.is_some();

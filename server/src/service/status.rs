@@ -1,31 +1,33 @@
 //! How jobs are doing.
 
-use gleaner_link::jobs::{Failure, JobStatus, Page, SetAsideNode};
+use std::sync::Arc;
+
+use gleaner_link::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
 use gleaner_link::mpi::{Verdict, Whereabouts};
-use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::ids::{JobId, Name, UnitIndex};
+use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::quantity::Span;
 
 use super::mpi::{self, Watch};
-use super::results::parse_cursor;
-use super::{Service, deadline, require_user};
+use super::projects::MAKE_ROOM;
+use super::{Service, deadline, job_for, parse_cursor};
 use crate::error::Result;
 use crate::model::{Account, Job, Pause, SetAside, now};
-use crate::rules::placement;
+use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting::{self, Grid};
+use crate::rules::{causes, placement};
 use crate::store::Db;
 
 const JOBS_PER_PAGE: i64 = 100;
 const SET_ASIDE_SHOWN: usize = 100;
 const FAILURES_SHOWN: i64 = 3;
 const EVENTS_SHOWN: i64 = 20;
-const STDERR_LINES: usize = 10;
-const STDERR_BYTES: u64 = 2000;
 
 impl Service {
     /// Answers when the job ends, or after `wait`.
     pub async fn status(&self, caller: &Account, id: JobId, wait: Span) -> Result<JobStatus> {
-        require_user(caller)?;
+        job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
         let (mut endings, deadline) = (self.hints.job_ended.subscribe(), deadline(wait));
         while !self.store.read().await?.job(id).await?.progress.state().is_over()
             && self.hinted(&mut endings, deadline).await
@@ -36,15 +38,26 @@ impl Service {
         Ok(JobStatus { events, ..describe(&mut db, job, &grid, self.watch()).await? })
     }
 
-    pub async fn jobs(&self, caller: &Account, after: Option<&str>) -> Result<Page<JobStatus>> {
-        require_user(caller)?;
-        let before = after.map_or(Ok(i64::MAX), parse_cursor)?;
+    pub async fn jobs(
+        &self,
+        caller: &Account,
+        filter: &JobFilter,
+        query: &PageQuery,
+    ) -> Result<Page<JobStatus>> {
+        caller.require(Rank::User)?;
+        let before = query.cursor().map_or(Ok(i64::MAX), parse_cursor)?;
         let mut db = self.store.read().await?;
         let (grid, mut items) = (grid(&mut db).await?, Vec::new());
-        for job in db.jobs_before(before, JOBS_PER_PAGE).await? {
+        for job in db.jobs_before(before, filter, caller.scope(), JOBS_PER_PAGE).await? {
             items.push(describe(&mut db, job, &grid, self.watch()).await?);
         }
         Ok(Page { cursor: items.last().map_or(before, |job| job.id.0).to_string(), items })
+    }
+
+    pub async fn spec(&self, caller: &Account, id: JobId) -> Result<Arc<JobSpec>> {
+        Ok(job_for(&mut self.store.read().await?, caller, Right::See, id)
+            .await?
+            .spec_for_clusters())
     }
 }
 
@@ -52,21 +65,25 @@ pub async fn grid(db: &mut Db) -> Result<Grid> {
     let workers = db.standalone_workers().await?.into_iter();
     let standalone =
         workers.map(|(at, size)| (at.unwrap_or_else(Name::no_cluster), size)).collect();
-    Ok(Grid { clusters: db.clusters(now()).await?, standalone })
+    Ok(Grid {
+        clusters: db.clusters(now()).await?,
+        standalone,
+        full_projects: db.full_projects().await?,
+    })
 }
 
-async fn failures(db: &mut Db, job: JobId) -> Result<Vec<Failure>> {
+/// The first failed units after one.
+pub async fn failures(
+    db: &mut Db,
+    job: JobId,
+    after: Option<UnitIndex>,
+    limit: i64,
+) -> Result<Vec<Failure>> {
     let mut failures = Vec::new();
-    for unit in db.failed_units(job, None, FAILURES_SHOWN).await? {
+    for unit in db.failed_units(job, after, limit).await? {
         let stderr = db.stderr(job, unit.index, unit.life.decided_by().unwrap_or_default()).await?;
-        let tail = stderr.after(stderr.written().saturating_sub(STDERR_BYTES));
-        let tail = String::from_utf8_lossy(&tail);
-        let lines: Vec<&str> = tail.trim_end().lines().collect();
-        failures.push(Failure {
-            index: unit.index,
-            reason: unit.life.reason().unwrap_or_default().to_owned(),
-            stderr: lines[lines.len().saturating_sub(STDERR_LINES)..].join("\n"),
-        });
+        let reason = unit.life.reason().unwrap_or_default().to_owned();
+        failures.push(Failure { index: unit.index, reason, stderr: causes::last_lines(&stderr) });
     }
     Ok(failures)
 }
@@ -98,7 +115,12 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
     let (mut units, mut state) = (job.progress.counts(), job.progress.state());
     let (mut asides, mut waiting_reasons): (Vec<_>, Vec<_>) = Default::default();
     let Job { id, spec, layout, progress } = job.clone();
-    if let Some(place) =
+    if (progress.wants_workers() || progress.wants_a_cluster())
+        && grid.full_projects.contains(&spec.project)
+    {
+        waiting_reasons
+            .push(format!("the project {} is over its storage quota; {MAKE_ROOM}", spec.project));
+    } else if let Some(place) =
         progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || units.running > 0)
     {
         waiting_reasons = mpi_reasons(db, &job, watch).await?;
@@ -111,18 +133,28 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
     } else if !state.is_over() {
         waiting_reasons = waiting::own_reasons(id, &progress, &db.awaited_jobs(id).await?);
     }
+    let rate = progress.pace.rate(progress.work(), now()).filter(|_| state == JobState::Running);
     let shown = |SetAside { cluster, node, reason, .. }| SetAsideNode { cluster, node, reason };
     Ok(JobStatus {
         id,
         name: spec.title().to_owned(),
         project: spec.project.clone(),
+        user: layout.author,
+        submitted_at: layout.submitted_at / 1000,
+        units_per_second: rate,
+        seconds_left: rate.map(|rate| (units.total as f64 - progress.work()) / rate),
+        stored_bytes: job.stored().unsigned_abs(),
         state,
         units,
         progress: progress.fraction(),
         open: progress.open,
         paused_itself: state == JobState::Paused && progress.pause == Some(Pause::FirstUnitsFailed),
         columns: layout.columns,
-        failures: if units.failed > 0 { failures(db, id).await? } else { Vec::new() },
+        failures: if units.failed > 0 {
+            failures(db, id, None, FAILURES_SHOWN).await?
+        } else {
+            Vec::new()
+        },
         exit_codes: progress.exit_codes,
         stopped_by: progress.stopped_by,
         waiting_reasons,

@@ -2,20 +2,27 @@
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
 
+use gleaner_link::accounts::Role;
 use gleaner_link::jobs::{Columns, EventKind, Submitted};
-use gleaner_link::{Role, webhook};
-use gleaner_workunits::digest::Digest;
+use gleaner_link::webhook;
+use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::job::{JobFile, JobSpec};
+use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::{Split, Survey};
 use gleaner_workunits::{bundle, invalid};
+use tempfile::TempDir;
 use tokio::task::spawn_blocking;
 
+use super::projects::check_room;
 use super::sweeping::SPARE_TIME;
-use super::{Service, require_user};
+use super::{Service, job_for};
 use crate::error::{Error, Result};
 use crate::model::{Account, BlobPurpose, Job, Layout, Progress, millis, now};
+use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting;
 use crate::store::Db;
 
@@ -28,7 +35,7 @@ pub struct Author {
 
 impl Service {
     pub async fn submit(&self, author: Author, spec: JobSpec) -> Result<Submitted> {
-        require_user(&author.account)?;
+        author.account.require_in(&spec.project, Right::Work)?;
         spec.check()?;
         let mut db = self.store.read().await?;
         if let Some(id) = repeated(&mut db, &author, &spec).await? {
@@ -37,17 +44,24 @@ impl Service {
         // Before the long part, so that a refusal is quick.
         check_names(&mut db, &spec).await?;
         check_uploads(&mut db, &author.account, &spec).await?;
+        let mut bytes = 0;
+        for &blob in spec.files.iter().chain(spec.split.formula()) {
+            bytes += self.blobs.size(blob)?;
+        }
+        check_room(&mut db, &spec.project, bytes).await?;
         drop(db);
         let doubts = self.check_reach(&author.account, &spec).await?;
         self.check_bundles(&spec).await?;
 
-        let (Survey { units, names, variables, warnings }, sheet) = self.survey(&spec).await?;
+        let (Survey { units, names, variables, warnings }, sheet, listed) =
+            self.survey(&spec).await?;
         let columns = Columns { params: names, fields: Vec::new() };
-        let layout = Layout { sheet, variables, columns, ..Layout::default() };
+        let layout =
+            Layout { sheet, variables, columns, bytes: bytes + listed, ..Layout::default() };
         let added = self.store.write(move |db| {
             Box::pin(async move {
                 check_uploads(db, &author.account, &spec).await?;
-                let id = add_job(db, &author, &spec, &layout, &Progress::new(&spec, units)).await?;
+                let id = add_job(db, &author, &spec, layout, Progress::new(&spec, units)).await?;
                 if let Split::EachFile(bundle) = spec.split {
                     // Its files are blobs of their own now.
                     db.fasten(bundle).await?;
@@ -59,10 +73,42 @@ impl Service {
         self.announce(added.await?, [warnings, doubts].concat()).await
     }
 
+    /// Where the files of a form collect.
+    pub fn tray(&self, caller: &Account) -> Result<TempDir> {
+        caller.require(Rank::User).and(caller.require(Rank::Contributor))?;
+        Ok(self.blobs.draft_folder()?)
+    }
+
+    /// Submits a job whose paths are in `folder`, as the command line would from there.
+    pub async fn submit_from(
+        &self,
+        author: Author,
+        job: JobFile,
+        folder: PathBuf,
+    ) -> Result<Submitted> {
+        author.account.require_in(&job.project, Right::Work)?;
+        let (blobs, turn) = (self.blobs.clone(), self.labour.acquire().await);
+        let packed = spawn_blocking(move || {
+            let packed = Packed::new(job, &folder, None)?;
+            for (blob, _, path) in packed.blobs() {
+                let mut draft = blobs.draft()?;
+                let (actual, _) = digest::copy(File::open(path)?, &mut draft, || false)?;
+                blobs.keep(draft, blob, actual)?;
+            }
+            Result::<_>::Ok(packed)
+        });
+        let packed = packed.await??;
+        drop(turn);
+        for (blob, size, _) in packed.blobs() {
+            self.record_upload(&author.account, blob, size).await?;
+        }
+        self.submit(author, packed.spec).await
+    }
+
     /// A new job with the same units. That of an open job has its units so far, and is closed.
     pub async fn rerun(&self, author: Author, id: JobId) -> Result<Submitted> {
-        require_user(&author.account)?;
-        let spec = self.store.read().await?.job(id).await?.spec;
+        let spec =
+            job_for(&mut self.store.read().await?, &author.account, Right::Work, id).await?.spec;
         let warnings = self.check_reach(&author.account, &spec).await?;
         let added = self.store.write(move |db| {
             Box::pin(async move {
@@ -71,7 +117,7 @@ impl Service {
                 let new = Progress::new(&spec, old.total);
                 let progress =
                     Progress { open: false, gate: old.gate.and(new.gate.clone()), ..new };
-                add_job(db, &author, &spec, &layout, &progress).await
+                add_job(db, &author, &spec, layout, progress).await
             })
         });
         self.announce(added.await?, warnings).await
@@ -141,20 +187,22 @@ async fn add_job(
     db: &mut Db,
     author: &Author,
     spec: &JobSpec,
-    layout: &Layout,
-    progress: &Progress,
+    layout: Layout,
+    progress: Progress,
 ) -> Result<JobId> {
     if let Some(id) = repeated(db, author, spec).await? {
         return Ok(id);
     }
     let project = check_names(db, spec).await?;
+    check_room(db, &spec.project, layout.bytes).await?;
     let id = db.add_job(spec, project, &author.account, author.key.as_deref(), now()).await?;
     let name = &author.account.name;
-    db.put_job_state(id, &Layout { author: Some(name.clone()), ..layout.clone() }, progress)
-        .await?;
+    let layout = Layout { author: Some(name.clone()), submitted_at: now(), ..layout };
+    let job = Job { id, spec: Arc::new(spec.clone()), layout, progress };
+    db.put_job(&job).await?;
     db.log(id, name.as_str(), EventKind::Submitted, "").await?;
-    for earlier in spec.earlier_jobs().into_iter().filter(|_| progress.gate.is_some()) {
-        match db.job(earlier).await {
+    for earlier in spec.earlier_jobs().into_iter().filter(|_| job.progress.gate.is_some()) {
+        match job_for(db, &author.account, Right::See, earlier).await {
             Ok(_) if earlier != id => db.add_gate(id, earlier).await?,
             Ok(_) | Err(Error::NotFound(_)) => {
                 return Err(invalid!("there is no job {earlier} to wait for").into());
@@ -166,7 +214,7 @@ async fn add_job(
         Split::EachFile(_) => Vec::new(),
         split => split.files().into_iter().copied().collect(),
     };
-    let sent = spec.files.iter().chain(&*layout.inputs).chain(spec.split.formula());
+    let sent = spec.files.iter().chain(&*job.layout.inputs).chain(spec.split.formula());
     db.use_blobs(id, None, BlobPurpose::Files, sent.copied().collect()).await?;
     db.use_blobs(id, None, BlobPurpose::Source, read).await?;
     Ok(id)

@@ -27,7 +27,7 @@ impl Service {
     /// Never returns.
     pub async fn keep_sweeping(&self) {
         loop {
-            if let Err(error) = self.sweep().await {
+            if let Err(error) = self.sweep().await.and(self.thin_loads().await) {
                 tracing::error!("cannot remove what is no longer needed: {error}");
             }
             tokio::time::sleep(SWEEP_EVERY).await;

@@ -1,27 +1,39 @@
-//! The installation, its accounts and their tokens.
+//! The installation, and its users and clusters.
 
-use gleaner_link::{Role, Token};
-use gleaner_workunits::digest::Digest;
+use gleaner_link::accounts::{Role, User};
 use gleaner_workunits::ids::{InstallationId, Name};
 use sqlx::query;
 
-use super::columns::{Columns, word};
+use super::columns::Columns;
 use super::{Db, Row};
 use crate::error::Result;
-use crate::model::{Account, TokenPurpose};
+use crate::model::Account;
 
-fn account(row: &Row) -> Result<Account> {
-    Ok(Account { id: row.integer("id")?, name: row.word("name")?, role: row.word("role")? })
+macro_rules! accounts {
+    ($rest:literal) => {
+        sqlx::query(concat!(
+            "SELECT a.*, (SELECT string_agg(p.name, ' ' ORDER BY p.name) FROM memberships m
+                          JOIN projects p ON p.id = m.project_id WHERE m.account_id = a.id) AS projects
+             FROM accounts a ",
+            $rest
+        ))
+    };
+}
+pub(super) use accounts;
+
+pub(super) fn account(row: &Row) -> Result<Account> {
+    let projects = row.optional_text("projects")?.unwrap_or_default().split_whitespace();
+    Ok(Account {
+        id: row.integer("id")?,
+        name: row.word("name")?,
+        role: row.word("role")?,
+        projects: projects.map(str::parse).collect::<Result<_, _>>()?,
+    })
 }
 
 /// Users and clusters have separate sets of names.
 fn kind(role: Role) -> &'static str {
     if role == Role::Cluster { "cluster" } else { "user" }
-}
-
-/// Tokens are long and random, so a fast hash is enough.
-fn hash(token: &Token) -> String {
-    Digest::of(token.expose()).to_string()
 }
 
 impl Db {
@@ -40,17 +52,18 @@ impl Db {
     }
 
     pub async fn add_account(&mut self, name: &Name, role: Role) -> Result<Account> {
-        let row = query("INSERT INTO accounts (kind, name, role) VALUES ($1, $2, $3) RETURNING *")
+        let row = query("INSERT INTO accounts (kind, name, role) VALUES ($1, $2, $3) RETURNING id")
             .bind(kind(role))
             .bind(name.as_str())
-            .bind(word(&role)?)
+            .bind(role.as_str())
             .fetch_one(&mut *self.connection)
             .await?;
-        account(&row)
+        Ok(Account { id: row.integer("id")?, name: name.clone(), role, projects: Vec::new() })
     }
 
+    /// The cluster of this name if `role` is a cluster's, and else the user.
     pub async fn account(&mut self, name: &Name, role: Role) -> Result<Option<Account>> {
-        let row = query("SELECT * FROM accounts WHERE kind = $1 AND name = $2")
+        let row = accounts!("WHERE kind = $1 AND name = $2")
             .bind(kind(role))
             .bind(name.as_str())
             .fetch_optional(&mut *self.connection)
@@ -58,53 +71,55 @@ impl Db {
         row.as_ref().map(account).transpose()
     }
 
-    pub async fn add_token(
-        &mut self,
-        token: &Token,
-        owner: &Account,
-        purpose: TokenPurpose,
-        now: i64,
-        expires_at: Option<i64>,
-    ) -> Result<()> {
-        query(
-            "INSERT INTO tokens (sha256, account_id, purpose, created_at, expires_at)
-             VALUES ($1, $2, $3, $4, $5)",
-        )
-        .bind(hash(token))
-        .bind(owner.id)
-        .bind(word(&purpose)?)
-        .bind(now)
-        .bind(expires_at)
-        .execute(&mut *self.connection)
-        .await?;
+    pub async fn users(&mut self) -> Result<Vec<User>> {
+        let user = |row: &Row| {
+            let Account { name, role, projects, .. } = account(row)?;
+            let has_password = row.optional_text("password")?.is_some();
+            Ok(User { name, role, projects, disabled: row.flag("disabled")?, has_password })
+        };
+        accounts!("WHERE kind = 'user'")
+            .fetch_all(&mut *self.connection)
+            .await?
+            .iter()
+            .map(user)
+            .collect()
+    }
+
+    pub async fn put_user(&mut self, id: i64, user: &User) -> Result<()> {
+        query("UPDATE accounts SET role = $2, disabled = $3 WHERE id = $1")
+            .bind(id)
+            .bind(user.role.as_str())
+            .bind(i64::from(user.disabled))
+            .execute(&mut *self.connection)
+            .await?;
+        query("DELETE FROM memberships WHERE account_id = $1")
+            .bind(id)
+            .execute(&mut *self.connection)
+            .await?;
+        for project in &user.projects {
+            query("INSERT INTO memberships (account_id, project_id) SELECT $1, id FROM projects WHERE name = $2")
+                .bind(id)
+                .bind(project.as_str())
+                .execute(&mut *self.connection)
+                .await?;
+        }
         Ok(())
     }
 
-    pub async fn token_owner(
-        &mut self,
-        token: &Token,
-        purpose: TokenPurpose,
-        now: i64,
-    ) -> Result<Option<Account>> {
-        let row = query(
-            "SELECT a.* FROM tokens t JOIN accounts a ON a.id = t.account_id
-             WHERE t.sha256 = $1 AND t.purpose = $2 AND (t.expires_at IS NULL OR t.expires_at > $3)",
+    /// A user who may log in, with the hash of their password.
+    pub async fn password_of(&mut self, name: &Name) -> Result<Option<(Account, String)>> {
+        let row = accounts!(
+            "WHERE kind = 'user' AND name = $1 AND disabled = 0 AND password IS NOT NULL"
         )
-        .bind(hash(token))
-        .bind(word(&purpose)?)
-        .bind(now)
+        .bind(name.as_str())
         .fetch_optional(&mut *self.connection)
         .await?;
-        row.as_ref().map(account).transpose()
+        row.map(|row| Ok((account(&row)?, row.word("password")?))).transpose()
     }
 
-    /// Removes this token, and with it all that have expired.
-    pub async fn remove_token(&mut self, token: &Token, now: i64) -> Result<()> {
-        query("DELETE FROM tokens WHERE sha256 = $1 OR expires_at <= $2")
-            .bind(hash(token))
-            .bind(now)
-            .execute(&mut *self.connection)
-            .await?;
+    pub async fn put_password(&mut self, id: i64, hash: &str) -> Result<()> {
+        let update = query("UPDATE accounts SET password = $2 WHERE id = $1").bind(id).bind(hash);
+        update.execute(&mut *self.connection).await?;
         Ok(())
     }
 }

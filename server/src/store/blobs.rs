@@ -148,6 +148,28 @@ impl Db {
         Ok(())
     }
 
+    /// Whether the account uploaded the blob, or a job in one of its projects uses it.
+    pub async fn is_known_to(&mut self, account: i64, blob: Digest) -> Result<bool> {
+        let select = query(
+            "SELECT 1 FROM blob_uploads WHERE sha256 = $1 AND account_id = $2
+             UNION ALL
+             SELECT 1 FROM blob_uses b JOIN jobs j ON j.id = b.job_id
+               JOIN memberships m ON m.project_id = j.project_id
+             WHERE b.sha256 = $1 AND m.account_id = $2
+             UNION ALL
+             SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
+               JOIN memberships m ON m.project_id = j.project_id
+             WHERE s.sha256 = $1 AND m.account_id = $2
+             LIMIT 1",
+        );
+        Ok(select
+            .bind(blob.to_string())
+            .bind(account)
+            .fetch_optional(&mut *self.connection)
+            .await?
+            .is_some())
+    }
+
     /// Whether the blob is an input of a unit that one of the account's workers holds.
     pub async fn is_input_for(&mut self, account: i64, blob: Digest) -> Result<bool> {
         let row = query(

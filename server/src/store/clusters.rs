@@ -1,6 +1,6 @@
 //! What scavengers report, and where jobs cannot start.
 
-use gleaner_link::cluster::ClusterReport;
+use gleaner_link::cluster::{ClusterReport, Restraint};
 use gleaner_workunits::ids::JobId;
 use sqlx::query;
 
@@ -32,7 +32,7 @@ impl Db {
 
     pub async fn clusters(&mut self, now: i64) -> Result<Vec<Cluster>> {
         let rows = query(
-            "SELECT a.id, a.name, r.projects, r.profile, r.seen_at
+            "SELECT a.id, a.name, a.kept, a.restraint, r.projects, r.profile, r.seen_at
              FROM accounts a LEFT JOIN cluster_reports r ON r.account_id = a.id
              WHERE a.kind = 'cluster' ORDER BY a.name",
         )
@@ -45,9 +45,26 @@ impl Db {
                 projects: row.json::<Option<_>>("projects")?.unwrap_or_default(),
                 profile: row.json::<Option<_>>("profile")?.unwrap_or_default(),
                 silence: row.optional_integer("seen_at")?.map(|seen| span(now - seen)),
+                restraint: row.json::<Option<_>>("restraint")?.unwrap_or_default(),
+                kept: row.integer("kept")?,
             })
         };
         rows.iter().map(cluster).collect()
+    }
+
+    pub async fn restraint(&mut self, cluster: i64) -> Result<Restraint> {
+        let select = query("SELECT restraint FROM accounts WHERE id = $1").bind(cluster);
+        Ok(select
+            .fetch_one(&mut *self.connection)
+            .await?
+            .json::<Option<_>>("restraint")?
+            .unwrap_or_default())
+    }
+
+    pub async fn restrain(&mut self, cluster: i64, restraint: Restraint) -> Result<()> {
+        let update = query("UPDATE accounts SET restraint = $2 WHERE id = $1").bind(cluster);
+        update.bind(json(&restraint)?).execute(&mut *self.connection).await?;
+        Ok(())
     }
 
     /// The core time of an account's workers that went into results and checkpoints.

@@ -30,8 +30,8 @@ const LAST: [&str; 8] = [
 impl Db {
     pub async fn hide_job(&mut self, job: JobId) -> Result<()> {
         query(
-            "UPDATE jobs SET state = 'deleted', wants_workers = 0, wants_cluster = 0,
-                               idempotency_key = NULL WHERE id = $1",
+            "UPDATE jobs SET state = 'deleted', wants_workers = 0, wants_cluster = 0, stored = 0,
+                             idempotency_key = NULL WHERE id = $1",
         )
         .bind(job.0)
         .execute(&mut *self.connection)

@@ -16,16 +16,28 @@ pub struct Delivery {
     pub tries: u32,
 }
 
+fn event(row: &Row) -> Result<(i64, JobEvent)> {
+    let event = JobEvent {
+        at: row.integer("happened_at")? / 1000,
+        actor: row.word("actor")?,
+        job: row.optional_integer("job_id")?.map(JobId),
+        kind: row.word("kind")?,
+        detail: row.word("detail")?,
+    };
+    Ok((row.integer("id")?, event))
+}
+
 impl Db {
+    /// With no job, it is a change to the grid itself.
     pub async fn log(
         &mut self,
-        job: JobId,
+        job: impl Into<Option<JobId>>,
         actor: &str,
         kind: EventKind,
         detail: &str,
     ) -> Result<()> {
         query("INSERT INTO events (job_id, happened_at, actor, kind, detail) VALUES ($1, $2, $3, $4, $5)")
-            .bind(job.0)
+            .bind(job.into().map(|job| job.0))
             .bind(now())
             .bind(actor)
             .bind(word(&kind)?)
@@ -35,25 +47,6 @@ impl Db {
         Ok(())
     }
 
-    async fn events(
-        &mut self,
-        sql: &'static str,
-        job: JobId,
-        after: i64,
-        limit: i64,
-    ) -> Result<Vec<(i64, JobEvent)>> {
-        let rows =
-            query(sql).bind(job.0).bind(after).bind(limit).fetch_all(&mut *self.connection).await?;
-        let event = |row: &Row| {
-            let (at, actor) = (row.integer("happened_at")? / 1000, row.word("actor")?);
-            Ok((
-                row.integer("id")?,
-                JobEvent { at, actor, kind: row.word("kind")?, detail: row.word("detail")? },
-            ))
-        };
-        rows.iter().map(event).collect()
-    }
-
     /// Each with its place in the log.
     pub async fn events_after(
         &mut self,
@@ -61,25 +54,31 @@ impl Db {
         after: i64,
         limit: i64,
     ) -> Result<Vec<(i64, JobEvent)>> {
-        self.events(
-            "SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id LIMIT $3",
-            job,
-            after,
-            limit,
-        )
-        .await
+        let select =
+            query("SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id LIMIT $3");
+        let rows =
+            select.bind(job.0).bind(after).bind(limit).fetch_all(&mut *self.connection).await?;
+        rows.iter().map(event).collect()
+    }
+
+    /// Of every job and of the grid, newest first.
+    pub async fn events_before(&mut self, before: i64, limit: i64) -> Result<Vec<(i64, JobEvent)>> {
+        let select = query("SELECT * FROM events WHERE id < $1 ORDER BY id DESC LIMIT $2");
+        select
+            .bind(before)
+            .bind(limit)
+            .fetch_all(&mut *self.connection)
+            .await?
+            .iter()
+            .map(event)
+            .collect()
     }
 
     /// Oldest first.
     pub async fn latest_events(&mut self, job: JobId, limit: i64) -> Result<Vec<JobEvent>> {
-        let sql = "SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id DESC LIMIT $3";
-        Ok(self
-            .events(sql, job, 0, limit)
-            .await?
-            .into_iter()
-            .rev()
-            .map(|(_, event)| event)
-            .collect())
+        let select = query("SELECT * FROM events WHERE job_id = $1 ORDER BY id DESC LIMIT $2");
+        let rows = select.bind(job.0).bind(limit).fetch_all(&mut *self.connection).await?;
+        rows.iter().rev().map(|row| Ok(event(row)?.1)).collect()
     }
 
     pub async fn add_delivery(&mut self, url: &str, body: &Notification) -> Result<()> {

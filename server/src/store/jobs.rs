@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use gleaner_link::jobs::JobFilter;
 use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
 use sqlx::query;
 
 use super::columns::{Columns, json};
 use super::{Db, Row};
 use crate::error::{Error, Result};
-use crate::model::{Account, Job, Layout, Progress};
+use crate::model::{Account, Job};
 
 const CACHED_SPECS: usize = 1024;
 /// The most jobs that compete for workers at one time. Others follow as these run out.
@@ -70,18 +71,10 @@ impl Db {
     }
 
     pub async fn put_job(&mut self, job: &Job) -> Result<()> {
-        self.put_job_state(job.id, &job.layout, &job.progress).await
-    }
-
-    pub async fn put_job_state(
-        &mut self,
-        id: JobId,
-        layout: &Layout,
-        progress: &Progress,
-    ) -> Result<()> {
+        let Job { id, layout, progress, .. } = job;
         query(
             "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
-                             wants_cluster = $7
+                             wants_cluster = $7, stored = $8
              WHERE id = $1",
         )
         .bind(id.0)
@@ -91,6 +84,7 @@ impl Db {
         .bind(progress.state().as_str())
         .bind(i64::from(progress.wants_workers()))
         .bind(i64::from(progress.wants_a_cluster()))
+        .bind(job.stored())
         .execute(&mut *self.connection)
         .await?;
         Ok(())
@@ -111,30 +105,52 @@ impl Db {
         Ok(self.with_specs(rows).await?.pop())
     }
 
-    /// Newest first.
-    pub async fn jobs_before(&mut self, id: i64, limit: i64) -> Result<Vec<Job>> {
-        let rows = query(
-            "SELECT * FROM jobs WHERE id < $1 AND state <> 'deleted' ORDER BY id DESC LIMIT $2",
-        )
-        .bind(id)
-        .bind(limit)
-        .fetch_all(&mut *self.connection)
-        .await?;
+    /// Newest first. With a `member`, only the jobs of that account's projects.
+    pub async fn jobs_before(
+        &mut self,
+        id: i64,
+        filter: &JobFilter,
+        member: Option<i64>,
+        limit: i64,
+    ) -> Result<Vec<Job>> {
+        macro_rules! jobs {
+            ($states:literal) => {
+                query(concat!(
+                    "SELECT * FROM jobs WHERE id < $1 AND state ", $states, "
+                       AND ($2 IS NULL OR project_id IN (SELECT id FROM projects WHERE name = $2))
+                       AND ($3 IS NULL OR project_id IN
+                            (SELECT project_id FROM memberships WHERE account_id = $3))
+                     ORDER BY id DESC LIMIT $4"
+                ))
+            };
+        }
+        let select = match filter.ended {
+            None => jobs!("<> 'deleted'"),
+            Some(false) => jobs!("IN ('waiting', 'running', 'paused')"),
+            Some(true) => jobs!("IN ('done', 'failed', 'cancelled')"),
+        };
+        let select = select.bind(id).bind(filter.project.as_ref().map(Name::as_str));
+        let rows = select.bind(member).bind(limit).fetch_all(&mut *self.connection).await?;
         self.with_specs(rows).await
     }
 
     /// By priority, and then as submitted.
     pub async fn jobs_that_want_workers(&mut self) -> Result<Vec<Job>> {
-        let rows =
-            query("SELECT * FROM jobs WHERE wants_workers = 1 ORDER BY priority DESC, id LIMIT $1")
-                .bind(COMPETING_JOBS)
-                .fetch_all(&mut *self.connection)
-                .await?;
+        let select = query(
+            "SELECT * FROM jobs
+             WHERE wants_workers = 1 AND project_id NOT IN (SELECT id FROM full_projects)
+             ORDER BY priority DESC, id LIMIT $1",
+        );
+        let rows = select.bind(COMPETING_JOBS).fetch_all(&mut *self.connection).await?;
         self.with_specs(rows).await
     }
 
     pub async fn jobs_that_want_a_cluster(&mut self) -> Result<Vec<Job>> {
-        let select = query("SELECT * FROM jobs WHERE wants_cluster = 1 ORDER BY id LIMIT $1");
+        let select = query(
+            "SELECT * FROM jobs
+             WHERE wants_cluster = 1 AND project_id NOT IN (SELECT id FROM full_projects)
+             ORDER BY id LIMIT $1",
+        );
         let rows = select.bind(PLACED_JOBS).fetch_all(&mut *self.connection).await?;
         self.with_specs(rows).await
     }

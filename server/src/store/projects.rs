@@ -1,12 +1,23 @@
 //! Projects and their shares.
 
+use gleaner_link::projects::Quota;
 use gleaner_workunits::ids::Name;
+use gleaner_workunits::quantity::Size;
 use sqlx::query;
 
-use super::Db;
 use super::columns::{Columns, json};
+use super::{Db, Row};
 use crate::error::{Error, Result};
 use crate::rules::share::Share;
+
+pub struct Project {
+    pub name: Name,
+    pub share: Share,
+    pub quota: Quota,
+    /// In bytes.
+    pub stored: i64,
+    pub public: bool,
+}
 
 impl Db {
     /// Adds the project if it is new.
@@ -30,9 +41,47 @@ impl Db {
         row.ok_or_else(|| Error::NotFound(format!("project {project}")))?.json("share")
     }
 
-    pub async fn shares(&mut self) -> Result<Vec<(Name, Share)>> {
-        let rows =
-            query("SELECT * FROM projects ORDER BY name").fetch_all(&mut *self.connection).await?;
-        rows.iter().map(|row| Ok((row.word("name")?, row.json("share")?))).collect()
+    /// By name.
+    pub async fn projects(&mut self) -> Result<Vec<Project>> {
+        let select = query(
+            "SELECT p.*, (SELECT CAST(SUM(stored) AS BIGINT) FROM jobs WHERE project_id = p.id) AS stored
+             FROM projects p ORDER BY name",
+        );
+        let project = |row: &Row| {
+            Ok(Project {
+                name: row.word("name")?,
+                share: row.json("share")?,
+                quota: Quota(row.optional_integer("quota")?.map(|it| Size(it.unsigned_abs()))),
+                stored: row.optional_integer("stored")?.unwrap_or(0),
+                public: row.flag("public")?,
+            })
+        };
+        select.fetch_all(&mut *self.connection).await?.iter().map(project).collect()
+    }
+
+    pub async fn project(&mut self, name: &Name) -> Result<Project> {
+        let named = self.projects().await?.into_iter().find(|project| project.name == *name);
+        named.ok_or_else(|| Error::NotFound(format!("project {name}")))
+    }
+
+    pub async fn put_project(&mut self, project: &Project) -> Result<()> {
+        self.put_share(&project.name, &project.share).await?;
+        query("UPDATE projects SET quota = $2, public = $3 WHERE name = $1")
+            .bind(project.name.as_str())
+            .bind(project.quota.0.map(|size| size.0.cast_signed()))
+            .bind(i64::from(project.public))
+            .execute(&mut *self.connection)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn public_projects(&mut self) -> Result<Vec<Name>> {
+        let select = query("SELECT name FROM projects WHERE public = 1 ORDER BY name");
+        select.fetch_all(&mut *self.connection).await?.iter().map(|row| row.word("name")).collect()
+    }
+
+    pub async fn full_projects(&mut self) -> Result<Vec<Name>> {
+        let rows = query("SELECT name FROM full_projects").fetch_all(&mut *self.connection).await?;
+        rows.iter().map(|row| row.word("name")).collect()
     }
 }

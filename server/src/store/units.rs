@@ -48,13 +48,14 @@ macro_rules! results_by {
 }
 
 impl Db {
+    /// One that was never leased has no row, and is new.
     pub async fn unit(&mut self, job: JobId, index: UnitIndex) -> Result<UnitRecord> {
         let row = query("SELECT * FROM units WHERE job_id = $1 AND unit_index = $2")
             .bind(job.0)
             .bind(index.0)
-            .fetch_one(&mut *self.connection)
+            .fetch_optional(&mut *self.connection)
             .await?;
-        unit(&row)
+        row.map_or(Ok(UnitRecord::new(job, index)), |row| unit(&row))
     }
 
     pub async fn put_unit(&mut self, unit: &UnitRecord) -> Result<()> {

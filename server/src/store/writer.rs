@@ -102,7 +102,7 @@ impl Db {
 #[cfg(test)]
 mod tests {
     use futures_util::future::join_all;
-    use gleaner_link::Role;
+    use gleaner_link::accounts::Role;
 
     use crate::error::Error;
     use crate::store::Store;
@@ -115,7 +115,7 @@ mod tests {
             store.write(move |db| {
                 Box::pin(async move {
                     db.add_account(&name.parse().unwrap(), Role::Cluster).await?;
-                    if name == "b" { Err(Error::Forbidden("no")) } else { Ok(()) }
+                    if name == "b" { Err(Error::Forbidden("no".into())) } else { Ok(()) }
                 })
             })
         };

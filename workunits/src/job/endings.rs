@@ -5,20 +5,21 @@ use std::str::FromStr;
 
 use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::output::Output;
 use crate::pattern::Pattern;
 use crate::{Invalid, invalid, serde_as_text};
 
 /// Without this file, success means "run me again".
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DoneWhen {
     pub file: Pattern,
 }
 
 /// The first unit that is done and meets all of this ends the job.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StopWhen {
     pub exit_code: Option<u8>,
@@ -37,7 +38,8 @@ impl StopWhen {
 }
 
 /// A regular expression in which `^` and `$` match at each line.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, ToSchema)]
+#[schema(value_type = String)]
 pub struct Expression(Regex);
 
 impl PartialEq for Expression {

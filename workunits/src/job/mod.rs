@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use utoipa::ToSchema;
 
 pub use self::commands::Invocation;
 pub use self::endings::{DoneWhen, StopWhen};
@@ -21,7 +21,7 @@ use crate::platform::Arch;
 use crate::quantity::{Size, Span};
 use crate::range::Range;
 use crate::resources::Resources;
-use crate::split::Split;
+use crate::split::{Grid, Keys, Split};
 use crate::{Invalid, invalid, template, toml_file};
 
 /// The exit code that means "saved, run me again".
@@ -37,7 +37,7 @@ pub type JobFile = Job<Pattern>;
 /// A job as the server keeps it, with bundles for its files.
 pub type JobSpec = Job<Digest>;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, bound(serialize = "F: Clone + Serialize"))]
 pub struct Job<F> {
     pub name: Option<String>,
@@ -61,6 +61,7 @@ pub struct Job<F> {
     pub after: Vec<JobId>,
     #[serde(default)]
     pub inputs_from: Vec<JobId>,
+    #[schema(value_type = Keys<Digest>)]
     pub split: Split<F>,
     #[serde(default)]
     pub needs: Needs,
@@ -68,6 +69,7 @@ pub struct Job<F> {
     /// Called when the job ends.
     pub webhook: Option<String>,
     /// Set only from an [`MpiRequest`](crate::mpi::MpiRequest).
+    #[schema(ignore)]
     pub mpi: Option<Mpi>,
 }
 
@@ -75,7 +77,7 @@ fn default_retries() -> u32 {
     2
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Needs {
     pub cores: u32,
@@ -108,7 +110,7 @@ impl Needs {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Checkpointing {
     pub files: Vec<Pattern>,
@@ -129,7 +131,7 @@ impl Default for Checkpointing {
 }
 
 /// The signals that a program can catch in order to save.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum StopSignal {
     #[default]
@@ -149,7 +151,7 @@ pub enum StopSignal {
     Xcpu,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum SignalTarget {
     #[default]
@@ -170,29 +172,16 @@ impl JobFile {
             return Err(invalid!("the key `{key}` belongs in [needs]"));
         }
         toml_file::parse_with(text, |job| {
-            for (_, axis) in
-                inner(job, "split").and_then(|it| inner(it, "grid")).into_iter().flatten()
-            {
-                if !axis.get_ref().is_array() && !axis.get_ref().is_str() {
-                    *axis.get_mut() = DeValue::Array([axis.clone()].into_iter().collect());
-                }
-                if let DeValue::Array(values) = axis.get_mut() {
-                    values.iter_mut().for_each(|value| keep_as_typed(value, text));
-                }
-            }
+            inner(job, "split")
+                .and_then(|it| inner(it, "grid"))
+                .into_iter()
+                .for_each(|grid| Grid::keep_as_typed(grid, text));
         })
     }
 }
 
 fn inner<'a, 'b>(table: &'a mut DeTable<'b>, key: &str) -> Option<&'a mut DeTable<'b>> {
     if let DeValue::Table(inner) = table.get_mut(key)?.get_mut() { Some(inner) } else { None }
-}
-
-/// As a float, `1.50` would reach the program as `1.5`.
-fn keep_as_typed(value: &mut Spanned<DeValue>, text: &str) {
-    if let DeValue::Integer(_) | DeValue::Float(_) | DeValue::Datetime(_) = value.get_ref() {
-        *value.get_mut() = DeValue::String(text[value.span()].replace('_', "").into());
-    }
 }
 
 impl<F> Job<F> {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::Manifest;
 use crate::quantity::Span;
+use crate::states;
 
 /// A resumed attempt that fails within this time casts doubt on its checkpoint.
 const AT_ONCE: Span = Span::from_secs(30);
@@ -19,41 +20,6 @@ const MAX_IDLE_RERUNS: u32 = 10;
 /// that takes workers down cannot drag the same neighbours to [`MAX_LOSSES`].
 const SUSPECT_LOSSES: u32 = 3;
 const MAX_LOSSES: u32 = 10;
-
-/// Declares an enum of states that are stored and shown as fixed words.
-macro_rules! states {
-    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $state:ident = $word:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-        pub enum $name {
-            $($(#[$attribute])* #[serde(rename = $word)] $state,)*
-        }
-
-        impl $name {
-            pub fn as_str(self) -> &'static str {
-                match self {
-                    $(Self::$state => $word,)*
-                }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.pad(self.as_str())
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = crate::Invalid;
-            fn from_str(text: &str) -> Result<Self, crate::Invalid> {
-                match text {
-                    $($word => Ok(Self::$state),)*
-                    _ => Err(crate::invalid!("{text:?} is not one of: {}", [$($word),*].join(", "))),
-                }
-            }
-        }
-    };
-}
 
 states!(JobState {
     #[default]
@@ -78,6 +44,12 @@ states!(UnitState {
     Done = "done",
     Failed = "failed",
 });
+
+impl UnitState {
+    pub fn is_settled(self) -> bool {
+        matches!(self, Self::Done | Self::Failed)
+    }
+}
 
 /// How an attempt ended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -206,6 +178,10 @@ impl Unit {
 
     pub fn checkpoints(&self) -> &[Checkpoint] {
         &self.checkpoints
+    }
+
+    pub fn latest_attempt(&self) -> u32 {
+        self.latest
     }
 
     pub fn min_time(&self) -> Span {

@@ -56,6 +56,50 @@ pub struct Leftover {
     pub is_vital: bool,
 }
 
+impl Directives {
+    /// Fills in what `given` leaves out. There, ranks and a time of 0 are left out.
+    pub fn complete(&self, given: Mpi) -> Result<Mpi, Invalid> {
+        let asked = self.mpi.clone();
+        let time = [given.time, asked.time].into_iter().find(|&time| time > Span::ZERO);
+        let mpi = Mpi {
+            ranks: if given.ranks > 0 { given.ranks } else { asked.ranks.max(1) },
+            time: time
+                .ok_or_else(|| invalid!("time: the script gives no time limit, so give one"))?,
+            nodes: given.nodes.or(asked.nodes),
+            threads: given.threads.or(asked.threads),
+            memory: given.memory.or(asked.memory),
+            rank_memory: asked.rank_memory.filter(|_| given.memory.is_none()),
+            gpus: if given.gpus > 0 { given.gpus } else { asked.gpus },
+            exclusive: given.exclusive || asked.exclusive,
+            script: asked.script,
+            ..given
+        };
+        mpi.check().map(|()| mpi)
+    }
+
+    /// What another system would not get: each is named in the error, or in a warning.
+    pub fn losses(&self) -> Result<Vec<String>, Invalid> {
+        if let Some(Leftover { text, .. }) = self.leftovers.iter().find(|it| it.is_vital) {
+            return Err(invalid!(
+                "`{text}` cannot be carried over; remove it, or use --here on its own system"
+            ));
+        }
+        let advice = |text: &str| match text.split([' ', '=']).take(2).collect::<Vec<_>>()[..] {
+            ["#PBS", "-q"] | ["#SBATCH", "-p" | "--partition"] => {
+                "; --partition names one of the cluster's"
+            }
+            [_, "-A" | "--account"] => "; --account names one of the cluster's",
+            _ => "",
+        };
+        let left = self
+            .leftovers
+            .iter()
+            .map(|it| format!("`{}` is left out{}", it.text, advice(&it.text)));
+        let unset = self.foreign_variables().into_iter();
+        Ok(left.chain(unset.map(|name| format!("${name} is set only by its own system"))).collect())
+    }
+}
+
 /// What becomes of one option.
 pub(super) enum Fate {
     Carried,

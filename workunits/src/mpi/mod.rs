@@ -9,6 +9,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use self::directives::{Directives, Leftover, VARIABLES};
 use crate::digest::Digest;
@@ -27,7 +28,7 @@ const MAX_SCRIPT: usize = 1 << 20;
 pub const PLAIN_LAUNCHERS: [&str; 2] = ["serial", "openmp"];
 
 /// What a job asks of a batch system.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mpi {
     pub ranks: u32,
@@ -57,7 +58,7 @@ pub struct Mpi {
 }
 
 /// How a kind of batch system starts a job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Family {
     Slurm,
@@ -74,13 +75,15 @@ impl Family {
 }
 
 /// The body of `POST /mpi/jobs`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MpiRequest<F = Digest> {
     pub mpi: Mpi,
     #[serde(default)]
     pub command: Vec<String>,
     pub name: Option<String>,
+    #[serde(default = "Name::default_project")]
+    pub project: Name,
     #[serde(default = "Vec::new")]
     pub files: Vec<F>,
     #[serde(default)]
@@ -105,6 +108,7 @@ impl<F> From<MpiRequest<F>> for Job<F> {
             request;
         Self {
             name,
+            project: request.project,
             files,
             outputs,
             env,
@@ -130,6 +134,7 @@ impl<F: Clone> Job<F> {
             mpi,
             command,
             name,
+            project: self.project.clone(),
             files,
             outputs,
             env,

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::cnf::{self, Header, Item};
 use crate::params::MAX_ROW;
@@ -20,7 +21,7 @@ const MAX_FIXED: usize = 39;
 /// Choosing among more would take too much memory.
 const MAX_CANDIDATES: u32 = 10_000_000;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Cubes<F> {
     pub cnf: F,
@@ -28,7 +29,7 @@ pub struct Cubes<F> {
     pub file: Option<F>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`variables` must be a number, or a list of variables' numbers")]
 pub enum Variables {
     Count(usize),

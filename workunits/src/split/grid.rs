@@ -6,10 +6,11 @@ use indexmap::IndexMap;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, IntoDeserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
+use toml::de::{DeTable, DeValue};
 
 use crate::params::{self, Params};
 use crate::range::{MAX_UNITS, Range};
-use crate::{Invalid, invalid};
+use crate::{Invalid, invalid, toml_file};
 
 /// The last key varies fastest.
 #[derive(Debug, Clone, Eq, Serialize, Deserialize)]
@@ -35,6 +36,29 @@ impl PartialEq for Grid {
 }
 
 impl Grid {
+    /// Reads the keys of a `[split.grid]` table.
+    pub fn parse(text: &str) -> Result<Self, Invalid> {
+        let grid: Self = toml_file::parse_with(text, |axes| Self::keep_as_typed(axes, text))?;
+        grid.check().map(|()| grid)
+    }
+
+    /// Turns the numbers into their text in the file: as a float, `1.50` would become `1.5`.
+    pub fn keep_as_typed(axes: &mut DeTable, text: &str) {
+        for (_, axis) in axes {
+            if !axis.get_ref().is_array() && !axis.get_ref().is_str() {
+                *axis.get_mut() = DeValue::Array([axis.clone()].into_iter().collect());
+            }
+            let DeValue::Array(values) = axis.get_mut() else { continue };
+            for value in values.iter_mut() {
+                if let DeValue::Integer(_) | DeValue::Float(_) | DeValue::Datetime(_) =
+                    value.get_ref()
+                {
+                    *value.get_mut() = DeValue::String(text[value.span()].replace('_', "").into());
+                }
+            }
+        }
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.0.keys().cloned().collect()
     }

@@ -8,6 +8,7 @@ mod table;
 mod tests;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use self::cubes::Cubes;
 pub use self::grid::Grid;
@@ -102,20 +103,24 @@ impl<F> Split<F> {
         }
     }
 
-    pub fn contains(&self, index: UnitIndex, total: i64) -> bool {
+    /// Absent if the job has no such unit.
+    pub fn position(&self, index: UnitIndex, total: i64) -> Option<i64> {
         match self {
-            Self::Range(range) => range.contains(index),
-            _ => (0..total).contains(&index.0),
+            Self::Range(range) => range.position(index),
+            _ => (0..total).contains(&index.0).then_some(index.0),
         }
     }
 }
 
 /// The `[split]` table as it is written.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Keys<F> {
+#[schema(as = Split)]
+pub struct Keys<F> {
     range: Option<Range>,
     table: Option<F>,
+    /// For each parameter, a list of values or a range.
+    #[schema(value_type = Option<Object>)]
     grid: Option<Grid>,
     each_file: Option<F>,
     cubes: Option<Cubes<F>>,

@@ -2,26 +2,23 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{BufWriter, Read};
-use std::path::Path;
-use std::time::Duration;
+use std::io::{self, BufWriter, Read};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use gleaner_link::client::{self, BlobSource, Client};
-use gleaner_link::jobs::Submitted;
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::files::{InnerPath, MAX_BLOB};
-use gleaner_workunits::ids::UnitIndex;
-use gleaner_workunits::job::{Invocation, JobFile, JobSpec};
-use gleaner_workunits::params::Params;
-use gleaner_workunits::pattern::{Found, Kind, Pattern};
-use gleaner_workunits::platform::Arch;
-use gleaner_workunits::split::{self, Holds, Listed, Source, Survey};
-use gleaner_workunits::{Invalid, bundle};
 use tempfile::NamedTempFile;
 
-/// How long a transfer that has begun waits for a server that has gone away.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+use crate::digest::{self, Digest};
+use crate::files::{InnerPath, MAX_BLOB};
+use crate::ids::UnitIndex;
+use crate::job::{Invocation, JobFile, JobSpec};
+use crate::params::Params;
+use crate::pattern::{Found, Kind, Pattern};
+use crate::platform::Arch;
+use crate::split::{self, Holds, Listed, Source, Survey};
+use crate::{Invalid, bundle, invalid};
+
+type Result<T> = std::result::Result<T, Invalid>;
+
 const UNITS_SHOWN: usize = 10;
 
 pub struct Packed {
@@ -36,18 +33,21 @@ pub struct Packed {
 
 #[derive(Default)]
 struct Blobs {
-    sources: HashMap<Digest, BlobSource>,
+    sources: HashMap<Digest, (u64, PathBuf)>,
     bundles: Vec<NamedTempFile>,
 }
 
 impl Blobs {
     fn add(&mut self, path: &Path) -> Result<Digest> {
-        let unreadable = || format!("cannot read {}", path.display());
-        let about = path.metadata().with_context(unreadable)?;
-        ensure!(about.is_file(), "{} is not a file", path.display());
-        ensure!(about.len() <= MAX_BLOB.0, "{} is over {MAX_BLOB}", path.display());
-        let (digest, size) = File::open(path).and_then(digest::measure).with_context(unreadable)?;
-        self.sources.insert(digest, BlobSource { digest, size, path: path.to_owned(), offset: 0 });
+        let unreadable = |error| invalid!("cannot read {}: {error}", path.display());
+        let about = path.metadata().map_err(unreadable)?;
+        if !about.is_file() {
+            return Err(invalid!("{} is not a file", path.display()));
+        } else if about.len() > MAX_BLOB.0 {
+            return Err(invalid!("{} is over {MAX_BLOB}", path.display()));
+        }
+        let (digest, size) = File::open(path).and_then(digest::measure).map_err(unreadable)?;
+        self.sources.insert(digest, (size, path.to_owned()));
         Ok(digest)
     }
 
@@ -57,8 +57,10 @@ impl Blobs {
         found: &Found,
         program: Option<&InnerPath>,
     ) -> Result<Digest> {
-        let file = NamedTempFile::new().context("cannot pack the job's files")?;
-        bundle::pack(folder, found, program, BufWriter::new(file.as_file()))?;
+        let file = NamedTempFile::new()
+            .map_err(|error| invalid!("cannot pack the job's files: {error}"))?;
+        bundle::pack(folder, found, program, BufWriter::new(file.as_file()))
+            .map_err(|error| invalid!("{error}"))?;
         let digest = self.add(file.path());
         self.bundles.push(file);
         digest
@@ -68,28 +70,29 @@ impl Blobs {
 impl Packed {
     /// `skip` is a folder that is never among the job's files.
     pub fn read(path: &Path, skip: Option<&Path>) -> Result<Self> {
-        let folder = std::path::absolute(path)?.with_file_name("");
-        Self::new(JobFile::read(path)?, &folder, skip).with_context(|| path.display().to_string())
+        let folder = std::path::absolute(path).map_err(|error| invalid!("{path:?}: {error}"))?;
+        Self::new(JobFile::read(path)?, &folder.with_file_name(""), skip)
+            .map_err(|error| error.within(path.display()))
     }
 
     pub fn new(mut job: JobFile, folder: &Path, skip: Option<&Path>) -> Result<Self> {
         job.check()?;
         let (found, program) = (find_files(&job, folder, skip)?, job.own_program()?);
         if let Some(program) = &program {
-            let mut start = Vec::new();
-            File::open(folder.join(program))?.take(20).read_to_end(&mut start)?;
+            let start = start_of(&folder.join(program))
+                .map_err(|error| invalid!("cannot read {program}: {error}"))?;
             job.needs.arch = job.needs.arch.or(Arch::of_program(&start));
-            let is_runnable =
-                start.starts_with(b"\x7fELF") || start.windows(2).take(4).any(|it| it == b"#!");
-            ensure!(
-                is_runnable,
-                "{program} is neither a Linux program nor a script with a `#!` line"
-            );
+            if !is_runnable(&start) {
+                return Err(invalid!(
+                    "command: {program} is neither a Linux program nor a script with a `#!` line"
+                ));
+            }
         }
-        ensure!(
-            job.command.len() > 1 || !job.program().contains(' ') || job.program().contains('/'),
-            "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
-        );
+        if job.command.len() == 1 && job.program().contains(' ') && !job.program().contains('/') {
+            return Err(invalid!(
+                "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
+            ));
+        }
 
         let (mut blobs, mut names) = (Blobs::default(), HashMap::new());
         let split = job.split.with_files(|key, holds, pattern| {
@@ -100,10 +103,10 @@ impl Packed {
                     each_file(pattern, folder, skip).and_then(|it| blobs.pack(folder, &it, None))
                 }
             };
-            blob.context(key)
+            blob.map_err(|error| error.within(key))
         })?;
         let sources = split.with_files(|key, _, blob| {
-            anyhow::Ok(Source { name: names[key].clone(), path: blobs.sources[blob].path.clone() })
+            Result::Ok(Source { name: names[key].clone(), path: blobs.sources[blob].1.clone() })
         })?;
         let (survey, first) = survey(&job, &sources)?;
         let files = (!found.is_empty()).then(|| blobs.pack(folder, &found, program.as_ref()));
@@ -121,24 +124,23 @@ impl Packed {
             && which::which_in(spec.program(), spec.env.get("PATH").or(path.as_ref()), "/").is_err()
     }
 
-    /// Sending again with the same `key` gives the same job.
-    pub async fn send(&self, client: &Client, key: &str) -> Result<Submitted> {
-        // A wrong address or token is reported at once; only a transfer under way is patient.
-        client.identity().await?;
-        for source in self.blobs.sources.values() {
-            client::persist(PATIENCE, || client.upload(source)).await?;
-        }
-        Ok(match self.spec.mpi_request() {
-            Some(request) => client::persist(PATIENCE, || client.submit_mpi(&request, key)).await?,
-            None => client::persist(PATIENCE, || client.submit(&self.spec, key)).await?,
-        })
+    /// Each with its size, and a file that holds it for as long as `self` lives.
+    pub fn blobs(&self) -> impl Iterator<Item = (Digest, u64, &Path)> {
+        self.blobs.sources.iter().map(|(&digest, (size, path))| (digest, *size, path.as_path()))
     }
 }
 
-fn survey(
-    job: &JobFile,
-    split: &split::Split<Source>,
-) -> Result<(Survey, Vec<Invocation>), Invalid> {
+pub fn start_of(file: &Path) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(file)?.take(20).read_to_end(&mut start).map(|_| start)
+}
+
+/// A `#!` may follow a byte-order mark.
+pub fn is_runnable(start: &[u8]) -> bool {
+    start.starts_with(b"\x7fELF") || start.windows(2).take(4).any(|it| it == b"#!")
+}
+
+fn survey(job: &JobFile, split: &split::Split<Source>) -> Result<(Survey, Vec<Invocation>)> {
     let mut rows = Vec::new();
     let survey = split::survey(job, split, |unit| {
         rows.extend((rows.len() < UNITS_SHOWN).then(|| match unit {
@@ -155,14 +157,16 @@ fn survey(
         job.invocation(index, &params).map_err(|error| error.within(format!("unit {index}")))
     };
     let first = split.indices(0, survey.units).take(UNITS_SHOWN).map(invocation);
-    let first = first.collect::<Result<_, _>>()?;
+    let first = first.collect::<Result<_>>()?;
     Ok((survey, first))
 }
 
 fn find(pattern: &Pattern, folder: &Path, skip: Option<&Path>) -> Result<Found> {
     let found = pattern.find(folder, skip)?;
-    ensure!(!found.is_empty(), "there is no {:?} in {}", pattern.as_str(), folder.display());
-    Ok(found)
+    match found.is_empty() {
+        true => Err(invalid!("there is no {:?} in {}", pattern.as_str(), folder.display())),
+        false => Ok(found),
+    }
 }
 
 /// As in a shell, hidden files such as `.DS_Store` match only a pattern that names some.
@@ -178,18 +182,25 @@ fn each_file(pattern: &Pattern, folder: &Path, skip: Option<&Path>) -> Result<Fo
 fn find_files(job: &JobFile, folder: &Path, skip: Option<&Path>) -> Result<Found> {
     let mut all = Found::new();
     for pattern in &job.files {
-        all.append(&mut find(pattern, folder, skip).context("files")?);
+        all.append(&mut find(pattern, folder, skip).map_err(|error| error.within("files"))?);
     }
     if let Some(program) = job.own_program()? {
         let mut found = program.as_str().parse::<Pattern>()?.find(folder, skip)?;
         if found.get(&program) != Some(&Kind::File) {
-            bail!("there is no program {:?} in {}", job.program(), folder.display());
+            return Err(invalid!(
+                "command: there is no program {:?} in {}",
+                job.program(),
+                folder.display()
+            ));
         }
         all.append(&mut found);
     } else if all.keys().any(|file| file.as_str() == job.program())
         && which::which(job.program()).is_err()
     {
-        bail!("command: write \"./{}\" to run the job's own file of that name", job.program());
+        return Err(invalid!(
+            "command: write \"./{}\" to run the job's own file of that name",
+            job.program()
+        ));
     }
     Ok(all)
 }

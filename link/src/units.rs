@@ -1,0 +1,51 @@
+//! What the API says about a job's units, one by one and at a glance.
+
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::UnitIndex;
+use gleaner_workunits::lifecycle::UnitState;
+use gleaner_workunits::params::Params;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::jobs::UnitCounts;
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct UnitStatus {
+    pub index: UnitIndex,
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub params: Params,
+    pub state: UnitState,
+    pub reason: Option<String>,
+    /// From 0 to 1, as its program says.
+    pub progress: f64,
+    /// The number of its newest attempt, or 0.
+    pub latest_attempt: u32,
+    /// Oldest first.
+    pub checkpoints: Vec<SavedCheckpoint>,
+    pub outputs: Vec<StoredFile>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct SavedCheckpoint {
+    /// The number of the attempt that saved it.
+    pub attempt: u32,
+    pub files: Vec<StoredFile>,
+}
+
+/// A run of units in the job's own order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Tile {
+    pub first: UnitIndex,
+    pub units: UnitCounts,
+}
+
+/// Failed units whose reasons and last lines of standard error differ at most in their numbers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Cause {
+    pub count: i64,
+    /// The first few.
+    pub units: Vec<UnitIndex>,
+    /// Of the first unit.
+    pub reason: String,
+    pub stderr: String,
+}

@@ -1,0 +1,133 @@
+//! Projects, clusters, reports and the event log.
+
+use axum::Json;
+use gleaner_link::accounts::{Credentials, NewCluster};
+use gleaner_link::cluster::Restraint;
+use gleaner_link::jobs::{JobEvent, Page, PageQuery};
+use gleaner_link::outlook::{ClusterStatus, LoadsQuery, PastLoad};
+use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
+use gleaner_link::usage::{Usage, UsageQuery};
+use gleaner_workunits::ids::Name;
+use utoipa_axum::routes;
+
+use super::extract::{Body, Path, Query};
+use super::{App, Caller, Created, Routes, created};
+use crate::error::Result;
+
+pub fn routes() -> Routes {
+    let all = [
+        routes!(projects, add_project),
+        routes!(change_project),
+        routes!(clusters, add_cluster),
+        routes!(cluster),
+        routes!(restrain),
+        routes!(loads),
+        routes!(usage),
+        routes!(events),
+    ];
+    all.into_iter().fold(Routes::new(), Routes::routes)
+}
+
+/// List the projects
+#[utoipa::path(get, path = "/projects", params(PageQuery), responses((status = 200, body = Page<ProjectStatus>)))]
+async fn projects(
+    app: App,
+    caller: Caller,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<ProjectStatus>>> {
+    app.projects(&caller, &query).await.map(Json)
+}
+
+/// Add a project (administrators)
+#[utoipa::path(post, path = "/projects", request_body = NewProject,
+    responses((status = 201, body = ProjectStatus)))]
+async fn add_project(
+    app: App,
+    caller: Caller,
+    Body(new): Body<NewProject>,
+) -> Result<Created<ProjectStatus>> {
+    app.add_project(caller.0, new).await.map(created)
+}
+
+/// Change a project (administrators)
+#[utoipa::path(patch, path = "/projects/{name}", request_body = ProjectChange,
+    responses((status = 200, body = ProjectStatus)))]
+async fn change_project(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Body(change): Body<ProjectChange>,
+) -> Result<Json<ProjectStatus>> {
+    app.change_project(caller.0, name, change).await.map(Json)
+}
+
+/// List the clusters
+#[utoipa::path(get, path = "/clusters", params(PageQuery), responses((status = 200, body = Page<ClusterStatus>)))]
+async fn clusters(
+    app: App,
+    caller: Caller,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<ClusterStatus>>> {
+    app.clusters(&caller, &query).await.map(Json)
+}
+
+/// Add a cluster, and get the token for its scavenger (administrators)
+#[utoipa::path(post, path = "/clusters", request_body = NewCluster,
+    responses((status = 201, body = Credentials)))]
+async fn add_cluster(
+    app: App,
+    caller: Caller,
+    Body(new): Body<NewCluster>,
+) -> Result<Created<Credentials>> {
+    app.add_cluster(caller.0, new.name).await.map(created)
+}
+
+/// Show a cluster as its scavenger last saw it
+#[utoipa::path(get, path = "/clusters/{name}", responses((status = 200, body = ClusterStatus)))]
+async fn cluster(app: App, caller: Caller, Path(name): Path<Name>) -> Result<Json<ClusterStatus>> {
+    app.cluster_status(&caller, &name).await.map(Json)
+}
+
+/// Pause a cluster or limit its nodes; an empty object lifts both (operators)
+#[utoipa::path(put, path = "/clusters/{name}/restraint", request_body = Restraint,
+    responses((status = 200, body = ClusterStatus)))]
+async fn restrain(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Body(restraint): Body<Restraint>,
+) -> Result<Json<ClusterStatus>> {
+    app.restrain(&caller, &name, restraint).await.map(Json)
+}
+
+/// List a cluster's past load, oldest first; in a gap its scavenger was silent
+#[utoipa::path(get, path = "/clusters/{name}/loads", params(LoadsQuery), responses((status = 200, body = Page<PastLoad>)))]
+async fn loads(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Query(query): Query<LoadsQuery>,
+) -> Result<Json<Page<PastLoad>>> {
+    app.loads(&caller, &name, query.after).await.map(Json)
+}
+
+/// Sum the core-hours of the projects that you may see
+#[utoipa::path(get, path = "/usage", params(UsageQuery, PageQuery), responses((status = 200, body = Page<Usage>)))]
+async fn usage(
+    app: App,
+    caller: Caller,
+    Query(period): Query<UsageQuery>,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<Usage>>> {
+    app.usage(&caller, period, &query).await.map(Json)
+}
+
+/// List the events of every job and of the grid itself, newest first (operators)
+#[utoipa::path(get, path = "/events", params(PageQuery), responses((status = 200, body = Page<JobEvent>)))]
+async fn events(
+    app: App,
+    caller: Caller,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<JobEvent>>> {
+    app.all_events(&caller, &query).await.map(Json)
+}

@@ -1,0 +1,154 @@
+//! Downloads that are made as they are sent. One that goes wrong breaks off, so that it cannot be
+//! taken for whole.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use futures_util::stream;
+use gleaner_link::jobs::{Columns, Order, UnitResult};
+use gleaner_workunits::digest::{Digest, Hasher};
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::JobId;
+use tokio::fs::File;
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::results::ROWS_PER_PAGE;
+use super::{Service, job_for};
+use crate::error::{Error, Result};
+use crate::model::{Account, now};
+use crate::rules::rights::Right;
+
+const CHUNK: u64 = 256 << 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(180);
+const TAR_BLOCK: u64 = 512;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Export {
+    Csv,
+    JsonLines,
+    /// The output files, each unit's in a folder of its own.
+    Tar,
+}
+
+struct Sink(mpsc::Sender<Vec<u8>>);
+
+fn streamed<F>(write: impl FnOnce(Sink) -> F) -> Body
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let (sender, chunks) = mpsc::channel(1);
+    let writing = tokio::spawn(write(Sink(sender)));
+    Body::from_stream(stream::try_unfold((chunks, writing), async |(mut chunks, writing)| {
+        match chunks.recv().await {
+            Some(chunk) => Ok(Some((chunk, (chunks, writing)))),
+            None => writing
+                .await?
+                .map(|()| None)
+                .inspect_err(|error| tracing::error!("a download broke off: {error}")),
+        }
+    }))
+}
+
+impl Sink {
+    async fn send(&self, bytes: Vec<u8>) -> Result<()> {
+        match timeout(LONGEST_PAUSE, self.0.send(bytes)).await {
+            Ok(Ok(())) => Ok(()),
+            _ => Err(Error::Http(StatusCode::REQUEST_TIMEOUT, "its reader has gone".into())),
+        }
+    }
+
+    /// The last bytes go only once the digest is known to be right.
+    async fn send_blob(&self, mut file: File, blob: Digest) -> Result<()> {
+        let (mut hasher, mut held) = (Hasher::default(), Vec::new());
+        loop {
+            let mut chunk = Vec::new();
+            if (&mut file).take(CHUNK).read_to_end(&mut chunk).await? == 0 {
+                break;
+            }
+            hasher.update(&chunk);
+            self.send(std::mem::replace(&mut held, chunk)).await?;
+        }
+        match hasher.finish() == blob {
+            true => self.send(held).await,
+            false => Err(std::io::Error::other(format!("the blob {blob} is damaged")).into()),
+        }
+    }
+}
+
+fn tar_header(path: &str, file: &StoredFile) -> Result<Vec<u8>> {
+    let (mut header, mut builder) = (tar::Header::new_gnu(), tar::Builder::new(Vec::new()));
+    header.set_size(file.size);
+    header.set_mode(if file.executable { 0o755 } else { 0o644 });
+    header.set_mtime(now().unsigned_abs() / 1000);
+    builder.append_data(&mut header, path, std::io::empty())?;
+    Ok(std::mem::take(builder.get_mut()))
+}
+
+impl Service {
+    pub async fn checked_blob(&self, caller: &Account, blob: Digest) -> Result<Body> {
+        let file = File::open(self.blob_file(caller, blob).await?).await?;
+        Ok(streamed(async move |sink| sink.send_blob(file, blob).await))
+    }
+
+    /// In index order.
+    pub async fn export(
+        self: Arc<Self>,
+        caller: &Account,
+        id: JobId,
+        export: Export,
+    ) -> Result<Body> {
+        let columns =
+            job_for(&mut self.store.read().await?, caller, Right::See, id).await?.layout.columns;
+        Ok(streamed(async move |sink| {
+            let (mut after, mut text) = (-1, Vec::new());
+            if export == Export::Csv {
+                columns.write_header(&mut text)?;
+            }
+            loop {
+                let (rows, cursor) = self.rows(id, Order::Index, after, ROWS_PER_PAGE).await?;
+                if rows.is_empty() {
+                    text.extend(vec![
+                        0;
+                        if export == Export::Tar { 2 * TAR_BLOCK as usize } else { 0 }
+                    ]);
+                    return sink.send(text).await;
+                }
+                match export {
+                    Export::Tar => self.send_outputs(&sink, id, rows).await?,
+                    _ => write_rows(&columns, &rows, export, &mut text)?,
+                }
+                sink.send(std::mem::take(&mut text)).await?;
+                after = cursor;
+            }
+        }))
+    }
+
+    async fn send_outputs(&self, sink: &Sink, id: JobId, rows: Vec<UnitResult>) -> Result<()> {
+        for UnitResult { index, outputs, .. } in rows {
+            for file in outputs {
+                sink.send(tar_header(&format!("job-{id}/{index}/{}", file.path), &file)?).await?;
+                sink.send_blob(File::open(self.blobs.path(file.sha256)).await?, file.sha256)
+                    .await?;
+                sink.send(vec![0; (file.size.next_multiple_of(TAR_BLOCK) - file.size) as usize])
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn write_rows(
+    columns: &Columns,
+    rows: &[UnitResult],
+    export: Export,
+    to: &mut Vec<u8>,
+) -> std::io::Result<()> {
+    rows.iter().try_for_each(|row| match export {
+        Export::Csv => columns.write_row(row, &mut *to),
+        _ => Ok(serde_json::to_writer(&mut *to, row).map(|()| to.push(b'\n'))?),
+    })
+}

@@ -1,0 +1,171 @@
+//! Passwords, login links and browsers' sessions.
+
+use std::net::IpAddr;
+use std::sync::{MutexGuard, PoisonError};
+use std::time::Duration;
+
+use argon2::Argon2;
+use argon2::password_hash::{PasswordHasher, PasswordVerifier};
+use axum::http::StatusCode;
+use gleaner_link::Token;
+use gleaner_link::accounts::{LoginLink, NewPassword};
+use gleaner_link::jobs::EventKind;
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::invalid;
+use gleaner_workunits::quantity::Span;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::Service;
+use super::users::user_for;
+use crate::error::{Error, Result};
+use crate::model::{Account, TokenPurpose, millis, now};
+use crate::rules::rights::Rank;
+use crate::rules::throttle::{Subject, Throttle};
+use crate::store::Db;
+
+const LINK_TIME: Span = Span::from_secs(600);
+pub const SESSION_TIME: Span = Span::from_secs(14 * 24 * 3600);
+const MOST_SESSIONS: i64 = 100;
+const PASSWORD_LENGTH: std::ops::RangeInclusive<usize> = 10..=1000;
+const HASHING_PATIENCE: Duration = Duration::from_secs(10);
+
+async fn issue(db: &mut Db, owner: &Account, purpose: TokenPurpose, life: Span) -> Result<Token> {
+    let token = Token::random();
+    db.add_token(&token, owner, purpose, "", Some(now() + millis(life))).await?;
+    db.trim_sessions(owner.id, MOST_SESSIONS).await.map(|()| token)
+}
+
+async fn begin_session(db: &mut Db, owner: &Account, how: &str) -> Result<Token> {
+    db.log(None, owner.name.as_str(), EventKind::LoggedIn, how).await?;
+    issue(db, owner, TokenPurpose::Session, SESSION_TIME).await
+}
+
+fn hash(password: &str) -> Result<String> {
+    let hash = Argon2::default().hash_password(password.as_bytes());
+    Ok(hash.map_err(|error| invalid!("the password cannot be hashed: {error}"))?.to_string())
+}
+
+/// A name with no password takes as long as any other, so that the time tells nothing.
+fn verify(password: &str, known: Option<&str>) -> bool {
+    match known {
+        Some(known) => Argon2::default().verify_password(password.as_bytes(), known).is_ok(),
+        None => std::hint::black_box(hash(password)).is_ok_and(|_| false),
+    }
+}
+
+impl Service {
+    fn throttle(&self) -> MutexGuard<'_, Throttle> {
+        self.throttle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn hashing<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let busy = || {
+            Error::Http(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "too many logins at once; try again".into(),
+            )
+        };
+        let turn = timeout(HASHING_PATIENCE, self.hashing.clone().acquire_owned())
+            .await
+            .map_err(|_| busy())?;
+        Ok(spawn_blocking(move || (work(), turn).0).await?)
+    }
+
+    /// Gives a session.
+    pub async fn log_in(&self, name: &str, password: String, from: IpAddr) -> Result<Token> {
+        let name = name.trim().parse::<Name>().ok();
+        let subjects = [
+            Subject::Name(name.as_ref().map(Name::to_string).unwrap_or_default()),
+            Subject::address(from),
+        ];
+        self.throttle().take(&subjects, self.began.elapsed()).map_err(|wait| {
+            let wait = Span::from_secs(wait.as_secs() + 1);
+            Error::Http(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("too many wrong passwords; try again in {wait}"),
+            )
+        })?;
+        let (user, known) = match &name {
+            Some(name) => self.store.read().await?.password_of(name).await?.unzip(),
+            None => (None, None),
+        };
+        let is_right = self.hashing(move || verify(&password, known.as_deref())).await?;
+        let Some(user) = user.filter(|_| is_right) else {
+            tracing::warn!("a login from {from} failed");
+            return Err(Error::Unauthorized("the name or the password is wrong"));
+        };
+        self.throttle().give_back(&subjects);
+        self.store
+            .write(move |db| {
+                Box::pin(async move { begin_session(db, &user, &format!("from {from}")).await })
+            })
+            .await
+    }
+
+    pub async fn log_out(&self, session: Token) -> Result<()> {
+        self.store.write(move |db| Box::pin(async move { db.remove_token(&session).await })).await
+    }
+
+    /// Ends the user's sessions, but for the one that asks.
+    pub async fn set_password(
+        &self,
+        caller: &Account,
+        name: &Name,
+        NewPassword { password }: NewPassword,
+        session: Option<Token>,
+    ) -> Result<()> {
+        let user = user_for(&mut self.store.read().await?, caller, name).await?;
+        if !PASSWORD_LENGTH.contains(&password.chars().count()) {
+            let (least, most) = PASSWORD_LENGTH.into_inner();
+            return Err(invalid!("password: it must have from {least} to {most} characters").into());
+        }
+        let (hash, actor) = (self.hashing(move || hash(&password)).await??, caller.name.clone());
+        let set = self.store.write(move |db| {
+            Box::pin(async move {
+                db.put_password(user.id, &hash).await?;
+                db.end_sessions(user.id, session.as_ref()).await?;
+                db.log(
+                    None,
+                    actor.as_str(),
+                    EventKind::Changed,
+                    &format!("the password of {}", user.name),
+                )
+                .await
+            })
+        });
+        set.await
+    }
+
+    pub async fn login_link(&self, caller: Account) -> Result<LoginLink> {
+        caller.require(Rank::User)?;
+        let code = self.store.write(move |db| {
+            Box::pin(async move { issue(db, &caller, TokenPurpose::LoginLink, LINK_TIME).await })
+        });
+        Ok(LoginLink { path: format!("/login?code={}", code.await?.expose()) })
+    }
+
+    /// Trades a login link's code for a session.
+    pub async fn redeem(&self, code: Token) -> Result<Token> {
+        let used = || Error::Unauthorized("the link has been used, or is over ten minutes old");
+        // Checked first, so that strangers cannot queue writes.
+        self.store
+            .read()
+            .await?
+            .token_owner(&code, TokenPurpose::LoginLink)
+            .await?
+            .ok_or_else(used)?;
+        let session = self.store.write(move |db| {
+            Box::pin(async move {
+                let owner =
+                    db.token_owner(&code, TokenPurpose::LoginLink).await?.ok_or_else(used)?;
+                db.remove_token(&code).await?;
+                begin_session(db, &owner, "with a link").await
+            })
+        });
+        session.await
+    }
+}

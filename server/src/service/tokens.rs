@@ -1,0 +1,137 @@
+//! The tokens of the API.
+
+use gleaner_link::accounts::{Credentials, Identity, NewToken, Role, TokenStatus};
+use gleaner_link::jobs::{EventKind, Page, PageQuery};
+use gleaner_link::{PROTOCOL, Token};
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::invalid;
+
+use super::users::user_for;
+use super::{Service, page_of};
+use crate::error::{Error, Result};
+use crate::model::{Account, TokenPurpose, millis, now};
+use crate::rules::rights::Rank;
+use crate::store::Db;
+
+const MOST_TOKENS: usize = 100;
+const LONGEST_LABEL: usize = 100;
+
+pub async fn issue(
+    db: &mut Db,
+    owner: Account,
+    label: &str,
+    expires_at: Option<i64>,
+) -> Result<Credentials> {
+    let token = Token::random();
+    let id = db.add_token(&token, &owner, TokenPurpose::Api, label, expires_at).await?;
+    Ok(Credentials { name: owner.name, token, id })
+}
+
+/// The account whose tokens the caller manages. Absent for all.
+fn own(caller: &Account) -> Result<Option<i64>> {
+    caller.require(Rank::User).map(|()| (!caller.is(Rank::Admin)).then_some(caller.id))
+}
+
+async fn owner_of(db: &mut Db, caller: &Account, new: &NewToken) -> Result<Account> {
+    match (&new.user, &new.cluster) {
+        (user, None) => user_for(db, caller, user.as_ref().unwrap_or(&caller.name)).await,
+        (None, Some(name)) => {
+            caller.require(Rank::Admin)?;
+            db.account(name, Role::Cluster)
+                .await?
+                .ok_or_else(|| Error::NotFound(format!("cluster {name}")))
+        }
+        _ => Err(invalid!("a token is for a user or for a cluster, not both").into()),
+    }
+}
+
+impl Service {
+    pub async fn authenticate(&self, token: &Token, purpose: TokenPurpose) -> Result<Account> {
+        let owner = self.store.read().await?.token_owner(token, purpose).await?;
+        owner.ok_or(Error::Unauthorized("it is wrong, revoked or expired, or its user is disabled"))
+    }
+
+    pub fn identity(&self, Account { name, role, projects, .. }: Account) -> Identity {
+        let version = env!("CARGO_PKG_VERSION").into();
+        Identity {
+            installation: self.installation,
+            version,
+            protocol: PROTOCOL,
+            name,
+            role,
+            projects,
+        }
+    }
+
+    /// For whoever owns the data folder. Makes the account if it is new.
+    pub async fn issue_token(&self, name: Name, role: Role, label: String) -> Result<Token> {
+        let issued = self.store.write(move |db| {
+            Box::pin(async move {
+                let account = match db.account(&name, role).await? {
+                    Some(account) => account,
+                    None => db.add_account(&name, role).await?,
+                };
+                issue(db, account, &label, None).await
+            })
+        });
+        Ok(issued.await?.token)
+    }
+
+    pub async fn add_token(&self, caller: Account, new: NewToken) -> Result<Credentials> {
+        caller.require(Rank::User)?;
+        if new.label.chars().count() > LONGEST_LABEL || new.label.contains(char::is_control) {
+            return Err(invalid!(
+                "label: it must be one line of at most {LONGEST_LABEL} characters"
+            )
+            .into());
+        }
+        let added = self.store.write(move |db| {
+            Box::pin(async move {
+                let owner = owner_of(db, &caller, &new).await?;
+                if db.tokens(Some(owner.id)).await?.len() >= MOST_TOKENS {
+                    return Err(Error::Conflict(format!(
+                        "{} has {MOST_TOKENS} tokens; revoke some",
+                        owner.name
+                    )));
+                }
+                let added =
+                    issue(db, owner, &new.label, new.expires_in.map(|life| now() + millis(life)))
+                        .await?;
+                let detail = format!("token {} of {}", added.id, added.name);
+                db.log(None, caller.name.as_str(), EventKind::Added, &detail).await.map(|()| added)
+            })
+        });
+        added.await
+    }
+
+    pub async fn tokens(&self, caller: &Account, query: &PageQuery) -> Result<Page<TokenStatus>> {
+        let tokens = self.store.read().await?.tokens(own(caller)?).await?;
+        Ok(page_of(tokens, query, |token| format!("{:019}", token.id)))
+    }
+
+    /// Also ends its owner's sessions, but for the one that asks.
+    pub async fn revoke_token(
+        &self,
+        caller: Account,
+        id: i64,
+        session: Option<Token>,
+    ) -> Result<()> {
+        let owner = own(&caller)?;
+        let revoked = self.store.write(move |db| {
+            Box::pin(async move {
+                let token = db.tokens(owner).await?.into_iter().find(|token| token.id == id);
+                let token = token
+                    .ok_or_else(|| Error::NotFound(format!("token {id} that you may revoke")))?;
+                db.revoke_token(id, session.as_ref()).await?;
+                db.log(
+                    None,
+                    caller.name.as_str(),
+                    EventKind::Revoked,
+                    &format!("token {id} of {}", token.owner),
+                )
+                .await
+            })
+        });
+        revoked.await
+    }
+}

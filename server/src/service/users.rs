@@ -1,0 +1,115 @@
+//! Users, their roles and their projects.
+
+use gleaner_link::accounts::{Credentials, NewUser, Role, User, UserChange};
+use gleaner_link::jobs::{EventKind, Page, PageQuery};
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::invalid;
+
+use super::events::SERVER;
+use super::{Service, page_of, tokens};
+use crate::ADMIN;
+use crate::error::{Error, Result};
+use crate::model::Account;
+use crate::rules::rights::Rank;
+use crate::store::Db;
+
+/// Gives a user, to that user or to an administrator.
+pub async fn user_for(db: &mut Db, caller: &Account, name: &Name) -> Result<Account> {
+    caller.require(if caller.name == *name { Rank::User } else { Rank::Admin })?;
+    db.account(name, Role::Member).await?.ok_or_else(|| Error::NotFound(format!("user {name}")))
+}
+
+async fn standing(db: &mut Db, name: &Name) -> Result<User> {
+    let user = db.users().await?.into_iter().find(|user| user.name == *name);
+    user.ok_or_else(|| Error::NotFound(format!("user {name}")))
+}
+
+/// Writes the user, and says in words what they now are.
+async fn put(db: &mut Db, id: i64, user: &mut User) -> Result<String> {
+    if user.role == Role::Cluster {
+        return Err(invalid!("role: `gleaner cluster add` makes a cluster").into());
+    }
+    if user.name.as_str() == ADMIN && (user.role != Role::Admin || user.disabled) {
+        return Err(
+            invalid!("role: {ADMIN} stays an administrator, so that there always is one").into()
+        );
+    }
+    user.projects.sort();
+    user.projects.dedup();
+    for project in &user.projects {
+        db.project_id(project)
+            .await?
+            .ok_or_else(|| invalid!("projects: there is no project {project}"))?;
+    }
+    db.put_user(id, user).await?;
+    let projects: String = user.projects.iter().map(|project| format!(", in {project}")).collect();
+    Ok(format!(
+        "user {}: {}{projects}{}",
+        user.name,
+        user.role,
+        if user.disabled { ", disabled" } else { "" }
+    ))
+}
+
+impl Service {
+    pub async fn users(&self, caller: &Account, query: &PageQuery) -> Result<Page<User>> {
+        caller.require(Rank::Admin)?;
+        Ok(page_of(self.store.read().await?.users().await?, query, |user| user.name.to_string()))
+    }
+
+    pub async fn user(&self, caller: &Account, name: &Name) -> Result<User> {
+        caller.require(Rank::Admin)?;
+        standing(&mut self.store.read().await?, name).await
+    }
+
+    pub async fn add_user(
+        &self,
+        caller: Account,
+        NewUser { name, role, projects }: NewUser,
+    ) -> Result<Credentials> {
+        caller.require(Rank::Admin)?;
+        if name.as_str() == SERVER {
+            return Err(
+                invalid!("name: in the event log, {SERVER} stands for the server itself").into()
+            );
+        }
+        let added = self.store.write(move |db| {
+            Box::pin(async move {
+                if db.account(&name, Role::Member).await?.is_some() {
+                    return Err(Error::Conflict(format!("the user {name} exists already")));
+                }
+                let account = db.add_account(&name, Role::Member).await?;
+                let projects = projects.unwrap_or_else(|| vec![Name::default_project()]);
+                let mut user = User { name, role, projects, disabled: false, has_password: false };
+                let detail = put(db, account.id, &mut user).await?;
+                db.log(None, caller.name.as_str(), EventKind::Added, &detail).await?;
+                tokens::issue(db, account, "", None).await
+            })
+        });
+        added.await
+    }
+
+    pub async fn change_user(
+        &self,
+        caller: Account,
+        name: Name,
+        change: UserChange,
+    ) -> Result<User> {
+        caller.require(Rank::Admin)?;
+        let changed = self.store.write(move |db| {
+            Box::pin(async move {
+                let id = user_for(db, &caller, &name).await?.id;
+                let old = standing(db, &name).await?;
+                let mut user = User {
+                    role: change.role.unwrap_or(old.role),
+                    projects: change.projects.unwrap_or(old.projects),
+                    disabled: change.disabled.unwrap_or(old.disabled),
+                    ..old
+                };
+                let detail = put(db, id, &mut user).await?;
+                db.log(None, caller.name.as_str(), EventKind::Changed, &detail).await.map(|()| user)
+            })
+        });
+        changed.await
+    }
+}

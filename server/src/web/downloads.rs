@@ -1,0 +1,74 @@
+//! What users' programs wrote. It is only ever saved, so that none of it can act as a page.
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::{JobId, UnitIndex};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+
+use super::unit;
+use super::visit::Visit;
+use crate::api::{App, Path, Query};
+use crate::error::{Error, Result};
+use crate::service::Export;
+
+pub fn attachment(path: &str, body: impl Into<Body>) -> Response {
+    let name = path.rsplit('/').next().unwrap_or_default().replace(char::is_control, "_");
+    let plain = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-.".contains(c), "_");
+    let exact = utf8_percent_encode(&name, NON_ALPHANUMERIC);
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (
+            header::CONTENT_DISPOSITION,
+            format!("attachment; filename=\"{plain}\"; filename*=UTF-8''{exact}"),
+        ),
+    ];
+    (headers, body.into()).into_response()
+}
+
+pub async fn export(
+    app: App,
+    visit: Visit,
+    Path((id, name)): Path<(JobId, String)>,
+) -> Result<Response> {
+    let export = match name.as_str() {
+        "results.csv" => Export::Csv,
+        "results.jsonl" => Export::JsonLines,
+        "files.tar" => Export::Tar,
+        _ => return Err(Error::NotFound("such download".into())),
+    };
+    Ok(attachment(&format!("job-{id}-{name}"), app.0.export(visit.user()?, id, export).await?))
+}
+
+#[derive(Deserialize)]
+pub struct Naming {
+    name: Option<String>,
+}
+
+pub async fn blob(
+    app: App,
+    visit: Visit,
+    Path(blob): Path<Digest>,
+    Query(Naming { name }): Query<Naming>,
+) -> Result<Response> {
+    let name = name.unwrap_or_else(|| blob.to_string());
+    Ok(attachment(&name, app.checked_blob(visit.user()?, blob).await?))
+}
+
+pub async fn log(
+    app: App,
+    visit: Visit,
+    Path((id, index, number, stream)): Path<(JobId, UnitIndex, u32, String)>,
+) -> Result<Response> {
+    let attempts =
+        unit::attempts_after(&app, visit.user()?, id, index, number.saturating_sub(1)).await?;
+    let log = match (attempts.into_iter().find(|attempt| attempt.number == number), stream.as_str())
+    {
+        (Some(attempt), "stdout") => attempt.streams.stdout,
+        (Some(attempt), "stderr") => attempt.streams.stderr,
+        _ => return Err(Error::NotFound("such log".into())),
+    };
+    Ok(attachment(&format!("job-{id}-unit-{index}-attempt-{number}-{stream}.txt"), log.after(0)))
+}

@@ -1,0 +1,143 @@
+//! The pages. They call the same services as the API, and work without their script, which only
+//! keeps them fresh.
+
+mod admin;
+mod chart;
+mod cluster;
+mod downloads;
+mod form;
+mod job;
+mod overview;
+mod report;
+mod session;
+mod show;
+mod submit;
+mod tokens;
+mod unit;
+mod upload;
+mod visit;
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, State};
+use axum::handler::Handler;
+use axum::http::header::{self, HeaderName};
+use axum::http::{HeaderValue, Method};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{self, MethodRouter};
+use axum::{Router, middleware};
+
+use self::visit::Visit;
+use crate::api::App;
+use crate::error::{Error, Result};
+use crate::service::Service;
+
+const MAX_FORM: usize = 64 << 10;
+const SAFEGUARDS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
+         connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "same-origin"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+struct Route(Method, &'static str, MethodRouter<Arc<Service>>);
+
+fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Service>>) -> Route {
+    Route(Method::GET, path, routing::get(handler))
+}
+
+fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Service>>) -> Route {
+    Route(Method::POST, path, routing::post(handler))
+}
+
+fn asset(path: &'static str, kind: &'static str, text: &'static str) -> Route {
+    get(path, async move || {
+        ([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "max-age=600")], text)
+    })
+}
+
+fn table() -> Vec<Route> {
+    let uploads = DefaultBodyLimit::max(upload::MAX_UPLOAD);
+    vec![
+        get("/", overview::overview),
+        get("/jobs", overview::jobs),
+        get("/projects/{name}", overview::project),
+        get("/jobs/{id}", job::page),
+        post("/jobs/{id}", job::act),
+        get("/jobs/{id}/units/{index}", unit::page),
+        get("/jobs/{id}/units/{index}/attempts/{number}/{stream}", downloads::log),
+        get("/jobs/{id}/downloads/{name}", downloads::export),
+        get("/blobs/{sha256}", downloads::blob),
+        get("/clusters/{name}", cluster::page),
+        post("/clusters/{name}", cluster::restrain),
+        get("/submit/{kind}", submit::page),
+        post("/submit/{kind}", submit::submit.layer(uploads)),
+        get("/report", report::page),
+        get("/report.csv", report::csv),
+        get("/admin/users", admin::users),
+        post("/admin/users", admin::add_user),
+        get("/admin/users/{name}", admin::user),
+        post("/admin/users/{name}", admin::change_user),
+        get("/admin/projects", admin::projects),
+        post("/admin/projects", admin::add_project),
+        get("/admin/projects/{name}", admin::project),
+        post("/admin/projects/{name}", admin::change_project),
+        get("/admin/clusters", admin::clusters),
+        post("/admin/clusters", admin::add_cluster),
+        get("/admin/events", admin::events),
+        get("/tokens", tokens::page),
+        post("/tokens", tokens::add),
+        post("/tokens/{id}/revoke", tokens::revoke),
+        get("/account", session::account),
+        post("/account", session::set_password),
+        get("/login", session::login),
+        post("/login", session::log_in),
+        post("/logout", session::log_out),
+        get("/healthz", async |app: App| app.check_health().await.map(|()| "ok\n")),
+        get("/metrics", metrics),
+        asset(
+            "/assets/gleaner.css",
+            "text/css; charset=utf-8",
+            include_str!("../../assets/gleaner.css"),
+        ),
+        asset(
+            "/assets/gleaner.js",
+            "text/javascript; charset=utf-8",
+            include_str!("../../assets/gleaner.js"),
+        ),
+        asset("/assets/gleaner.svg", "image/svg+xml", include_str!("../../assets/gleaner.svg")),
+    ]
+}
+
+pub fn operations() -> Vec<String> {
+    table().iter().map(|Route(method, path, _)| format!("{method} {path}")).collect()
+}
+
+pub fn routes(service: &Arc<Service>, has_tls: bool) -> Router<Arc<Service>> {
+    let add = |router: Router<_>, Route(_, path, handler)| router.route(path, handler);
+    let receive =
+        move |State(service), request, next| visit::receive(service, has_tls, request, next);
+    table()
+        .into_iter()
+        .fold(Router::new(), add)
+        .fallback(async || Error::NotFound("such page".into()))
+        .method_not_allowed_fallback(async || Error::WrongMethod)
+        .layer(DefaultBodyLimit::max(MAX_FORM))
+        .layer(middleware::from_fn_with_state(service.clone(), receive))
+}
+
+/// For every answer, also the API's, so that no browser runs or keeps what users wrote.
+pub async fn harden(mut response: Response) -> Response {
+    for (name, value) in SAFEGUARDS {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+async fn metrics(app: App, visit: Visit) -> Result<impl IntoResponse> {
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics(visit.user()?).await?))
+}

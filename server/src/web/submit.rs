@@ -1,0 +1,278 @@
+//! The forms that submit jobs.
+
+use std::collections::BTreeMap;
+
+use askama::Template;
+use axum::extract::Multipart;
+use axum::http::StatusCode;
+use axum::response::Response;
+use gleaner_link::jobs::{PageQuery, Submitted};
+use gleaner_workunits::files::InnerPath;
+use gleaner_workunits::ids::{Name, random_hex};
+use gleaner_workunits::job::{Checkpointing, JobFile, Needs};
+use gleaner_workunits::mpi::{Directives, Mpi, MpiRequest};
+use gleaner_workunits::pattern::Pattern;
+use gleaner_workunits::range::Range;
+use gleaner_workunits::split::{Grid, Split};
+use gleaner_workunits::{Invalid, toml_file};
+use serde::Deserialize;
+
+use super::form::Form;
+use super::show;
+use super::upload::{EACH_FILE, Upload};
+use super::visit::{self, Visit};
+use crate::api::{App, Path};
+use crate::error::{Error, Result};
+use crate::rules::rights::{Rank, Right};
+use crate::service::Author;
+
+/// What only a shell would understand.
+const SHELL_WORDS: [&str; 9] = ["|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"];
+const UNIT_FIELDS: [(&str, &str); 11] = [
+    ("split.table", "table"),
+    ("split.each_file", EACH_FILE),
+    ("outputs:", "outputs"),
+    ("env:", "env"),
+    ("command", "command"),
+    ("files:", "files"),
+    ("`name`", "name"),
+    ("needs.cores", "cores"),
+    ("`retries`", "retries"),
+    ("checkpoint", "checkpoint"),
+    ("project", "project"),
+];
+const MPI_FIELDS: [(&str, &str); 8] = [
+    ("time: ", "time"),
+    ("the nodes must", "nodes"),
+    ("ranks times", "ranks"),
+    ("cluster", "cluster"),
+    ("env:", "env"),
+    ("command", "command"),
+    ("`name`", "name"),
+    ("project", "project"),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Units,
+    File,
+    Mpi,
+}
+
+#[derive(Template)]
+#[template(path = "submit.html")]
+struct SubmitPage {
+    visit: Visit,
+    kind: Kind,
+    form: Form,
+    projects: Vec<Name>,
+    clusters: Vec<Name>,
+}
+
+#[derive(Template)]
+#[template(path = "submitted.html")]
+struct SubmittedPage {
+    visit: Visit,
+    job: Submitted,
+}
+
+/// Goes to the job's page, unless there are warnings to read first.
+pub fn announce(visit: Visit, job: Submitted) -> Result<Response> {
+    match job.warnings.is_empty() {
+        true => Ok(visit.go(&format!("jobs/{}", job.id))),
+        false => visit::page(StatusCode::CREATED, &SubmittedPage { visit, job }),
+    }
+}
+
+async fn render(app: App, visit: Visit, kind: Kind, form: Form) -> Result<Response> {
+    let (user, first) = (visit.user()?, PageQuery::default());
+    user.require(Rank::Contributor)?;
+    let projects = app.projects(user, &first).await?.items.into_iter().map(|project| project.name);
+    let projects = projects.filter(|project| user.may(Right::Work, project)).collect();
+    let clusters =
+        app.clusters(user, &first).await?.items.into_iter().map(|cluster| cluster.name).collect();
+    visit::page(form.status(), &SubmitPage { visit, kind, form, projects, clusters })
+}
+
+pub async fn page(app: App, visit: Visit, Path(kind): Path<Kind>) -> Result<Response> {
+    render(
+        app,
+        visit,
+        kind,
+        Form::with([("split", "range"), ("project", Name::default_project().as_str())]),
+    )
+    .await
+}
+
+pub async fn submit(
+    app: App,
+    visit: Visit,
+    Path(kind): Path<Kind>,
+    parts: Multipart,
+) -> Result<Response> {
+    let (mut upload, mut warnings) = (Upload::receive(&app, &visit, parts).await?, Vec::new());
+    let (job, fields): (_, &[_]) = match kind {
+        Kind::Units => (units(&mut upload), &UNIT_FIELDS),
+        Kind::Mpi => (mpi(&mut upload, &mut warnings), &MPI_FIELDS),
+        Kind::File => (job_file(&mut upload), &[("", "job")]),
+    };
+    if let Some(job) = job.filter(|_| upload.form.is_sound()) {
+        let author = Author { account: visit.user()?.clone(), key: upload.form.optional("key") };
+        let outcome =
+            app.submit_from(author, job, upload.tray.path().to_owned()).await.map_err(|error| {
+                match error {
+                    Error::Invalid(error) => upload.without_folder(error).into(),
+                    Error::Forbidden(refusal) => Invalid(refusal.into()).into(),
+                    error => error,
+                }
+            });
+        if let Some(mut job) = upload.form.blame(outcome, fields)? {
+            job.warnings.append(&mut warnings);
+            return announce(visit, job);
+        }
+    }
+    render(app, visit, kind, upload.form).await
+}
+
+/// A name that exists is taken as it stands, even if it holds wildcards.
+fn patterns<'a>(paths: impl Iterator<Item = &'a InnerPath>) -> Result<Vec<Pattern>, Invalid> {
+    paths.map(|path| path.as_str().parse()).collect()
+}
+
+fn files(upload: &mut Upload) -> Vec<Pattern> {
+    let files = patterns(upload.files_in("files").chain(upload.files_in("folder")));
+    upload.form.check("files", files).unwrap_or_default()
+}
+
+fn command(form: &mut Form) -> Vec<String> {
+    let words: Vec<String> = form.words("command");
+    let fault = match words.iter().find(|word| SHELL_WORDS.contains(&word.as_str())) {
+        Some(word) => {
+            format!("no shell reads it, so `{word}` would be an argument; write sh -c '…'")
+        }
+        None if words.is_empty() => "this must be filled in".to_owned(),
+        None => return words,
+    };
+    form.check("command", Err(fault)).unwrap_or_default()
+}
+
+fn env(form: &mut Form) -> BTreeMap<String, String> {
+    let pair = |word: String| match word.split_once('=') {
+        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        None => Err(format!("write {word}=VALUE")),
+    };
+    let pairs = form.words("env").into_iter().map(pair).collect();
+    form.check("env", pairs).unwrap_or_default()
+}
+
+fn split(upload: &mut Upload) -> Option<Split<Pattern>> {
+    let form = &mut upload.form;
+    match form.raw("split") {
+        "table" => {
+            let table = patterns(upload.files_in("table")).ok().and_then(|mut files| files.pop());
+            Some(Split::Table(
+                upload.form.check("table", table.ok_or("choose a file"))?,
+                Default::default(),
+            ))
+        }
+        "each_file" => {
+            // A folder of their own keeps them apart from the files that every unit gets.
+            let chosen = upload.files_in(EACH_FILE).next().ok_or("choose some files").map(drop);
+            upload.form.check(EACH_FILE, chosen)?;
+            upload.form.check(EACH_FILE, format!("{EACH_FILE}/*").parse()).map(Split::EachFile)
+        }
+        "grid" => {
+            let axes: String = form.required("grid")?;
+            form.check("grid", Grid::parse(&axes)).map(Split::Grid)
+        }
+        _ => form.required("range").map(Split::Range),
+    }
+}
+
+fn units(upload: &mut Upload) -> Option<JobFile> {
+    let (files, split, form) = (files(upload), split(upload), &mut upload.form);
+    let (usual, saved) = (JobFile::new(command(form), Range::single()), form.words("checkpoint"));
+    let needs = Needs {
+        cores: form.count("cores").unwrap_or(usual.needs.cores),
+        memory: form.optional("memory"),
+        gpus: form.count("gpus").unwrap_or_default(),
+        expected_time: form.optional("expected_time"),
+        time_limit: form.optional("time_limit"),
+        ..Needs::default()
+    };
+    Some(JobFile {
+        name: form.optional("name"),
+        files,
+        outputs: form.words("outputs"),
+        env: env(form),
+        retries: form.count("retries").unwrap_or(usual.retries),
+        needs,
+        checkpoint: (!saved.is_empty())
+            .then(|| Checkpointing { files: saved, ..Checkpointing::default() }),
+        project: form.required("project")?,
+        split: split?,
+        ..usual
+    })
+}
+
+fn job_file(upload: &mut Upload) -> Option<JobFile> {
+    let chosen = upload.files_in("job").next().map(|name| upload.tray.path().join(name));
+    let path = upload.form.check("job", chosen.ok_or("choose a file"))?;
+    let job = JobFile::read(&path).map_err(|error| upload.without_folder(error));
+    upload.form.check("job", job)
+}
+
+fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
+    let chosen = upload.files_in("script").next().cloned();
+    let read = |name: &InnerPath| {
+        let text = toml_file::text_of(&upload.tray.path().join(name));
+        let mut script = Directives::read(&text.map_err(|error| upload.without_folder(error))?)?;
+        warnings.extend(script.warnings.iter().cloned().chain(script.losses()?));
+        script.name.get_or_insert_with(|| name.to_string());
+        Ok::<_, Invalid>(script)
+    };
+    let (script, files, form) = (chosen.as_ref().map(read), files(upload), &mut upload.form);
+    let (script, command) = match script {
+        Some(script) => {
+            let has_both = !form.raw("command").trim().is_empty();
+            form.check(
+                "command",
+                if has_both { Err("give a command or a script, not both") } else { Ok(()) },
+            );
+            form.check("script", script).map(|script| (script.clone(), script.interpreter))?
+        }
+        None => {
+            ["ranks", "time"].into_iter().for_each(|name| drop(form.required::<String>(name)));
+            (Directives::default(), command(form))
+        }
+    };
+    let given = Mpi {
+        ranks: form.count("ranks").unwrap_or_default(),
+        time: form.optional("time").unwrap_or_default(),
+        nodes: form.count("nodes"),
+        threads: form.count("threads"),
+        memory: form.optional("memory"),
+        gpus: form.count("gpus").unwrap_or_default(),
+        partition: form.optional("partition"),
+        account: form.optional("account"),
+        launcher: form.optional("launcher"),
+        ..Mpi::default()
+    };
+    let request = MpiRequest {
+        command,
+        name: form.optional("name").or(script.name.clone()),
+        files,
+        outputs: form.words("outputs"),
+        env: script.env.clone().into_iter().chain(env(form)).collect(),
+        restarts: form.count("restarts").unwrap_or_default(),
+        after: Vec::new(),
+        inputs_from: Vec::new(),
+        cluster: form.optional("cluster"),
+        arch: None,
+        webhook: None,
+        project: form.required("project").filter(|_| form.is_sound())?,
+        mpi: form.blame(script.complete(given).map_err(Error::from), &MPI_FIELDS).ok()??,
+    };
+    Some(request.into())
+}

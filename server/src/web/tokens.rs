@@ -1,0 +1,71 @@
+//! The page of tokens.
+
+use askama::Template;
+use axum::http::StatusCode;
+use axum::response::Response;
+use gleaner_link::accounts::{Credentials, NewToken, TokenStatus};
+use gleaner_link::jobs::{Page, PageQuery};
+
+use super::form::{Form, Posted};
+use super::show;
+use super::visit::{self, Visit};
+use crate::api::{App, Path, Query};
+use crate::error::Result;
+
+#[derive(Template)]
+#[template(path = "tokens.html")]
+struct TokensPage {
+    visit: Visit,
+    tokens: Page<TokenStatus>,
+    form: Form,
+}
+
+#[derive(Template)]
+#[template(path = "new-token.html")]
+struct NewTokenPage {
+    visit: Visit,
+    credentials: Credentials,
+    is_a_clusters: bool,
+    back: String,
+}
+
+/// Shows a token, this once. `back` is the page to go on to.
+pub fn hand_over(
+    visit: Visit,
+    credentials: Credentials,
+    is_a_clusters: bool,
+    back: String,
+) -> Result<Response> {
+    visit::page(StatusCode::CREATED, &NewTokenPage { visit, credentials, is_a_clusters, back })
+}
+
+async fn render(app: App, visit: Visit, query: &PageQuery, form: Form) -> Result<Response> {
+    let tokens = app.tokens(visit.user()?, query).await?;
+    visit::page(form.status(), &TokensPage { visit, tokens, form })
+}
+
+pub async fn page(app: App, visit: Visit, Query(query): Query<PageQuery>) -> Result<Response> {
+    render(app, visit, &query, Form::default()).await
+}
+
+pub async fn add(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Response> {
+    let new = NewToken {
+        user: form.optional("user"),
+        cluster: form.optional("cluster"),
+        label: form.optional("label").unwrap_or_default(),
+        expires_in: form.optional("expires_in"),
+    };
+    let is_a_clusters = new.cluster.is_some();
+    if form.is_sound()
+        && let Some(added) =
+            form.blame(app.add_token(visit.user()?.clone(), new).await, &[("label", "label")])?
+    {
+        return hand_over(visit, added, is_a_clusters, "tokens".into());
+    }
+    render(app, visit, &PageQuery::default(), form).await
+}
+
+pub async fn revoke(app: App, visit: Visit, Path(id): Path<i64>, _: Posted) -> Result<Response> {
+    app.revoke_token(visit.user()?.clone(), id, visit.session.clone()).await?;
+    Ok(visit.go("tokens"))
+}

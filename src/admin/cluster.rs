@@ -1,0 +1,70 @@
+//! `gleaner cluster`.
+
+use anyhow::Result;
+use gleaner_link::client::Client;
+use gleaner_link::cluster::{ByState, Restraint};
+use gleaner_link::outlook::ClusterStatus;
+use gleaner_workunits::ids::Name;
+
+use super::hand_over;
+use crate::terminal::{self, Printer};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Add a cluster, and print the token for its scavenger
+    Add { name: Name },
+    /// List the clusters, with their state and their nodes
+    List,
+    /// Have a cluster give all nodes back, and pick up no MPI jobs
+    Pause { name: Name },
+    /// Go on with a paused cluster
+    Resume { name: Name },
+    /// Have a cluster hold fewer nodes than its own file allows
+    Limit {
+        name: Name,
+        /// Without it, the limit is lifted
+        nodes: Option<u32>,
+    },
+}
+
+fn table(clusters: &[ClusterStatus]) -> String {
+    let row = |ClusterStatus { name, state, restraint, profile, .. }: &ClusterStatus| {
+        let ByState { owner, placeholder, idle, .. } = profile.nodes;
+        let [owner, placeholder, idle] = [owner, placeholder, idle].map(|nodes| nodes.to_string());
+        let limit = restraint.max_nodes.map_or("none".into(), |most| most.to_string());
+        [
+            name.to_string(),
+            state.to_string(),
+            owner,
+            placeholder,
+            idle,
+            limit,
+            profile.hindrance.clone().unwrap_or_default(),
+        ]
+    };
+    let heading = ["CLUSTER", "STATE", "OWNERS", "GLEANER", "IDLE", "LIMIT", "NOTE"];
+    terminal::headed(heading, clusters.iter().map(row))
+}
+
+pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
+    let (name, paused, max_nodes) = match command {
+        Command::Add { name } => {
+            let advice = format!("added {name}; its scavenger's `token_file` must hold this token");
+            return hand_over(&client.add_cluster(name).await?, &advice, printer);
+        }
+        Command::List => {
+            let clusters = client.clusters().await?;
+            return Ok(printer.result(&clusters, table(&clusters))?);
+        }
+        Command::Pause { name } => (name, Some(true), None),
+        Command::Resume { name } => (name, Some(false), None),
+        Command::Limit { name, nodes } => (name, None, Some(nodes)),
+    };
+    let old = client.cluster(&name).await?.restraint;
+    let new = Restraint {
+        paused: paused.unwrap_or(old.paused),
+        max_nodes: max_nodes.unwrap_or(old.max_nodes),
+    };
+    let cluster = ClusterStatus { outlook: None, ..client.restrain(&name, new).await? };
+    Ok(printer.result(&cluster, table(std::slice::from_ref(&cluster)))?)
+}

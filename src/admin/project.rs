@@ -1,0 +1,80 @@
+//! `gleaner project`.
+
+use anyhow::Result;
+use gleaner_link::client::Client;
+use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::quantity::Size;
+
+use super::yes_or_no;
+use crate::terminal::{self, Printer, say};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Add a project; by default it has the weight 1 and no quota, and is private
+    Add(Terms),
+    /// Change a project
+    Set(Terms),
+    /// List the projects, with what each has had lately
+    List,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Terms {
+    name: Name,
+    /// Projects with work get core time in the ratio of their weights
+    #[arg(long, value_name = "W", value_parser = weight)]
+    weight: Option<f64>,
+    /// The most that its jobs may store, such as 500GiB, or `unlimited`
+    #[arg(long, value_name = "SIZE")]
+    quota: Option<Quota>,
+    /// Show its progress, and nothing else, without login
+    #[arg(long)]
+    public: bool,
+    /// Show nothing of it without login
+    #[arg(long, conflicts_with = "public")]
+    private: bool,
+}
+
+/// JSON would turn any other into null, which means no weight at all.
+fn weight(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|weight: &f64| weight.is_finite()).ok_or("it must be a number")
+}
+
+fn table(projects: &[ProjectStatus]) -> String {
+    let row = |it: &ProjectStatus| {
+        let (hours, stored) =
+            (format!("{:.3}", it.recent_core_hours), Size(it.stored_bytes).roughly());
+        [
+            it.name.to_string(),
+            it.weight.to_string(),
+            hours,
+            stored,
+            it.quota.to_string(),
+            yes_or_no(it.public),
+        ]
+    };
+    let heading = ["PROJECT", "WEIGHT", "RECENT CORE-HOURS", "STORED", "QUOTA", "PUBLIC"];
+    terminal::headed(heading, projects.iter().map(row))
+}
+
+pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
+    let project = match command {
+        Command::Add(Terms { name, weight, quota, public, .. }) => {
+            let project = client
+                .add_project(&NewProject { name, weight, quota, public: Some(public) })
+                .await?;
+            say!("a cluster runs its units once its scavenger's `projects` names it");
+            project
+        }
+        Command::Set(Terms { name, weight, quota, public, private }) => {
+            let public = (public || private).then_some(public);
+            client.change_project(&name, &ProjectChange { weight, quota, public }).await?
+        }
+        Command::List => {
+            let projects = client.projects().await?;
+            return Ok(printer.result(&projects, table(&projects))?);
+        }
+    };
+    Ok(printer.result(&project, table(std::slice::from_ref(&project)))?)
+}
