@@ -34,7 +34,8 @@ const PUBLISHED_COUNT: u64 = 171_200;
 const STEPS_PER_SECOND: &str = "280000";
 const NODES: usize = 6;
 const CORES: u32 = 2;
-const OWNERS: [OwnerJob; 4] = [owner(3, 2, 6), owner(6, 3, 4), owner(13, 6, 3), owner(19, 1, 5)];
+const OWNERS: [OwnerJob; 5] =
+    [owner(3, 2, 6), owner(6, 3, 4), owner(13, 6, 3), owner(19, 3, 6), owner(21, 4, 3)];
 const TIME_LIMIT: Duration = Duration::from_secs(180);
 
 const fn owner(arrives: u64, nodes: usize, runs: u64) -> OwnerJob {

@@ -35,22 +35,22 @@ pub struct Shape {
     memory: Option<Size>,
     /// GPUs on each node
     #[arg(long, value_name = "N")]
-    gpus: Option<u32>,
+    pub gpus: Option<u32>,
     /// Share its nodes with no other job
     #[arg(long)]
     exclusive: bool,
     /// The partition or queue
     #[arg(long, value_name = "P")]
-    partition: Option<Name>,
+    pub partition: Option<Name>,
     /// The account to charge
     #[arg(long, value_name = "A")]
-    account: Option<Name>,
+    pub account: Option<Name>,
     /// What starts the ranks: openmpi, mpich, srun, serial, openmp, or one that the cluster names
     #[arg(long, value_name = "NAME", conflicts_with = "script")]
     launcher: Option<Name>,
     /// End it as hung when it has written nothing for this long
     #[arg(long, value_name = "T")]
-    pulse: Option<Span>,
+    pub pulse: Option<Span>,
 }
 
 pub struct Description {
@@ -58,7 +58,7 @@ pub struct Description {
     pub command: Vec<String>,
     pub name: Option<String>,
     pub env: BTreeMap<String, String>,
-    script: Directives,
+    pub script: Directives,
 }
 
 impl Description {

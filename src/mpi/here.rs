@@ -12,7 +12,7 @@ use gleaner_scavenger::config::{Config, Site};
 use gleaner_scavenger::mpi::{self, Script, Supervision};
 use gleaner_workunits::ids::random_hex;
 use gleaner_workunits::job::JobFile;
-use gleaner_workunits::mpi::Family;
+use gleaner_workunits::mpi::{Directives, Family};
 use gleaner_workunits::range::Range;
 use serde_json::json;
 
@@ -75,6 +75,31 @@ fn check(arguments: &Arguments, description: &Description, family: Family) -> Re
     Ok(())
 }
 
+/// The lines that Gleaner adds come last, and so would undo the script's own.
+fn defer_to(script: &Directives, job: &mut MpiJob, arguments: &Arguments) -> Result<()> {
+    let Arguments { shape, after, restarts, .. } = arguments;
+    if shape.account.is_none() && script.leaves(&["#SBATCH -A", "#SBATCH --account", "#PBS -A"]) {
+        job.account = None;
+    }
+    if shape.partition.is_none() && script.leaves(&["#SBATCH -p", "#SBATCH --partition", "#PBS -q"])
+    {
+        job.partition = None;
+    }
+    if shape.gpus.is_none() && script.leaves(&["#SBATCH --gres", "#SBATCH --gpus-per-node"]) {
+        job.node_gpus = 0;
+    }
+    ensure!(
+        after.is_empty()
+            || !script.leaves(&["#SBATCH -d", "#SBATCH --dependency", "#PBS -W depend"]),
+        "the script has a dependency of its own; give all there, or all with --after"
+    );
+    ensure!(
+        (*restarts == 0 && shape.pulse.is_none()) || !script.leaves(&["#SBATCH --signal=B"]),
+        "with --restarts or --pulse, the script would not get its `--signal`"
+    );
+    Ok(())
+}
+
 pub async fn submit(
     arguments: &Arguments,
     mut description: Description,
@@ -89,7 +114,7 @@ pub async fn submit(
             description.env.entry(name.to_owned()).or_insert(value);
         }
     }
-    let Description { mpi, command, name, env, .. } = description;
+    let Description { mpi, command, name, env, script } = description;
     let (name, mpi) = (arguments.name.clone().or(name), Some(mpi));
     let spec = JobFile { name, env, mpi, ..JobFile::new(command, Range::single()) };
     spec.check_env()?;
@@ -100,7 +125,17 @@ pub async fn submit(
     );
 
     let (after, job) = (arguments.after.clone(), settings.job(plain_name(spec.title()), &mpi));
-    let job = MpiJob { after, is_personal: true, ..job };
+    let (mut job, is_at_home) =
+        (MpiJob { after, is_personal: true, ..job }, script.family == Some(family));
+    if is_at_home {
+        defer_to(&script, &mut job, arguments)?;
+    }
+    let has_a_folder =
+        is_at_home && script.leaves(&["#SBATCH -D", "#SBATCH --chdir", "#PBS -d", "#PBS -w"]);
+    let supervision = match arguments.restarts {
+        0 if is_at_home && mpi.pulse.is_none() => Supervision::None,
+        restarts => Supervision::Itself { restarts },
+    };
     let mut batch = system.open(Settings { commands, ..Settings::default() });
     let script = Script {
         system,
@@ -113,7 +148,9 @@ pub async fn submit(
         launcher: settings.launcher(&mpi, family)?,
         prologue: &settings.prologue,
         folder: &folder,
-        supervision: Supervision::None { restarts: arguments.restarts },
+        enters_folder: !has_a_folder,
+        title: spec.title(),
+        supervision,
     };
     let text = script.text()?;
     if arguments.dry_run {

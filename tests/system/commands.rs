@@ -124,19 +124,3 @@ fn secrets_are_private_and_the_environment_goes_before_the_login() {
     grid.gleaner("status").env("GLEANER_URL", "").env("GLEANER_TOKEN", "").text();
     grid.gleaner("status").env("GLEANER_TOKEN", "gl_wrong").is_refused("refused the token");
 }
-
-#[test]
-fn the_page_needs_a_login_and_shows_names_as_text() {
-    let grid = Grid::new();
-    grid.submit("1", "true", "name = '<script>alert(1)</script>'");
-    let (status, page) = grid.http("GET /", "Accept: text/html", "");
-    assert!(status == 401 && page.contains("gleaner login-link") && !page.contains("alert"));
-
-    let link = grid.gleaner("login-link").text();
-    let visit = format!("GET {}", link.trim().strip_prefix(&grid.url()).unwrap());
-    let (_, reply) = grid.http(&visit, "Accept: text/html", "");
-    let cookie = reply.split_once("set-cookie: ").unwrap().1.split_once(';').unwrap().0;
-    let (status, page) = grid.http("GET /", &format!("Cookie: {cookie}"), "");
-    assert!(status == 200 && page.contains("alert(1)") && !page.contains("<script>alert"));
-    assert_eq!(grid.http(&visit, "Accept: text/html", "").0, 401, "a link works once");
-}

@@ -14,4 +14,5 @@ mod slurm;
 mod spool;
 mod standin;
 mod support;
+mod web;
 mod worker;

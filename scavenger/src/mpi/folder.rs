@@ -72,7 +72,8 @@ fn stamps(work: &Path) -> io::Result<Stamps> {
     let mut stamps = Stamps::new();
     for entry in WalkDir::new(work) {
         let entry = entry?;
-        let about = entry.path().symlink_metadata()?;
+        // A link to a file counts as that file.
+        let about = entry.path().metadata().or_else(|_| entry.path().symlink_metadata())?;
         if let Some(inner) = entry.path().strip_prefix(work).ok().filter(|_| about.is_file()) {
             stamps.insert(
                 InnerPath::from_path(inner)?,
@@ -188,10 +189,37 @@ impl Folder {
         })
     }
 
-    /// What `patterns` match, or else all that the job has written. Also gives a named one that is missing.
-    pub fn outputs(&self, patterns: &[Pattern]) -> io::Result<(Manifest, Option<Pattern>)> {
-        let (work, mut paths, mut missing) = (self.work(), Vec::new(), None);
-        if patterns.is_empty() {
+    /// Puts a stream that is too long for the server's log among the job's files.
+    fn save_long_streams(&self, record: &Record) -> io::Result<Vec<InnerPath>> {
+        let (Streams { stdout, stderr }, mut paths) = (self.streams(record)?, Vec::new());
+        for (stream, _) in
+            [("stdout", stdout), ("stderr", stderr)].iter().filter(|it| it.1.skipped > 0)
+        {
+            let path: InnerPath = format!("{}.{stream}", record.name()).parse()?;
+            let mut whole = File::create(self.work().join(&path))?;
+            for mut part in self.files(record, &[&format!("{stream}.")])? {
+                io::copy(&mut part, &mut whole)?;
+            }
+            paths.push(path);
+        }
+        Ok(paths)
+    }
+
+    /// What the job's `outputs` match. If it has failed, or one of them matches nothing, then all that
+    /// it has written, since the folder is about to go. Also gives a named one that is missing.
+    pub fn outputs(
+        &self,
+        record: &Record,
+        is_done: bool,
+    ) -> io::Result<(Manifest, Option<Pattern>)> {
+        let (work, patterns) = (self.work(), &record.order.spec.outputs);
+        let (mut paths, mut unmatched) = (self.save_long_streams(record)?, Vec::new());
+        for pattern in patterns {
+            let found = pattern.find(&work, None)?;
+            unmatched.extend(found.is_empty().then_some(pattern));
+            paths.extend(found.into_iter().filter(|(_, kind)| *kind == Kind::File).map(|it| it.0));
+        }
+        if patterns.is_empty() || !is_done || !unmatched.is_empty() {
             let sent: Stamps = serde_json::from_slice(&fs::read(self.0.join("sent.json"))?)?;
             paths.extend(
                 stamps(&work)?
@@ -200,12 +228,7 @@ impl Folder {
                     .map(|it| it.0),
             );
         }
-        for pattern in patterns {
-            let found = pattern.find(&work, None)?;
-            missing =
-                missing.or((found.is_empty() && !pattern.has_wildcard()).then(|| pattern.clone()));
-            paths.extend(found.into_iter().filter(|(_, kind)| *kind == Kind::File).map(|it| it.0));
-        }
+        let missing = unmatched.into_iter().find(|pattern| !pattern.has_wildcard()).cloned();
         paths.sort();
         paths.dedup();
         if paths.len() > MAX_FILES {

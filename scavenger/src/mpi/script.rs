@@ -26,13 +26,19 @@ pub struct Script<'a> {
     pub launcher: &'a str,
     pub prologue: &'a str,
     pub folder: &'a Path,
+    /// Not if the script's own directives name a folder.
+    pub enters_folder: bool,
+    /// The name that the script finds in its variables.
+    pub title: &'a str,
     pub supervision: Supervision<'a>,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub enum Supervision<'a> {
+    /// A script on its own system gets its signals just as if it had been submitted itself.
+    None,
     /// Nobody watches it, so it restarts its program itself.
-    None { restarts: u32 },
+    Itself { restarts: u32 },
     /// It leaves its output and how it ended in this folder, for the scavenger.
     Scavenger(&'a Path),
 }
@@ -60,7 +66,7 @@ impl Script<'_> {
 
     fn beginning(&self) -> Result<String, Invalid> {
         let mut text = match self.supervision {
-            Supervision::None { .. } => "report() { :; }\n".to_owned(),
+            Supervision::None | Supervision::Itself { .. } => "report() { :; }\n".to_owned(),
             Supervision::Scavenger(records) => {
                 // Appends from several nodes to one file can overwrite each other on NFS.
                 let once = if family(self.system).runs_once() { "" } else { "-p " };
@@ -74,7 +80,9 @@ impl Script<'_> {
             }
         };
         text.extend((self.system == System::Cleo).then_some(OWN_HOME));
-        text += &format!("cd {} || {{ report 1; exit 1; }}\n", quote(text_of(self.folder)?)?);
+        if self.enters_folder {
+            text += &format!("cd {} || {{ report 1; exit 1; }}\n", quote(text_of(self.folder)?)?);
+        }
         Ok(text)
     }
 
@@ -85,7 +93,7 @@ impl Script<'_> {
             text += &self.node_file();
         }
         for name in VARIABLES.into_iter().filter(|name| uses(name)) {
-            text += &format!("export {name}={}\n", self.value_of(name));
+            text += &format!("export {name}={}\n", self.value_of(name)?);
         }
         if threads.is_some() || script.is_none() {
             text += &format!("export OMP_NUM_THREADS={}\n", self.mpi.threads());
@@ -129,11 +137,11 @@ impl Script<'_> {
     }
 
     /// As a word for bash.
-    fn value_of(&self, variable: &str) -> String {
-        match variable {
-            "PBS_O_WORKDIR" | "SLURM_SUBMIT_DIR" => "$PWD".to_owned(),
+    fn value_of(&self, variable: &str) -> Result<String, Invalid> {
+        Ok(match variable {
+            "PBS_O_WORKDIR" | "SLURM_SUBMIT_DIR" => quote(text_of(self.folder)?)?,
             "PBS_JOBID" | "SLURM_JOB_ID" => "${SLURM_JOB_ID:-$PBS_JOBID}".to_owned(),
-            "PBS_JOBNAME" | "SLURM_JOB_NAME" => self.job.name.clone(),
+            "PBS_JOBNAME" | "SLURM_JOB_NAME" => quote(self.title)?,
             "PBS_NODEFILE" => "$nodefile".to_owned(),
             "PBS_O_HOME" => "$HOME".to_owned(),
             "PBS_O_PATH" => "$PATH".to_owned(),
@@ -142,7 +150,7 @@ impl Script<'_> {
             "PBS_NUM_PPN" | "SLURM_NTASKS_PER_NODE" => self.ranks_per_node(),
             "SLURM_CPUS_PER_TASK" => self.mpi.threads().to_string(),
             _ => self.mpi.ranks.to_string(),
-        }
+        })
     }
 
     fn prologue(&self) -> String {
@@ -229,14 +237,17 @@ impl Script<'_> {
     }
 
     fn ending(&self) -> String {
-        let restarts =
-            if let Supervision::None { restarts } = self.supervision { restarts } else { 0 };
+        let restarts = match self.supervision {
+            Supervision::None => return "launch\n".to_owned(),
+            Supervision::Itself { restarts } => restarts,
+            Supervision::Scavenger(_) => 0,
+        };
         format!(
             r#"# A program that is stopped has not finished, whatever its exit code.
 trap 'stopped=yes; report stopped' TERM INT HUP XCPU
 stopped=
 for ((restarts = {restarts}; ; restarts--)); do
-    launch &
+    launch <&0 &
     program=$!
 {}    wait "$program"
     status=$?

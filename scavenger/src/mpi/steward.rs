@@ -332,6 +332,8 @@ impl Steward {
             launcher: settings.launcher(mpi, family(system))?,
             prologue: &settings.prologue,
             folder: &folder.work(),
+            enters_folder: true,
+            title: spec.title(),
             supervision: Supervision::Scavenger(&folder.records(record)),
         };
         let text = script.text()?;
@@ -371,7 +373,8 @@ impl Steward {
         let found = match record.outputs.clone() {
             Some(found) => Ok(found),
             None => {
-                on_files(folder, record, |folder, it| folder.outputs(&it.order.spec.outputs)).await
+                let is_done = matches!(end.ending, Ending::Finished { .. });
+                on_files(folder, record, move |folder, it| folder.outputs(it, is_done)).await
             }
         };
         let sent = match found {

@@ -151,6 +151,11 @@ impl Shift<'_> {
             return Ok(());
         }
         let mut job = self.db.job(attempt.job).await?;
+        if attempt.ended.is_some() && job.progress.done == 0 {
+            let (cluster, batch_id) = (Some(caller.name.clone()), batch_id.clone());
+            job.progress.mpi = Some(Whereabouts { cluster, batch_id, started: true });
+            self.db.put_job(&job).await?;
+        }
         if let Some(place) = job.progress.mpi.as_mut().filter(|_| attempt.ended.is_none()) {
             if let Some(id) = batch_id.filter(|_| place.batch_id.is_none()) {
                 self.db

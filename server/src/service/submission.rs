@@ -176,7 +176,7 @@ async fn check_uploads(db: &mut Db, author: &Account, spec: &JobSpec) -> Result<
 async fn check_names(db: &mut Db, spec: &JobSpec) -> Result<i64> {
     for name in spec.needs.clusters.iter().filter(|name| **name != Name::no_cluster()) {
         if db.account(name, Role::Cluster).await?.is_none() {
-            return Err(invalid!("needs.clusters: there is no cluster {name}").into());
+            return Err(invalid!("there is no cluster {name}").into());
         }
     }
     let project = db.project_id(&spec.project).await?;

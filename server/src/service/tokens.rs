@@ -120,8 +120,10 @@ impl Service {
         let revoked = self.store.write(move |db| {
             Box::pin(async move {
                 let token = db.tokens(owner).await?.into_iter().find(|token| token.id == id);
-                let token = token
-                    .ok_or_else(|| Error::NotFound(format!("token {id} that you may revoke")))?;
+                let token = token.ok_or_else(|| match owner {
+                    Some(_) => Error::Forbidden(format!("token {id} is none of yours").into()),
+                    None => Error::NotFound(format!("token {id}")),
+                })?;
                 db.revoke_token(id, session.as_ref()).await?;
                 db.log(
                     None,

@@ -127,7 +127,7 @@ impl Form {
         fields: &[(&str, &'static str)],
     ) -> Result<Option<T>> {
         let error = match outcome {
-            Err(error @ (Error::Invalid(_) | Error::Conflict(_))) => error,
+            Err(error @ (Error::Invalid(_) | Error::Conflict(_) | Error::Forbidden(_))) => error,
             outcome => return outcome.map(Some),
         };
         let message = error.to_string();

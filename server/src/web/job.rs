@@ -26,7 +26,7 @@ use crate::error::Result;
 use crate::rules::rights::Right;
 use crate::service::Author;
 
-const ROWS: usize = 25;
+const ROWS: usize = 15;
 /// Of parameters, and of fields. The downloads have them all.
 const COLUMNS: usize = 10;
 const CELL: usize = 80;

@@ -123,7 +123,6 @@ pub async fn submit(
             app.submit_from(author, job, upload.tray.path().to_owned()).await.map_err(|error| {
                 match error {
                     Error::Invalid(error) => upload.without_folder(error).into(),
-                    Error::Forbidden(refusal) => Invalid(refusal.into()).into(),
                     error => error,
                 }
             });

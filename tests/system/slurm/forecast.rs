@@ -38,7 +38,7 @@ fn the_hole_in_front_of_a_wide_job_is_filled_and_given_back_early() {
         "{outlook}"
     );
     let loads = bed.api("GET", "clusters/alpha/loads", "").1;
-    assert_eq!(loads["items"].as_array().unwrap().last().unwrap()["waiting_jobs"], 1);
+    assert_eq!(loads["items"].as_array().unwrap().last().unwrap()["waiting_jobs"], 1.0);
 
     // The placeholders have a quarter of an hour left, so only a yield can let it start.
     bed.slurm(&format!("scancel {running}"));

@@ -83,6 +83,46 @@ fn a_pbs_script_runs_on_slurm_and_arguments_arrive_unchanged() {
 
 #[test]
 #[ignore = "needs Slurm and root: use tests/run"]
+fn a_script_on_its_own_system_keeps_its_input_folder_account_and_signals() {
+    let bed = Testbed::new(1, "[mpi]\naccount = 'site'");
+    let (input, folder) = (bed.write("in.dat", "fed\n"), bed.path("slurm/home/owner"));
+    let lines = format!(
+        "#!/bin/bash\n#SBATCH -n 1 -t 1 -A mine -J my-run --inp={} --chdir=/ -o {}/slurm-%j.out\n\
+         trap 'echo saved; exit 0' USR1\necho $(cat) $PWD $SLURM_JOB_ACCOUNT $SLURM_JOB_NAME\n\
+         scancel --batch --signal=USR1 $SLURM_JOB_ID; sleep 50 & wait; exit 1",
+        input.display(),
+        folder.display()
+    );
+    let script = bed.write("own.sh", lines);
+    assert_eq!(here(&bed, script.to_str().unwrap(), &[]), "fed / mine my-run\nsaved\n");
+}
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn nothing_that_a_job_wrote_goes_with_its_folder_by_a_slip() {
+    let bed = Testbed::new(1, MPI);
+    let _scavenger = bed.start_scavenger();
+    let writes = "echo 1 >r.csv; echo 2 >state; ln -s state latest";
+    let cases = [
+        ("*.cvs", "true", 3),
+        ("*.csv", "false", 3),
+        ("*.csv", "true", 1),
+        ("*.csv", "seq 400000", 2),
+    ];
+    let jobs = cases.map(|(output, last, _)| {
+        submit(
+            &bed,
+            &format!("-n 1 --time 1min --output {output}"),
+            &["sh", "-c", &format!("{writes}; {last}")],
+        )
+    });
+    let outputs = jobs.map(|job| bed.finish(job)[0]["outputs"].as_array().unwrap().clone());
+    assert_eq!(outputs.each_ref().map(Vec::len), cases.map(|it| it.2));
+    assert_eq!(outputs[3][0]["size"], (1..=400_000).map(|n| format!("{n}\n").len()).sum::<usize>());
+}
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
 fn of_two_clusters_the_free_one_gets_the_job() {
     let (alpha, beta) = (Testbed::new(2, MPI), Testbed::new(2, MPI));
     beta.write("cluster.token", alpha.gleaner("cluster add beta").text());

@@ -22,7 +22,7 @@ pub use self::site::Site;
 pub use self::testbed::Testbed;
 
 /// Only a test that is failing waits this long.
-const PATIENCE: Duration = Duration::from_secs(150);
+pub const PATIENCE: Duration = Duration::from_secs(150);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {

@@ -77,6 +77,11 @@ impl Directives {
         mpi.check().map(|()| mpi)
     }
 
+    /// Whether a directive that only its own system understands begins with one of these.
+    pub fn leaves(&self, starts: &[&str]) -> bool {
+        self.leftovers.iter().any(|it| starts.iter().any(|start| it.text.starts_with(start)))
+    }
+
     /// What another system would not get: each is named in the error, or in a warning.
     pub fn losses(&self) -> Result<Vec<String>, Invalid> {
         if let Some(Leftover { text, .. }) = self.leftovers.iter().find(|it| it.is_vital) {
@@ -89,6 +94,7 @@ impl Directives {
                 "; --partition names one of the cluster's"
             }
             [_, "-A" | "--account"] => "; --account names one of the cluster's",
+            [_, "-v" | "--export"] => ", but for its NAME=VALUE pairs",
             _ => "",
         };
         let left = self
@@ -167,6 +173,9 @@ impl Directives {
     }
 
     fn take_line(&mut self, family: Family, prefix: &str, line: &str) -> Result<(), Invalid> {
+        if line.ends_with('\\') {
+            return Err(invalid!("write each directive on one line, with no `\\`"));
+        }
         let words = shlex::split(line).ok_or_else(|| invalid!("a quote is never closed"))?;
         let mut words = words.into_iter().peekable();
         while let Some(word) = words.next() {
@@ -175,6 +184,7 @@ impl Directives {
                 _ if word.starts_with("--") || !word.starts_with('-') => (&*word, ""),
                 _ => word.split_at_checked(2).unwrap_or((&word, "")),
             };
+            let option = slurm::in_full(option);
             let is_value = |next: &String| {
                 attached.is_empty() && (!next.starts_with('-') || number::<i32>(next).is_ok())
             };

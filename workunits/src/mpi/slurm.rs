@@ -4,6 +4,51 @@ use super::directives::{Directives, Fate, clock, number, size};
 use crate::Invalid;
 use crate::quantity::Span;
 
+const CARRIED: [&str; 13] = [
+    "--nodes",
+    "--ntasks",
+    "--ntasks-per-node",
+    "--tasks-per-node",
+    "--cpus-per-task",
+    "--time",
+    "--mem",
+    "--mem-per-cpu",
+    "--gres",
+    "--gpus-per-node",
+    "--exclusive",
+    "--job-name",
+    "--export",
+];
+const VITAL: [&str; 15] = [
+    "-a",
+    "--array",
+    "-d",
+    "--dependency",
+    "-b",
+    "--begin",
+    "-H",
+    "--hold",
+    "-G",
+    "--gpus",
+    "--gpus-per-task",
+    "-i",
+    "--input",
+    "hetjob",
+    "packjob",
+];
+/// Those that `--here` must not undo.
+const NOTED: [&str; 4] = ["--account", "--chdir", "--partition", "--signal"];
+
+/// `sbatch` takes any start of a long option that is not ambiguous.
+pub(super) fn in_full(option: &str) -> &str {
+    let known = CARRIED.iter().chain(&VITAL).chain(&NOTED).copied();
+    match Vec::from_iter(known.filter(|it| option.starts_with("--") && it.starts_with(option)))[..]
+    {
+        [only] => only,
+        _ => option,
+    }
+}
+
 pub(super) fn take(read: &mut Directives, option: &str, value: &str) -> Result<Fate, Invalid> {
     let mpi = &mut read.mpi;
     match option {
@@ -34,10 +79,7 @@ pub(super) fn take(read: &mut Directives, option: &str, value: &str) -> Result<F
         "--exclusive" if value.is_empty() => mpi.exclusive = true,
         "-J" | "--job-name" => read.name = Some(value.to_owned()),
         "--export" => return Ok(read.take_variables(value.split(',').filter(|it| *it != "ALL"))),
-        "-a" | "--array" | "-d" | "--dependency" | "-b" | "--begin" | "-H" | "--hold" | "-G"
-        | "--gpus" | "--gpus-per-task" | "-i" | "--input" | "hetjob" | "packjob" => {
-            return Ok(Fate::Vital);
-        }
+        _ if VITAL.contains(&option) => return Ok(Fate::Vital),
         _ => return Ok(Fate::Left),
     }
     Ok(Fate::Carried)

@@ -57,6 +57,17 @@ fn no_directive_is_dropped_without_a_word() {
 }
 
 #[test]
+fn an_abbreviated_option_counts_as_the_whole_one() {
+    for line in ["#SBATCH --arr=1-3", "#SBATCH --depend=afterok:3"] {
+        assert!(read(line).losses().is_err(), "{line}");
+    }
+    assert_eq!(
+        read("#SBATCH --ntasks=2 --cpus-per-t=3 --mem=1G").mpi.size(),
+        "6 cores, 1GiB a node"
+    );
+}
+
+#[test]
 fn a_job_fits_by_its_nodes_and_not_by_their_sum() {
     let nodes = [(Resources { cores: 4, memory: Size::gibibytes(8), gpus: 0 }, 2)];
     let fits = |lines| read(lines).mpi.fits(nodes);

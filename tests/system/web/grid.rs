@@ -1,0 +1,138 @@
+//! What the server shows and reports of jobs and clusters.
+
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+use serde_json::{Value, json};
+
+use super::{Visitor, header};
+use crate::standin::Standin;
+use crate::support::{FakeWorker, Grid, Home, Run, Site, wait_until};
+
+#[test]
+fn an_operator_limits_and_pauses_a_cluster_from_its_page() {
+    let site = Standin::pbs(3, crate::mpi::LISTED);
+    let operator = Visitor::made_by(&site, "user add olga --role operator").in_a_browser();
+    let _scavenger = site.start_scavenger();
+    site.submit("1-6", "exec sleep 9999", "");
+    site.wait_for_sleepers(6);
+    for (fields, sleepers) in [
+        ([("do", "limit"), ("max_nodes", "1")], 2),
+        ([("do", "pause"), ("", "")], 0),
+        ([("do", "resume"), ("", "")], 2),
+    ] {
+        assert_eq!(operator.post("/clusters/alpha", &fields).status(), 303);
+        site.wait_for_sleepers(sleepers);
+    }
+    wait_until("the page to say why", || {
+        operator.read("/clusters/alpha").contains("an operator has paused it")
+    });
+    assert_eq!(
+        site.ask("cluster limit alpha")["restraint"],
+        json!({ "paused": false, "max_nodes": null })
+    );
+    site.wait_for_sleepers(6);
+    let metrics = operator.read("/metrics");
+    assert!(
+        metrics.contains("gleaner_units{project=\"default\",state=\"running\"} 6\n"),
+        "{metrics}"
+    );
+
+    let script =
+        ["script", "a.sh", "#!/bin/sh\n#SBATCH -n 1 -t 1 --mail-type=END\necho from a form"];
+    let sent =
+        Visitor::admin(&site).upload("/submit/mpi", "", &[("project", "default")], &[script]);
+    assert!(sent.text().unwrap().contains("--mail-type=END` is left out"));
+    site.finish(2);
+    assert!(operator.read("/jobs/2").contains("<pre>from a form"));
+    assert_eq!(header(&operator.post("/jobs/1", &[("do", "cancel")]), "location"), "./../jobs/1");
+}
+
+#[tokio::test]
+async fn the_report_and_the_map_count_what_workers_did() {
+    let grid = Grid::new();
+    let mut worker = FakeWorker::new(&grid, "alpha").await;
+    grid.submit("2-200000000:2", "true", "retries = 0\nneeds.cores = 2");
+    let failed = |code| Ending::Failed { reason: format!("exit code {code}") };
+    let endings = [
+        Ending::Finished { outputs: Vec::new() },
+        failed(1),
+        failed(2),
+        failed(2),
+        Ending::Yielded,
+    ];
+    let leases = worker.next_leases(12, None).await;
+    let ended = leases
+        .iter()
+        .zip(endings)
+        .map(|((_, lease), ending)| FakeWorker::ended(lease, ending, Span::from_secs(1800)));
+    let ended = Vec::from_iter(ended);
+    for _ in 0..2 {
+        worker.report(ended.clone()).await.unwrap();
+    }
+
+    let map = grid.api("GET", "jobs/1/map", "").1;
+    let units = json!({ "total": 100_000, "waiting": 99_995, "running": 1, "done": 1, "failed": 3, "cancelled": 0 });
+    assert_eq!((&map[0]["units"], &map[999]["first"]), (&units, &json!(199_800_002)));
+    let causes = grid.api("GET", "jobs/1/failures", "").1;
+    assert_eq!(
+        [&causes["items"][0]["units"], &causes["items"][1]["units"]],
+        [&json!([6, 8]), &json!([4])]
+    );
+
+    grid.gleaner("cancel 1").text();
+    grid.gleaner("delete 1").text();
+    let table = "project,user,cluster,core_hours,kept_core_hours,mpi_core_hours\ndefault,admin,alpha,5.000000,1.000000,0.000000\n";
+    assert_eq!(grid.gleaner("report --format csv").text(), table);
+    assert_eq!(grid.ask("report --by user --from 2020-01-01")[0]["core_hours"], 5.0);
+    assert_eq!(grid.ask("report --to 2020-01-01"), json!([]));
+    grid.gleaner("report --from 2021-01-01 --to 2020-01-01").is_refused("ends before it begins");
+}
+
+fn references(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Object(object) => object
+            .get("$ref")
+            .and_then(Value::as_str)
+            .into_iter()
+            .chain(object.values().flat_map(references))
+            .collect(),
+        Value::Array(items) => items.iter().flat_map(references).collect(),
+        _ => Vec::new(),
+    }
+}
+
+#[test]
+fn the_api_s_description_is_whole_and_true() {
+    let grid = Grid::new();
+    let document = grid.api("GET", "openapi.json", "").1;
+    assert!(references(&document).len() > 100);
+    for reference in references(&document) {
+        assert!(document.pointer(&reference[1..]).is_some(), "{reference}");
+    }
+    let status = grid.ask(&format!("status {}", grid.submit("1", "true", "")));
+    let keys = |value: &Value| Vec::from_iter(value.as_object().unwrap().keys().cloned());
+    assert_eq!(keys(&document["components"]["schemas"]["JobStatus"]["properties"]), keys(&status));
+    let parameters =
+        document["paths"]["/jobs/{id}/results"]["get"]["parameters"].as_array().unwrap();
+    assert!(
+        parameters.iter().any(|it| it["name"] == "after" && it["in"] == "query"),
+        "{parameters:?}"
+    );
+}
+
+#[test]
+fn completions_and_the_manual_page_know_every_command() {
+    let home = Home::new();
+    home.write("completions", home.gleaner("completions bash").text());
+    let complete = ". ./completions; COMP_WORDS=(gleaner token rev); COMP_CWORD=2; _gleaner gleaner rev token; echo $COMPREPLY";
+    assert_eq!(
+        std::process::Command::new("bash").args(["-c", complete]).current_dir(home.root()).text(),
+        "revoke\n"
+    );
+    let page = home.gleaner("manual").text();
+    assert!(
+        page.contains(".SS \"gleaner scavenger check\"")
+            && page.contains(r"\-\-tls\-cert")
+            && !page.contains("keeper")
+    );
+}

@@ -1,0 +1,269 @@
+//! Every route against every role.
+
+use std::collections::BTreeSet;
+
+use gleaner_link::{PROTOCOL, PROTOCOL_HEADER};
+use gleaner_workunits::digest::Digest;
+use reqwest::blocking::Response;
+
+use super::Visitor;
+use crate::support::{Grid, Run};
+
+/// A route, who may use it, and its body. The letters stand for nobody, a cluster, a stranger from
+/// another project, a read-only user, a member, an operator who is no member, and an administrator.
+const ROUTES: &str = r#"
+GET /healthz                                     ncsrmoa
+GET /assets/gleaner.css                          ncsrmoa
+GET /assets/gleaner.js                           ncsrmoa
+GET /assets/gleaner.svg                          ncsrmoa
+GET /login                                       ncsrmoa
+POST /login                                      ncsrmoa name=spare&password=long+enough
+GET /metrics                                     --srmoa
+GET /                                            --srmoa
+GET /jobs                                        --srmoa
+GET /projects/{name}                             ---rmoa
+GET /jobs/{id}                                   ---rmoa
+POST /jobs/{id}                                  ----moa do=retry
+GET /jobs/{id}/units/{index}                     ---rmoa
+GET /jobs/{id}/units/{index}/attempts/{number}/{stream} ---rmoa
+GET /jobs/{id}/downloads/{name}                  ---rmoa
+GET /blobs/{sha256}                              ---rmoa
+GET /clusters/{name}                             --srmoa
+POST /clusters/{name}                            -----oa do=resume
+GET /submit/{kind}                               --s-moa
+POST /submit/{kind}                              ----m-a command=true&range=1&project=ours
+GET /report                                      --srmoa
+GET /report.csv                                  --srmoa
+GET /admin/users                                 ------a
+POST /admin/users                                ------a name=new1&role=member
+GET /admin/users/{name}                          ------a
+POST /admin/users/{name}                         ------a role=member
+GET /admin/projects                              ------a
+POST /admin/projects                             ------a name=new1&weight=1
+GET /admin/projects/{name}                       ------a
+POST /admin/projects/{name}                      ------a weight=2
+GET /admin/clusters                              ------a
+POST /admin/clusters                             ------a name=new1
+GET /admin/events                                -----oa
+GET /tokens                                      --srmoa
+POST /tokens                                     --srmoa label=x
+POST /tokens                                     ------a user=spare
+POST /tokens/{id}/revoke                         ------a
+GET /account                                     --srmoa
+POST /account                                    --srmoa password=long+enough&again=long+enough
+POST /logout                                     --srmoa
+GET /api/v1/openapi.json                         -csrmoa
+GET /api/v1/identity                             -csrmoa
+POST /api/v1/login-links                         --srmoa
+GET /api/v1/users                                ------a
+POST /api/v1/users                               ------a {"name":"new2"}
+PATCH /api/v1/users/{name}                       ------a {"role":"admin"}
+PUT /api/v1/users/{name}/password                ------a {"password":"long enough"}
+GET /api/v1/tokens                               --srmoa
+POST /api/v1/tokens                              --srmoa {}
+POST /api/v1/tokens                              ------a {"user":"spare"}
+POST /api/v1/tokens                              ------a {"cluster":"alpha"}
+DELETE /api/v1/tokens/{id}                       ------a
+GET /api/v1/projects                             --srmoa
+POST /api/v1/projects                            ------a {"name":"new2"}
+PATCH /api/v1/projects/{name}                    ------a {"weight":2}
+GET /api/v1/clusters                             --srmoa
+POST /api/v1/clusters                            ------a {"name":"new2"}
+GET /api/v1/clusters/{name}                      --srmoa
+GET /api/v1/clusters/{name}/loads                --srmoa
+PUT /api/v1/clusters/{name}/restraint            -----oa {}
+GET /api/v1/usage                                --srmoa
+GET /api/v1/events                               -----oa
+GET /api/v1/blobs/{sha256}                       ---rmoa
+PUT /api/v1/blobs/{sha256}                       -cs-moa answer
+PATCH /api/v1/blobs/{sha256}                     -cs-moa answer
+GET /api/v1/jobs                                 --srmoa
+POST /api/v1/jobs                                ----m-a {"project":"ours","command":["a"],"split":{"open":true}}
+POST /api/v1/jobs                                ------a {"project":"theirs","inputs_from":[1],"command":["a"],"split":{"open":true}}
+POST /api/v1/mpi/jobs                            ----m-a {"project":"ours","command":["a"],"mpi":{"ranks":1,"time":"1h"}}
+POST /api/v1/mpi/estimates                       --srmoa {"mpi":{"ranks":1,"time":"1h"}}
+GET /api/v1/jobs/{id}                            ---rmoa
+GET /api/v1/jobs/{id}/results                    ---rmoa
+GET /api/v1/jobs/{id}/attempts                   ---rmoa
+GET /api/v1/jobs/{id}/events                     ---rmoa
+GET /api/v1/jobs/{id}/failures                   ---rmoa
+GET /api/v1/jobs/{id}/map                        ---rmoa
+GET /api/v1/jobs/{id}/units/{index}              ---rmoa
+POST /api/v1/jobs/{id}/units                     ----m-a {"units":[]}
+POST /api/v1/jobs/{id}/pause                     ----moa
+POST /api/v1/jobs/{id}/resume                    ----moa
+POST /api/v1/jobs/{id}/retry                     ----moa
+POST /api/v1/jobs/{id}/cancel                    ----moa
+POST /api/v1/jobs/{id}/close                     ----m-a
+POST /api/v1/jobs/{id}/rerun                     ----m-a
+DELETE /api/v1/jobs/{id}                         ----m-a
+POST /api/v1/work/lease                          -cs-moa {SENDER,"sequence":1,"holding":[],"wait":"0s","offer":{"capacity":NONE,"free":NONE,"loads":[],"platform":{}}}
+POST /api/v1/work/report                         -cs-moa {SENDER,"events":[],"holding":[],"farewell":true}
+POST /api/v1/work/demand                         -c----- {"projects":[],"profile":{},"placeholders":{}}
+POST /api/v1/work/mpi                            -c----- {"installation":INSTALLATION,"news":[]}
+POST /api/v1/work/outlook                        -c----- {}
+"#;
+
+fn rows() -> impl Iterator<Item = (String, &'static str, &'static str)> {
+    ROUTES.trim().lines().map(|line| {
+        let (method, rest) = line.split_once(' ').unwrap();
+        let (path, rest) = rest.split_once(' ').unwrap();
+        let (allowed, body) = rest.trim().split_at(7);
+        (format!("{method} {path}"), allowed, body.trim())
+    })
+}
+
+#[test]
+fn every_route_has_a_row() {
+    let listed = BTreeSet::from_iter(rows().map(|(route, ..)| route));
+    assert_eq!(listed, BTreeSet::from_iter(gleaner_server::routes()));
+}
+
+/// Job 1 of the project `ours` is done.
+fn stage(grid: &Grid) -> [Visitor; 7] {
+    ["ours", "theirs"]
+        .iter()
+        .for_each(|name| drop(grid.gleaner(&format!("project add {name}")).text()));
+    // These have the tokens 2 and 3.
+    grid.gleaner("user add spare").text();
+    grid.gleaner("token add --user spare").text();
+    grid.api("PUT", "users/spare/password", r#"{"password": "long enough"}"#);
+    let worker = grid.worker(1);
+    grid.finish(grid.submit("1", "printf answer >out", "project = 'ours'\noutputs = ['out']"));
+    drop(worker);
+
+    let user = |line: &str| Visitor::made_by(grid, &format!("user add {line}"));
+    [
+        Visitor::nobody(grid),
+        Visitor::made_by(grid, "cluster add alpha"),
+        user("stranger --project theirs"),
+        user("reader --role read-only --project ours"),
+        user("member --project ours"),
+        user("operator --role operator --no-project"),
+        Visitor::admin(grid),
+    ]
+}
+
+fn filled(route: &str) -> String {
+    let blob = Digest::of("answer").to_string();
+    let values = [
+        ("/projects/{name}", "/projects/ours"),
+        ("/clusters/{name}", "/clusters/alpha"),
+        ("/users/{name}", "/users/spare"),
+        ("/tokens/{id}/", "/tokens/2/"),
+        ("/tokens/{id}", "/tokens/3"),
+        ("{name}", "files.tar"),
+        ("{kind}", "units"),
+        ("{stream}", "stdout"),
+        ("{sha256}", &format!("{blob}?offset=0&size=6")),
+        ("{id}", "1"),
+        ("{index}", "1"),
+        ("{number}", "1"),
+    ];
+    values.iter().fold(route.to_owned(), |route, (name, value)| route.replace(name, value))
+}
+
+fn send(visitor: &Visitor, route: &str, body: &str, csrf: &str) -> Response {
+    match route.strip_prefix("POST ").filter(|path| !path.starts_with("/api/")) {
+        Some(path @ "/submit/units") => visitor.upload(
+            path,
+            csrf,
+            &Vec::from_iter(body.split('&').filter_map(|it| it.split_once('='))),
+            &[],
+        ),
+        Some(_) => visitor.ask(route).body(format!("csrf={csrf}&{body}")).send().unwrap(),
+        None => visitor
+            .ask(route)
+            .header(PROTOCOL_HEADER, PROTOCOL)
+            .body(body.to_owned())
+            .send()
+            .unwrap(),
+    }
+}
+
+#[test]
+fn every_route_admits_just_its_roles_and_no_forged_form() {
+    let grid = Grid::new();
+    let programs = stage(&grid);
+    let browsers: [Visitor; 7] = std::array::from_fn(|role| {
+        if role < 2 { programs[role].clone() } else { programs[role].in_a_browser() }
+    });
+    let (secrets, installation) = (
+        browsers.each_ref().map(Visitor::csrf),
+        grid.api("GET", "identity", "").1["installation"].to_string(),
+    );
+    let mut wrong = Vec::new();
+    for (template, allowed, body) in rows() {
+        let (route, is_api) = (filled(&template), template.contains(" /api/"));
+        if route.starts_with("POST") && !is_api && route != "POST /login" {
+            assert_eq!(
+                send(&browsers[6], &route, body, &secrets[4]).status(),
+                403,
+                "a forged {route}"
+            );
+        }
+        let mut roles = Vec::from_iter(allowed.chars().enumerate());
+        // The refused go first, while there is still something to refuse.
+        roles.sort_by_key(|&(_, letter)| letter != '-');
+        for (role, letter) in roles {
+            let sender = format!(
+                r#""sender":{{"installation":INSTALLATION,"worker":"{role}{:030}","node":"n"}}"#,
+                0
+            );
+            let body = body.replace("SENDER", &sender).replace("INSTALLATION", &installation);
+            let body = body.replace("NONE", r#"{"cores":0,"memory":"0B","gpus":0}"#);
+            let response = send(
+                if is_api { &programs[role] } else { &browsers[role] },
+                &route,
+                &body,
+                &secrets[role],
+            );
+            let (status, text) = (response.status().as_u16(), response.text().unwrap());
+            let is_right = match (letter, role) {
+                ('-', 0) => status == 401,
+                ('-', _) => status == 403,
+                // What is too late to be done, or has just been done by another, was still allowed.
+                _ => {
+                    matches!(status, 200..=303 | 409)
+                        || (status == 404 && route.starts_with("DELETE /api/v1/jobs"))
+                }
+            };
+            wrong.extend((!is_right).then(|| {
+                format!("{route}, role {role}: {status} {:.200}", text.replace('\n', " "))
+            }));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn nothing_of_another_project_shows_in_lists_or_comes_by_its_hash() {
+    let grid = Grid::new();
+    let [_, _, stranger, _, member, ..] = stage(&grid);
+    for path in
+        ["/", "/jobs", "/api/v1/jobs", "/api/v1/jobs?project=ours", "/api/v1/usage", "/report.csv"]
+    {
+        let shows = |visitor: &Visitor| {
+            ["program", "ours,admin", r#""user":"admin""#]
+                .iter()
+                .any(|it| visitor.read(path).contains(it))
+        };
+        assert!(shows(&member) && !shows(&stranger), "{path}");
+    }
+    let job = format!(
+        r#"{{"project": "theirs", "command": ["a"], "split": {{"table": "{}"}}}}"#,
+        Digest::of("answer")
+    );
+    let refusal = stranger.ask("POST /api/v1/jobs").body(job).send().unwrap().text().unwrap();
+    assert!(refusal.contains("has not been uploaded"), "{refusal}");
+    assert_eq!(member.in_a_browser().status("GET /api/v1/jobs"), 401, "the API takes no cookie");
+
+    // Its worker runs only its own project's units, although the other's came first.
+    let (ours, theirs) = (
+        grid.submit("1", "true", "project = 'ours'"),
+        grid.submit("1", "true", "project = 'theirs'"),
+    );
+    let _worker = grid.worker_command(4).env("GLEANER_TOKEN", stranger.token.unwrap()).start();
+    grid.finish(theirs);
+    assert_eq!(grid.attempts(ours).len(), 0);
+}
