@@ -14,7 +14,7 @@ use gleaner_link::client::Client;
 use gleaner_link::jobs::{Action, JobStatus};
 use gleaner_link::{Link, Token, durable};
 use gleaner_scavenger::lock;
-use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, admin_token_file};
+use gleaner_server::{Options, Server, admin_token_file};
 use gleaner_worker::{Cause, Departure, Settings};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
@@ -115,15 +115,7 @@ async fn run_with(
     let is_new = !state.exists();
     terminal::warn(packed.survey.warnings.iter().chain(&packed.oversights));
     fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-    let (listen, on_shared_disk) = ("127.0.0.1:0".to_owned(), arguments.scavenge);
-    let options = Options {
-        data: state.clone(),
-        listen,
-        tls: None,
-        lease_time: DEFAULT_LEASE_TIME,
-        on_shared_disk,
-        webhook_hosts: Vec::new(),
-    };
+    let options = Options { on_shared_disk: arguments.scavenge, ..Options::local(state.clone()) };
     let server = Server::open(&options).await?;
     match engine {
         Engine::Here(..) => server.dismiss_workers().await?,

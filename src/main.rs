@@ -68,6 +68,8 @@ enum Command {
     LoginLink,
     /// Run the project server
     Server(server::Arguments),
+    /// Copy a server's data to a folder, while it runs
+    Backup(server::BackupArguments),
     #[command(flatten)]
     Admin(admin::Command),
     /// Print core-hours by project, user and cluster
@@ -157,6 +159,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Login(arguments) => account::login(arguments, printer).await?,
         Command::LoginLink => account::login_link(printer).await?,
         Command::Server(arguments) => server::run(arguments, printer).await?,
+        Command::Backup(arguments) => return server::back_up(arguments, printer).await,
         Command::Worker(arguments) => worker::run(*arguments).await?,
         Command::Scavenger(arguments) => return scavenger::run(arguments, printer).await,
         Command::Reach(arguments) => account::reach(arguments).await?,

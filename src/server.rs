@@ -1,4 +1,4 @@
-//! `gleaner server`.
+//! `gleaner server` and `gleaner backup`.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,15 +7,47 @@ use anyhow::Result;
 use gleaner_scavenger::config::xdg_folder;
 use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, TlsFiles, admin_token_file};
 use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::counted;
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use nix::sys::resource::{getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::terminal::{self, Printer};
+use crate::Outcome;
+use crate::terminal::{self, Printer, say};
+
+#[derive(Debug, clap::Args)]
+struct Data {
+    /// The server's folder, with its database and blobs [default: ~/.local/share/gleaner/server]
+    #[arg(long = "data", value_name = "DIR")]
+    folder: Option<PathBuf>,
+    /// Its blobs are in S3, as in s3://BUCKET/FOLDER; the AWS_… variables give the rest
+    #[arg(long, value_name = "URL")]
+    blobs: Option<String>,
+}
+
+impl Data {
+    fn folder(&self) -> Result<PathBuf> {
+        let usual = || Ok(xdg_folder("XDG_DATA_HOME", ".local/share")?.join("server"));
+        self.folder.clone().map_or_else(usual, Ok)
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct BackupArguments {
+    /// A new folder, or that of an earlier backup. To restore it, start a server with it as --data
+    #[arg(value_name = "DIR")]
+    into: PathBuf,
+    #[command(flatten)]
+    data: Data,
+}
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
-    /// The folder for the database and blobs [default: ~/.local/share/gleaner/server]
-    #[arg(long, value_name = "DIR")]
-    data: Option<PathBuf>,
+    #[command(flatten)]
+    data: Data,
+    /// Its database is PostgreSQL, as in postgres://USER@HOST/NAME; PGPASSWORD gives the password
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
     /// The address and port to listen on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8640")]
     listen: String,
@@ -31,6 +63,9 @@ pub struct Arguments {
     /// A host that jobs' webhooks may reach [default: none]
     #[arg(long = "webhook-host", value_name = "HOST[:PORT]", value_delimiter = ',')]
     webhook_hosts: Vec<String>,
+    /// First remove every blob that is not in use, however new. Only for a grid that is at rest
+    #[arg(long)]
+    sweep: bool,
     /// End when standard input closes, so that the server cannot outlive the demo.
     #[arg(long, hide = true)]
     tied: bool,
@@ -43,11 +78,20 @@ pub struct Ready {
 }
 
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
-    let Arguments { data, listen, tls_cert, tls_key, lease_time, webhook_hosts, tied } = arguments;
-    let data = match data {
-        Some(data) => data,
-        None => xdg_folder("XDG_DATA_HOME", ".local/share")?.join("server"),
-    };
+    let Arguments {
+        data,
+        database,
+        listen,
+        tls_cert,
+        tls_key,
+        lease_time,
+        webhook_hosts,
+        sweep,
+        tied,
+    } = arguments;
+    // Each worker keeps two connections, and the usual limit is 1024 files.
+    let _ = getrlimit(RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(RLIMIT_NOFILE, most, most));
+    let (data, blobs) = (data.folder()?, data.blobs);
     let shutdown = terminal::interruption()?;
     if tied {
         terminal::log_warnings_only();
@@ -57,8 +101,20 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
 
     let token_file = admin_token_file(&data);
     let tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key });
-    let options = Options { data, listen, tls, lease_time, on_shared_disk: false, webhook_hosts };
+    let options = Options {
+        data,
+        database,
+        blobs,
+        listen,
+        tls,
+        lease_time,
+        on_shared_disk: false,
+        webhook_hosts,
+    };
     let server = Server::open(&options).await?;
+    if sweep {
+        server.sweep_thoroughly().await?;
+    }
     let url = server.url()?;
     tracing::info!("listening on {url}");
     tracing::info!(
@@ -73,4 +129,22 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     }
     printer.result(&Ready { url }, "")?;
     Ok(server.serve(shutdown).await?)
+}
+
+pub async fn back_up(
+    BackupArguments { into, data }: BackupArguments,
+    printer: Printer,
+) -> Result<Outcome> {
+    let backup = gleaner_server::back_up(&data.folder()?, data.blobs.as_deref(), &into).await?;
+    for blob in &backup.damaged {
+        say!("warning: the server's blob {blob} is damaged or missing, so the backup lacks it");
+    }
+    let text = format!(
+        "{} holds the database and {} ({} new)",
+        into.display(),
+        counted(backup.blobs, "blob"),
+        backup.new_blobs
+    );
+    printer.result(&backup, text)?;
+    Ok(if backup.damaged.is_empty() { Outcome::Success } else { Outcome::WorkFailed })
 }

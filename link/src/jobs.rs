@@ -95,6 +95,7 @@ pub struct JobStatus {
     /// The first few.
     pub failures: Vec<Failure>,
     /// How many done or failed units ended with each code.
+    #[schema(value_type = BTreeMap<String, i64>)]
     pub exit_codes: BTreeMap<i32, i64>,
     pub stopped_by: Option<UnitIndex>,
     /// Why units wait, in words.

@@ -32,7 +32,11 @@ pub fn outlook(snapshot: &Snapshot, mpi: &mpi::Settings) -> Outlook {
     match &snapshot.queue {
         Queue::Listed { running, waiting } => {
             let waiting = waiting.iter().filter(|job| job.obstacle != Obstacle::Other);
-            let cores = |job: &WaitingJob| u64::from(job.request.cores) * u64::from(job.copies);
+            let node_cores =
+                snapshot.nodes.iter().map(|node| node.capacity.cores).min().unwrap_or(1);
+            let cores = |job: &WaitingJob| {
+                job.request.cores_taken(node_cores.into()).saturating_mul(job.copies.into())
+            };
             load.waiting_jobs = waiting.clone().map(|job| job.copies).fold(0, u32::saturating_add);
             load.waiting_cores = Some(waiting.clone().map(cores).fold(0, u64::saturating_add));
             schedule =

@@ -2,11 +2,13 @@
 // when it comes back with errors.
 
 const REFRESH_MS = 1500;
+const DOUBLE_CLICK_MS = 2000;
 const PATIENCE_MS = 30_000;
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { day: "numeric", month: "short" };
 
 const main = document.querySelector("main");
+let sentAt = -Infinity;
 
 /** @param {ParentNode} root */
 function localise(root) {
@@ -124,13 +126,17 @@ async function upload(form) {
 
 document.addEventListener("submit", (event) => {
   const question = event.submitter?.dataset.confirm;
-  if (question && !confirm(question)) {
+  if (event.timeStamp < sentAt + DOUBLE_CLICK_MS || (question && !confirm(question))) {
     event.preventDefault();
   } else if (event.target.matches("#submit")) {
     event.preventDefault();
     upload(event.target);
+  } else if (event.target.method === "post") {
+    sentAt = event.timeStamp;
   }
 });
 
+// A reload must not send a form again.
+history.replaceState(null, "");
 localise(document);
 keepFresh();

@@ -28,7 +28,7 @@ pub enum Error {
     Http(StatusCode, String),
     #[error("the database failed: {0}")]
     Database(String),
-    #[error("the server's disk failed: {0}")]
+    #[error("the server's storage failed: {0}")]
     Disk(#[from] std::io::Error),
 }
 

@@ -4,6 +4,7 @@
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 mod api;
+mod backup;
 mod blobs;
 mod error;
 mod model;
@@ -28,7 +29,8 @@ use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
 use tokio_util::sync::CancellationToken;
 
-use crate::blobs::BlobFolder;
+pub use crate::backup::{Backup, back_up};
+use crate::blobs::Blobs;
 pub use crate::error::Error;
 use crate::service::Service;
 use crate::store::Store;
@@ -38,11 +40,18 @@ pub use crate::tls::TlsFiles;
 pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
 /// The user that the first start makes.
 const ADMIN: &str = "admin";
+const DATABASE: &str = "gleaner.db";
+const BLOBS: &str = "blobs";
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
-#[derive(Debug, Clone)]
+/// It has no `Debug`, since the database's address may hold a password.
+#[derive(Clone)]
 pub struct Options {
     pub data: PathBuf,
+    /// PostgreSQL's address, in place of SQLite in the data folder.
+    pub database: Option<String>,
+    /// An S3 address, in place of a folder there.
+    pub blobs: Option<String>,
     pub listen: String,
     pub tls: Option<TlsFiles>,
     /// How long a silent worker keeps its leases.
@@ -51,6 +60,15 @@ pub struct Options {
     pub on_shared_disk: bool,
     /// All that webhooks may reach, each as `HOST` or `HOST:PORT`.
     pub webhook_hosts: Vec<String>,
+}
+
+impl Options {
+    /// One process on loopback, with all its data in one folder.
+    pub fn local(data: PathBuf) -> Self {
+        let (listen, lease_time) = ("127.0.0.1:0".to_owned(), DEFAULT_LEASE_TIME);
+        let (database, blobs, tls, on_shared_disk, webhook_hosts) = Default::default();
+        Self { data, database, blobs, listen, tls, lease_time, on_shared_disk, webhook_hosts }
+    }
 }
 
 pub fn admin_token_file(data: &Path) -> PathBuf {
@@ -78,8 +96,12 @@ impl Server {
         let door = Door::open(listen, options.tls.clone()).await?;
         let folder_lock = lock_folder(data, *on_shared_disk)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
-        let store = Store::open(&data.join("gleaner.db"), *on_shared_disk).await?;
-        let blobs = BlobFolder::open(data.join("blobs"))?;
+        let blobs = Blobs::at(&data.join(BLOBS), options.blobs.as_deref())?;
+        durable::remove(&data.join(backup::MARK))?;
+        let store = match &options.database {
+            Some(url) => Store::postgres(url).await?,
+            None => Store::sqlite(&data.join(DATABASE), *on_shared_disk).await?,
+        };
         let service = Arc::new(Service::open(store, blobs, options).await?);
         let server = Self { service, door, _folder_lock: folder_lock };
         server.keep_token(ADMIN.parse()?, Role::Admin, &admin_token_file(data)).await?;
@@ -113,6 +135,10 @@ impl Server {
         self.service.dismiss_workers().await
     }
 
+    pub async fn sweep_thoroughly(&self) -> Result<(), Error> {
+        self.service.sweep_thoroughly().await
+    }
+
     pub async fn serve(self, shutdown: CancellationToken) -> Result<(), Error> {
         let Self { service, door, _folder_lock } = self;
         let routes = web::routes(&service, door.has_tls()).nest(api::ROOT, api::routes(&service));
@@ -135,6 +161,7 @@ impl Server {
             () = service.keep_gates() => {}
             () = service.keep_sweeping() => {}
             () = service.keep_calling_webhooks() => {}
+            () = service.keep_sharing_hints() => {}
             () = closing => {}
         }
         service.close().await;

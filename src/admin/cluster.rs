@@ -32,6 +32,7 @@ fn table(clusters: &[ClusterStatus]) -> String {
         let ByState { owner, placeholder, idle, .. } = profile.nodes;
         let [owner, placeholder, idle] = [owner, placeholder, idle].map(|nodes| nodes.to_string());
         let limit = restraint.max_nodes.map_or("none".into(), |most| most.to_string());
+        let limit = if restraint.paused { "paused".into() } else { limit };
         [
             name.to_string(),
             state.to_string(),

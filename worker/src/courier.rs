@@ -14,6 +14,8 @@ use crate::{Worker, blocking};
 
 /// Lets the results of very short units gather, so that they share a request.
 const PACE: Duration = Duration::from_millis(10);
+/// A report costs the server something for each lease, and with many in hand none is in a hurry.
+const PACE_PER_LEASE: Duration = Duration::from_micros(300);
 /// The same through the spool, where each request is a file; and the least time between empty ones.
 const SPOOL_PACE: Duration = Duration::from_millis(500);
 const SPOOL_HEARTBEAT: Duration = Duration::from_secs(10);
@@ -98,7 +100,7 @@ async fn report(worker: &Worker) -> Infallible {
                 sleep(LINGER).await;
             }
         }
-        sleep(pace).await;
+        sleep(pace.max(PACE_PER_LEASE * report.holding.len() as u32).min(SPOOL_PACE)).await;
     }
 }
 

@@ -79,6 +79,13 @@ random_id!(
     WorkerId
 );
 
+impl AttemptId {
+    /// It begins with a time in milliseconds, so that new ids lie together in an index.
+    pub fn random_at(millis: i64) -> Self {
+        Self(u128::from(millis.cast_unsigned()) << 80 | Self::random().0 >> 48)
+    }
+}
+
 impl WorkerId {
     /// Stands for a cluster's scavenger where it, and no worker, holds an attempt.
     pub fn of_cluster(account: i64) -> Self {

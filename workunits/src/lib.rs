@@ -55,7 +55,7 @@ macro_rules! serde_as_text {
 /// Declares an enum of states that are stored and shown as fixed words.
 #[macro_export]
 macro_rules! states {
-    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $state:ident = $word:literal,)* }) => {
+    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $state:ident = $word:tt,)* }) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
         pub enum $name {

@@ -59,7 +59,7 @@ impl Record {
 
     /// Unique, and within the 15 characters of old PBS.
     pub fn name(&self) -> String {
-        format!("mpi-{:.11}", self.order.attempt.to_string())
+        format!("mpi-{}", &self.order.attempt.to_string()[21..])
     }
 }
 

@@ -1,12 +1,12 @@
 //! Files, by their SHA-256.
 
 use axum::Json;
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use gleaner_link::{Piece, UploadProgress};
 use gleaner_workunits::digest::Digest;
-use tower_http::services::ServeFile;
 use utoipa_axum::routes;
 
 use super::extract::{Path, Query};
@@ -20,15 +20,27 @@ pub fn routes() -> Routes {
 /// Fetch a file that you uploaded, or that a job of your projects has
 #[utoipa::path(get, path = "/blobs/{sha256}", responses(
     (status = 200, content_type = "application/octet-stream"),
-    (status = 206, content_type = "application/octet-stream", description = "With `Range`")))]
+    (status = 206, content_type = "application/octet-stream", description = "With `Range: bytes=N-`")))]
 async fn download(
     app: App,
     caller: Caller,
     Path(sha256): Path<Digest>,
     request: Request,
 ) -> Result<impl IntoResponse> {
-    let file = ServeFile::new(app.blob_file(&caller, sha256).await?).try_call(request).await?;
-    Ok(([(header::CONTENT_DISPOSITION, "attachment")], file.map(axum::body::Body::new)))
+    let range = request.headers().get(header::RANGE).and_then(|range| range.to_str().ok());
+    let from = range
+        .and_then(|it| it.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok())
+        .unwrap_or(0);
+    let (size, chunks) = app.download(&caller, sha256, from).await?;
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_DISPOSITION, "attachment".to_owned()),
+        (header::CONTENT_LENGTH, (size - from).to_string()),
+    ];
+    let part =
+        (from > 0).then(|| [(header::CONTENT_RANGE, format!("bytes {from}-{}/{size}", size - 1))]);
+    let status = if from > 0 { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
+    Ok((status, headers, part, Body::from_stream(chunks)))
 }
 
 /// Store a file or bundle

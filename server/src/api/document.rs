@@ -1,11 +1,11 @@
 //! The API's description of itself.
 
 use axum::Json;
-use axum::http::Method;
+use axum::http::{Method, StatusCode};
 use gleaner_link::Problem;
 use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
+use utoipa::openapi::{Content, OpenApi, Ref, RefOr, ResponseBuilder};
 use utoipa_axum::routes;
 
 use super::{ROOT, Routes, described};
@@ -39,6 +39,14 @@ async fn openapi() -> Json<OpenApi> {
         .content("application/problem+json", problem)
         .build();
     for (_, operation) in document.paths.paths.values_mut().flat_map(methods) {
+        for (status, response) in &mut operation.responses.responses {
+            if let RefOr::T(response) = response
+                && response.description.is_empty()
+            {
+                let status = StatusCode::from_bytes(status.as_bytes()).unwrap_or_default();
+                response.description = status.canonical_reason().unwrap_or_default().into();
+            }
+        }
         operation.responses.responses.insert("default".into(), refusal.clone().into());
     }
     Json(document)

@@ -53,7 +53,8 @@ pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
 /// Runs before every route, so that none can forget it. Cookies do not count here.
 async fn authenticate(service: App, mut request: Request, next: Next) -> Result<Response> {
     let token = bearer_token(request.headers());
-    let token = token.ok_or(Error::Unauthorized("send one as `Authorization: Bearer TOKEN`"))?;
+    let token =
+        token.ok_or(Error::Unauthorized("send a token as `Authorization: Bearer TOKEN`"))?;
     let caller = service.authenticate(&token, TokenPurpose::Api).await?;
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)

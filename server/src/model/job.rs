@@ -47,7 +47,7 @@ pub struct Layout {
     pub inputs: Arc<[Digest]>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SheetId(pub i64);
 
 /// One unit of a sheet.

@@ -141,7 +141,7 @@ pub struct Outcome {
 impl Attempt {
     pub fn new(unit: &UnitRecord, run: Run, caller: &Account, sender: &Sender, tick: i64) -> Self {
         Self {
-            id: AttemptId::random(),
+            id: AttemptId::random_at(now()),
             job: unit.job,
             index: unit.index,
             number: run.number,

@@ -1,28 +1,27 @@
 //! Uploads and downloads.
 
-use std::io::{self, SeekFrom};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use gleaner_link::accounts::Role;
-use gleaner_link::{Piece, UploadProgress, durable};
+use gleaner_link::{Piece, UploadProgress};
 use gleaner_workunits::digest::{Digest, Hasher};
 use gleaner_workunits::files::MAX_BLOB;
 use gleaner_workunits::quantity::Size;
 use tokio::fs::File;
-use tokio::io::{AsyncSeekExt, AsyncWriteExt};
-use tokio::task::spawn_blocking;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::Service;
 use super::sweeping::UPLOAD_TIME;
+use crate::blobs::{Chunks, Partial};
 use crate::error::{Error, Result};
 use crate::model::{Account, millis, now};
 use crate::rules::rights::Rank;
 
+const LARGEST_PIECE: u64 = 16 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 
 fn too_large(limit: u64) -> Error {
@@ -32,7 +31,7 @@ fn too_large(limit: u64) -> Error {
 /// Writes at most `limit` bytes of a request's body, and gives how many there were.
 async fn receive(
     body: Body,
-    file: &mut File,
+    file: &mut (impl AsyncWrite + Unpin),
     limit: u64,
     mut observe: impl FnMut(&Bytes),
 ) -> Result<u64> {
@@ -60,13 +59,10 @@ impl Service {
         let (draft, mut hasher) = (self.blobs.draft()?, Hasher::default());
         let mut file = File::from_std(draft.reopen()?);
         let size = receive(body, &mut file, MAX_BLOB.0, |chunk| hasher.update(chunk)).await?;
-        let folder = self.blobs.clone();
-        spawn_blocking(move || folder.keep(draft, blob, hasher.finish())).await??;
+        self.blobs.keep(draft, blob, hasher.finish()).await?;
         self.record_upload(caller, blob, size).await
     }
 
-    /// Takes a piece if it joins what has come so far. Pieces may repeat, and two workers may send
-    /// the same blob at once, since each byte has only one right value.
     pub async fn upload_piece(
         &self,
         caller: &Account,
@@ -79,58 +75,43 @@ impl Service {
         if size > MAX_BLOB.0 {
             return Err(too_large(MAX_BLOB.0));
         }
-        if self.has_uploaded(caller, blob, size).await? {
-            // It must now stay until the caller has used it.
-            return self.record_upload(caller, blob, size).await.map(|()| stored);
-        }
-        let partial = self.blobs.partial(caller.id, blob);
-        let mut file =
-            File::options().create(true).truncate(false).write(true).open(&partial).await?;
-        if offset <= file.metadata().await?.len().min(size) {
-            file.seek(SeekFrom::Start(offset)).await?;
-            receive(body, &mut file, size - offset, |_| ()).await?;
-        }
-        let received = file.metadata().await?.len();
-        if received < size {
-            return Ok(UploadProgress { received, stored: false });
-        }
-        let (folder, path) = (self.blobs.clone(), partial.clone());
-        match spawn_blocking(move || folder.keep_partial(&path, blob, size)).await? {
-            // Another request finished the same upload.
-            Err(Error::Disk(error)) if error.kind() == io::ErrorKind::NotFound => {
+        // Sending it again mends a copy that the disk has damaged.
+        let is_known = self.store.read().await?.uploaded_size(caller.id, blob).await? == Some(size);
+        if !(is_known && offset == 0 && self.blobs.is_sound(blob).await?) {
+            let (partial, mut bytes) = (Partial { account: caller.id, blob }, Vec::new());
+            receive(body, &mut bytes, LARGEST_PIECE.min(size.saturating_sub(offset)), |_| ())
+                .await?;
+            let received = self.blobs.add_piece(partial, offset, bytes.into()).await?;
+            if received < size {
+                return Ok(UploadProgress { received, stored: false });
+            } else if !self.blobs.keep_pieces(partial, size).await? {
                 return Ok(UploadProgress { received: 0, stored: false });
             }
-            outcome => outcome?,
         }
-        self.record_upload(caller, blob, size).await?;
-        durable::remove(&partial)?;
-        Ok(stored)
+        self.record_upload(caller, blob, size).await.map(|()| stored)
     }
 
+    /// From its commit on, the blob stays until the caller has had time to use it.
     pub(super) async fn record_upload(
         &self,
         caller: &Account,
         blob: Digest,
         size: u64,
     ) -> Result<()> {
-        let (account, folder) = (caller.id, self.blobs.clone());
-        let recorded = self.store.write(move |db| {
-            Box::pin(async move {
-                folder.confirm(blob)?;
-                db.add_upload(account, blob, size, now(), now() + millis(UPLOAD_TIME)).await
-            })
-        });
-        recorded.await
+        let (account, free_at) = (caller.id, now() + millis(UPLOAD_TIME));
+        self.store
+            .write(move |db| Box::pin(db.add_upload(account, blob, size, now(), free_at)))
+            .await?;
+        self.blobs.confirm(blob).await.map(drop)
     }
 
-    async fn has_uploaded(&self, caller: &Account, blob: Digest, size: u64) -> Result<bool> {
-        let recorded = self.store.read().await?.uploaded_size(caller.id, blob).await?;
-        let on_disk = tokio::fs::metadata(self.blobs.path(blob)).await.ok();
-        Ok(recorded == Some(size) && recorded == on_disk.map(|file| file.len()))
-    }
-
-    /// The file of a blob that the caller may read.
-    pub async fn blob_file(&self, caller: &Account, blob: Digest) -> Result<PathBuf> {
+    /// Gives the blob's whole size, and its bytes from an offset on.
+    pub async fn download(
+        &self,
+        caller: &Account,
+        blob: Digest,
+        from: u64,
+    ) -> Result<(u64, Chunks)> {
         let mut db = self.store.read().await?;
         let (allowed, refusal) = match caller.role {
             Role::Cluster => (
@@ -145,11 +126,14 @@ impl Service {
         if !allowed {
             return Err(Error::Forbidden(refusal.into()));
         }
-        let path = self.blobs.path(blob);
-        if tokio::fs::try_exists(&path).await? {
-            Ok(path)
-        } else {
-            Err(Error::NotFound(format!("blob {blob}")))
+        drop(db);
+        let size = self.blobs.size(blob).await?;
+        if from > 0 && from >= size {
+            return Err(Error::Http(
+                StatusCode::RANGE_NOT_SATISFIABLE,
+                format!("the blob has {size} bytes"),
+            ));
         }
+        Ok((size, self.blobs.read(blob, from).await?))
     }
 }

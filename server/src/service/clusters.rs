@@ -163,7 +163,7 @@ mod tests {
     async fn a_long_history_is_thinned_to_few_rows_with_no_time_lost() {
         const NOW: i64 = 200 * 24 * 3600;
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&folder.path().join("db"), false).await.unwrap();
+        let store = Store::for_a_test(folder.path()).await.unwrap();
         let thinned = store.write(|db| {
             Box::pin(async move {
                 let id = db.add_account(&"a".parse()?, Role::Cluster).await?.id;

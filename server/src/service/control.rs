@@ -59,8 +59,8 @@ async fn step(
     if action == Action::Retry && job.progress.counts().cancelled == 0 {
         for mut unit in db.failed_units(id, after, RETRIED_PER_WRITE).await? {
             ledger::retry(&mut job, &mut unit);
-            db.put_unit(&unit).await?;
             last = Some(unit.index);
+            db.put_unit(unit);
         }
     }
     if job.progress.state().is_over() {

@@ -6,23 +6,21 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use futures_util::stream;
+use futures_util::{TryStreamExt, stream};
 use gleaner_link::jobs::{Columns, Order, UnitResult};
 use gleaner_workunits::digest::{Digest, Hasher};
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::JobId;
-use tokio::fs::File;
-use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::results::ROWS_PER_PAGE;
 use super::{Service, job_for};
+use crate::blobs::Chunks;
 use crate::error::{Error, Result};
 use crate::model::{Account, now};
 use crate::rules::rights::Right;
 
-const CHUNK: u64 = 256 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 const TAR_BLOCK: u64 = 512;
 
@@ -62,15 +60,11 @@ impl Sink {
     }
 
     /// The last bytes go only once the digest is known to be right.
-    async fn send_blob(&self, mut file: File, blob: Digest) -> Result<()> {
+    async fn send_blob(&self, mut chunks: Chunks, blob: Digest) -> Result<()> {
         let (mut hasher, mut held) = (Hasher::default(), Vec::new());
-        loop {
-            let mut chunk = Vec::new();
-            if (&mut file).take(CHUNK).read_to_end(&mut chunk).await? == 0 {
-                break;
-            }
+        while let Some(chunk) = chunks.try_next().await? {
             hasher.update(&chunk);
-            self.send(std::mem::replace(&mut held, chunk)).await?;
+            self.send(std::mem::replace(&mut held, chunk.into())).await?;
         }
         match hasher.finish() == blob {
             true => self.send(held).await,
@@ -90,8 +84,8 @@ fn tar_header(path: &str, file: &StoredFile) -> Result<Vec<u8>> {
 
 impl Service {
     pub async fn checked_blob(&self, caller: &Account, blob: Digest) -> Result<Body> {
-        let file = File::open(self.blob_file(caller, blob).await?).await?;
-        Ok(streamed(async move |sink| sink.send_blob(file, blob).await))
+        let (_, chunks) = self.download(caller, blob, 0).await?;
+        Ok(streamed(async move |sink| sink.send_blob(chunks, blob).await))
     }
 
     /// In index order.
@@ -131,8 +125,7 @@ impl Service {
         for UnitResult { index, outputs, .. } in rows {
             for file in outputs {
                 sink.send(tar_header(&format!("job-{id}/{index}/{}", file.path), &file)?).await?;
-                sink.send_blob(File::open(self.blobs.path(file.sha256)).await?, file.sha256)
-                    .await?;
+                sink.send_blob(self.blobs.read(file.sha256, 0).await?, file.sha256).await?;
                 sink.send(vec![0; (file.size.next_multiple_of(TAR_BLOCK) - file.size) as usize])
                     .await?;
             }

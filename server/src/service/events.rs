@@ -19,6 +19,8 @@ use crate::store::{Db, Delivery};
 pub const SERVER: &str = "server";
 const EVENTS_PER_PAGE: i64 = 100;
 const CALLS_AT_ONCE: i64 = 16;
+/// In milliseconds: longer than a call can take.
+const CALL_TIME: i64 = 30_000;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// The pause doubles from 2 s, so the last try is after some four hours.
 const MOST_TRIES: u32 = 14;
@@ -26,6 +28,7 @@ const MOST_TRIES: u32 = 14;
 /// Writes a job that has changed. Its log and its webhook's call are in the same commit.
 pub async fn save(db: &mut Db, job: &mut Job, actor: &str) -> Result<()> {
     for (event, detail) in milestones::take(&mut job.progress) {
+        let actor = if event == EventKind::Paused { SERVER } else { actor };
         db.log(job.id, actor, event, &detail).await?;
         if let Some(url) =
             job.spec.webhook.as_ref().filter(|_| milestones::calls_the_webhook(event))
@@ -81,7 +84,13 @@ impl Service {
     }
 
     async fn call_webhooks(&self) -> Result<()> {
-        let due = self.store.read().await?.due_deliveries(now(), CALLS_AT_ONCE).await?;
+        if !self.store.read().await?.has_due_deliveries(now()).await? {
+            return Ok(());
+        }
+        let due = self
+            .store
+            .write(|db| Box::pin(db.claim_deliveries(now(), now() + CALL_TIME, CALLS_AT_ONCE)))
+            .await?;
         join_all(due.into_iter().map(|delivery| self.deliver(delivery))).await.into_iter().collect()
     }
 

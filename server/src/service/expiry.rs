@@ -6,7 +6,7 @@ use gleaner_workunits::quantity::Span;
 use super::Service;
 use super::shift::Shift;
 use crate::error::Result;
-use crate::model::{WorkerState, millis, now};
+use crate::model::{WorkerState, millis};
 
 /// Keeps one transaction short when a whole cluster falls silent.
 const EXPIRED_PER_TICK: i64 = 500;
@@ -48,7 +48,7 @@ impl Service {
 
 impl Shift<'_> {
     async fn advance_clock(&mut self, period: Span) -> Result<()> {
-        let ((_, ticked_at), now) = (self.db.clock().await?, now());
+        let ((_, ticked_at), now) = (self.db.clock().await?, self.db.now().await?);
         // Time in which no server ticked, or by which the wall clock jumped, does not count.
         self.tick += (now - ticked_at).clamp(0, millis(period));
         self.db.set_clock(self.tick, now).await?;

@@ -10,13 +10,14 @@ use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::invalid;
 use tempfile::NamedTempFile;
+use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Service;
 use super::events::SERVER;
 use super::results::ROWS_PER_PAGE;
-use crate::blobs::BlobFolder;
+use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::model::{BlobPurpose, Gate, Job};
 
@@ -25,7 +26,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(30);
 /// An earlier job's results on their way into a bundle. Every method blocks.
 struct Handover {
     job: Job,
-    blobs: BlobFolder,
+    blobs: Blobs,
     draft: NamedTempFile,
     packer: Packer<BufWriter<File>>,
     table: BufWriter<File>,
@@ -34,7 +35,7 @@ struct Handover {
 }
 
 impl Handover {
-    fn begin(job: Job, blobs: BlobFolder) -> Result<Self> {
+    fn begin(job: Job, blobs: Blobs) -> Result<Self> {
         let (draft, mut table) = (blobs.draft()?, BufWriter::new(blobs.draft()?.into_file()));
         let lines = BufWriter::new(blobs.draft()?.into_file());
         job.layout.columns.write_header(&mut table)?;
@@ -55,7 +56,8 @@ impl Handover {
             self.lines.write_all(b"\n")?;
             for output in &row.outputs {
                 let path = format!("inputs/{}/{}/{}", self.job.id, row.index, output.path);
-                let mut file = File::open(self.blobs.path(output.sha256))?;
+                let local = Handle::current().block_on(self.blobs.local(output.sha256))?;
+                let mut file = File::open(local.path())?;
                 // In the bundle it would get a new digest, and the damage could never be seen.
                 if digest::measure(&file)?.0 != output.sha256 {
                     return Err(invalid!("the server's copy of {path} is damaged").into());
@@ -78,7 +80,7 @@ impl Handover {
         }
         self.packer.finish()?;
         let (bundle, _) = digest::measure(self.draft.reopen()?)?;
-        self.blobs.keep(self.draft, bundle, bundle).map(|()| bundle)
+        Handle::current().block_on(self.blobs.keep(self.draft, bundle, bundle)).map(|()| bundle)
     }
 }
 
@@ -100,7 +102,7 @@ impl Service {
             let job = self.store.read().await?.job(id).await?;
             if job.progress.gate == Some(Gate::Shut) {
                 self.open_gate(id, self.inputs_of(&job).await).await?;
-                self.hints.new_work.send_replace(());
+                self.hints.new_work.give();
             }
         }
         Ok(())
@@ -112,10 +114,11 @@ impl Service {
             Box::pin(async move {
                 let mut job = db.job(id).await?;
                 match inputs {
+                    // Another replica was first.
+                    _ if job.progress.gate != Some(Gate::Shut) => return Ok(()),
                     Ok(inputs) => {
-                        inputs.iter().try_for_each(|&bundle| blobs.confirm(bundle))?;
                         for &bundle in &inputs {
-                            job.layout.bytes += blobs.size(bundle)?;
+                            job.layout.bytes += blobs.confirm(bundle).await?.cast_signed();
                         }
                         (job.progress.gate, job.layout.inputs) = (None, inputs.clone().into());
                         db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;

@@ -155,9 +155,10 @@ impl Shift<'_> {
         self.share(&job.spec.project)
             .await?
             .hold(job.spec.needs.cores.into(), attempt.charged_from);
-        self.db.put_unit(&unit).await?;
-        self.db.put_attempt(&attempt).await?;
-        self.lease_of(job, &unit, &attempt).await
+        let lease = self.lease_of(job, &unit, &attempt).await;
+        self.db.put_unit(unit);
+        self.db.put_attempt(attempt);
+        lease
     }
 
     /// `None` if the checkpoint that the attempt was to start from has since been replaced.

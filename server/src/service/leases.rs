@@ -6,6 +6,8 @@ use std::sync::Arc;
 use gleaner_link::work::{Batch, LeaseReply, LeaseRequest, Offer, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name};
 use gleaner_workunits::lifecycle::Ending;
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::grants::batch;
 use super::shift::Shift;
@@ -54,10 +56,24 @@ impl Service {
             });
             match answer.await? {
                 Some(batches)
-                    if batches.is_empty() && self.hinted(&mut new_work, deadline).await => {}
+                    if batches.is_empty() && self.work_appears(&mut new_work, deadline).await? => {}
                 batches => return Ok(LeaseReply { batches: batches.unwrap_or_default() }),
             }
         }
+    }
+
+    /// A hint wakes every idle worker's request. Those that come too late for the work need no write.
+    async fn work_appears(
+        &self,
+        hints: &mut watch::Receiver<()>,
+        deadline: Instant,
+    ) -> Result<bool> {
+        while self.hinted(hints, deadline).await {
+            if self.store.read().await?.is_any_worker_wanted().await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 

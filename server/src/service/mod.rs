@@ -10,6 +10,7 @@ mod events;
 mod expiry;
 mod gates;
 mod grants;
+mod hints;
 mod leases;
 mod metrics;
 mod mpi;
@@ -33,15 +34,16 @@ use gleaner_link::jobs::{Page, PageQuery};
 use gleaner_workunits::ids::{InstallationId, JobId, Name};
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 pub use self::downloads::Export;
+use self::hints::Hints;
 pub use self::sessions::SESSION_TIME;
 pub use self::submission::Author;
 use crate::Options;
-use crate::blobs::BlobFolder;
+use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::model::{Account, Job};
 use crate::rules::rights::{Rank, Right};
@@ -57,25 +59,9 @@ const LABOURERS: usize = 2;
 const HASHERS: usize = 2;
 const ITEMS_PER_PAGE: usize = 1000;
 
-/// These wake long polls. The database alone says what is true.
-#[derive(Default)]
-struct Hints {
-    new_work: watch::Sender<()>,
-    new_results: watch::Sender<()>,
-    job_ended: watch::Sender<()>,
-}
-
-impl Hints {
-    fn wake_all(&self) {
-        for hint in [&self.new_work, &self.new_results, &self.job_ended] {
-            hint.send_replace(());
-        }
-    }
-}
-
 pub struct Service {
     store: Store,
-    blobs: BlobFolder,
+    blobs: Blobs,
     installation: InstallationId,
     lease_time: Span,
     webhook_hosts: Vec<String>,
@@ -88,7 +74,7 @@ pub struct Service {
 }
 
 impl Service {
-    pub async fn open(store: Store, blobs: BlobFolder, options: &Options) -> Result<Self> {
+    pub async fn open(store: Store, blobs: Blobs, options: &Options) -> Result<Self> {
         let installation = store.write(|db| {
             Box::pin(async move {
                 if let Some(installation) = db.installation().await? {
@@ -101,8 +87,10 @@ impl Service {
                 Ok(installation)
             })
         });
+        let installation = installation.await?;
+        blobs.claim(installation).await?;
         Ok(Self {
-            installation: installation.await?,
+            installation,
             store,
             blobs,
             lease_time: options.lease_time,
@@ -130,12 +118,6 @@ impl Service {
 
     pub async fn close(&self) {
         self.store.close().await;
-    }
-
-    /// Waits for a hint, and says whether one came in time.
-    async fn hinted(&self, hints: &mut watch::Receiver<()>, deadline: Instant) -> bool {
-        let hint = self.closing.run_until_cancelled(timeout_at(deadline, hints.changed()));
-        Instant::now() < deadline && matches!(hint.await, Some(Ok(Ok(()))))
     }
 }
 

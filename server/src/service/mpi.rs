@@ -230,8 +230,8 @@ impl Shift<'_> {
         let run = ledger::lease(&mut job, &mut unit);
         job.progress.mpi =
             Some(Whereabouts { cluster: Some(caller.name.clone()), ..Whereabouts::default() });
-        self.db.put_unit(&unit).await?;
-        self.db.put_attempt(&Attempt::new(&unit, run, caller, sender, self.tick)).await?;
+        self.db.put_attempt(Attempt::new(&unit, run, caller, sender, self.tick));
+        self.db.put_unit(unit);
         events::save(self.db, &mut job, &self.actor).await
     }
 

@@ -45,6 +45,7 @@ impl Shift<'_> {
         if earlier == WorkerState::Lost {
             self.reinstate(&worker, &holding).await?;
         }
+        self.db.preload(events.iter().map(|event| event.attempt)).await?;
         for event in events {
             self.take_event(&worker, &sender, event).await?;
         }
@@ -92,10 +93,7 @@ impl Shift<'_> {
             self.act_on_ending(&attempt, sender, &mut end.ending).await?;
         }
         let streams = streams.unwrap_or_default();
-        if streams.kept() > 0 {
-            self.db.put_streams(attempt.id, &streams).await?;
-        }
-        let tick = self.tick;
+        let (id, tick) = (attempt.id, self.tick);
         self.amend(attempt, |entry| {
             if started {
                 entry.start();
@@ -110,7 +108,11 @@ impl Shift<'_> {
                 entry.end(end, &streams);
             }
         })
-        .await
+        .await?;
+        if streams.kept() > 0 {
+            self.db.put_streams(id, streams);
+        }
+        Ok(())
     }
 
     /// Secures a result's files or sets a bad node aside. A result without its files is none.

@@ -6,17 +6,18 @@ use gleaner_link::jobs::{Added, NewUnits};
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::files::{InnerPath, StoredFile};
 use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::invalid;
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, Survey};
-use gleaner_workunits::{Invalid, invalid};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::projects::check_room;
 use super::submission::Author;
 use super::{Service, job_for};
-use crate::blobs::BlobFolder;
+use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::model::{SheetId, SheetRow, millis, now};
 use crate::rules::columns;
@@ -30,7 +31,7 @@ const FILLING_TIME: Span = Span::from_secs(24 * 3600);
 
 /// Gathers rows on a thread that may block.
 struct Gatherer {
-    blobs: BlobFolder,
+    blobs: Blobs,
     batches: mpsc::Sender<Vec<SheetRow>>,
     rows: Vec<SheetRow>,
     bytes: usize,
@@ -56,7 +57,7 @@ impl Gatherer {
     fn store(&self, path: InnerPath, executable: bool, content: &mut dyn Read) -> Result<SheetRow> {
         let mut draft = self.blobs.draft()?;
         let (sha256, size) = digest::copy(content, &mut draft, || false)?;
-        self.blobs.keep(draft, sha256, sha256)?;
+        Handle::current().block_on(self.blobs.keep(draft, sha256, sha256))?;
         let values = vec![Some(path.to_string())];
         Ok(SheetRow { values, file: Some(StoredFile { path, sha256, size, executable }) })
     }
@@ -68,8 +69,12 @@ impl Gatherer {
     }
 
     fn survey(mut self, spec: &JobSpec) -> Result<Survey> {
+        let mut files = Vec::new();
         let split = spec.split.with_files(|key, _, &blob| {
-            Ok::<_, Invalid>(Source { name: key.to_owned(), path: self.blobs.path(blob) })
+            let local = Handle::current().block_on(self.blobs.local(blob))?;
+            let source = Source { name: key.to_owned(), path: local.path().to_owned() };
+            files.push(local);
+            Result::<_>::Ok(source)
         })?;
         let mut failure = None;
         let survey = split::survey(spec, &split, |unit| {
@@ -97,19 +102,16 @@ impl Service {
         let gatherer = Gatherer { blobs: self.blobs.clone(), batches, rows: Vec::new(), bytes: 0 };
         let (reading, mut stored) = (spawn_blocking(move || gatherer.survey(&spec)), 0);
         while let Some(rows) = gathered.recv().await {
-            let (Some(sheet), count, blobs) = (sheet, rows.len() as i64, self.blobs.clone()) else {
-                continue;
-            };
+            let (Some(sheet), count) = (sheet, rows.len() as i64) else { continue };
             bytes += rows.iter().map(SheetRow::stored).sum::<i64>();
-            let write = self.store.write(move |db| {
-                Box::pin(async move {
-                    rows.iter()
-                        .flat_map(|row| &row.file)
-                        .try_for_each(|file| blobs.confirm(file.sha256))?;
-                    db.add_rows(sheet, stored, &rows).await
-                })
-            });
-            write.await?;
+            let files =
+                Vec::from_iter(rows.iter().filter_map(|row| Some(row.file.as_ref()?.sha256)));
+            self.store
+                .write(move |db| Box::pin(async move { db.add_rows(sheet, stored, &rows).await }))
+                .await?;
+            for file in files {
+                self.blobs.confirm(file).await?;
+            }
             stored += count;
         }
         let survey = reading.await?;
@@ -157,6 +159,6 @@ impl Service {
                 Ok(added)
             })
         });
-        added.await.inspect(|_| self.hints.new_work.send_replace(()))
+        added.await.inspect(|_| self.hints.new_work.give())
     }
 }

@@ -11,12 +11,14 @@ use gleaner_workunits::quantity::Span;
 
 use super::Service;
 use super::events::{self, SERVER};
+use super::hints::Hints;
 use super::sweeping::SPARE_TIME;
 use crate::error::{Error, Result};
 use crate::model::{
     Account, Attempt, BlobPurpose, CoreTime, Job, Machine, Payer, Worker, WorkerState, millis, now,
 };
 use crate::rules::ledger::{self, Entry};
+use crate::rules::rights::Rank;
 use crate::rules::share::Share;
 use crate::store::Db;
 
@@ -71,9 +73,10 @@ impl Service {
             })
         });
         let (value, news) = committed.await?;
-        self.hints.new_work.send_if_modified(|()| news.work);
-        self.hints.new_results.send_if_modified(|()| news.results);
-        self.hints.job_ended.send_if_modified(|()| news.job_ended);
+        let Hints { new_work, new_results, job_ended } = &self.hints;
+        let hints =
+            [(news.work, new_work), (news.results, new_results), (news.job_ended, job_ended)];
+        hints.iter().filter(|it| it.0).for_each(|(_, hint)| hint.give());
         Ok(value)
     }
 
@@ -150,7 +153,9 @@ impl Shift<'_> {
         caller: &Account,
         sender: &Sender,
     ) -> Result<(Worker, WorkerState)> {
-        self.actor = caller.name.to_string();
+        if caller.is(Rank::Cluster) {
+            self.actor = caller.name.to_string();
+        }
         let mut worker = self.db.worker(sender.worker).await?.unwrap_or_else(|| Worker {
             id: sender.worker,
             account: caller.id,
@@ -204,12 +209,14 @@ impl Shift<'_> {
                 .await?;
             self.db.use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, blobs).await?;
         }
-        self.db.put_unit(&unit).await?;
-        self.db.put_attempt(&attempt).await
+        self.db.put_unit(unit);
+        self.db.put_attempt(attempt);
+        Ok(())
     }
 
     /// Gives a worker that was taken for lost its attempts again.
     pub async fn reinstate(&mut self, worker: &Worker, holding: &[AttemptId]) -> Result<()> {
+        self.db.preload(holding.iter().copied()).await?;
         for &id in holding {
             if let Some(attempt) = self.attempt_of(worker, id).await? {
                 self.amend(attempt, |entry| entry.reopen()).await?;
@@ -220,7 +227,9 @@ impl Shift<'_> {
 
     /// Ends what a worker that is gone still holds.
     pub async fn release(&mut self, worker: WorkerId, ending: &Ending) -> Result<()> {
-        for open in self.db.open_attempts(worker).await? {
+        let open = self.db.open_attempts(worker).await?;
+        self.db.preload(open.iter().map(|it| it.attempt.id)).await?;
+        for open in open {
             self.amend(open.attempt, |entry| entry.presume(ending.clone())).await?;
         }
         Ok(())

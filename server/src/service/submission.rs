@@ -8,7 +8,7 @@ use std::sync::Arc;
 use gleaner_link::accounts::Role;
 use gleaner_link::jobs::{Columns, EventKind, Submitted};
 use gleaner_link::webhook;
-use gleaner_workunits::digest::{self, Digest};
+use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::{JobFile, JobSpec};
 use gleaner_workunits::packing::Packed;
@@ -46,7 +46,7 @@ impl Service {
         check_uploads(&mut db, &author.account, &spec).await?;
         let mut bytes = 0;
         for &blob in spec.files.iter().chain(spec.split.formula()) {
-            bytes += self.blobs.size(blob)?;
+            bytes += db.uploaded_size(author.account.id, blob).await?.unwrap_or(0).cast_signed();
         }
         check_room(&mut db, &spec.project, bytes).await?;
         drop(db);
@@ -87,19 +87,11 @@ impl Service {
         folder: PathBuf,
     ) -> Result<Submitted> {
         author.account.require_in(&job.project, Right::Work)?;
-        let (blobs, turn) = (self.blobs.clone(), self.labour.acquire().await);
-        let packed = spawn_blocking(move || {
-            let packed = Packed::new(job, &folder, None)?;
-            for (blob, _, path) in packed.blobs() {
-                let mut draft = blobs.draft()?;
-                let (actual, _) = digest::copy(File::open(path)?, &mut draft, || false)?;
-                blobs.keep(draft, blob, actual)?;
-            }
-            Result::<_>::Ok(packed)
-        });
-        let packed = packed.await??;
+        let turn = self.labour.acquire().await;
+        let packed = spawn_blocking(move || Packed::new(job, &folder, None)).await??;
         drop(turn);
-        for (blob, size, _) in packed.blobs() {
+        for (blob, size, path) in packed.blobs() {
+            self.blobs.keep_copy(path, blob).await?;
             self.record_upload(&author.account, blob, size).await?;
         }
         self.submit(author, packed.spec).await
@@ -140,7 +132,7 @@ impl Service {
     async fn check_bundles(&self, spec: &JobSpec) -> Result<()> {
         let (mut paths, _turn) = (HashSet::new(), self.labour.acquire().await);
         for &blob in &spec.files {
-            let file = File::open(self.blobs.path(blob))?;
+            let file = File::open(self.blobs.local(blob).await?.path())?;
             paths.extend(spawn_blocking(move || bundle::inspect(file)).await??);
         }
         match spec.own_program()? {

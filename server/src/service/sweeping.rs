@@ -5,14 +5,14 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::quantity::Span;
-use tokio::task::spawn_blocking;
 
 use super::Service;
-use crate::blobs::BlobFolder;
+use crate::blobs::Blobs;
 use crate::error::Result;
-use crate::model::now;
+use crate::model::{millis, now};
 use crate::store::Db;
 
 /// How long an upload waits for the job or report that names it.
@@ -26,8 +26,10 @@ const BLOBS_PER_WRITE: i64 = 100;
 impl Service {
     /// Never returns.
     pub async fn keep_sweeping(&self) {
-        loop {
-            if let Err(error) = self.sweep().await.and(self.thin_loads().await) {
+        for first in (0..=u8::MAX).cycle() {
+            let later = now() + millis(UPLOAD_TIME);
+            let swept = self.sweep().await.and(self.loosen_strays(first, later).await);
+            if let Err(error) = swept.and(self.thin_loads().await) {
                 tracing::error!("cannot remove what is no longer needed: {error}");
             }
             tokio::time::sleep(SWEEP_EVERY).await;
@@ -35,23 +37,45 @@ impl Service {
     }
 
     pub(super) async fn sweep(&self) -> Result<()> {
-        while self.store.write(|db| Box::pin(remove_rows(db))).await? {}
+        self.sweep_as_of(now(), UPLOAD_TIME).await
+    }
+
+    /// Also removes what only waits to be used, so it is for a grid that is at rest.
+    pub async fn sweep_thoroughly(&self) -> Result<()> {
+        for first in 0..=u8::MAX {
+            self.loosen_strays(first, 0).await?;
+        }
+        self.sweep_as_of(i64::MAX, Span::ZERO).await
+    }
+
+    async fn sweep_as_of(&self, time: i64, age_of_pieces: Span) -> Result<()> {
+        while self.store.write(move |db| Box::pin(remove_rows(db, time))).await? {}
         // Two commits: were a file to go before its uploads, a crash could leave the server
         // accepting a result that names it.
-        while let Some(blobs) = self.store.write(|db| Box::pin(condemn(db))).await? {
-            let folder = self.blobs.clone();
-            self.store.write(move |db| Box::pin(remove_files(db, folder, blobs))).await?;
+        while let Some(due) = self.store.write(move |db| Box::pin(condemn(db, time))).await? {
+            let blobs = self.blobs.clone();
+            self.store.write(move |db| Box::pin(remove_files(db, blobs, due, time))).await?;
         }
-        let folder = self.blobs.clone();
-        Ok(spawn_blocking(move || folder.remove_partials(UPLOAD_TIME.duration())).await??)
+        while self.store.write(|db| Box::pin(db.shrink())).await? {}
+        self.blobs.remove_old_pieces(age_of_pieces.duration()).await
+    }
+
+    /// Looks through one part of the store for blobs that a crash kept from being recorded.
+    async fn loosen_strays(&self, first: u8, free_at: i64) -> Result<()> {
+        for blob in self.blobs.list(first).await? {
+            if !self.store.read().await?.is_used(blob).await? {
+                self.store.write(move |db| Box::pin(db.loosen(vec![blob], None, free_at))).await?;
+            }
+        }
+        Ok(())
     }
 }
 
 /// Says whether there may be more.
-async fn remove_rows(db: &mut Db) -> Result<bool> {
+async fn remove_rows(db: &mut Db, time: i64) -> Result<bool> {
     let released = if let Some(job) = db.hidden_job().await? {
         db.shrink_job(job, ROWS_PER_WRITE).await?
-    } else if let Some(sheet) = db.stray_sheet(now()).await? {
+    } else if let Some(sheet) = db.stray_sheet(time).await? {
         db.shrink_sheet(sheet, ROWS_PER_WRITE).await?
     } else {
         return Ok(false);
@@ -60,8 +84,8 @@ async fn remove_rows(db: &mut Db) -> Result<bool> {
 }
 
 /// Forgets who uploaded some blobs that are due, so that nobody can refer to them any more.
-async fn condemn(db: &mut Db) -> Result<Option<Vec<Digest>>> {
-    let due = db.due_blobs(now(), BLOBS_PER_WRITE).await?;
+async fn condemn(db: &mut Db, time: i64) -> Result<Option<Vec<Digest>>> {
+    let due = db.due_blobs(time, BLOBS_PER_WRITE).await?;
     for &blob in &due {
         if !db.is_used(blob).await? {
             db.forget_uploads(blob).await?;
@@ -71,16 +95,16 @@ async fn condemn(db: &mut Db) -> Result<Option<Vec<Digest>>> {
 }
 
 /// Inside a write, so that no upload can be recorded between the check and the removal.
-async fn remove_files(db: &mut Db, folder: BlobFolder, blobs: Vec<Digest>) -> Result<()> {
+async fn remove_files(db: &mut Db, blobs: Blobs, due: Vec<Digest>, time: i64) -> Result<()> {
     let mut unused = Vec::new();
-    for blob in blobs {
-        if db.take_if_due(blob, now()).await?
+    for blob in due {
+        if db.take_if_due(blob, time).await?
             && !db.is_used(blob).await?
             && !db.has_uploads(blob).await?
         {
             unused.push(blob);
         }
     }
-    Ok(spawn_blocking(move || unused.into_iter().try_for_each(|blob| folder.remove(blob)))
-        .await??)
+    // None may still be under way when the write ends.
+    join_all(unused.into_iter().map(|blob| blobs.remove(blob))).await.into_iter().collect()
 }

@@ -75,7 +75,12 @@ impl Service {
         }
         let added = self.store.write(move |db| {
             Box::pin(async move {
-                if db.account(&name, Role::Member).await?.is_some() {
+                if db
+                    .users()
+                    .await?
+                    .iter()
+                    .any(|it| it.name.as_str().eq_ignore_ascii_case(name.as_str()))
+                {
                     return Err(Error::Conflict(format!("the user {name} exists already")));
                 }
                 let account = db.add_account(&name, Role::Member).await?;

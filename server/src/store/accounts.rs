@@ -2,16 +2,15 @@
 
 use gleaner_link::accounts::{Role, User};
 use gleaner_workunits::ids::{InstallationId, Name};
-use sqlx::query;
 
 use super::columns::Columns;
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::Account;
 
 macro_rules! accounts {
     ($rest:literal) => {
-        sqlx::query(concat!(
+        super::query(concat!(
             "SELECT a.*, (SELECT string_agg(p.name, ' ' ORDER BY p.name) FROM memberships m
                           JOIN projects p ON p.id = m.project_id WHERE m.account_id = a.id) AS projects
              FROM accounts a ",
@@ -38,15 +37,14 @@ fn kind(role: Role) -> &'static str {
 
 impl Db {
     pub async fn installation(&mut self) -> Result<Option<InstallationId>> {
-        let row =
-            query("SELECT id FROM installation").fetch_optional(&mut *self.connection).await?;
+        let row = query("SELECT id FROM installation").fetch_optional(self).await?;
         row.map(|row| row.word("id")).transpose()
     }
 
     pub async fn install(&mut self, id: InstallationId) -> Result<()> {
         query("INSERT INTO installation (id, tick, ticked_at) VALUES ($1, 0, 0)")
             .bind(id.to_string())
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }
@@ -56,7 +54,7 @@ impl Db {
             .bind(kind(role))
             .bind(name.as_str())
             .bind(role.as_str())
-            .fetch_one(&mut *self.connection)
+            .fetch_one(self)
             .await?;
         Ok(Account { id: row.integer("id")?, name: name.clone(), role, projects: Vec::new() })
     }
@@ -66,7 +64,7 @@ impl Db {
         let row = accounts!("WHERE kind = $1 AND name = $2")
             .bind(kind(role))
             .bind(name.as_str())
-            .fetch_optional(&mut *self.connection)
+            .fetch_optional(self)
             .await?;
         row.as_ref().map(account).transpose()
     }
@@ -77,12 +75,7 @@ impl Db {
             let has_password = row.optional_text("password")?.is_some();
             Ok(User { name, role, projects, disabled: row.flag("disabled")?, has_password })
         };
-        accounts!("WHERE kind = 'user'")
-            .fetch_all(&mut *self.connection)
-            .await?
-            .iter()
-            .map(user)
-            .collect()
+        accounts!("WHERE kind = 'user'").fetch_all(self).await?.iter().map(user).collect()
     }
 
     pub async fn put_user(&mut self, id: i64, user: &User) -> Result<()> {
@@ -90,17 +83,14 @@ impl Db {
             .bind(id)
             .bind(user.role.as_str())
             .bind(i64::from(user.disabled))
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
-        query("DELETE FROM memberships WHERE account_id = $1")
-            .bind(id)
-            .execute(&mut *self.connection)
-            .await?;
+        query("DELETE FROM memberships WHERE account_id = $1").bind(id).execute(self).await?;
         for project in &user.projects {
             query("INSERT INTO memberships (account_id, project_id) SELECT $1, id FROM projects WHERE name = $2")
                 .bind(id)
                 .bind(project.as_str())
-                .execute(&mut *self.connection)
+                .execute(self)
                 .await?;
         }
         Ok(())
@@ -112,14 +102,14 @@ impl Db {
             "WHERE kind = 'user' AND name = $1 AND disabled = 0 AND password IS NOT NULL"
         )
         .bind(name.as_str())
-        .fetch_optional(&mut *self.connection)
+        .fetch_optional(self)
         .await?;
         row.map(|row| Ok((account(&row)?, row.word("password")?))).transpose()
     }
 
     pub async fn put_password(&mut self, id: i64, hash: &str) -> Result<()> {
         let update = query("UPDATE accounts SET password = $2 WHERE id = $1").bind(id).bind(hash);
-        update.execute(&mut *self.connection).await?;
+        update.execute(self).await?;
         Ok(())
     }
 }

@@ -1,16 +1,14 @@
 //! Attempts, with their outcomes and output.
 
-use futures_util::TryStreamExt;
 use gleaner_link::jobs::Selection;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::output::{Output, Streams};
-use sqlx::query;
 
-use super::columns::{Columns, json};
-use super::{Db, PAGE_BYTES, Row};
+use super::columns::{Columns, STDERR, STDOUT};
+use super::{Db, PAGE_BYTES, Row, query};
 use crate::error::Result;
-use crate::model::{Attempt, millis, span};
+use crate::model::{Attempt, span};
 
 /// An attempt that a worker holds, with the state of what it works on.
 pub struct OpenAttempt {
@@ -31,8 +29,9 @@ macro_rules! attempt_columns {
          a.ended, a.outcome"
     };
 }
+pub(super) use attempt_columns;
 
-fn attempt(row: &Row) -> Result<Attempt> {
+pub(super) fn attempt(row: &Row) -> Result<Attempt> {
     Ok(Attempt {
         id: row.word("id")?,
         job: JobId(row.integer("job_id")?),
@@ -54,16 +53,10 @@ fn attempt(row: &Row) -> Result<Attempt> {
 }
 
 impl Db {
+    /// Absent also if its job is deleted.
     pub async fn attempt(&mut self, id: AttemptId) -> Result<Option<Attempt>> {
-        let row = query(concat!(
-            "SELECT ",
-            attempt_columns!(),
-            " FROM attempts a JOIN jobs j ON j.id = a.job_id WHERE a.id = $1 AND j.state <> 'deleted'"
-        ))
-            .bind(id.to_string())
-            .fetch_optional(&mut *self.connection)
-            .await?;
-        row.as_ref().map(attempt).transpose()
+        self.preload([id].into_iter()).await?;
+        Ok(self.backlog.attempts.get(&id).cloned())
     }
 
     pub async fn open_attempts(&mut self, worker: WorkerId) -> Result<Vec<OpenAttempt>> {
@@ -76,7 +69,7 @@ impl Db {
              WHERE a.worker_id = $1 AND a.ended IS NULL"
         ))
         .bind(worker.to_string())
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         let open = |row: &Row| {
             let done = row.optional_text("state")? == Some("done");
@@ -98,71 +91,20 @@ impl Db {
             attempt_columns!(),
             " FROM attempts a WHERE job_id = $1 AND ended IS NULL"
         );
-        query(select)
-            .bind(job.0)
-            .fetch_all(&mut *self.connection)
-            .await?
-            .iter()
-            .map(attempt)
-            .collect()
+        query(select).bind(job.0).fetch_all(self).await?.iter().map(attempt).collect()
     }
 
     pub async fn stderr(&mut self, job: JobId, unit: UnitIndex, number: u32) -> Result<Output> {
         let row = query(
-            "SELECT stderr_head, stderr_skipped, stderr_tail FROM attempts
+            "SELECT stderr_head, stderr_skipped, stderr_tail FROM attempts JOIN logs ON attempt_id = id
              WHERE job_id = $1 AND unit_index = $2 AND number = $3",
         )
         .bind(job.0)
         .bind(unit.0)
         .bind(i64::from(number))
-        .fetch_optional(&mut *self.connection)
+        .fetch_optional(self)
         .await?;
-        row.map_or(Ok(Output::default()), |row| row.output("stderr"))
-    }
-
-    pub async fn put_attempt(&mut self, attempt: &Attempt) -> Result<()> {
-        query(
-            "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster,
-                 node, lease_sequence, resumed_from, started, kept, safe_tick, ended, outcome,
-                 charged_from)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
-             ON CONFLICT (id) DO UPDATE
-             SET started = $11, kept = $12, safe_tick = $13, ended = $14, outcome = $15",
-        )
-        .bind(attempt.id.to_string())
-        .bind(attempt.job.0)
-        .bind(attempt.index.0)
-        .bind(i64::from(attempt.number))
-        .bind(attempt.worker.to_string())
-        .bind(attempt.account)
-        .bind(attempt.cluster.as_str())
-        .bind(&attempt.node)
-        .bind(i64::from(attempt.lease_sequence))
-        .bind(json(&attempt.resumed_from)?)
-        .bind(i64::from(attempt.started))
-        .bind(millis(attempt.kept))
-        .bind(attempt.safe_tick)
-        .bind(attempt.ended)
-        .bind(attempt.outcome.as_ref().map(json).transpose()?)
-        .bind(attempt.charged_from)
-        .execute(&mut *self.connection)
-        .await?;
-        Ok(())
-    }
-
-    pub async fn put_streams(&mut self, id: AttemptId, streams: &Streams) -> Result<()> {
-        let mut update = query(
-            "UPDATE attempts SET stdout_head = $2, stdout_skipped = $3, stdout_tail = $4,
-                                 stderr_head = $5, stderr_skipped = $6, stderr_tail = $7
-             WHERE id = $1",
-        )
-        .bind(id.to_string());
-        for output in [&streams.stdout, &streams.stderr] {
-            update =
-                update.bind(&output.head).bind(output.skipped.cast_signed()).bind(&output.tail);
-        }
-        update.execute(&mut *self.connection).await?;
-        Ok(())
+        row.map_or(Ok(Output::default()), |row| row.output(STDERR))
     }
 
     pub async fn has_started_on(&mut self, job: JobId, cluster: &Name) -> Result<bool> {
@@ -171,7 +113,7 @@ impl Db {
         )
         .bind(job.0)
         .bind(cluster.as_str())
-        .fetch_optional(&mut *self.connection)
+        .fetch_optional(self)
         .await?;
         Ok(row.is_some())
     }
@@ -187,7 +129,8 @@ impl Db {
         macro_rules! logs {
             ($rest:literal) => {
                 query(concat!(
-                    "SELECT * FROM attempts WHERE job_id = $1 AND unit_index BETWEEN $2 AND $3 AND ",
+                    "SELECT * FROM attempts LEFT JOIN logs ON attempt_id = id
+                     WHERE job_id = $1 AND unit_index BETWEEN $2 AND $3 AND ",
                     $rest,
                     " LIMIT $6"
                 ))
@@ -204,15 +147,13 @@ impl Db {
         };
         let (first, last) = unit.map_or((0, i64::MAX), |unit| (unit.0, unit.0));
         let select = select.bind(job.0).bind(first).bind(last).bind(after.0).bind(after.1);
-        let mut rows = select.bind(limit).fetch(&mut *self.connection);
         let (mut logs, mut bytes) = (Vec::new(), 0);
-        while bytes < PAGE_BYTES
-            && let Some(row) = rows.try_next().await?
-        {
-            let streams = Streams { stdout: row.output("stdout")?, stderr: row.output("stderr")? };
+        let take = |row: Row| {
+            let streams = Streams { stdout: row.output(STDOUT)?, stderr: row.output(STDERR)? };
             bytes += streams.kept() + row.optional_text("outcome")?.map_or(0, str::len);
             logs.push((attempt(&row)?, streams));
-        }
-        Ok(logs)
+            Ok(bytes < PAGE_BYTES)
+        };
+        select.bind(limit).fetch_while(self, take).await.map(|()| logs)
     }
 }

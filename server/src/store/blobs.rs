@@ -1,11 +1,12 @@
 //! Who uploaded each blob, and what refers to it.
 
+use std::collections::HashSet;
+
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
-use sqlx::query;
 
-use super::Db;
 use super::columns::{Columns, word};
+use super::{Db, query};
 use crate::error::Result;
 use crate::model::BlobPurpose;
 
@@ -28,7 +29,7 @@ impl Db {
         )
         .bind(blob.to_string())
         .bind(free_at)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         query(
             "INSERT INTO blob_uploads (sha256, account_id, size, uploaded_at) VALUES ($1, $2, $3, $4)
@@ -38,7 +39,7 @@ impl Db {
         .bind(account)
         .bind(size.cast_signed())
         .bind(now)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
@@ -47,7 +48,7 @@ impl Db {
         let row = query("SELECT size FROM blob_uploads WHERE sha256 = $1 AND account_id = $2")
             .bind(blob.to_string())
             .bind(account)
-            .fetch_optional(&mut *self.connection)
+            .fetch_optional(self)
             .await?;
         row.map(|row| Ok(row.integer("size")?.cast_unsigned())).transpose()
     }
@@ -68,7 +69,7 @@ impl Db {
             .bind(unit_column(unit))
             .bind(word(&purpose)?)
             .bind(blob.to_string())
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
             self.fasten(blob).await?;
         }
@@ -87,7 +88,7 @@ impl Db {
         )
         .bind(job.0)
         .bind(unit.0)
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         let blobs = rows.iter().map(|row| row.word("sha256")).collect::<Result<_>>()?;
         self.loosen(blobs, Some(job), free_at).await
@@ -105,7 +106,7 @@ impl Db {
                 .bind(blob.to_string())
                 .bind(job.map(|job| job.0))
                 .bind(free_at)
-                .execute(&mut *self.connection)
+                .execute(self)
                 .await?;
         }
         Ok(())
@@ -118,18 +119,18 @@ impl Db {
     /// Says whether it was loose and due. It is then loose no longer.
     pub async fn take_if_due(&mut self, blob: Digest, now: i64) -> Result<bool> {
         let delete = query("DELETE FROM loose_blobs WHERE sha256 = $1 AND free_at <= $2");
-        let done = delete.bind(blob.to_string()).bind(now).execute(&mut *self.connection).await?;
-        Ok(done.rows_affected() > 0)
+        let done = delete.bind(blob.to_string()).bind(now).execute(self).await?;
+        Ok(done > 0)
     }
 
     pub async fn due_blobs(&mut self, now: i64, limit: i64) -> Result<Vec<Digest>> {
         let select = query("SELECT sha256 FROM loose_blobs WHERE free_at <= $1 LIMIT $2");
-        let rows = select.bind(now).bind(limit).fetch_all(&mut *self.connection).await?;
+        let rows = select.bind(now).bind(limit).fetch_all(self).await?;
         rows.iter().map(|row| row.word("sha256")).collect()
     }
 
     async fn finds(&mut self, sql: &'static str, blob: Digest) -> Result<bool> {
-        Ok(query(sql).bind(blob.to_string()).fetch_optional(&mut *self.connection).await?.is_some())
+        Ok(query(sql).bind(blob.to_string()).fetch_optional(self).await?.is_some())
     }
 
     pub async fn is_used(&mut self, blob: Digest) -> Result<bool> {
@@ -138,13 +139,24 @@ impl Db {
         self.finds(sql, blob).await
     }
 
+    pub async fn used_blobs(&mut self) -> Result<HashSet<Digest>> {
+        let select = query(
+            "SELECT sha256 FROM blob_uses UNION ALL SELECT sha256 FROM sheet_rows WHERE sha256 IS NOT NULL",
+        );
+        let mut used = HashSet::new();
+        select
+            .fetch_while(self, |row| row.word("sha256").map(|blob| used.insert(blob)).and(Ok(true)))
+            .await?;
+        Ok(used)
+    }
+
     pub async fn has_uploads(&mut self, blob: Digest) -> Result<bool> {
         self.finds("SELECT 1 FROM blob_uploads WHERE sha256 = $1 LIMIT 1", blob).await
     }
 
     pub async fn forget_uploads(&mut self, blob: Digest) -> Result<()> {
         let delete = query("DELETE FROM blob_uploads WHERE sha256 = $1").bind(blob.to_string());
-        delete.execute(&mut *self.connection).await?;
+        delete.execute(self).await?;
         Ok(())
     }
 
@@ -162,12 +174,7 @@ impl Db {
              WHERE s.sha256 = $1 AND m.account_id = $2
              LIMIT 1",
         );
-        Ok(select
-            .bind(blob.to_string())
-            .bind(account)
-            .fetch_optional(&mut *self.connection)
-            .await?
-            .is_some())
+        Ok(select.bind(blob.to_string()).bind(account).fetch_optional(self).await?.is_some())
     }
 
     /// Whether the blob is an input of a unit that one of the account's workers holds.
@@ -184,7 +191,7 @@ impl Db {
         )
         .bind(blob.to_string())
         .bind(account)
-        .fetch_optional(&mut *self.connection)
+        .fetch_optional(self)
         .await?;
         Ok(row.is_some())
     }

@@ -2,10 +2,9 @@
 
 use gleaner_link::cluster::{ClusterReport, Restraint};
 use gleaner_workunits::ids::JobId;
-use sqlx::query;
 
 use super::columns::{Columns, json};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::{Account, Cluster, SetAside, span};
 
@@ -25,7 +24,7 @@ impl Db {
         .bind(json(&report.projects)?)
         .bind(json(&report.profile)?)
         .bind(now)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
@@ -36,7 +35,7 @@ impl Db {
              FROM accounts a LEFT JOIN cluster_reports r ON r.account_id = a.id
              WHERE a.kind = 'cluster' ORDER BY a.name",
         )
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         let cluster = |row: &Row| {
             Ok(Cluster {
@@ -54,29 +53,25 @@ impl Db {
 
     pub async fn restraint(&mut self, cluster: i64) -> Result<Restraint> {
         let select = query("SELECT restraint FROM accounts WHERE id = $1").bind(cluster);
-        Ok(select
-            .fetch_one(&mut *self.connection)
-            .await?
-            .json::<Option<_>>("restraint")?
-            .unwrap_or_default())
+        Ok(select.fetch_one(self).await?.json::<Option<_>>("restraint")?.unwrap_or_default())
     }
 
     pub async fn restrain(&mut self, cluster: i64, restraint: Restraint) -> Result<()> {
         let update = query("UPDATE accounts SET restraint = $2 WHERE id = $1").bind(cluster);
-        update.bind(json(&restraint)?).execute(&mut *self.connection).await?;
+        update.bind(json(&restraint)?).execute(self).await?;
         Ok(())
     }
 
     /// The core time of an account's workers that went into results and checkpoints.
     pub async fn kept(&mut self, account: i64) -> Result<i64> {
         let select = query("SELECT kept FROM accounts WHERE id = $1").bind(account);
-        select.fetch_one(&mut *self.connection).await?.integer("kept")
+        select.fetch_one(self).await?.integer("kept")
     }
 
     pub async fn add_kept(&mut self, account: i64, more: i64) -> Result<()> {
         let kept = self.kept(account).await?.saturating_add(more);
         let update = query("UPDATE accounts SET kept = $2 WHERE id = $1").bind(account).bind(kept);
-        update.execute(&mut *self.connection).await?;
+        update.execute(self).await?;
         Ok(())
     }
 
@@ -92,7 +87,7 @@ impl Db {
         .bind(&aside.node)
         .bind(&aside.reason)
         .bind(until)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
@@ -103,7 +98,7 @@ impl Db {
         )
         .bind(job.0)
         .bind(now)
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         let aside = |row: &Row| {
             Ok(SetAside {
@@ -118,7 +113,7 @@ impl Db {
 
     pub async fn forget_set_asides(&mut self, expired_by: i64) -> Result<()> {
         let delete = query("DELETE FROM set_asides WHERE expires_at <= $1").bind(expired_by);
-        delete.execute(&mut *self.connection).await?;
+        delete.execute(self).await?;
         Ok(())
     }
 }

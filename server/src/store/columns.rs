@@ -6,7 +6,11 @@ use serde::de::{DeserializeOwned, IntoDeserializer};
 use sqlx::Row as _;
 
 use super::Row;
+use super::sql::either;
 use crate::error::{Error, Result};
+
+pub const STDOUT: [&str; 3] = ["stdout_head", "stdout_skipped", "stdout_tail"];
+pub const STDERR: [&str; 3] = ["stderr_head", "stderr_skipped", "stderr_tail"];
 
 pub fn json(value: &impl Serialize) -> Result<String> {
     serde_json::to_string(value).map_err(|error| Error::Database(error.to_string()))
@@ -51,30 +55,30 @@ pub trait Columns {
         serde_json::from_str(text).map_err(|error| damaged(column, error))
     }
 
-    fn output(&self, stream: &str) -> Result<Output> {
-        let skipped = self.optional_integer(&format!("{stream}_skipped"))?;
+    fn output(&self, [head, skipped, tail]: [&str; 3]) -> Result<Output> {
+        let skipped = self.optional_integer(skipped)?;
         Ok(Output {
-            head: self.bytes(&format!("{stream}_head"))?,
+            head: self.bytes(head)?,
             skipped: skipped.unwrap_or(0).cast_unsigned(),
-            tail: self.bytes(&format!("{stream}_tail"))?,
+            tail: self.bytes(tail)?,
         })
     }
 }
 
 impl Columns for Row {
     fn integer(&self, column: &str) -> Result<i64> {
-        Ok(self.try_get(column)?)
+        Ok(either!(self, Row(row) => row.try_get(column))?)
     }
 
     fn optional_integer(&self, column: &str) -> Result<Option<i64>> {
-        Ok(self.try_get(column)?)
+        Ok(either!(self, Row(row) => row.try_get(column))?)
     }
 
     fn optional_text(&self, column: &str) -> Result<Option<&str>> {
-        Ok(self.try_get(column)?)
+        Ok(either!(self, Row(row) => row.try_get(column))?)
     }
 
     fn bytes(&self, column: &str) -> Result<Vec<u8>> {
-        Ok(self.try_get::<Option<_>, _>(column)?.unwrap_or_default())
+        Ok(either!(self, Row(row) => row.try_get::<Option<_>, _>(column))?.unwrap_or_default())
     }
 }

@@ -2,10 +2,9 @@
 
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::JobId;
-use sqlx::query;
 
-use super::Db;
 use super::columns::Columns;
+use super::{Db, query};
 use crate::error::Result;
 
 /// In the order that their references allow.
@@ -34,14 +33,14 @@ impl Db {
                              idempotency_key = NULL WHERE id = $1",
         )
         .bind(job.0)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
 
     pub async fn hidden_job(&mut self) -> Result<Option<JobId>> {
         let select = query("SELECT id FROM jobs WHERE state = 'deleted' LIMIT 1");
-        let row = select.fetch_optional(&mut *self.connection).await?;
+        let row = select.fetch_optional(self).await?;
         row.map(|row| row.integer("id").map(JobId)).transpose()
     }
 
@@ -52,18 +51,18 @@ impl Db {
                AND unit_index IN (SELECT unit_index FROM blob_uses WHERE job_id = $1 LIMIT $2)
              RETURNING sha256",
         );
-        let uses = uses.bind(job.0).bind(limit).fetch_all(&mut *self.connection).await?;
+        let uses = uses.bind(job.0).bind(limit).fetch_all(self).await?;
         if !uses.is_empty() {
             return uses.iter().map(|row| row.word("sha256")).collect();
         }
         for sql in SHRINKING {
-            let done = query(sql).bind(job.0).bind(limit).execute(&mut *self.connection).await?;
-            if done.rows_affected() > 0 {
+            let done = query(sql).bind(job.0).bind(limit).execute(self).await?;
+            if done > 0 {
                 return Ok(Vec::new());
             }
         }
         for sql in LAST {
-            query(sql).bind(job.0).execute(&mut *self.connection).await?;
+            query(sql).bind(job.0).execute(self).await?;
         }
         Ok(Vec::new())
     }

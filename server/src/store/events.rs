@@ -2,10 +2,9 @@
 
 use gleaner_link::jobs::{EventKind, JobEvent, Notification};
 use gleaner_workunits::ids::JobId;
-use sqlx::query;
 
 use super::columns::{Columns, json, word};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::now;
 
@@ -42,7 +41,7 @@ impl Db {
             .bind(actor)
             .bind(word(&kind)?)
             .bind(detail)
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }
@@ -56,28 +55,20 @@ impl Db {
     ) -> Result<Vec<(i64, JobEvent)>> {
         let select =
             query("SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id LIMIT $3");
-        let rows =
-            select.bind(job.0).bind(after).bind(limit).fetch_all(&mut *self.connection).await?;
+        let rows = select.bind(job.0).bind(after).bind(limit).fetch_all(self).await?;
         rows.iter().map(event).collect()
     }
 
     /// Of every job and of the grid, newest first.
     pub async fn events_before(&mut self, before: i64, limit: i64) -> Result<Vec<(i64, JobEvent)>> {
         let select = query("SELECT * FROM events WHERE id < $1 ORDER BY id DESC LIMIT $2");
-        select
-            .bind(before)
-            .bind(limit)
-            .fetch_all(&mut *self.connection)
-            .await?
-            .iter()
-            .map(event)
-            .collect()
+        select.bind(before).bind(limit).fetch_all(self).await?.iter().map(event).collect()
     }
 
     /// Oldest first.
     pub async fn latest_events(&mut self, job: JobId, limit: i64) -> Result<Vec<JobEvent>> {
         let select = query("SELECT * FROM events WHERE job_id = $1 ORDER BY id DESC LIMIT $2");
-        let rows = select.bind(job.0).bind(limit).fetch_all(&mut *self.connection).await?;
+        let rows = select.bind(job.0).bind(limit).fetch_all(self).await?;
         rows.iter().rev().map(|row| Ok(event(row)?.1)).collect()
     }
 
@@ -88,14 +79,28 @@ impl Db {
         .bind(body.id.0)
         .bind(url)
         .bind(json(body)?)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
 
-    pub async fn due_deliveries(&mut self, now: i64, limit: i64) -> Result<Vec<Delivery>> {
-        let select = query("SELECT * FROM deliveries WHERE due_at <= $1 ORDER BY id LIMIT $2");
-        let rows = select.bind(now).bind(limit).fetch_all(&mut *self.connection).await?;
+    pub async fn has_due_deliveries(&mut self, now: i64) -> Result<bool> {
+        let select = query("SELECT 1 FROM deliveries WHERE due_at <= $1 LIMIT 1").bind(now);
+        Ok(select.fetch_optional(self).await?.is_some())
+    }
+
+    /// No other replica gets them before `until`.
+    pub async fn claim_deliveries(
+        &mut self,
+        now: i64,
+        until: i64,
+        limit: i64,
+    ) -> Result<Vec<Delivery>> {
+        let update = query(
+            "UPDATE deliveries SET due_at = $2
+             WHERE id IN (SELECT id FROM deliveries WHERE due_at <= $1 ORDER BY id LIMIT $3) RETURNING *",
+        );
+        let rows = update.bind(now).bind(until).bind(limit).fetch_all(self).await?;
         let delivery = |row: &Row| {
             Ok(Delivery {
                 id: row.integer("id")?,
@@ -109,16 +114,13 @@ impl Db {
 
     pub async fn postpone_delivery(&mut self, id: i64, due_at: i64) -> Result<()> {
         let update = query("UPDATE deliveries SET tries = tries + 1, due_at = $2 WHERE id = $1");
-        update.bind(id).bind(due_at).execute(&mut *self.connection).await?;
+        update.bind(id).bind(due_at).execute(self).await?;
         Ok(())
     }
 
     /// Says whether it was still there.
     pub async fn remove_delivery(&mut self, id: i64) -> Result<bool> {
-        let done = query("DELETE FROM deliveries WHERE id = $1")
-            .bind(id)
-            .execute(&mut *self.connection)
-            .await?;
-        Ok(done.rows_affected() > 0)
+        let done = query("DELETE FROM deliveries WHERE id = $1").bind(id).execute(self).await?;
+        Ok(done > 0)
     }
 }

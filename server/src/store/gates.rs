@@ -2,24 +2,20 @@
 
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
-use sqlx::query;
 
-use super::Db;
 use super::columns::Columns;
+use super::{Db, query};
 use crate::error::Result;
 
 impl Db {
     pub async fn add_gate(&mut self, job: JobId, earlier: JobId) -> Result<()> {
         let insert = query("INSERT INTO gates (job_id, earlier_id) VALUES ($1, $2)");
-        insert.bind(job.0).bind(earlier.0).execute(&mut *self.connection).await?;
+        insert.bind(job.0).bind(earlier.0).execute(self).await?;
         Ok(())
     }
 
     pub async fn remove_gates(&mut self, job: JobId) -> Result<()> {
-        query("DELETE FROM gates WHERE job_id = $1")
-            .bind(job.0)
-            .execute(&mut *self.connection)
-            .await?;
+        query("DELETE FROM gates WHERE job_id = $1").bind(job.0).execute(self).await?;
         Ok(())
     }
 
@@ -31,7 +27,7 @@ impl Db {
              ORDER BY e.state NOT IN ('failed', 'cancelled'), e.id LIMIT 5",
         )
         .bind(job.0)
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         rows.iter().map(|row| Ok((JobId(row.integer("id")?), row.word("state")?))).collect()
     }
@@ -40,7 +36,7 @@ impl Db {
     pub async fn later_job(&mut self, earlier: JobId) -> Result<Option<JobId>> {
         let select =
             query("SELECT job_id FROM gates WHERE earlier_id = $1 LIMIT 1").bind(earlier.0);
-        let row = select.fetch_optional(&mut *self.connection).await?;
+        let row = select.fetch_optional(self).await?;
         row.map(|row| row.integer("job_id").map(JobId)).transpose()
     }
 
@@ -50,7 +46,7 @@ impl Db {
             "SELECT g.job_id FROM gates g JOIN jobs e ON e.id = g.earlier_id
              GROUP BY g.job_id HAVING COUNT(CASE WHEN e.state <> 'done' THEN 1 END) = 0",
         )
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         rows.iter().map(|row| row.integer("job_id").map(JobId)).collect()
     }

@@ -7,10 +7,9 @@ use gleaner_link::jobs::JobFilter;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
-use sqlx::query;
 
 use super::columns::{Columns, json};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::{Error, Result};
 use crate::model::{Account, Job};
 
@@ -59,13 +58,13 @@ impl Db {
         .bind(now)
         .bind(i64::from(spec.priority))
         .bind(Digest::of(&text).to_string())
-        .fetch_one(&mut *self.connection)
+        .fetch_one(self)
         .await?
         .integer("id")?;
         query("INSERT INTO job_specs (job_id, spec) VALUES ($1, $2)")
             .bind(id)
             .bind(text)
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(JobId(id))
     }
@@ -85,14 +84,14 @@ impl Db {
         .bind(i64::from(progress.wants_workers()))
         .bind(i64::from(progress.wants_a_cluster()))
         .bind(job.stored())
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Job> {
         let select = query("SELECT * FROM jobs WHERE id = $1 AND state <> 'deleted'").bind(id.0);
-        let rows = select.fetch_all(&mut *self.connection).await?;
+        let rows = select.fetch_all(self).await?;
         self.with_specs(rows).await?.pop().ok_or_else(|| Error::NotFound(format!("job {id}")))
     }
 
@@ -100,7 +99,7 @@ impl Db {
         let rows = query("SELECT * FROM jobs WHERE account_id = $1 AND idempotency_key = $2")
             .bind(author.id)
             .bind(key)
-            .fetch_all(&mut *self.connection)
+            .fetch_all(self)
             .await?;
         Ok(self.with_specs(rows).await?.pop())
     }
@@ -130,7 +129,7 @@ impl Db {
             Some(true) => jobs!("IN ('done', 'failed', 'cancelled')"),
         };
         let select = select.bind(id).bind(filter.project.as_ref().map(Name::as_str));
-        let rows = select.bind(member).bind(limit).fetch_all(&mut *self.connection).await?;
+        let rows = select.bind(member).bind(limit).fetch_all(self).await?;
         self.with_specs(rows).await
     }
 
@@ -141,8 +140,15 @@ impl Db {
              WHERE wants_workers = 1 AND project_id NOT IN (SELECT id FROM full_projects)
              ORDER BY priority DESC, id LIMIT $1",
         );
-        let rows = select.bind(COMPETING_JOBS).fetch_all(&mut *self.connection).await?;
+        let rows = select.bind(COMPETING_JOBS).fetch_all(self).await?;
         self.with_specs(rows).await
+    }
+
+    pub async fn is_any_worker_wanted(&mut self) -> Result<bool> {
+        Ok(query("SELECT 1 FROM jobs WHERE wants_workers = 1 LIMIT 1")
+            .fetch_optional(self)
+            .await?
+            .is_some())
     }
 
     pub async fn jobs_that_want_a_cluster(&mut self) -> Result<Vec<Job>> {
@@ -151,7 +157,7 @@ impl Db {
              WHERE wants_cluster = 1 AND project_id NOT IN (SELECT id FROM full_projects)
              ORDER BY id LIMIT $1",
         );
-        let rows = select.bind(PLACED_JOBS).fetch_all(&mut *self.connection).await?;
+        let rows = select.bind(PLACED_JOBS).fetch_all(self).await?;
         self.with_specs(rows).await
     }
 
@@ -175,7 +181,7 @@ impl Db {
             return Ok(spec.clone());
         }
         let select = query("SELECT spec FROM job_specs WHERE job_id = $1").bind(job.0);
-        let spec: Arc<JobSpec> = select.fetch_one(&mut *self.connection).await?.json("spec")?;
+        let spec: Arc<JobSpec> = select.fetch_one(self).await?.json("spec")?;
         self.specs.insert(digest, spec.clone());
         Ok(spec)
     }

@@ -1,10 +1,9 @@
 //! Each cluster's load over time. Times here are Unix time in seconds, as in `PastLoad`.
 
 use gleaner_link::outlook::PastLoad;
-use sqlx::query;
 
 use super::columns::{Columns, json};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 
 fn loads(rows: &[Row]) -> Result<Vec<PastLoad>> {
@@ -24,7 +23,7 @@ impl Db {
             .bind(load.until)
             .bind(step)
             .bind(json(load)?)
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         }
         Ok(())
@@ -33,7 +32,7 @@ impl Db {
     pub async fn last_load(&mut self, cluster: i64) -> Result<Option<PastLoad>> {
         let select =
             query("SELECT load FROM loads WHERE account_id = $1 ORDER BY began_at DESC LIMIT 1");
-        Ok(loads(&select.bind(cluster).fetch_all(&mut *self.connection).await?)?.pop())
+        Ok(loads(&select.bind(cluster).fetch_all(self).await?)?.pop())
     }
 
     /// The first that end after a time.
@@ -42,7 +41,7 @@ impl Db {
             "SELECT load FROM loads WHERE account_id = $1 AND ended_at > $2 ORDER BY began_at LIMIT $3",
         );
         let select = select.bind(cluster).bind(after.saturating_mul(1000)).bind(limit);
-        loads(&select.fetch_all(&mut *self.connection).await?)
+        loads(&select.fetch_all(self).await?)
     }
 
     /// Removes and gives, in order, the first that ended before a time and are finer than `step`.
@@ -60,7 +59,7 @@ impl Db {
              RETURNING load",
         );
         let delete = delete.bind(cluster).bind(before).bind(step).bind(limit);
-        let mut taken = loads(&delete.fetch_all(&mut *self.connection).await?)?;
+        let mut taken = loads(&delete.fetch_all(self).await?)?;
         taken.sort_by_key(|load| load.at);
         Ok(taken)
     }

@@ -5,6 +5,7 @@
 
 mod accounts;
 mod attempts;
+mod backlog;
 mod blobs;
 mod clusters;
 mod columns;
@@ -14,99 +15,75 @@ mod gates;
 mod jobs;
 mod loads;
 mod outlooks;
+mod pools;
 mod projects;
 mod sheets;
+mod sql;
 mod tokens;
 mod units;
+mod upkeep;
 mod usages;
 mod workers;
 mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sqlx::pool::PoolConnection;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, SqliteSynchronous};
-use sqlx::{ConnectOptions, Connection};
 
 pub use self::attempts::AttemptCursor;
+use self::backlog::Backlog;
 pub use self::events::Delivery;
 use self::jobs::SpecCache;
+use self::pools::{Pool, Pools};
 pub use self::projects::Project;
+use self::sql::{Connection, Row, query};
 pub use self::units::ResultRow;
 use self::writer::Writer;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
-type Database = sqlx::Sqlite;
-type Row = <Database as sqlx::Database>::Row;
-type Pool = sqlx::Pool<Database>;
-
-const READERS: u32 = 4;
 /// A page of results or logs ends early once it holds this many bytes.
 const PAGE_BYTES: usize = 8 << 20;
 
 pub struct Store {
-    readers: Pool,
-    writers: Pool,
+    pools: Pools,
     writer: Writer,
     specs: Arc<SpecCache>,
 }
 
 /// A connection. The queries are its methods.
 pub struct Db {
-    connection: PoolConnection<Database>,
+    connection: Connection,
     specs: Arc<SpecCache>,
+    backlog: Backlog,
 }
 
-/// A write-ahead log needs shared memory and locks, which network file systems may lack. With a
-/// plain journal, this process's connections take turns by a lock folder.
-async fn without_system_locks(
-    file: &Path,
-    options: SqliteConnectOptions,
-) -> sqlx::Result<SqliteConnectOptions> {
-    // One that is there was left by a killed process.
-    let _ = std::fs::remove_dir(file.with_added_extension("lock"));
-    let options = options.journal_mode(SqliteJournalMode::Truncate).vfs("unix-dotfile");
-    // Only an exclusive connection can take in a log that an ordinary server has left.
-    let alone = options.clone().create_if_missing(true).locking_mode(SqliteLockingMode::Exclusive);
-    alone.connect().await?.close().await?;
-    Ok(options)
+impl Db {
+    async fn from(pool: &Pool, specs: &Arc<SpecCache>) -> Result<Self> {
+        Ok(Self {
+            connection: pool.acquire().await?,
+            specs: specs.clone(),
+            backlog: Backlog::default(),
+        })
+    }
 }
 
 impl Store {
-    pub async fn open(file: &Path, on_shared_disk: bool) -> Result<Self> {
-        let mut options = SqliteConnectOptions::new()
-            .filename(file)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(Duration::from_secs(30));
-        let pool =
-            |size| sqlx::pool::PoolOptions::new().max_connections(size).test_before_acquire(false);
-        let unusable = |error: &dyn std::fmt::Display| {
-            Error::Database(format!("cannot open {}: {error}", file.display()))
-        };
-        if on_shared_disk {
-            options =
-                without_system_locks(file, options).await.map_err(|error| unusable(&error))?;
-        }
-        let writers = pool(1).connect_with(options.clone().create_if_missing(true)).await;
-        let writers = writers.map_err(|error| unusable(&error))?;
-        sqlx::migrate!("migrations/sqlite").run(&writers).await.map_err(|error| match error {
-            sqlx::migrate::MigrateError::VersionMissing(_) => {
-                unusable(&"a newer Gleaner has written it; upgrade this one")
-            }
-            error => unusable(&error),
-        })?;
-        let readers = pool(READERS).connect_lazy_with(options.pragma("query_only", "on"));
+    pub async fn sqlite(file: &Path, on_shared_disk: bool) -> Result<Self> {
+        Pools::sqlite(file, on_shared_disk).await.map(Self::start)
+    }
+
+    pub async fn postgres(url: &str) -> Result<Self> {
+        Pools::postgres(url).await.map(Self::start)
+    }
+
+    fn start(pools: Pools) -> Self {
         let specs = Arc::<SpecCache>::default();
-        let writer = Writer::start(writers.clone(), specs.clone());
-        Ok(Self { readers, writers, writer, specs })
+        Self { writer: Writer::start(pools.writer.clone(), specs.clone()), pools, specs }
     }
 
     pub async fn read(&self) -> Result<Db> {
-        Ok(Db { connection: self.readers.acquire().await?, specs: self.specs.clone() })
+        Db::from(&self.pools.readers, &self.specs).await
     }
 
     /// Runs `change` whole or not at all, and returns once it is durable.
@@ -118,7 +95,21 @@ impl Store {
     }
 
     pub async fn close(&self) {
-        self.readers.close().await;
-        self.writers.close().await;
+        self.pools.readers.close().await;
+        self.pools.writer.close().await;
+    }
+
+    /// A new one in `folder`, or on the PostgreSQL server that `GLEANER_TEST_DATABASE` names.
+    #[cfg(test)]
+    pub async fn for_a_test(folder: &Path) -> Result<Self> {
+        let Ok(server) = std::env::var("GLEANER_TEST_DATABASE") else {
+            return Self::sqlite(&folder.join("db"), false).await;
+        };
+        let name = format!("t{}", gleaner_workunits::ids::random_hex(8));
+        let pool = sqlx::PgPool::connect(&format!("{server}/postgres")).await?;
+        sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}")))
+            .execute(&pool)
+            .await?;
+        Self::postgres(&format!("{server}/{name}")).await
     }
 }

@@ -1,10 +1,9 @@
 //! Each cluster's latest outlook.
 
 use gleaner_link::outlook::Outlook;
-use sqlx::query;
 
 use super::columns::{Columns, json};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::span;
 
@@ -17,7 +16,7 @@ impl Db {
         .bind(cluster)
         .bind(json(outlook)?)
         .bind(at)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
@@ -27,6 +26,6 @@ impl Db {
         let aged = |row: Row| {
             Ok(Outlook { age: span(now - row.integer("polled_at")?), ..row.json("outlook")? })
         };
-        select.fetch_optional(&mut *self.connection).await?.map(aged).transpose()
+        select.fetch_optional(self).await?.map(aged).transpose()
     }
 }

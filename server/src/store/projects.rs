@@ -3,10 +3,9 @@
 use gleaner_link::projects::Quota;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Size;
-use sqlx::query;
 
 use super::columns::{Columns, json};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::{Error, Result};
 use crate::rules::share::Share;
 
@@ -25,19 +24,19 @@ impl Db {
         query("INSERT INTO projects (name, share) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET share = $2")
             .bind(project.as_str())
             .bind(json(share)?)
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }
 
     pub async fn project_id(&mut self, name: &Name) -> Result<Option<i64>> {
         let select = query("SELECT id FROM projects WHERE name = $1").bind(name.as_str());
-        select.fetch_optional(&mut *self.connection).await?.map(|row| row.integer("id")).transpose()
+        select.fetch_optional(self).await?.map(|row| row.integer("id")).transpose()
     }
 
     pub async fn share(&mut self, project: &Name) -> Result<Share> {
         let select = query("SELECT share FROM projects WHERE name = $1").bind(project.as_str());
-        let row = select.fetch_optional(&mut *self.connection).await?;
+        let row = select.fetch_optional(self).await?;
         row.ok_or_else(|| Error::NotFound(format!("project {project}")))?.json("share")
     }
 
@@ -56,7 +55,7 @@ impl Db {
                 public: row.flag("public")?,
             })
         };
-        select.fetch_all(&mut *self.connection).await?.iter().map(project).collect()
+        select.fetch_all(self).await?.iter().map(project).collect()
     }
 
     pub async fn project(&mut self, name: &Name) -> Result<Project> {
@@ -70,18 +69,18 @@ impl Db {
             .bind(project.name.as_str())
             .bind(project.quota.0.map(|size| size.0.cast_signed()))
             .bind(i64::from(project.public))
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }
 
     pub async fn public_projects(&mut self) -> Result<Vec<Name>> {
         let select = query("SELECT name FROM projects WHERE public = 1 ORDER BY name");
-        select.fetch_all(&mut *self.connection).await?.iter().map(|row| row.word("name")).collect()
+        select.fetch_all(self).await?.iter().map(|row| row.word("name")).collect()
     }
 
     pub async fn full_projects(&mut self) -> Result<Vec<Name>> {
-        let rows = query("SELECT name FROM full_projects").fetch_all(&mut *self.connection).await?;
+        let rows = query("SELECT name FROM full_projects").fetch_all(self).await?;
         rows.iter().map(|row| row.word("name")).collect()
     }
 }

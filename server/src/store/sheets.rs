@@ -4,15 +4,18 @@
 use gleaner_link::jobs::Added;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
-use sqlx::{QueryBuilder, query};
 
 use super::columns::{Columns, json};
-use super::{Database, Db, Row};
-use crate::error::Result;
+use super::sql::Listing;
+use super::{Db, Row, query};
+use crate::error::{Error, Result};
 use crate::model::{SheetId, SheetRow};
 
-/// Keeps a statement within the databases' limits on parameters.
-const ROWS_PER_STATEMENT: usize = 100;
+const ADD_ROWS: Listing = Listing {
+    before: "INSERT INTO sheet_rows (sheet_id, position, cells, file, sha256) VALUES",
+    after: "",
+};
+const ROWS_READ_AHEAD: i64 = 100;
 
 /// `None` where a join found no row.
 pub fn sheet_row(row: &Row) -> Result<Option<SheetRow>> {
@@ -25,44 +28,53 @@ impl Db {
     pub async fn add_sheet(&mut self, expires_at: i64) -> Result<SheetId> {
         let insert =
             query("INSERT INTO sheets (expires_at) VALUES ($1) RETURNING id").bind(expires_at);
-        Ok(SheetId(insert.fetch_one(&mut *self.connection).await?.integer("id")?))
+        Ok(SheetId(insert.fetch_one(self).await?.integer("id")?))
     }
 
     /// Has it removed soon, unless a job has it.
     pub async fn abandon_sheet(&mut self, sheet: SheetId) -> Result<()> {
         let update = query("UPDATE sheets SET expires_at = 0 WHERE id = $1").bind(sheet.0);
-        update.execute(&mut *self.connection).await?;
+        update.execute(self).await?;
         Ok(())
     }
 
     pub async fn add_rows(&mut self, sheet: SheetId, first: i64, rows: &[SheetRow]) -> Result<()> {
-        let mut texts = Vec::with_capacity(rows.len());
-        for (position, SheetRow { values, file }) in (first..).zip(rows) {
-            let blob = file.as_ref().map(|file| file.sha256.to_string());
-            texts.push((position, json(values)?, file.as_ref().map(json).transpose()?, blob));
-        }
-        for chunk in texts.chunks(ROWS_PER_STATEMENT) {
-            QueryBuilder::<Database>::new(
-                "INSERT INTO sheet_rows (sheet_id, position, cells, file, sha256) ",
-            )
-            .push_values(chunk, |mut row, (position, cells, file, blob)| {
-                row.push_bind(sheet.0)
-                    .push_bind(position)
-                    .push_bind(cells)
-                    .push_bind(file)
-                    .push_bind(blob);
-            })
-            .build()
-            .execute(&mut *self.connection)
-            .await?;
-        }
-        Ok(())
+        let values = |(position, SheetRow { values, file }): (i64, &SheetRow)| {
+            let (blob, file) =
+                (file.as_ref().map(|it| it.sha256.to_string()), file.as_ref().map(json));
+            Ok([
+                sheet.0.into(),
+                position.into(),
+                json(values)?.into(),
+                file.transpose()?.into(),
+                blob.into(),
+            ])
+        };
+        ADD_ROWS
+            .execute((first..).zip(rows).map(values).collect::<Result<_>>()?, &mut self.connection)
+            .await
     }
 
+    /// Reads on when it is asked for one row after another.
     pub async fn sheet_row(&mut self, sheet: SheetId, unit: UnitIndex) -> Result<Option<SheetRow>> {
-        let select =
-            query("SELECT cells, file FROM sheet_rows WHERE sheet_id = $1 AND position = $2");
-        sheet_row(&select.bind(sheet.0).bind(unit.0).fetch_one(&mut *self.connection).await?)
+        let known = &self.backlog.sheet_rows;
+        if !known.contains_key(&(sheet, unit)) {
+            let is_next = known.contains_key(&(sheet, UnitIndex(unit.0 - 1)));
+            let select = query(
+                "SELECT * FROM sheet_rows WHERE sheet_id = $1 AND position BETWEEN $2 AND $3",
+            );
+            let last = unit.0 + if is_next { ROWS_READ_AHEAD } else { 0 };
+            let rows = select.bind(sheet.0).bind(unit.0).bind(last).fetch_all(self).await?;
+            self.backlog.sheet_rows.clear();
+            for row in rows {
+                let key = (sheet, UnitIndex(row.integer("position")?));
+                self.backlog.sheet_rows.extend(sheet_row(&row)?.map(|listed| (key, listed)));
+            }
+        }
+        let listed = self.backlog.sheet_rows.get(&(sheet, unit)).cloned();
+        listed
+            .map(Some)
+            .ok_or_else(|| Error::Database(format!("the row of unit {unit} is missing")))
     }
 
     /// One that has expired and that no job has.
@@ -72,7 +84,7 @@ impl Db {
              WHERE expires_at <= $1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE sheet_id = s.id) LIMIT 1",
         )
         .bind(now)
-        .fetch_optional(&mut *self.connection)
+        .fetch_optional(self)
         .await?;
         row.map(|row| row.integer("id").map(SheetId)).transpose()
     }
@@ -86,13 +98,10 @@ impl Db {
         )
         .bind(sheet.0)
         .bind(limit)
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         if rows.is_empty() {
-            query("DELETE FROM sheets WHERE id = $1")
-                .bind(sheet.0)
-                .execute(&mut *self.connection)
-                .await?;
+            query("DELETE FROM sheets WHERE id = $1").bind(sheet.0).execute(self).await?;
         }
         rows.iter().filter_map(|row| row.optional_word("sha256").transpose()).collect()
     }
@@ -100,7 +109,7 @@ impl Db {
     /// What an earlier request with this key added, and that request's digest.
     pub async fn addition(&mut self, job: JobId, key: &str) -> Result<Option<(Added, Digest)>> {
         let select = query("SELECT * FROM additions WHERE job_id = $1 AND idempotency_key = $2");
-        let row = select.bind(job.0).bind(key).fetch_optional(&mut *self.connection).await?;
+        let row = select.bind(job.0).bind(key).fetch_optional(self).await?;
         row.map(|row| Ok((row.json("added")?, row.word("request_sha256")?))).transpose()
     }
 
@@ -116,7 +125,7 @@ impl Db {
             .bind(key)
             .bind(request.to_string())
             .bind(json(added)?)
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }

@@ -3,11 +3,10 @@
 use gleaner_link::Token;
 use gleaner_link::accounts::TokenStatus;
 use gleaner_workunits::digest::Digest;
-use sqlx::query;
 
 use super::accounts::{account, accounts};
 use super::columns::{Columns, word};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::{Account, TokenPurpose, now};
 
@@ -26,10 +25,7 @@ impl Db {
         label: &str,
         expires_at: Option<i64>,
     ) -> Result<i64> {
-        query("DELETE FROM tokens WHERE expires_at <= $1")
-            .bind(now())
-            .execute(&mut *self.connection)
-            .await?;
+        query("DELETE FROM tokens WHERE expires_at <= $1").bind(now()).execute(self).await?;
         query(
             "INSERT INTO tokens (sha256, account_id, purpose, label, created_at, expires_at)
              VALUES ($1, $2, $3, $4, $5, $6) RETURNING id",
@@ -40,7 +36,7 @@ impl Db {
         .bind(label)
         .bind(now())
         .bind(expires_at)
-        .fetch_one(&mut *self.connection)
+        .fetch_one(self)
         .await?
         .integer("id")
     }
@@ -58,7 +54,7 @@ impl Db {
         .bind(hash(token))
         .bind(word(&purpose)?)
         .bind(now())
-        .fetch_optional(&mut *self.connection)
+        .fetch_optional(self)
         .await?;
         row.as_ref().map(account).transpose()
     }
@@ -80,28 +76,18 @@ impl Db {
                 expires_at: row.optional_integer("expires_at")?.map(|at| at / 1000),
             })
         };
-        select
-            .bind(owner)
-            .bind(now())
-            .fetch_all(&mut *self.connection)
-            .await?
-            .iter()
-            .map(token)
-            .collect()
+        select.bind(owner).bind(now()).fetch_all(self).await?.iter().map(token).collect()
     }
 
     pub async fn remove_token(&mut self, token: &Token) -> Result<()> {
-        query("DELETE FROM tokens WHERE sha256 = $1")
-            .bind(hash(token))
-            .execute(&mut *self.connection)
-            .await?;
+        query("DELETE FROM tokens WHERE sha256 = $1").bind(hash(token)).execute(self).await?;
         Ok(())
     }
 
     /// With it go its owner's sessions and login links, which it may have been used to get.
     pub async fn revoke_token(&mut self, id: i64, but_for: Option<&Token>) -> Result<()> {
         let delete = query("DELETE FROM tokens WHERE id = $1 RETURNING account_id").bind(id);
-        let owner = delete.fetch_one(&mut *self.connection).await?.integer("account_id")?;
+        let owner = delete.fetch_one(self).await?.integer("account_id")?;
         self.end_sessions(owner, but_for).await
     }
 
@@ -109,7 +95,7 @@ impl Db {
         query("DELETE FROM tokens WHERE account_id = $1 AND purpose <> 'api' AND sha256 <> $2")
             .bind(owner)
             .bind(but_for.map(hash).unwrap_or_default())
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }
@@ -122,7 +108,7 @@ impl Db {
         )
         .bind(owner)
         .bind(kept)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }

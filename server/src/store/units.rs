@@ -1,15 +1,13 @@
 //! Units and their results.
 
-use futures_util::TryStreamExt;
 use gleaner_link::jobs::Order;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;
-use sqlx::query;
 
-use super::columns::{Columns, json};
+use super::columns::{Columns, STDOUT};
 use super::sheets::sheet_row;
-use super::{Db, PAGE_BYTES, Row};
+use super::{Db, PAGE_BYTES, Row, query};
 use crate::error::Result;
 use crate::model::{Outcome, SheetId, SheetRow, UnitRecord, millis, span};
 
@@ -21,7 +19,7 @@ pub struct ResultRow {
     pub listed: Option<SheetRow>,
 }
 
-fn unit(row: &Row) -> Result<UnitRecord> {
+pub(super) fn unit(row: &Row) -> Result<UnitRecord> {
     Ok(UnitRecord {
         job: JobId(row.integer("job_id")?),
         index: UnitIndex(row.integer("unit_index")?),
@@ -34,9 +32,10 @@ fn unit(row: &Row) -> Result<UnitRecord> {
 macro_rules! results_by {
     ($column:literal) => {
         concat!(
-            "SELECT u.*, a.outcome, a.stdout_head, a.stdout_skipped, a.stdout_tail, s.cells, s.file
+            "SELECT u.*, a.outcome, l.stdout_head, l.stdout_skipped, l.stdout_tail, s.cells, s.file
              FROM units u JOIN attempts a
                ON a.job_id = u.job_id AND a.unit_index = u.unit_index AND a.number = u.decided_by
+             LEFT JOIN logs l ON l.attempt_id = a.id
              LEFT JOIN sheet_rows s ON s.sheet_id = $4 AND s.position = u.unit_index
              WHERE u.job_id = $1 AND u.settled IS NOT NULL AND ",
             $column,
@@ -50,36 +49,15 @@ macro_rules! results_by {
 impl Db {
     /// One that was never leased has no row, and is new.
     pub async fn unit(&mut self, job: JobId, index: UnitIndex) -> Result<UnitRecord> {
+        if let Some(known) = self.backlog.units.get(&(job, index)) {
+            return Ok(known.clone());
+        }
         let row = query("SELECT * FROM units WHERE job_id = $1 AND unit_index = $2")
             .bind(job.0)
             .bind(index.0)
-            .fetch_optional(&mut *self.connection)
+            .fetch_optional(self)
             .await?;
         row.map_or(Ok(UnitRecord::new(job, index)), |row| unit(&row))
-    }
-
-    pub async fn put_unit(&mut self, unit: &UnitRecord) -> Result<()> {
-        query(
-            "INSERT INTO units (job_id, unit_index, life, tally, settled, state, decided_by,
-                                resumable, suspect, min_time)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
-             ON CONFLICT (job_id, unit_index) DO UPDATE
-             SET life = $3, tally = $4, settled = $5, state = $6, decided_by = $7,
-                 resumable = $8, suspect = $9, min_time = $10",
-        )
-        .bind(unit.job.0)
-        .bind(unit.index.0)
-        .bind(json(&unit.life)?)
-        .bind(json(&unit.tally)?)
-        .bind(unit.settled)
-        .bind(unit.life.state().as_str())
-        .bind(unit.life.decided_by().map(i64::from))
-        .bind(i64::from(!unit.life.checkpoints().is_empty()))
-        .bind(i64::from(unit.life.is_suspect()))
-        .bind(millis(unit.life.min_time()))
-        .execute(&mut *self.connection)
-        .await?;
-        Ok(())
     }
 
     /// Waiting units that need at most `time`, those with a checkpoint first.
@@ -99,7 +77,7 @@ impl Db {
         .bind(millis(time))
         .bind(i64::from(suspects))
         .bind(i64::from(limit))
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         rows.iter().map(unit).collect()
     }
@@ -118,7 +96,7 @@ impl Db {
         .bind(job.0)
         .bind(after.map_or(-1, |index| index.0))
         .bind(limit)
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         rows.iter().map(unit).collect()
     }
@@ -130,7 +108,7 @@ impl Db {
              WHERE job_id = $1 AND state = 'waiting' AND min_time > 0",
         )
         .bind(job.0)
-        .fetch_one(&mut *self.connection)
+        .fetch_one(self)
         .await?;
         Ok((row.integer("units")?, span(row.integer("longest")?)))
     }
@@ -148,12 +126,9 @@ impl Db {
             Order::Index => results_by!("u.unit_index"),
         };
         let select = query(sql).bind(job.0).bind(after).bind(limit);
-        let mut rows = select.bind(sheet.map(|sheet| sheet.0)).fetch(&mut *self.connection);
         let (mut results, mut bytes) = (Vec::new(), 0);
-        while bytes < PAGE_BYTES
-            && let Some(row) = rows.try_next().await?
-        {
-            let (stdout, listed) = (row.output("stdout")?, sheet_row(&row)?);
+        let take = |row: Row| {
+            let (stdout, listed) = (row.output(STDOUT)?, sheet_row(&row)?);
             bytes += listed.as_ref().map_or(0, SheetRow::bytes);
             bytes += stdout.kept() + row.optional_text("outcome")?.map_or(0, str::len);
             results.push(ResultRow {
@@ -162,7 +137,8 @@ impl Db {
                 stdout,
                 listed,
             });
-        }
-        Ok(results)
+            Ok(bytes < PAGE_BYTES)
+        };
+        select.bind(sheet.map(|sheet| sheet.0)).fetch_while(self, take).await.map(|()| results)
     }
 }

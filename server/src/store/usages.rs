@@ -1,10 +1,9 @@
 //! Core time by day, project, user and cluster.
 
 use gleaner_link::usage::{Grouping, Usage};
-use sqlx::query;
 
 use super::columns::Columns;
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::{CoreTime, Payer, hours};
 
@@ -25,7 +24,7 @@ impl Db {
         .bind(time.used)
         .bind(time.kept)
         .bind(time.mpi)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
@@ -58,6 +57,6 @@ impl Db {
             })
         };
         let select = select.bind(days[0]).bind(days[1]).bind(by.as_str()).bind(member);
-        select.fetch_all(&mut *self.connection).await?.iter().map(usage).collect()
+        select.fetch_all(self).await?.iter().map(usage).collect()
     }
 }

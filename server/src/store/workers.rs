@@ -1,10 +1,9 @@
 //! Workers, and the clock by which their leases expire.
 
 use gleaner_workunits::ids::{Name, WorkerId};
-use sqlx::query;
 
 use super::columns::{Columns, json, word};
-use super::{Db, Row};
+use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::{Machine, Worker};
 
@@ -24,20 +23,20 @@ fn worker(row: &Row) -> Result<Worker> {
 impl Db {
     /// The lease clock, and the time at which it was last advanced.
     pub async fn clock(&mut self) -> Result<(i64, i64)> {
-        let row = query("SELECT * FROM installation").fetch_one(&mut *self.connection).await?;
+        let row = query("SELECT * FROM installation").fetch_one(self).await?;
         Ok((row.integer("tick")?, row.integer("ticked_at")?))
     }
 
     pub async fn set_clock(&mut self, tick: i64, now: i64) -> Result<()> {
         let update =
             query("UPDATE installation SET tick = $1, ticked_at = $2").bind(tick).bind(now);
-        update.execute(&mut *self.connection).await?;
+        update.execute(self).await?;
         Ok(())
     }
 
     pub async fn worker(&mut self, id: WorkerId) -> Result<Option<Worker>> {
         let select = query("SELECT * FROM workers WHERE id = $1").bind(id.to_string());
-        select.fetch_optional(&mut *self.connection).await?.as_ref().map(worker).transpose()
+        select.fetch_optional(self).await?.as_ref().map(worker).transpose()
     }
 
     pub async fn put_worker(&mut self, worker: &Worker) -> Result<()> {
@@ -56,7 +55,7 @@ impl Db {
         .bind(i64::from(worker.lease_sequence))
         .bind(i64::from(worker.worked))
         .bind(worker.expiry_tick)
-        .execute(&mut *self.connection)
+        .execute(self)
         .await?;
         Ok(())
     }
@@ -67,7 +66,7 @@ impl Db {
             query("SELECT * FROM workers WHERE state = 'active' AND expiry_tick < $1 LIMIT $2")
                 .bind(tick)
                 .bind(limit)
-                .fetch_all(&mut *self.connection)
+                .fetch_all(self)
                 .await?;
         rows.iter().map(worker).collect()
     }
@@ -76,7 +75,7 @@ impl Db {
         let rows = query("SELECT * FROM workers WHERE account_id = $1 AND placeholder = $2")
             .bind(account)
             .bind(placeholder.as_str())
-            .fetch_all(&mut *self.connection)
+            .fetch_all(self)
             .await?;
         rows.iter().map(worker).collect()
     }
@@ -88,7 +87,7 @@ impl Db {
              LEFT JOIN accounts c ON c.id = w.account_id AND c.kind = 'cluster'
              WHERE w.state = 'active' AND w.placeholder IS NULL",
         )
-        .fetch_all(&mut *self.connection)
+        .fetch_all(self)
         .await?;
         rows.iter().map(|row| Ok((row.optional_word("name")?, row.json("machine")?))).collect()
     }
@@ -96,7 +95,7 @@ impl Db {
     pub async fn forget_workers(&mut self, gone_before_tick: i64) -> Result<()> {
         query("DELETE FROM workers WHERE state IN ('lost', 'left') AND expiry_tick < $1")
             .bind(gone_before_tick)
-            .execute(&mut *self.connection)
+            .execute(self)
             .await?;
         Ok(())
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Db, Pool, SpecCache};
+use super::sql::either;
+use super::{Backlog, Connection, Db, Pool, SpecCache, query};
 use crate::error::{Error, Result};
 
 const QUEUE: usize = 1024;
@@ -46,7 +47,11 @@ impl Writer {
         let (answer, answered) = oneshot::channel();
         let change: Change = Box::new(move |db| {
             Box::pin(async move {
-                let outcome = change(db).await;
+                let outcome = match change(db).await {
+                    Ok(value) => db.flush().await.map(|()| value),
+                    failure => failure,
+                };
+                db.backlog = Backlog::default();
                 let keep = outcome.is_ok();
                 let reply: Reply = Box::new(move |failure| {
                     let outcome = match failure {
@@ -71,9 +76,9 @@ async fn commit(
     group: Vec<Change>,
     replies: &mut Vec<Reply>,
 ) -> Result<()> {
-    let mut db = Db { connection: pool.acquire().await?, specs: specs.clone() };
+    let mut db = Db::from(pool, specs).await?;
     let outcome = async {
-        db.command("BEGIN IMMEDIATE").await?;
+        db.begin().await?;
         for change in group {
             db.command("SAVEPOINT change").await?;
             let (keep, reply) = change(&mut db).await;
@@ -87,15 +92,14 @@ async fn commit(
     };
     let outcome = outcome.await;
     if outcome.is_err() && db.command("ROLLBACK").await.is_err() {
-        db.connection.close_on_drop();
+        either!(&mut db.connection, Connection(it) => it.close_on_drop());
     }
     outcome
 }
 
 impl Db {
     async fn command(&mut self, sql: &'static str) -> Result<()> {
-        sqlx::query(sql).execute(&mut *self.connection).await?;
-        Ok(())
+        query(sql).execute(self).await.map(drop)
     }
 }
 
@@ -110,7 +114,7 @@ mod tests {
     #[tokio::test]
     async fn a_failed_change_is_undone_and_its_group_is_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(&folder.path().join("db"), false).await.unwrap();
+        let store = Store::for_a_test(folder.path()).await.unwrap();
         let add = |name: &'static str| {
             store.write(move |db| {
                 Box::pin(async move {

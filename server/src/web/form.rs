@@ -9,6 +9,9 @@ use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 
+use gleaner_workunits::invalid;
+use gleaner_workunits::pattern::Pattern;
+
 use super::visit::Visit;
 use crate::error::{Error, Result};
 
@@ -43,6 +46,21 @@ impl<S: Send + Sync> FromRequest<S> for Posted {
         let form = Form::from_request(request, state).await?;
         visit.check_csrf(form.raw("csrf")).map(|()| Self(form))
     }
+}
+
+/// Quotes group words. Unlike in a shell, `#` and `\` mean nothing.
+fn words(text: &str) -> Option<Vec<String>> {
+    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    for letter in text.chars() {
+        match (quote, letter) {
+            (None, '"' | '\'') => (quote, _) = (Some(letter), word.get_or_insert_default()),
+            (None, _) if letter.is_whitespace() => words.extend(word.take()),
+            _ if quote == Some(letter) => quote = None,
+            _ => word.get_or_insert_default().push(letter),
+        }
+    }
+    words.extend(word);
+    quote.is_none().then_some(words)
 }
 
 impl Form {
@@ -112,11 +130,19 @@ impl Form {
         self.check(name, text.parse().map_err(|_| format!("{text:?} is not a whole number from 0")))
     }
 
-    /// Split as a shell would split them.
-    pub fn words<T: FromStr<Err: Display>>(&mut self, name: &'static str) -> Vec<T> {
-        let words = self.check(name, shlex::split(self.raw(name)).ok_or("a quote is never closed"));
-        let words = words.unwrap_or_default().into_iter().map(|word| word.parse());
-        self.check(name, words.collect()).unwrap_or_default()
+    pub fn words(&mut self, name: &'static str) -> Vec<String> {
+        self.check(name, words(self.raw(name)).ok_or("a quote is never closed")).unwrap_or_default()
+    }
+
+    /// A comma between two would become part of a name, and that file would never come back.
+    pub fn patterns(&mut self, name: &'static str) -> Vec<Pattern> {
+        let pattern =
+            |word: &String| match word.rsplit('}').next().unwrap_or(word).contains([',', ';']) {
+                true => Err(invalid!("separate them with spaces alone")),
+                false => word.parse(),
+            };
+        let patterns = self.words(name).iter().map(pattern).collect();
+        self.check(name, patterns).unwrap_or_default()
     }
 
     /// Shows a service's refusal in the form. `fields` pairs words of a message with the field that
@@ -135,5 +161,19 @@ impl Form {
             fields.iter().find(|(words, _)| message.contains(words)).map_or(WHOLE, |it| it.1);
         self.status = Some(error.status());
         Ok(self.check(field, Err(message.strip_prefix(&format!("{field}: ")).unwrap_or(&message))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_quotes_and_spaces_mean_anything_in_a_command() {
+        assert_eq!(
+            words(r#" a #ff0 C:\x "it's" '' b"c d" "#).unwrap(),
+            ["a", "#ff0", r"C:\x", "it's", "", "bc d"]
+        );
+        assert_eq!(words("a 'b"), None);
     }
 }

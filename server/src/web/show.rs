@@ -67,7 +67,21 @@ pub fn counted(number: impl Display, noun: &str) -> String {
 /// Messages are written to follow a colon.
 pub fn sentence(message: &str) -> String {
     let mut letters = message.chars();
+    if message.split([' ', ',']).next().is_some_and(|word| word.contains(['.', '_', '/'])) {
+        return message.to_owned();
+    }
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
+/// A log without the codes that colour it in a terminal.
+pub fn plain(log: &str) -> String {
+    let mut parts = log.split("\u{1b}[");
+    let first = parts.next().unwrap_or_default();
+    let after_code = |part: &str| {
+        let rest = part.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';');
+        rest.strip_prefix(['m', 'K']).map_or_else(|| format!("\u{fffd}[{part}"), str::to_owned)
+    };
+    first.to_owned() + &parts.map(after_code).collect::<String>()
 }
 
 pub fn or_dash(value: Option<&impl Display>) -> String {
@@ -135,6 +149,7 @@ mod tests {
             [percent(0.9999), percent(0.29), rate(0.5), seconds(7260.0)],
             ["99%", "29%", "30.0/min", "2 h 1 min"]
         );
+        assert_eq!(plain("\u{1b}[1;31mred\u{1b}[0m\u{1b}[2J"), "red\u{fffd}[2J");
         assert_eq!(cut("žluťoučký\n", 4), "žluť…");
     }
 }

@@ -13,7 +13,7 @@ use gleaner_workunits::job::{Checkpointing, JobFile, Needs};
 use gleaner_workunits::mpi::{Directives, Mpi, MpiRequest};
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::range::Range;
-use gleaner_workunits::split::{Grid, Split};
+use gleaner_workunits::split::{Format, Grid, Split};
 use gleaner_workunits::{Invalid, toml_file};
 use serde::Deserialize;
 
@@ -158,6 +158,7 @@ fn command(form: &mut Form) -> Vec<String> {
 
 fn env(form: &mut Form) -> BTreeMap<String, String> {
     let pair = |word: String| match word.split_once('=') {
+        _ if word.ends_with([',', ';']) => Err("separate them with spaces alone".to_owned()),
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
         None => Err(format!("write {word}=VALUE")),
     };
@@ -170,14 +171,20 @@ fn split(upload: &mut Upload) -> Option<Split<Pattern>> {
     match form.raw("split") {
         "table" => {
             let table = patterns(upload.files_in("table")).ok().and_then(|mut files| files.pop());
-            Some(Split::Table(
-                upload.form.check("table", table.ok_or("choose a file"))?,
-                Default::default(),
-            ))
+            let decimal_comma = upload.form.has("decimal_comma", "on").then_some(true);
+            let table = upload.form.check("table", table.ok_or("choose a file"))?;
+            Some(Split::Table(table, Format { decimal_comma, ..Format::default() }))
         }
         "each_file" => {
             // A folder of their own keeps them apart from the files that every unit gets.
-            let chosen = upload.files_in(EACH_FILE).next().ok_or("choose some files").map(drop);
+            let names = Vec::from_iter(upload.files_in(EACH_FILE).map(InnerPath::as_str));
+            let chosen = match names.iter().find(|name| name.contains("/.")) {
+                Some(hidden) => {
+                    Err(format!("{hidden} is hidden, and would get no unit; rename it"))
+                }
+                None if names.is_empty() => Err("choose some files".to_owned()),
+                None => Ok(()),
+            };
             upload.form.check(EACH_FILE, chosen)?;
             upload.form.check(EACH_FILE, format!("{EACH_FILE}/*").parse()).map(Split::EachFile)
         }
@@ -191,7 +198,8 @@ fn split(upload: &mut Upload) -> Option<Split<Pattern>> {
 
 fn units(upload: &mut Upload) -> Option<JobFile> {
     let (files, split, form) = (files(upload), split(upload), &mut upload.form);
-    let (usual, saved) = (JobFile::new(command(form), Range::single()), form.words("checkpoint"));
+    let (usual, saved) =
+        (JobFile::new(command(form), Range::single()), form.patterns("checkpoint"));
     let needs = Needs {
         cores: form.count("cores").unwrap_or(usual.needs.cores),
         memory: form.optional("memory"),
@@ -203,7 +211,7 @@ fn units(upload: &mut Upload) -> Option<JobFile> {
     Some(JobFile {
         name: form.optional("name"),
         files,
-        outputs: form.words("outputs"),
+        outputs: form.patterns("outputs"),
         env: env(form),
         retries: form.count("retries").unwrap_or(usual.retries),
         needs,
@@ -262,7 +270,7 @@ fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
         command,
         name: form.optional("name").or(script.name.clone()),
         files,
-        outputs: form.words("outputs"),
+        outputs: form.patterns("outputs"),
         env: script.env.clone().into_iter().chain(env(form)).collect(),
         restarts: form.count("restarts").unwrap_or_default(),
         after: Vec::new(),

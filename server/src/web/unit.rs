@@ -74,7 +74,7 @@ pub fn end_of(log: &Output) -> String {
     format!(
         "{}{}",
         if skipped > 0 { "…" } else { "" },
-        String::from_utf8_lossy(&log.after(skipped))
+        show::plain(&String::from_utf8_lossy(&log.after(skipped)))
     )
 }
 

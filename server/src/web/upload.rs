@@ -97,7 +97,7 @@ impl Upload {
                 return visit.check_csrf(upload.form.raw("csrf")).map(|()| upload);
             };
             let name = field.name().unwrap_or_default().to_owned();
-            let Some(file_name) = field.file_name().map(str::to_owned) else {
+            let Some(file_name) = field.file_name().map(|name| name.replace("%22", "\"")) else {
                 upload.form.put(name, text_of(&mut field, &mut room).await?);
                 continue;
             };

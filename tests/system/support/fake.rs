@@ -15,13 +15,16 @@ use super::{Grid, Run};
 pub struct FakeWorker {
     pub client: Client,
     pub sender: Sender,
-    sequence: u32,
+    pub sequence: u32,
 }
 
 impl FakeWorker {
     pub async fn new(grid: &Grid, cluster: &str) -> Self {
-        let token = Token::new(&grid.gleaner(&format!("cluster add {cluster}")).text()).unwrap();
-        let client = Client::new(grid.url().parse().unwrap(), token).unwrap();
+        Self::at(&grid.url(), &grid.gleaner(&format!("cluster add {cluster}")).text()).await
+    }
+
+    pub async fn at(url: &str, token: &str) -> Self {
+        let client = Client::new(url.parse().unwrap(), Token::new(token).unwrap()).unwrap();
         let installation = client.identity().await.unwrap().installation;
         let sender = Sender {
             installation,
@@ -32,19 +35,18 @@ impl FakeWorker {
         Self { client, sender, sequence: 1 }
     }
 
-    async fn ask(&self, cores: u32, time: Option<TimeOffer>) -> Vec<(JobId, Lease)> {
+    async fn ask(&self, cores: u32, time: Option<TimeOffer>, wait: Span) -> Vec<(JobId, Lease)> {
         let free = Resources { cores, ..Resources::default() };
         let offer = Offer { capacity: free, free, time, ..Offer::default() };
         let (sender, sequence) = (self.sender.clone(), self.sequence);
-        let request =
-            LeaseRequest { sender, sequence, holding: Vec::new(), offer, wait: Span::ZERO };
+        let request = LeaseRequest { sender, sequence, holding: Vec::new(), offer, wait };
         let batches = self.client.lease(&request).await.unwrap().batches.into_iter();
         batches.flat_map(|batch| batch.leases.into_iter().map(move |it| (batch.job, it))).collect()
     }
 
     /// The same request each time.
     pub async fn lease(&self) -> Vec<Lease> {
-        self.ask(1, None).await.into_iter().map(|(_, lease)| lease).collect()
+        self.ask(1, None, Span::ZERO).await.into_iter().map(|(_, lease)| lease).collect()
     }
 
     pub async fn next_leases(
@@ -53,7 +55,13 @@ impl FakeWorker {
         time: Option<TimeOffer>,
     ) -> Vec<(JobId, Lease)> {
         self.sequence += 1;
-        self.ask(cores, time).await
+        self.ask(cores, time, Span::ZERO).await
+    }
+
+    /// One long poll.
+    pub async fn await_lease(&mut self) -> Option<Lease> {
+        self.sequence += 1;
+        self.ask(1, None, Span::from_secs(20)).await.pop().map(|(_, lease)| lease)
     }
 
     pub fn ended(lease: &Lease, ending: Ending, time: Span) -> Event {

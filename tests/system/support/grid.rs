@@ -118,10 +118,9 @@ impl Grid {
     }
 
     pub fn start_server_with(&mut self, options: &str) {
-        let line = format!(
-            "server --json --data data --lease-time 4s --listen {} {options}",
-            self.address
-        );
+        let leases = if options.contains("--lease-time") { "" } else { "--lease-time 4s" };
+        let line =
+            format!("server --json --data data {leases} --listen {} {options}", self.address);
         let ready = File::create(self.path("ready")).unwrap();
         self.server = Some(self.gleaner(&line).stdout(ready).stderr(self.log("server")).start());
         wait_until("the server", || self.read("ready").ends_with('\n'));

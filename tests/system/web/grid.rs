@@ -112,6 +112,22 @@ fn the_api_s_description_is_whole_and_true() {
     let status = grid.ask(&format!("status {}", grid.submit("1", "true", "")));
     let keys = |value: &Value| Vec::from_iter(value.as_object().unwrap().keys().cloned());
     assert_eq!(keys(&document["components"]["schemas"]["JobStatus"]["properties"]), keys(&status));
+    assert!(
+        document["components"]["schemas"]["JobState"]["enum"]
+            .as_array()
+            .unwrap()
+            .contains(&status["state"])
+    );
+    let operations = document["paths"]
+        .as_object()
+        .unwrap()
+        .values()
+        .flat_map(|it| it.as_object().unwrap().values());
+    assert!(
+        operations
+            .flat_map(|it| it["responses"].as_object().unwrap().values())
+            .all(|it| it["description"].is_string())
+    );
     let parameters =
         document["paths"]["/jobs/{id}/results"]["get"]["parameters"].as_array().unwrap();
     assert!(

@@ -109,7 +109,14 @@ fn each_form_makes_the_job_that_a_file_would_and_names_its_mistakes() {
     assert_eq!(answers, ["a b\n", "1.50\n", "first\n", "7\n"]);
 
     let array = ["script", "a.sh", "#!/bin/sh\n#SBATCH --array=1-3\n"];
-    let mistakes: [(_, &[_], &[_], _, _); 7] = [
+    let mistakes: [(_, &[_], &[_], _, _); 8] = [
+        (
+            "units",
+            &[("command", "a"), ("range", "1"), ("outputs", "*.csv, *.txt")],
+            &[],
+            "outputs",
+            "spaces alone",
+        ),
         (
             "units",
             &[("command", "./absent"), ("range", "1")],

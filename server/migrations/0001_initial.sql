@@ -1,3 +1,4 @@
+-- This is SQLite's dialect; `store/pools.rs` has PostgreSQL's words for three of its own.
 -- Times are milliseconds. `*_at` columns are Unix time; `*_tick` columns are on the lease clock.
 
 CREATE TABLE installation (
@@ -189,7 +190,7 @@ CREATE TABLE units (
     suspect BIGINT NOT NULL,
     min_time BIGINT NOT NULL,
     PRIMARY KEY (job_id, unit_index)
-);
+) WITHOUT ROWID;
 CREATE INDEX units_waiting ON units (job_id, resumable DESC, unit_index) WHERE state = 'waiting';
 CREATE INDEX units_failed ON units (job_id, unit_index) WHERE state = 'failed';
 CREATE UNIQUE INDEX units_settled ON units (job_id, settled) WHERE settled IS NOT NULL;
@@ -219,7 +220,7 @@ CREATE TABLE attempts (
     cluster TEXT NOT NULL,
     node TEXT NOT NULL,
     lease_sequence BIGINT NOT NULL,
-    resumed_from TEXT NOT NULL,
+    resumed_from TEXT,
     started BIGINT NOT NULL,
     -- The part of its running time that went into the result or a checkpoint.
     kept BIGINT NOT NULL,
@@ -230,17 +231,22 @@ CREATE TABLE attempts (
     -- Its place among the job's ended attempts. Both columns are null while it is open.
     ended BIGINT,
     outcome TEXT,
-    stdout_head BLOB,
-    stdout_skipped BIGINT,
-    stdout_tail BLOB,
-    stderr_head BLOB,
-    stderr_skipped BIGINT,
-    stderr_tail BLOB,
     UNIQUE (job_id, unit_index, number),
     FOREIGN KEY (job_id, unit_index) REFERENCES units (job_id, unit_index)
 );
 CREATE INDEX attempts_open_by_worker ON attempts (worker_id) WHERE ended IS NULL;
 CREATE INDEX attempts_ended ON attempts (job_id, ended, unit_index, number);
+
+-- An attempt that has written nothing has no row.
+CREATE TABLE logs (
+    attempt_id TEXT PRIMARY KEY REFERENCES attempts (id) ON DELETE CASCADE,
+    stdout_head BLOB NOT NULL,
+    stdout_skipped BIGINT NOT NULL,
+    stdout_tail BLOB NOT NULL,
+    stderr_head BLOB NOT NULL,
+    stderr_skipped BIGINT NOT NULL,
+    stderr_tail BLOB NOT NULL
+);
 
 -- Where a job's program cannot start. `place` is a node, or a stand-alone worker's id.
 CREATE TABLE set_asides (
@@ -278,4 +284,5 @@ CREATE TABLE loose_blobs (
     job_id BIGINT,
     free_at BIGINT NOT NULL
 );
+CREATE INDEX loose_blobs_by_job ON loose_blobs (job_id) WHERE job_id IS NOT NULL;
 CREATE INDEX loose_blobs_due ON loose_blobs (free_at);

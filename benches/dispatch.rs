@@ -1,0 +1,205 @@
+//! How fast units go through Gleaner, beside `xargs` and HyperQueue, and what size costs the server.
+//!
+//! `GLEANER_PARTS` names the parts to run, from `PARTS`. `GLEANER_PYTHON` is a Python that has the
+//! `hyperqueue` package.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a benchmark that cannot run should stop")]
+
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../tests/system/support/mod.rs"]
+mod support;
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use gleaner_link::work::Event;
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use support::{FakeWorker, Grid, Run};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+const PARTS: &str = "units server latency workers growth";
+const UNITS: u32 = 20_000;
+const ROUNDS: usize = 3;
+const FEEDERS: u32 = 4;
+const BATCH: u32 = 500;
+const WORKERS: u32 = 5000;
+
+fn seconds(work: impl FnOnce()) -> f64 {
+    let began = Instant::now();
+    work();
+    began.elapsed().as_secs_f64()
+}
+
+fn median(times: usize, mut measure: impl FnMut() -> f64) -> f64 {
+    let mut values = Vec::from_iter((0..times).map(|_| measure()));
+    values.sort_by(f64::total_cmp);
+    values[times / 2]
+}
+
+fn xargs() -> f64 {
+    let line = format!("seq {UNITS} | xargs -P2 -n1 /bin/true");
+    let mut shell = Command::new("/bin/sh");
+    f64::from(UNITS)
+        / seconds(|| drop(shell.args(["-c", &line]).env_clear().env("LC_ALL", "C").text()))
+}
+
+/// With the server's own default, in place of the tests' short leases.
+fn grid() -> Grid {
+    let mut grid = Grid::new();
+    grid.kill_server();
+    grid.start_server_with("--lease-time 60s");
+    grid
+}
+
+fn show(what: &str, rate: f64, yardstick: f64) {
+    println!("{what:28} {rate:7.0} units/s  {:5.2} of xargs's {yardstick:.0}", rate / yardstick);
+}
+
+fn units() {
+    for _ in 0..ROUNDS {
+        let (grid, yardstick) = (grid(), xargs());
+        let _worker = grid.worker(2);
+        let time = seconds(|| {
+            drop(grid.gleaner(&format!("submit --wait --range 1-{UNITS} -- /bin/true")).text())
+        });
+        show("Gleaner", f64::from(UNITS) / time, yardstick);
+        let mut peer = Command::new(std::env::var("GLEANER_PYTHON").unwrap_or("python3".into()));
+        peer.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peer.py")).arg(UNITS.to_string());
+        match peer
+            .env_clear()
+            .output()
+            .ok()
+            .and_then(|it| String::from_utf8_lossy(&it.stdout).trim().parse::<f64>().ok())
+        {
+            Some(time) => show("HyperQueue", f64::from(UNITS) / time, yardstick),
+            None => println!("HyperQueue is not installed"),
+        }
+    }
+}
+
+fn finished(lease: &gleaner_link::work::Lease) -> Event {
+    FakeWorker::ended(lease, Ending::Finished { outputs: Vec::new() }, Span::from_millis(1))
+}
+
+/// Has workers that run nothing finish so many units, and gives their rate.
+async fn feed(grid: &Grid, units: u32) -> f64 {
+    let (began, mut feeders) = (Instant::now(), JoinSet::new());
+    for _ in 0..FEEDERS {
+        let mut worker = FakeWorker::at(&grid.url(), &grid.token()).await;
+        feeders.spawn(async move {
+            for _ in 0..units / FEEDERS / BATCH {
+                let leases = worker.next_leases(BATCH, None).await;
+                assert_eq!(leases.len(), BATCH as usize);
+                worker
+                    .report(leases.iter().map(|(_, lease)| finished(lease)).collect())
+                    .await
+                    .unwrap();
+            }
+        });
+    }
+    feeders.join_all().await;
+    f64::from(units) / began.elapsed().as_secs_f64()
+}
+
+fn huge_job() -> Grid {
+    let grid = grid();
+    let time = seconds(|| drop(grid.gleaner("submit --range 1-100000000 -- /bin/true").text()));
+    println!("100 million units accepted in {:.0} ms", 1e3 * time);
+    grid
+}
+
+async fn server() {
+    let grid = huge_job();
+    for _ in 0..ROUNDS {
+        let yardstick = xargs();
+        show("the server alone", feed(&grid, 10 * UNITS).await, yardstick);
+    }
+    println!("the server's peak memory: {:.0} MiB", grid.server().peak_mebibytes());
+}
+
+fn latency() {
+    let grid = grid();
+    let _worker = grid.worker(2);
+    let time = median(101, || {
+        // So that the worker is in its long poll again.
+        std::thread::sleep(Duration::from_millis(100));
+        seconds(|| drop(grid.gleaner("submit --wait --range 1 -- /bin/true").text()))
+    });
+    println!("from submit to the result of one unit: {:.1} ms", 1e3 * time);
+}
+
+/// Half of them hold a unit for two lease times, while the others wait in long polls.
+async fn workers() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let (grid, mut all) = (grid(), JoinSet::new());
+    let end = Instant::now() + Duration::from_secs(130);
+    for _ in 0..WORKERS {
+        let mut worker = FakeWorker::at(&grid.url(), &grid.token()).await;
+        let heart = FakeWorker {
+            sender: worker.sender.clone(),
+            ..FakeWorker::at(&grid.url(), &grid.token()).await
+        };
+        all.spawn(async move {
+            while Instant::now() < end {
+                heart.report(Vec::new()).await.unwrap();
+                sleep(Duration::from_secs(5)).await;
+            }
+        });
+        all.spawn(async move {
+            while Instant::now() < end {
+                if let Some(lease) = worker.await_lease().await {
+                    sleep(end - Instant::now()).await;
+                    worker.report(vec![finished(&lease)]).await.unwrap();
+                }
+            }
+        });
+    }
+    grid.gleaner(&format!("submit --range 1-{} -- /bin/true", WORKERS / 2)).text();
+    all.join_all().await;
+    let (attempts, done) = (grid.attempts(1).len() as u64, grid.units(1, "done"));
+    let lost = attempts - done + grid.read("server.log").matches("fell silent").count() as u64;
+    println!(
+        "{WORKERS} workers: {done} units done, {lost} leases lost, {:.0} MiB",
+        grid.server().peak_mebibytes()
+    );
+}
+
+async fn growth() {
+    let (grid, bearer) =
+        (huge_job(), |grid: &Grid| format!("Authorization: Bearer {}", grid.token()));
+    for more in [1_000_000, 8_800_000] {
+        feed(&grid, more).await;
+        let (done, yardstick) = (grid.units(1, "done"), xargs());
+        show(&format!("after {done} units"), feed(&grid, 10 * UNITS).await, yardstick);
+        let status = median(51, || seconds(|| drop(grid.gleaner("status 1").text())));
+        let page = median(51, || {
+            seconds(|| assert_eq!(grid.http("GET /jobs/1", &bearer(&grid), "").0, 200))
+        });
+        let (memory, disk) = (
+            grid.server().peak_mebibytes(),
+            grid.path("data/gleaner.db").metadata().unwrap().len() >> 20,
+        );
+        println!(
+            "  status {:.1} ms, job page {:.1} ms, {memory:.0} MiB of memory, {disk} MiB of disk",
+            1e3 * status,
+            1e3 * page
+        );
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    for part in std::env::var("GLEANER_PARTS").unwrap_or(PARTS.into()).split_whitespace() {
+        match part {
+            "units" => units(),
+            "server" => server().await,
+            "latency" => latency(),
+            "workers" => workers().await,
+            "growth" => growth().await,
+            _ => panic!("the parts are: {PARTS}"),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Reads and writes the units and attempts of one request together. A statement costs far more
+//! than a row, and a request may name a thousand units.
+//!
+//! Writes wait here until another statement names their tables, or the request's change ends.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem::take;
+
+use gleaner_workunits::ids::{AttemptId, JobId, UnitIndex};
+use gleaner_workunits::output::{Output, Streams};
+
+use super::Db;
+use super::attempts::{attempt, attempt_columns};
+use super::columns::json;
+use super::sql::{Listing, Value};
+use super::units::unit;
+use crate::error::Result;
+use crate::model::{Attempt, SheetId, SheetRow, UnitRecord, millis};
+
+const READ: Listing = Listing {
+    before: concat!(
+        "SELECT ",
+        attempt_columns!(),
+        ", u.life, u.tally, u.settled FROM attempts a
+         JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
+         JOIN jobs j ON j.id = a.job_id WHERE j.state <> 'deleted' AND a.id IN ("
+    ),
+    after: ")",
+};
+const WRITE_UNITS: Listing = Listing {
+    before: "INSERT INTO units (job_id, unit_index, life, tally, settled, state, decided_by,
+                                resumable, suspect, min_time) VALUES",
+    after: "ON CONFLICT (job_id, unit_index) DO UPDATE
+            SET life = excluded.life, tally = excluded.tally, settled = excluded.settled,
+                state = excluded.state, decided_by = excluded.decided_by,
+                resumable = excluded.resumable, suspect = excluded.suspect, min_time = excluded.min_time",
+};
+const WRITE_ATTEMPTS: Listing = Listing {
+    before: "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster, node,
+                 lease_sequence, resumed_from, charged_from, started, kept, safe_tick, ended, outcome) VALUES",
+    after: "ON CONFLICT (id) DO UPDATE
+            SET started = excluded.started, kept = excluded.kept, safe_tick = excluded.safe_tick,
+                ended = excluded.ended, outcome = excluded.outcome",
+};
+const WRITE_LOGS: Listing = Listing {
+    before: "INSERT INTO logs (attempt_id, stdout_head, stdout_skipped, stdout_tail,
+                               stderr_head, stderr_skipped, stderr_tail) VALUES",
+    after: "ON CONFLICT (attempt_id) DO UPDATE
+            SET stdout_head = excluded.stdout_head, stdout_skipped = excluded.stdout_skipped,
+                stdout_tail = excluded.stdout_tail, stderr_head = excluded.stderr_head,
+                stderr_skipped = excluded.stderr_skipped, stderr_tail = excluded.stderr_tail",
+};
+const TABLES: [&str; 3] = ["units", "attempts", "logs"];
+
+#[derive(Default)]
+pub struct Backlog {
+    pub units: HashMap<(JobId, UnitIndex), UnitRecord>,
+    pub attempts: HashMap<AttemptId, Attempt>,
+    /// Read ahead.
+    pub sheet_rows: HashMap<(SheetId, UnitIndex), SheetRow>,
+    changed_units: BTreeSet<(JobId, UnitIndex)>,
+    changed_attempts: BTreeSet<AttemptId>,
+    logs: BTreeMap<AttemptId, Streams>,
+}
+
+fn unit_values(
+    UnitRecord { job, index, life, tally, settled }: &UnitRecord,
+) -> Result<[Value; 10]> {
+    Ok([
+        job.0.into(),
+        index.0.into(),
+        json(life)?.into(),
+        json(tally)?.into(),
+        (*settled).into(),
+        life.state().as_str().into(),
+        life.decided_by().map(i64::from).into(),
+        i64::from(!life.checkpoints().is_empty()).into(),
+        i64::from(life.is_suspect()).into(),
+        millis(life.min_time()).into(),
+    ])
+}
+
+fn attempt_values(attempt: &Attempt) -> Result<[Value; 16]> {
+    Ok([
+        attempt.id.to_string().into(),
+        attempt.job.0.into(),
+        attempt.index.0.into(),
+        i64::from(attempt.number).into(),
+        attempt.worker.to_string().into(),
+        attempt.account.into(),
+        attempt.cluster.as_str().into(),
+        attempt.node.as_str().into(),
+        i64::from(attempt.lease_sequence).into(),
+        attempt.resumed_from.as_ref().map(json).transpose()?.into(),
+        attempt.charged_from.into(),
+        i64::from(attempt.started).into(),
+        millis(attempt.kept).into(),
+        attempt.safe_tick.into(),
+        attempt.ended.into(),
+        attempt.outcome.as_ref().map(json).transpose()?.into(),
+    ])
+}
+
+fn log_values((id, Streams { stdout, stderr }): (AttemptId, Streams)) -> [Value; 7] {
+    let parts =
+        |Output { head, skipped, tail }| [head.into(), skipped.cast_signed().into(), tail.into()];
+    let ([a, b, c], [d, e, f]) = (parts(stdout), parts(stderr));
+    [id.to_string().into(), a, b, c, d, e, f]
+}
+
+impl Db {
+    /// Reads attempts and their units, so that asking for each costs no statement.
+    pub async fn preload(&mut self, ids: impl Iterator<Item = AttemptId> + Send) -> Result<()> {
+        let unknown = ids.filter(|id| !self.backlog.attempts.contains_key(id));
+        for select in READ.of(unknown.map(|id| [id.to_string().into()]).collect(), &self.connection)
+        {
+            for row in select.fetch_all(self).await? {
+                let (attempt, unit) = (attempt(&row)?, unit(&row)?);
+                self.backlog.units.insert((unit.job, unit.index), unit);
+                self.backlog.attempts.insert(attempt.id, attempt);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn put_unit(&mut self, unit: UnitRecord) {
+        self.backlog.changed_units.insert((unit.job, unit.index));
+        self.backlog.units.insert((unit.job, unit.index), unit);
+    }
+
+    pub fn put_attempt(&mut self, attempt: Attempt) {
+        self.backlog.changed_attempts.insert(attempt.id);
+        self.backlog.attempts.insert(attempt.id, attempt);
+    }
+
+    pub fn put_streams(&mut self, id: AttemptId, streams: Streams) {
+        self.backlog.logs.insert(id, streams);
+    }
+
+    pub(super) async fn flush_for(&mut self, sql: &str) -> Result<()> {
+        if TABLES.iter().any(|table| sql.contains(table)) { self.flush().await } else { Ok(()) }
+    }
+
+    pub(super) async fn flush(&mut self) -> Result<()> {
+        let Self { backlog, connection, .. } = self;
+        let units = take(&mut backlog.changed_units)
+            .into_iter()
+            .map(|key| unit_values(&backlog.units[&key]));
+        WRITE_UNITS.execute(units.collect::<Result<_>>()?, connection).await?;
+        let attempts = take(&mut backlog.changed_attempts)
+            .into_iter()
+            .map(|id| attempt_values(&backlog.attempts[&id]));
+        WRITE_ATTEMPTS.execute(attempts.collect::<Result<_>>()?, connection).await?;
+        WRITE_LOGS
+            .execute(take(&mut backlog.logs).into_iter().map(log_values).collect(), connection)
+            .await
+    }
+}

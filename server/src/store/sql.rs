@@ -1,0 +1,207 @@
+//! Runs one text of SQL on either database.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use futures_util::TryStreamExt;
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::PgRow;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{AssertSqlSafe, Postgres, Sqlite};
+
+use super::Db;
+use crate::error::{Error, Result};
+
+/// The most rows that one statement lists. Fewer go by powers of four, so that few statements
+/// are ever prepared.
+const MOST_ROWS: usize = 256;
+
+pub enum Connection {
+    Sqlite(PoolConnection<Sqlite>),
+    Postgres(PoolConnection<Postgres>),
+}
+
+pub enum Row {
+    Sqlite(SqliteRow),
+    Postgres(PgRow),
+}
+
+/// Evaluates the same expression for either variant.
+macro_rules! either {
+    ($value:expr, $type:ident($inner:pat) => $body:expr) => {
+        match $value {
+            $type::Sqlite($inner) => $body,
+            $type::Postgres($inner) => $body,
+        }
+    };
+}
+pub(super) use either;
+
+impl From<SqliteRow> for Row {
+    fn from(row: SqliteRow) -> Self {
+        Self::Sqlite(row)
+    }
+}
+
+impl From<PgRow> for Row {
+    fn from(row: PgRow) -> Self {
+        Self::Postgres(row)
+    }
+}
+
+/// A null has a type too, since PostgreSQL needs one.
+#[derive(Debug)]
+pub enum Value {
+    Integer(Option<i64>),
+    Text(Option<String>),
+    Bytes(Vec<u8>),
+}
+
+macro_rules! values {
+    ($($type:ty: $convert:expr;)*) => {$(
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                $convert(value)
+            }
+        }
+    )*};
+}
+
+values! {
+    i64: |it| Value::Integer(Some(it));
+    Option<i64>: Value::Integer;
+    String: |it| Value::Text(Some(it));
+    Option<String>: Value::Text;
+    &str: |it: &str| Value::Text(Some(it.to_owned()));
+    &String: |it: &String| Value::Text(Some(it.clone()));
+    Option<&str>: |it: Option<&str>| Value::Text(it.map(str::to_owned));
+    Vec<u8>: Value::Bytes;
+}
+
+/// PostgreSQL's text cannot hold a NUL.
+fn without_nul(text: String) -> String {
+    if text.contains('\0') { text.replace('\0', "\u{fffd}") } else { text }
+}
+
+#[must_use]
+pub struct Query {
+    sql: Cow<'static, str>,
+    values: Vec<Value>,
+}
+
+pub fn query(sql: &'static str) -> Query {
+    Query { sql: sql.into(), values: Vec::new() }
+}
+
+macro_rules! bound {
+    ($query:expr) => {
+        $query.values.into_iter().fold(sqlx::query(AssertSqlSafe($query.sql)), |query, value| {
+            match value {
+                Value::Integer(integer) => query.bind(integer),
+                Value::Text(text) => query.bind(text.map(without_nul)),
+                Value::Bytes(bytes) => query.bind(bytes),
+            }
+        })
+    };
+}
+
+impl Query {
+    pub fn bind(mut self, value: impl Into<Value>) -> Self {
+        self.values.push(value.into());
+        self
+    }
+
+    /// Gives how many rows it changed.
+    pub async fn execute(self, db: &mut Db) -> Result<u64> {
+        db.flush_for(&self.sql).await?;
+        self.execute_on(&mut db.connection).await
+    }
+
+    pub async fn execute_on(self, connection: &mut Connection) -> Result<u64> {
+        Ok(
+            either!(connection, Connection(it) => bound!(self).execute(&mut **it).await?.rows_affected()),
+        )
+    }
+
+    /// Passes each row to `take`, for as long as that wants more.
+    pub async fn fetch_while(
+        self,
+        db: &mut Db,
+        mut take: impl FnMut(Row) -> Result<bool>,
+    ) -> Result<()> {
+        db.flush_for(&self.sql).await?;
+        either!(&mut db.connection, Connection(it) => {
+            let mut rows = bound!(self).fetch(&mut **it);
+            while let Some(row) = rows.try_next().await?
+                && take(row.into())?
+            {}
+        });
+        Ok(())
+    }
+
+    pub async fn fetch_all(self, db: &mut Db) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        let keep = |row| {
+            rows.push(row);
+            Ok(true)
+        };
+        self.fetch_while(db, keep).await.map(|()| rows)
+    }
+
+    pub async fn fetch_optional(self, db: &mut Db) -> Result<Option<Row>> {
+        Ok(self.fetch_all(db).await?.pop())
+    }
+
+    pub async fn fetch_one(self, db: &mut Db) -> Result<Row> {
+        self.fetch_optional(db).await?.ok_or_else(|| Error::Database("a row is missing".into()))
+    }
+}
+
+/// A statement with a list of rows in the middle, such as that of `VALUES`.
+pub struct Listing {
+    pub before: &'static str,
+    pub after: &'static str,
+}
+
+impl Listing {
+    /// As many statements as it takes for these rows.
+    pub fn of<const COLUMNS: usize>(
+        &self,
+        rows: Vec<[Value; COLUMNS]>,
+        connection: &Connection,
+    ) -> Vec<Query> {
+        let (mut rows, mut queries) = (rows.into_iter(), Vec::new());
+        while rows.len() > 0 {
+            let (count, mut sql) =
+                (4usize.pow(rows.len().min(MOST_ROWS).ilog(4)), self.before.to_owned());
+            for place in 0..count * COLUMNS {
+                sql += if place == 0 {
+                    " ("
+                } else if place % COLUMNS == 0 {
+                    "),("
+                } else {
+                    ","
+                };
+                // SQLite searches all its numbered parameters for each one.
+                let _ = match connection {
+                    Connection::Sqlite(_) => sql.write_char('?'),
+                    Connection::Postgres(_) => write!(sql, "${}", place + 1),
+                };
+            }
+            let values = rows.by_ref().take(count).flatten().collect();
+            queries.push(Query { sql: format!("{sql}) {}", self.after).into(), values });
+        }
+        queries
+    }
+
+    pub async fn execute<const COLUMNS: usize>(
+        &self,
+        rows: Vec<[Value; COLUMNS]>,
+        connection: &mut Connection,
+    ) -> Result<()> {
+        for query in self.of(rows, connection) {
+            query.execute_on(connection).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! What only one of the databases needs or can do.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gleaner_workunits::invalid;
+use sqlx::postgres::PgListener;
+
+use super::columns::Columns;
+use super::pools::{Pool, Pools};
+use super::sql::{Connection, query};
+use super::{Db, Store};
+use crate::error::Result;
+use crate::model::now;
+
+const CHANNEL: &str = "gleaner";
+/// More jobs than are likely to be submitted between two backups.
+const JOBS_SKIPPED: i64 = 100_000;
+
+impl Db {
+    /// Writes are serial, also across replicas.
+    pub(super) async fn begin(&mut self) -> Result<()> {
+        let statements: &[_] = match self.connection {
+            Connection::Sqlite(_) => &["BEGIN IMMEDIATE"],
+            Connection::Postgres(_) => {
+                &["BEGIN ISOLATION LEVEL READ COMMITTED", "SELECT pg_advisory_xact_lock(8640)"]
+            }
+        };
+        for statement in statements {
+            query(statement).execute(self).await?;
+        }
+        Ok(())
+    }
+
+    /// Unix time in milliseconds, by the one clock that all replicas have.
+    pub async fn now(&mut self) -> Result<i64> {
+        if let Connection::Sqlite(_) = self.connection {
+            return Ok(now());
+        }
+        let select =
+            query("SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT) AS now");
+        select.fetch_one(self).await?.integer("now")
+    }
+
+    /// Gives some of SQLite's unused room back to the disk, and says whether there is more.
+    pub async fn shrink(&mut self) -> Result<bool> {
+        if let Connection::Postgres(_) = self.connection {
+            return Ok(false);
+        }
+        Ok(!query("PRAGMA incremental_vacuum(2000)").fetch_all(self).await?.is_empty())
+    }
+
+    /// For a copy that will stand alone with the blobs that are in use.
+    pub async fn make_independent(&mut self) -> Result<()> {
+        query("DELETE FROM blob_uploads").execute(self).await?;
+        query("DELETE FROM loose_blobs").execute(self).await?;
+        // The number of a job that came after the copy must never mean another.
+        query("UPDATE sqlite_sequence SET seq = (seq / $1 + 2) * $1 WHERE name = 'jobs'")
+            .bind(JOBS_SKIPPED)
+            .execute(self)
+            .await
+            .map(drop)
+    }
+}
+
+impl Store {
+    /// Copies a SQLite database as it is at one instant, while its server goes on.
+    pub async fn snapshot(file: &Path, to: &Path) -> Result<()> {
+        let to = to.to_str().ok_or_else(|| invalid!("{} is not UTF-8", to.display()))?;
+        let pool = Pools::sqlite_to_read(file).await?;
+        let copied = query("VACUUM INTO $1").bind(to).execute_on(&mut pool.acquire().await?).await;
+        pool.close().await;
+        copied.map(drop)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.pools.readers, Pool::Postgres(_))
+    }
+
+    /// Tells every replica that listens, also this one.
+    pub async fn broadcast(&self, message: String) -> Result<()> {
+        query("SELECT pg_notify($1, $2)")
+            .bind(CHANNEL)
+            .bind(message)
+            .execute(&mut self.read().await?)
+            .await
+            .map(drop)
+    }
+
+    /// Never returns. `None` stands for messages that may have been missed.
+    pub async fn listen(&self, mut hear: impl FnMut(Option<&str>)) {
+        let Pool::Postgres(pool) = &self.pools.readers else { return std::future::pending().await };
+        loop {
+            let listening = async {
+                let mut listener = PgListener::connect_with(pool).await?;
+                listener.listen(CHANNEL).await?;
+                hear(None);
+                while let Some(message) = listener.try_recv().await? {
+                    hear(Some(message.payload()));
+                }
+                sqlx::Result::<()>::Ok(())
+            };
+            if let Err(error) = listening.await {
+                tracing::warn!("cannot listen to the other replicas: {error}");
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}
