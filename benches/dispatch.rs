@@ -69,9 +69,10 @@ fn units() {
         peer.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peer.py")).arg(UNITS.to_string());
         match peer
             .env_clear()
+            .current_dir(grid.root())
             .output()
             .ok()
-            .and_then(|it| String::from_utf8_lossy(&it.stdout).trim().parse::<f64>().ok())
+            .and_then(|it| String::from_utf8_lossy(&it.stdout).lines().last()?.parse::<f64>().ok())
         {
             Some(time) => show("HyperQueue", f64::from(UNITS) / time, yardstick),
             None => println!("HyperQueue is not installed"),

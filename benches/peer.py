@@ -1,11 +1,13 @@
 """Prints how many seconds HyperQueue takes for COUNT runs of /bin/true on two slots.
 
-Usage: python peer.py COUNT, with the `hyperqueue` package installed. It keeps no output.
+Usage: python peer.py COUNT, with the `hyperqueue` package installed. It keeps no output,
+and uses the current folder.
 """
 
 import importlib
+import os
+import signal
 import sys
-import tempfile
 import time
 from typing import Any
 
@@ -30,16 +32,19 @@ def wait(client: Any, job: int) -> None:
 
 
 def main() -> None:
+    signal.alarm(300)
     hyperqueue = importlib.import_module("hyperqueue")
     job = hyperqueue.Job()
     for _ in range(int(sys.argv[1])):
         job.program(["/bin/true"], stdout=None, stderr=None)
-    with tempfile.TemporaryDirectory() as folder, hyperqueue.LocalCluster(folder) as cluster:
-        cluster.start_worker(hyperqueue.cluster.WorkerConfig(cores=2))
-        client = cluster.client()
-        began = time.monotonic()
-        wait(client, client.submit(job).id)
-        print(time.monotonic() - began)
+    cluster = hyperqueue.LocalCluster(os.getcwd())
+    cluster.start_worker(hyperqueue.cluster.WorkerConfig(cores=2))
+    client = cluster.client()
+    began = time.monotonic()
+    wait(client, client.submit(job).id)
+    print(time.monotonic() - began, flush=True)
+    # Its own shutdown can hang.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,10 @@ use gleaner_workunits::ids::JobId;
 
 use crate::terminal::{Printer, say};
 
+/// The system's allocator takes a fifth of a busy server's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const AS_IF_BY_SIGPIPE: u8 = 141;
 
 /// Turns the idle nodes of batch clusters into one grid

@@ -175,9 +175,10 @@ CREATE TABLE job_specs (
     spec TEXT NOT NULL
 );
 
--- A unit gets its row when it is first leased.
+-- A unit gets its row when it is first leased. Units and attempts have no foreign keys, since
+-- checking those is a good part of what they cost to write.
 CREATE TABLE units (
-    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    job_id BIGINT NOT NULL,
     unit_index BIGINT NOT NULL,
     life TEXT NOT NULL,
     tally TEXT NOT NULL,
@@ -216,7 +217,7 @@ CREATE TABLE attempts (
     unit_index BIGINT NOT NULL,
     number BIGINT NOT NULL,
     worker_id TEXT NOT NULL,
-    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    account_id BIGINT NOT NULL,
     cluster TEXT NOT NULL,
     node TEXT NOT NULL,
     lease_sequence BIGINT NOT NULL,
@@ -231,8 +232,7 @@ CREATE TABLE attempts (
     -- Its place among the job's ended attempts. Both columns are null while it is open.
     ended BIGINT,
     outcome TEXT,
-    UNIQUE (job_id, unit_index, number),
-    FOREIGN KEY (job_id, unit_index) REFERENCES units (job_id, unit_index)
+    UNIQUE (job_id, unit_index, number)
 );
 CREATE INDEX attempts_open_by_worker ON attempts (worker_id) WHERE ended IS NULL;
 CREATE INDEX attempts_ended ON attempts (job_id, ended, unit_index, number);

@@ -7,6 +7,7 @@ mod conformance;
 mod jobs;
 mod local;
 mod mpi;
+mod operations;
 mod protocol;
 mod setup;
 mod simulate;

@@ -2,18 +2,13 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::standin::Standin;
 use crate::support::walk::{WALKS, assert_exact, submit_walk, walk_alone, write_walk};
-use crate::support::{Run, Site, processes_in, wait_until};
-
-fn files(folder: &Path) -> Vec<PathBuf> {
-    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
-    entries.filter(|it| it.file_type().is_file()).map(walkdir::DirEntry::into_path).collect()
-}
+use crate::support::{Run, Site, files_in, processes_in, wait_until};
 
 /// A network file system at its worst: each side has a copy of the spool, and each change reaches
 /// the other after a random time, at first only in half. No lock can span the two.
@@ -60,7 +55,7 @@ impl Laggard {
                 !path.to_string_lossy().contains(".part")
                     && !path.to_string_lossy().ends_with("uses")
             };
-            for path in files(root).into_iter().filter(is_message) {
+            for path in files_in(root).into_iter().filter(is_message) {
                 let name = path.strip_prefix(root).unwrap().to_owned();
                 self.known.entry(name).or_insert_with(|| (side, Stage::Hidden, later()));
             }
@@ -112,7 +107,7 @@ fn a_job_finishes_although_files_are_late_and_the_server_is_away() {
     fs::remove_file(gate).unwrap();
     assert!(site.finish(job).iter().any(|row| row["resumes"] != 0));
     assert_exact(&site, job, WALKS[2].0, 6);
-    wait_until("the spool to clean itself", || files(&site.path("state/spool")).is_empty());
+    wait_until("the spool to clean itself", || files_in(&site.path("state/spool")).is_empty());
 }
 
 #[test]

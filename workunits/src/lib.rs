@@ -90,6 +90,11 @@ macro_rules! states {
     };
 }
 
+/// For fields that are left out of records that are stored by the million.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Input that cannot be used, with the cause in words for the person who wrote it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

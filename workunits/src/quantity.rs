@@ -2,10 +2,8 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use regex::Regex;
 use utoipa::ToSchema;
 
 use crate::{Invalid, invalid, serde_as_text};
@@ -72,15 +70,15 @@ impl From<Duration> for Span {
     }
 }
 
-#[expect(clippy::expect_used, reason = "the pattern is a literal")]
-static TERM: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^\s*([0-9]+(?:\.[0-9]+)?)\s*([A-Za-z]*)").expect("a valid pattern")
-});
-
 /// Takes a number and its unit off the front of `text`.
 fn take_term(text: &str) -> Option<(f64, &str, &str)> {
-    let (whole, [number, unit]) = TERM.captures(text)?.extract();
-    Some((number.parse().ok()?, unit, &text[whole.len()..]))
+    fn split(text: &str, belongs: fn(char) -> bool) -> (&str, &str) {
+        let text = text.trim_start();
+        text.split_at(text.find(|c| !belongs(c)).unwrap_or(text.len()))
+    }
+    let (number, rest) = split(text, |c| c.is_ascii_digit() || c == '.');
+    let (unit, rest) = split(rest, |c| c.is_ascii_alphabetic());
+    Some((number.parse().ok().filter(|_| number.trim_matches('.') == number)?, unit, rest))
 }
 
 fn millis_from_units(mut text: &str) -> Option<f64> {

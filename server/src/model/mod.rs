@@ -9,6 +9,7 @@ use gleaner_link::cluster::{Profile, Restraint};
 use gleaner_link::outlook::ClusterState;
 use gleaner_link::work::{End, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
+use gleaner_workunits::is_default;
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
@@ -94,15 +95,22 @@ impl UnitRecord {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tally {
+    #[serde(skip_serializing_if = "is_default")]
     pub starts: i64,
+    #[serde(skip_serializing_if = "is_default")]
     pub resumes: i64,
+    #[serde(skip_serializing_if = "is_default")]
     pub cpu: Span,
     /// What counts toward `time_limit`.
+    #[serde(skip_serializing_if = "is_default")]
     pub spent: Span,
     /// What its program says, in thousandths.
+    #[serde(skip_serializing_if = "is_default")]
     pub progress: u16,
+    #[serde(skip_serializing_if = "is_default")]
     pub clusters: Vec<Name>,
     /// Of the attempt that decided the unit.
+    #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<i32>,
 }
 

@@ -9,11 +9,11 @@ use std::mem::take;
 use gleaner_workunits::ids::{AttemptId, JobId, UnitIndex};
 use gleaner_workunits::output::{Output, Streams};
 
-use super::Db;
 use super::attempts::{attempt, attempt_columns};
 use super::columns::json;
 use super::sql::{Listing, Value};
 use super::units::unit;
+use super::{Db, Row};
 use crate::error::Result;
 use crate::model::{Attempt, SheetId, SheetRow, UnitRecord, millis};
 
@@ -59,7 +59,7 @@ pub struct Backlog {
     /// Read ahead.
     pub sheet_rows: HashMap<(SheetId, UnitIndex), SheetRow>,
     changed_units: BTreeSet<(JobId, UnitIndex)>,
-    changed_attempts: BTreeSet<AttemptId>,
+    changed_attempts: BTreeMap<(JobId, UnitIndex, u32), AttemptId>,
     logs: BTreeMap<AttemptId, Streams>,
 }
 
@@ -101,24 +101,29 @@ fn attempt_values(attempt: &Attempt) -> Result<[Value; 16]> {
     ])
 }
 
-fn log_values((id, Streams { stdout, stderr }): (AttemptId, Streams)) -> [Value; 7] {
+fn log_values((id, Streams { stdout, stderr }): (AttemptId, Streams)) -> Result<[Value; 7]> {
     let parts =
         |Output { head, skipped, tail }| [head.into(), skipped.cast_signed().into(), tail.into()];
     let ([a, b, c], [d, e, f]) = (parts(stdout), parts(stderr));
-    [id.to_string().into(), a, b, c, d, e, f]
+    Ok([id.to_string().into(), a, b, c, d, e, f])
 }
 
 impl Db {
     /// Reads attempts and their units, so that asking for each costs no statement.
     pub async fn preload(&mut self, ids: impl Iterator<Item = AttemptId> + Send) -> Result<()> {
-        let unknown = ids.filter(|id| !self.backlog.attempts.contains_key(id));
-        for select in READ.of(unknown.map(|id| [id.to_string().into()]).collect(), &self.connection)
-        {
-            for row in select.fetch_all(self).await? {
-                let (attempt, unit) = (attempt(&row)?, unit(&row)?);
-                self.backlog.units.insert((unit.job, unit.index), unit);
-                self.backlog.attempts.insert(attempt.id, attempt);
-            }
+        let unknown = Vec::from_iter(ids.filter(|id| !self.backlog.attempts.contains_key(id)));
+        let (mut unknown, mut read) =
+            (unknown.into_iter().map(|id| Ok([id.to_string().into()])), Vec::new());
+        while let Some(select) = READ.next(&mut unknown, self.connection.is_sqlite())? {
+            let take = |row: Row| {
+                read.push((attempt(&row)?, unit(&row)?));
+                Ok(true)
+            };
+            select.fetch_while(self, take).await?;
+        }
+        for (attempt, unit) in read {
+            self.backlog.units.insert((unit.job, unit.index), unit);
+            self.backlog.attempts.insert(attempt.id, attempt);
         }
         Ok(())
     }
@@ -129,7 +134,9 @@ impl Db {
     }
 
     pub fn put_attempt(&mut self, attempt: Attempt) {
-        self.backlog.changed_attempts.insert(attempt.id);
+        self.backlog
+            .changed_attempts
+            .insert((attempt.job, attempt.index, attempt.number), attempt.id);
         self.backlog.attempts.insert(attempt.id, attempt);
     }
 
@@ -146,13 +153,11 @@ impl Db {
         let units = take(&mut backlog.changed_units)
             .into_iter()
             .map(|key| unit_values(&backlog.units[&key]));
-        WRITE_UNITS.execute(units.collect::<Result<_>>()?, connection).await?;
+        WRITE_UNITS.execute(units, connection).await?;
         let attempts = take(&mut backlog.changed_attempts)
-            .into_iter()
+            .into_values()
             .map(|id| attempt_values(&backlog.attempts[&id]));
-        WRITE_ATTEMPTS.execute(attempts.collect::<Result<_>>()?, connection).await?;
-        WRITE_LOGS
-            .execute(take(&mut backlog.logs).into_iter().map(log_values).collect(), connection)
-            .await
+        WRITE_ATTEMPTS.execute(attempts, connection).await?;
+        WRITE_LOGS.execute(take(&mut backlog.logs).into_iter().map(log_values), connection).await
     }
 }

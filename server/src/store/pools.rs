@@ -98,7 +98,7 @@ impl Pools {
         }
         let writing =
             (options.clone().create_if_missing(true).auto_vacuum(SqliteAutoVacuum::Incremental))
-                .pragma("cache_size", "-16000")
+                .pragma("cache_size", "-8000")
                 .pragma("temp_store", "memory")
                 .pragma("wal_autocheckpoint", "4000")
                 .pragma("journal_size_limit", "67108864");

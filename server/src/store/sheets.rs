@@ -50,9 +50,8 @@ impl Db {
                 blob.into(),
             ])
         };
-        ADD_ROWS
-            .execute((first..).zip(rows).map(values).collect::<Result<_>>()?, &mut self.connection)
-            .await
+        let values = Vec::from_iter((first..).zip(rows).map(values));
+        ADD_ROWS.execute(values.into_iter(), &mut self.connection).await
     }
 
     /// Reads on when it is asked for one row after another.

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Write;
 
 use futures_util::TryStreamExt;
+use futures_util::future::{join, lazy};
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
@@ -14,11 +15,17 @@ use crate::error::{Error, Result};
 
 /// The most rows that one statement lists. Fewer go by powers of four, so that few statements
 /// are ever prepared.
-const MOST_ROWS: usize = 256;
+const MOST_ROWS: usize = 64;
 
 pub enum Connection {
     Sqlite(PoolConnection<Sqlite>),
     Postgres(PoolConnection<Postgres>),
+}
+
+impl Connection {
+    pub fn is_sqlite(&self) -> bool {
+        matches!(self, Self::Sqlite(_))
+    }
 }
 
 pub enum Row {
@@ -157,6 +164,16 @@ impl Query {
     }
 }
 
+pub trait Rows<const COLUMNS: usize>:
+    ExactSizeIterator<Item = Result<[Value; COLUMNS]>> + Send
+{
+}
+
+impl<const COLUMNS: usize, I: ExactSizeIterator<Item = Result<[Value; COLUMNS]>> + Send>
+    Rows<COLUMNS> for I
+{
+}
+
 /// A statement with a list of rows in the middle, such as that of `VALUES`.
 pub struct Listing {
     pub before: &'static str,
@@ -164,43 +181,44 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// As many statements as it takes for these rows.
-    pub fn of<const COLUMNS: usize>(
+    /// A statement for the next of these rows, if there are any.
+    pub fn next<const COLUMNS: usize>(
         &self,
-        rows: Vec<[Value; COLUMNS]>,
-        connection: &Connection,
-    ) -> Vec<Query> {
-        let (mut rows, mut queries) = (rows.into_iter(), Vec::new());
-        while rows.len() > 0 {
-            let (count, mut sql) =
-                (4usize.pow(rows.len().min(MOST_ROWS).ilog(4)), self.before.to_owned());
-            for place in 0..count * COLUMNS {
-                sql += if place == 0 {
-                    " ("
-                } else if place % COLUMNS == 0 {
-                    "),("
-                } else {
-                    ","
-                };
-                // SQLite searches all its numbered parameters for each one.
-                let _ = match connection {
-                    Connection::Sqlite(_) => sql.write_char('?'),
-                    Connection::Postgres(_) => write!(sql, "${}", place + 1),
-                };
-            }
-            let values = rows.by_ref().take(count).flatten().collect();
-            queries.push(Query { sql: format!("{sql}) {}", self.after).into(), values });
+        rows: &mut impl Rows<COLUMNS>,
+        is_sqlite: bool,
+    ) -> Result<Option<Query>> {
+        let Some(power) = rows.len().min(MOST_ROWS).checked_ilog(4) else { return Ok(None) };
+        let (count, mut sql) = (4usize.pow(power), self.before.to_owned());
+        for place in 0..count * COLUMNS {
+            sql += if place == 0 {
+                " ("
+            } else if place % COLUMNS == 0 {
+                "),("
+            } else {
+                ","
+            };
+            // SQLite searches all its numbered parameters for each one.
+            let _ = if is_sqlite { sql.write_char('?') } else { write!(sql, "${}", place + 1) };
         }
-        queries
+        let mut values = Vec::with_capacity(count * COLUMNS);
+        for row in rows.take(count) {
+            values.extend(row?);
+        }
+        Ok(Some(Query { sql: format!("{sql}) {}", self.after).into(), values }))
     }
 
+    /// Each statement is put together while the database works on the one before.
     pub async fn execute<const COLUMNS: usize>(
         &self,
-        rows: Vec<[Value; COLUMNS]>,
+        mut rows: impl Rows<COLUMNS>,
         connection: &mut Connection,
     ) -> Result<()> {
-        for query in self.of(rows, connection) {
-            query.execute_on(connection).await?;
+        let is_sqlite = connection.is_sqlite();
+        let mut next = self.next(&mut rows, is_sqlite)?;
+        while let Some(query) = next {
+            let (done, built) =
+                join(query.execute_on(connection), lazy(|_| self.next(&mut rows, is_sqlite))).await;
+            next = done.and(built)?;
         }
         Ok(())
     }

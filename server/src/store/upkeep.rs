@@ -34,7 +34,7 @@ impl Db {
 
     /// Unix time in milliseconds, by the one clock that all replicas have.
     pub async fn now(&mut self) -> Result<i64> {
-        if let Connection::Sqlite(_) = self.connection {
+        if self.connection.is_sqlite() {
             return Ok(now());
         }
         let select =
@@ -44,7 +44,7 @@ impl Db {
 
     /// Gives some of SQLite's unused room back to the disk, and says whether there is more.
     pub async fn shrink(&mut self) -> Result<bool> {
-        if let Connection::Postgres(_) = self.connection {
+        if !self.connection.is_sqlite() {
             return Ok(false);
         }
         Ok(!query("PRAGMA incremental_vacuum(2000)").fetch_all(self).await?.is_empty())

@@ -39,7 +39,7 @@ fn a_later_job_waits_through_a_failure_and_then_gets_the_results() {
 
 #[test]
 fn a_damaged_result_is_never_passed_on() {
-    let grid = Grid::new();
+    let grid = Grid::local();
     let _worker = grid.worker(1);
     grid.finish(grid.submit("1", "echo right >out", "outputs = ['out']"));
     let name = Digest::of("right\n").to_string();

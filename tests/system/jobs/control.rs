@@ -48,7 +48,7 @@ fn retry_repeats_only_what_failed_and_the_cursor_shows_it_again() {
 
 #[test]
 fn delete_frees_the_blobs_that_no_other_job_needs() {
-    let grid = Grid::new();
+    let grid = Grid::local();
     let _worker = grid.worker(2);
     grid.write("in/a", "first");
     grid.write("in/b", "second");

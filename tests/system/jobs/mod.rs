@@ -23,6 +23,9 @@ fn column(rows: &[Value], name: &str) -> Value {
 
 /// The contents of the server's blobs.
 fn blobs(grid: &Grid) -> Vec<Vec<u8>> {
-    let files = walkdir::WalkDir::new(grid.path("data/blobs")).into_iter().flatten();
-    files.filter_map(|file| std::fs::read(file.path()).ok()).collect()
+    let files = crate::support::files_in(&grid.path("data/blobs")).into_iter();
+    files
+        .filter(|it| !it.ends_with("installation"))
+        .filter_map(|it| std::fs::read(it).ok())
+        .collect()
 }

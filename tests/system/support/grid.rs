@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use gleaner_adapters::System;
+use gleaner_workunits::ids::random_hex;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Process, Run, free_ports, wait_for, wait_until};
+use super::{Process, Run, files_in, free_ports, wait_for, wait_until};
 
 pub struct Home(TempDir);
 
@@ -77,6 +78,8 @@ pub struct Grid {
     server: Option<Process>,
     pub home: Home,
     pub address: String,
+    /// The server's options for them.
+    stores: String,
 }
 
 impl Deref for Grid {
@@ -87,13 +90,39 @@ impl Deref for Grid {
 }
 
 impl Grid {
-    /// The home's user is logged in as the administrator.
+    /// The home's user is logged in as the administrator. Where `tests/run` has named a PostgreSQL
+    /// and a bucket, the server uses those.
     pub fn new() -> Self {
+        let named = ["GLEANER_TEST_DATABASE", "GLEANER_TEST_BLOBS"].map(std::env::var);
+        let [Ok(server), Ok(bucket)] = named else { return Self::local() };
+        let name = format!("t{}", random_hex(8));
+        Command::new("psql")
+            .args([&format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")])
+            .text();
+        Self::on(format!("--database {server}/{name} --blobs {bucket}/{name}"))
+    }
+
+    /// With all its data in its own folder.
+    pub fn local() -> Self {
+        Self::on(String::new())
+    }
+
+    #[track_caller]
+    pub fn replica(&self) -> Self {
+        assert!(!self.stores.is_empty(), "replicas need PostgreSQL and S3: use tests/run");
+        Self::on(self.stores.clone())
+    }
+
+    fn on(stores: String) -> Self {
         let address = format!("127.0.0.1:{}", free_ports(1));
-        let mut grid = Self { server: None, home: Home::new(), address };
+        let mut grid = Self { server: None, home: Home::new(), address, stores };
         grid.start_server();
         grid.gleaner(&format!("login {} --token-file data/admin.token", grid.url())).text();
         grid
+    }
+
+    pub fn blob_count(&self) -> usize {
+        files_in(&self.path("data/blobs")).iter().filter(|it| !it.ends_with("installation")).count()
     }
 
     pub fn url(&self) -> String {
@@ -104,7 +133,10 @@ impl Grid {
         self.read("data/admin.token").trim().to_owned()
     }
 
-    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn server_mut(&mut self) -> &mut Process {
+        self.server.as_mut().unwrap()
+    }
+
     pub fn server(&self) -> &Process {
         self.server.as_ref().unwrap()
     }
@@ -119,10 +151,12 @@ impl Grid {
 
     pub fn start_server_with(&mut self, options: &str) {
         let leases = if options.contains("--lease-time") { "" } else { "--lease-time 4s" };
+        let Self { address, stores, .. } = self;
         let line =
-            format!("server --json --data data {leases} --listen {} {options}", self.address);
-        let ready = File::create(self.path("ready")).unwrap();
-        self.server = Some(self.gleaner(&line).stdout(ready).stderr(self.log("server")).start());
+            format!("server --json --data data {leases} --listen {address} {stores} {options}");
+        let (mut server, ready) = (self.gleaner(&line), File::create(self.path("ready")).unwrap());
+        server.envs(std::env::vars().filter(|(name, _)| name.starts_with("AWS_")));
+        self.server = Some(server.stdout(ready).stderr(self.log("server")).start());
         wait_until("the server", || self.read("ready").ends_with('\n'));
     }
 

@@ -7,7 +7,7 @@ mod testbed;
 pub mod walk;
 
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
@@ -140,6 +140,11 @@ pub fn processes_in(folder: &Path) -> Vec<(Pid, String)> {
         (works_there || line.contains(folder.to_str()?)).then_some((pid, line))
     };
     std::fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
+}
+
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
+    entries.filter(|it| it.file_type().is_file()).map(walkdir::DirEntry::into_path).collect()
 }
 
 pub fn is_empty(folder: &Path) -> bool {

@@ -16,7 +16,7 @@ fn with_password(grid: &Grid) -> Visitor {
 
 #[test]
 fn a_password_gives_a_guarded_cookie_and_wrong_ones_are_slowed() {
-    let grid = Grid::new();
+    let grid = Grid::local();
     let (nobody, _) = (Visitor::nobody(&grid), with_password(&grid));
     let log_in = |name, password, next| {
         nobody.post("/login", &[("name", name), ("password", password), ("next", next)])

@@ -48,7 +48,7 @@ fn names_parameters_logs_and_file_names_stay_text() {
 
 #[test]
 fn downloads_equal_the_command_s_and_a_damaged_file_breaks_them_off() {
-    let grid = Grid::new();
+    let grid = Grid::local();
     let (_worker, admin, long) = (grid.worker(2), Visitor::admin(&grid), "n".repeat(150));
     let rows = grid.finish(grid.submit(
         "1-2",

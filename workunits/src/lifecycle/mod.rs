@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::Manifest;
 use crate::quantity::Span;
-use crate::states;
+use crate::{is_default, states};
 
 /// A resumed attempt that fails within this time casts doubt on its checkpoint.
 const AT_ONCE: Span = Span::from_secs(30);
@@ -146,20 +146,30 @@ struct Stalls {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Unit {
+    #[serde(skip_serializing_if = "is_default")]
     state: UnitState,
     /// Why it failed.
+    #[serde(skip_serializing_if = "is_default")]
     reason: Option<String>,
     /// The number of its newest attempt.
+    #[serde(skip_serializing_if = "is_default")]
     latest: u32,
     /// The attempt whose result or failure stands for the unit.
+    #[serde(skip_serializing_if = "is_default")]
     decided_by: Option<u32>,
     /// Oldest first.
+    #[serde(skip_serializing_if = "is_default")]
     checkpoints: Vec<Checkpoint>,
+    #[serde(skip_serializing_if = "is_default")]
     last_save: SaveOrder,
     /// The least time worth giving it, learned from placeholders that were too short.
+    #[serde(skip_serializing_if = "is_default")]
     min_time: Span,
+    #[serde(skip_serializing_if = "is_default")]
     failures: u32,
+    #[serde(skip_serializing_if = "is_default")]
     fallbacks: u32,
+    #[serde(skip_serializing_if = "is_default")]
     stalls: Stalls,
 }
 

@@ -1,0 +1,8 @@
+//! Running a server for years: backups, upgrades, replicas, and everything going wrong at once.
+
+mod backup;
+mod chaos;
+mod hard_places;
+mod meddler;
+mod replicas;
+mod upgrade;
