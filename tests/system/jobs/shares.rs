@@ -43,7 +43,7 @@ async fn weights_of_three_and_one_give_core_time_in_that_ratio() {
     grid.ask("pause 2");
     assert!(worker.next_leases(8, None).await.iter().map(|it| it.0).eq([JobId(1); 8]));
     grid.gleaner("project add light").is_refused("exists already");
-    grid.gleaner("project set light --weight 0").is_refused("a weight must be");
+    grid.gleaner("project set light --weight 0").is_refused("weight: it must be from");
     assert_eq!(grid.ask("project set light --weight 2.5")["weight"], 2.5);
 }
 
