@@ -192,7 +192,9 @@ CREATE TABLE units (
     min_time BIGINT NOT NULL,
     PRIMARY KEY (job_id, unit_index)
 ) WITHOUT ROWID;
-CREATE INDEX units_waiting ON units (job_id, resumable DESC, unit_index) WHERE state = 'waiting';
+-- Unless one of these covers or orders a query, SQLite prefers the key and reads the whole job.
+CREATE INDEX units_waiting ON units (job_id, resumable DESC, unit_index, min_time)
+    WHERE state = 'waiting';
 CREATE INDEX units_failed ON units (job_id, unit_index) WHERE state = 'failed';
 CREATE UNIQUE INDEX units_settled ON units (job_id, settled) WHERE settled IS NOT NULL;
 
@@ -286,3 +288,9 @@ CREATE TABLE loose_blobs (
 );
 CREATE INDEX loose_blobs_by_job ON loose_blobs (job_id) WHERE job_id IS NOT NULL;
 CREATE INDEX loose_blobs_due ON loose_blobs (free_at);
+
+-- Blobs whose files are being removed. Until that is certain, nothing may store them anew.
+CREATE TABLE doomed_blobs (
+    sha256 TEXT PRIMARY KEY,
+    retry_at BIGINT NOT NULL
+);

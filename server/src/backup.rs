@@ -55,8 +55,8 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
         (Blobs::at(&data.join(BLOBS), bucket)?, Blobs::at(&into.join(BLOBS), None)?);
 
     let (mut backup, mut used) = (Backup::default(), HashSet::new());
-    for _ in 0..MOST_TRIES {
-        used = snapshot(data, into, &copies).await?;
+    for tries in 1.. {
+        used = snapshot(data, into, [&source, &copies]).await?;
         let earlier = std::mem::take(&mut backup.damaged);
         for &blob in &used {
             if !copies.is_sound(blob).await? {
@@ -71,6 +71,11 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
         backup.damaged.sort();
         if backup.damaged == earlier {
             break;
+        } else if tries == MOST_TRIES {
+            return Err(invalid!(
+                "the server's blobs keep going while they are copied; try again later"
+            )
+            .into());
         }
     }
     std::fs::File::open(into.join(DRAFT))?.sync_all()?;
@@ -88,7 +93,11 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
 }
 
 /// Gives the blobs that the copy uses.
-async fn snapshot(data: &Path, into: &Path, copies: &Blobs) -> Result<HashSet<Digest>> {
+async fn snapshot(
+    data: &Path,
+    into: &Path,
+    [source, copies]: [&Blobs; 2],
+) -> Result<HashSet<Digest>> {
     let draft = into.join(DRAFT);
     for suffix in ["", "-wal", "-shm", "-journal"] {
         durable::remove(&into.join(format!("{DRAFT}{suffix}")))?;
@@ -107,6 +116,12 @@ async fn snapshot(data: &Path, into: &Path, copies: &Blobs) -> Result<HashSet<Di
     durable::remove(&into.join(format!("{DRAFT}-journal")))?;
     let (installation, used) = read?;
     let installation = installation.ok_or_else(|| invalid!("the server has never started"))?;
+    if source.owner().await? != Some(installation) {
+        return Err(invalid!(
+            "the server's blobs are not there; give the same --blobs as to the server"
+        )
+        .into());
+    }
     copies.claim(installation).await.map_err(|error| {
         invalid!("{} cannot take this server's backup: {error}", into.display())
     })?;

@@ -6,6 +6,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use gleaner_link::Problem;
+use gleaner_workunits::digest::Digest;
 use gleaner_workunits::{Invalid, bundle};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -60,6 +61,13 @@ impl From<askama::Error> for Error {
 }
 
 impl Error {
+    pub fn removed(blob: Digest) -> Self {
+        Self::Http(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("the blob {blob} was removed as it came; send it again"),
+        )
+    }
+
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Invalid(_) => StatusCode::BAD_REQUEST,

@@ -97,6 +97,11 @@ impl Server {
         let folder_lock = lock_folder(data, *on_shared_disk)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let blobs = Blobs::at(&data.join(BLOBS), options.blobs.as_deref())?;
+        if data.join(backup::MARK).exists()
+            && (options.blobs.is_some() || options.database.is_some())
+        {
+            return Err(invalid!("{} is a backup with its own database and blobs; start without --database and --blobs", data.display()).into());
+        }
         durable::remove(&data.join(backup::MARK))?;
         let store = match &options.database {
             Some(url) => Store::postgres(url).await?,
@@ -164,7 +169,7 @@ impl Server {
             () = service.keep_sharing_hints() => {}
             () = closing => {}
         }
-        service.close().await;
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, service.close()).await;
         Ok(())
     }
 }

@@ -13,18 +13,20 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::body::Bytes;
-use axum::http::StatusCode;
 use futures_util::stream::BoxStream;
 use gleaner_link::durable;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::InstallationId;
-use gleaner_workunits::invalid;
+use gleaner_workunits::{Invalid, invalid};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 use tokio::task::spawn_blocking;
 
 use self::bucket::Bucket;
 use self::folder::Folder;
 use crate::error::{Error, Result};
+
+/// The key that names the database whose blobs these are.
+const OWNER: &str = "installation";
 
 pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
@@ -93,6 +95,10 @@ fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+fn unusable(error: io::Error) -> Invalid {
+    invalid!("cannot use the blob store: {error}")
+}
+
 fn missing(blob: Digest) -> Error {
     Error::NotFound(format!("blob {blob}"))
 }
@@ -110,25 +116,29 @@ impl Blobs {
     /// Readies the store for a database. One that serves another is refused, since each would
     /// remove the other's blobs as unused.
     pub async fn claim(&self, installation: InstallationId) -> Result<()> {
-        const OWNER: &str = "installation";
         // Drafts that a killed server left can never be finished.
         if_found(std::fs::remove_dir_all(&self.drafts))?;
         durable::private_folder(&self.drafts)?;
-        let unusable = |error| invalid!("cannot use the blob store: {error}");
-        let Some(owner) =
-            if_found(self.shelf.local(OWNER, &self.drafts).await).map_err(unusable)?
-        else {
-            let draft = self.draft()?;
-            std::fs::write(draft.path(), installation.to_string())?;
-            return Ok(self.shelf.put(OWNER, draft).await.map_err(unusable)?);
-        };
-        match std::fs::read(owner.path())? == installation.to_string().as_bytes() {
-            true => Ok(()),
-            false => Err(invalid!(
+        match self.owner().await? {
+            Some(owner) if owner == installation => Ok(()),
+            Some(_) => Err(invalid!(
                 "the blob store belongs to another database; give that one, or an empty store"
             )
             .into()),
+            None => {
+                let draft = self.draft()?;
+                std::fs::write(draft.path(), installation.to_string())?;
+                Ok(self.shelf.put(OWNER, draft).await.map_err(unusable)?)
+            }
         }
+    }
+
+    pub async fn owner(&self) -> Result<Option<InstallationId>> {
+        let file = if_found(self.shelf.local(OWNER, &self.drafts).await).map_err(unusable)?;
+        let text = file.map(|file| std::fs::read_to_string(file.path())).transpose()?;
+        Ok(text
+            .map(|text| text.parse().map_err(|error: Invalid| error.within(OWNER)))
+            .transpose()?)
     }
 
     pub fn draft(&self) -> io::Result<NamedTempFile> {
@@ -163,9 +173,7 @@ impl Blobs {
 
     /// For a blob just stored and recorded: a sweep may have taken an older copy's place.
     pub async fn confirm(&self, blob: Digest) -> Result<u64> {
-        let gone = || format!("the blob {blob} was removed as it came; send it again");
-        if_found(self.shelf.size(&key(blob)).await)?
-            .ok_or_else(|| Error::Http(StatusCode::SERVICE_UNAVAILABLE, gone()))
+        if_found(self.shelf.size(&key(blob)).await)?.ok_or_else(|| Error::removed(blob))
     }
 
     pub async fn read(&self, blob: Digest, from: u64) -> Result<Chunks> {

@@ -1,6 +1,6 @@
 //! A job and its counters.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use gleaner_link::jobs::{Columns, EventKind, UnitCounts};
@@ -105,6 +105,7 @@ pub struct Progress {
     pub times: VecDeque<u64>,
     /// The size of its checkpoints, output files and logs.
     pub bytes: i64,
+    pub started_on: BTreeSet<Name>,
     pub tiles: Tiles,
     pub pace: Pace,
     pub open: bool,

@@ -116,6 +116,7 @@ impl Entry<'_> {
         tally.resumes += i64::from(self.attempt.resumed_from.is_some());
         if !tally.clusters.contains(&self.attempt.cluster) {
             tally.clusters.push(self.attempt.cluster.clone());
+            self.job.progress.started_on.insert(self.attempt.cluster.clone());
         }
     }
 

@@ -108,7 +108,7 @@ impl Shift<'_> {
             if !projects.contains(&job.spec.project) || !can_run {
                 continue;
             }
-            let Some(avoid) = places_to_avoid(self.db, job.id, cluster).await? else {
+            let Some(avoid) = places_to_avoid(self.db, &job, cluster).await? else {
                 continue;
             };
             let (overlong, longest) = self.db.overlong_units(job.id).await?;

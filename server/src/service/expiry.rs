@@ -2,6 +2,7 @@
 
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
+use tokio::time::Instant;
 
 use super::Service;
 use super::shift::Shift;
@@ -20,6 +21,7 @@ impl Service {
         loop {
             tokio::time::sleep(period.duration()).await;
             if let Err(error) = self.tick(period).await {
+                self.steady_since.send_replace(Instant::now());
                 tracing::error!("cannot expire leases: {error}");
             }
         }

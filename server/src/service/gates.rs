@@ -17,9 +17,10 @@ use tokio::time::timeout;
 use super::Service;
 use super::events::SERVER;
 use super::results::ROWS_PER_PAGE;
+use super::sweeping::UPLOAD_TIME;
 use crate::blobs::Blobs;
-use crate::error::{Error, Result};
-use crate::model::{BlobPurpose, Gate, Job};
+use crate::error::Result;
+use crate::model::{BlobPurpose, Gate, Job, millis, now};
 
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 
@@ -101,15 +102,20 @@ impl Service {
         for id in ready {
             let job = self.store.read().await?.job(id).await?;
             if job.progress.gate == Some(Gate::Shut) {
-                self.open_gate(id, self.inputs_of(&job).await).await?;
+                match self.inputs_of(&job).await {
+                    // That may pass, and must not hold up the other jobs.
+                    Err(error) if error.status().is_server_error() => {
+                        tracing::error!("cannot pack the inputs of job {id}: {error}")
+                    }
+                    inputs => self.open_gate(id, inputs).await?,
+                }
                 self.hints.new_work.give();
             }
         }
         Ok(())
     }
 
-    async fn open_gate(&self, id: JobId, inputs: Result<Vec<Digest>>) -> Result<()> {
-        let blobs = self.blobs.clone();
+    async fn open_gate(&self, id: JobId, inputs: Result<Vec<(Digest, u64)>>) -> Result<()> {
         let opened = self.store.write(move |db| {
             Box::pin(async move {
                 let mut job = db.job(id).await?;
@@ -117,16 +123,14 @@ impl Service {
                     // Another replica was first.
                     _ if job.progress.gate != Some(Gate::Shut) => return Ok(()),
                     Ok(inputs) => {
-                        for &bundle in &inputs {
-                            job.layout.bytes += blobs.confirm(bundle).await?.cast_signed();
-                        }
+                        let (inputs, sizes): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
+                        job.layout.bytes += sizes.iter().sum::<u64>().cast_signed();
                         (job.progress.gate, job.layout.inputs) = (None, inputs.clone().into());
                         db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;
                         db.remove_gates(id).await?;
                         db.log(id, SERVER, EventKind::Released, "its earlier jobs are done")
                             .await?;
                     }
-                    Err(error @ Error::Database(_)) => return Err(error),
                     Err(error) => job.progress.gate = Some(Gate::Jammed(error.to_string())),
                 }
                 db.put_job(&job).await
@@ -135,7 +139,8 @@ impl Service {
         opened.await
     }
 
-    async fn inputs_of(&self, job: &Job) -> Result<Vec<Digest>> {
+    /// Each bundle with its size.
+    async fn inputs_of(&self, job: &Job) -> Result<Vec<(Digest, u64)>> {
         let mut bundles = Vec::new();
         for &id in &job.spec.inputs_from {
             let earlier = self.store.read().await?.job(id).await?;
@@ -147,7 +152,10 @@ impl Service {
                 }
                 (handover, after) = (spawn_blocking(move || handover.add(rows)).await??, cursor);
             }
-            bundles.push(spawn_blocking(move || handover.finish()).await??);
+            let (bundle, free_at) =
+                (spawn_blocking(move || handover.finish()).await??, now() + millis(UPLOAD_TIME));
+            self.store.write(move |db| Box::pin(db.protect(bundle, free_at))).await?;
+            bundles.push((bundle, self.blobs.confirm(bundle).await?));
         }
         Ok(bundles)
     }

@@ -127,7 +127,7 @@ impl Shift<'_> {
         has_suspect: bool,
         appetite: u32,
     ) -> Result<Hand> {
-        let avoid = places_to_avoid(self.db, job.id, cluster).await?;
+        let avoid = places_to_avoid(self.db, &job, cluster).await?;
         let is_set_aside = avoid.is_none_or(|places| places.contains(&place(&request.sender)));
         let mut requeued = Vec::new();
         if job.progress.requeued() > 0 && !is_set_aside {

@@ -13,7 +13,7 @@ use super::grants::batch;
 use super::shift::Shift;
 use super::{Service, deadline};
 use crate::error::Result;
-use crate::model::{Account, Attempt, Machine, SetAside, WorkerState, now};
+use crate::model::{Account, Attempt, Job, Machine, SetAside, WorkerState, now};
 use crate::rules::rights::Rank;
 use crate::store::Db;
 
@@ -30,13 +30,13 @@ pub fn place(sender: &Sender) -> String {
 /// The places of a cluster that a job must avoid, or `None` if it must avoid the whole cluster.
 pub async fn places_to_avoid(
     db: &mut Db,
-    job: JobId,
+    job: &Job,
     cluster: &Name,
 ) -> Result<Option<Vec<String>>> {
-    let mut asides: Vec<SetAside> = db.set_asides(job, now()).await?;
+    let mut asides: Vec<SetAside> = db.set_asides(job.id, now()).await?;
     asides.retain(|aside| aside.cluster == *cluster);
     let nodes = asides.iter().filter(|aside| aside.place == aside.node).count();
-    if nodes >= NODES_THAT_SPEAK_FOR_A_CLUSTER && !db.has_started_on(job, cluster).await? {
+    if nodes >= NODES_THAT_SPEAK_FOR_A_CLUSTER && !job.progress.started_on.contains(cluster) {
         return Ok(None);
     }
     Ok(Some(asides.into_iter().map(|aside| aside.place).collect()))

@@ -34,7 +34,7 @@ use gleaner_link::jobs::{Page, PageQuery};
 use gleaner_workunits::ids::{InstallationId, JobId, Name};
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -66,6 +66,8 @@ pub struct Service {
     lease_time: Span,
     webhook_hosts: Vec<String>,
     began: Instant,
+    /// Since when the database has answered without a break.
+    steady_since: watch::Sender<Instant>,
     hints: Hints,
     labour: Semaphore,
     hashing: Arc<Semaphore>,
@@ -96,6 +98,7 @@ impl Service {
             lease_time: options.lease_time,
             webhook_hosts: options.webhook_hosts.clone(),
             began: Instant::now(),
+            steady_since: watch::Sender::new(Instant::now()),
             hints: Hints::default(),
             labour: Semaphore::new(LABOURERS),
             hashing: Arc::new(Semaphore::new(HASHERS)),

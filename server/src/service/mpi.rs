@@ -24,7 +24,7 @@ const MOST_JOBS: usize = 200;
 /// A cluster that may have queued a job is given this many lease times.
 const PATIENCE: u32 = 3;
 
-/// Judges how long clusters have been silent. Time in which the server was down does not count.
+/// Judges how long clusters have been silent. Time in which the server or its database was down does not count.
 #[derive(Debug, Clone, Copy)]
 pub struct Watch {
     lease_time: Span,
@@ -76,7 +76,7 @@ fn best(job: &Job, sites: &[Site]) -> Option<Estimate> {
 
 impl Service {
     pub(super) fn watch(&self) -> Watch {
-        Watch { lease_time: self.lease_time, uptime: self.began.elapsed().into() }
+        Watch { lease_time: self.lease_time, uptime: self.steady_since.borrow().elapsed().into() }
     }
 
     pub async fn estimate(

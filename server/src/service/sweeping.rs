@@ -5,12 +5,10 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use gleaner_workunits::digest::Digest;
+use futures_util::future::try_join_all;
 use gleaner_workunits::quantity::Span;
 
 use super::Service;
-use crate::blobs::Blobs;
 use crate::error::Result;
 use crate::model::{millis, now};
 use crate::store::Db;
@@ -19,6 +17,8 @@ use crate::store::Db;
 pub const UPLOAD_TIME: Span = Span::from_secs(7 * 24 * 3600);
 /// How long a blob stays after its use, for another request that may be sending the same bytes.
 pub const SPARE_TIME: Span = Span::from_secs(3600);
+/// A removal that has failed cannot take effect later than this.
+const REMOVAL_TIME: Span = Span::from_secs(600);
 const SWEEP_EVERY: Duration = Duration::from_secs(300);
 const ROWS_PER_WRITE: i64 = 1000;
 const BLOBS_PER_WRITE: i64 = 100;
@@ -26,7 +26,9 @@ const BLOBS_PER_WRITE: i64 = 100;
 impl Service {
     /// Never returns.
     pub async fn keep_sweeping(&self) {
-        for first in (0..=u8::MAX).cycle() {
+        loop {
+            // By the clock, so that a server that is often restarted gets to every part.
+            let first = (now() / millis(SWEEP_EVERY.into())) as u8;
             let later = now() + millis(UPLOAD_TIME);
             let swept = self.sweep().await.and(self.loosen_strays(first, later).await);
             if let Err(error) = swept.and(self.thin_loads().await) {
@@ -50,14 +52,22 @@ impl Service {
 
     async fn sweep_as_of(&self, time: i64, age_of_pieces: Span) -> Result<()> {
         while self.store.write(move |db| Box::pin(remove_rows(db, time))).await? {}
-        // Two commits: were a file to go before its uploads, a crash could leave the server
-        // accepting a result that names it.
-        while let Some(due) = self.store.write(move |db| Box::pin(condemn(db, time))).await? {
-            let blobs = self.blobs.clone();
-            self.store.write(move |db| Box::pin(remove_files(db, blobs, due, time))).await?;
-        }
+        while self.store.write(move |db| Box::pin(condemn(db, time))).await? {}
+        while self.remove_doomed().await? {}
         while self.store.write(|db| Box::pin(db.shrink())).await? {}
         self.blobs.remove_old_pieces(age_of_pieces.duration()).await
+    }
+
+    /// Outside any write, since the store may be slow. Says whether there may be more.
+    async fn remove_doomed(&self) -> Result<bool> {
+        let retry_at = now() + millis(REMOVAL_TIME);
+        let doomed = self
+            .store
+            .write(move |db| Box::pin(db.claim_doomed(now(), retry_at, BLOBS_PER_WRITE)))
+            .await?;
+        let has_any = !doomed.is_empty();
+        try_join_all(doomed.iter().map(|&blob| self.blobs.remove(blob))).await?;
+        self.store.write(move |db| Box::pin(db.forget_doomed(doomed))).await.map(|()| has_any)
     }
 
     /// Looks through one part of the store for blobs that a crash kept from being recorded.
@@ -83,28 +93,13 @@ async fn remove_rows(db: &mut Db, time: i64) -> Result<bool> {
     db.loosen(released, None, 0).await.map(|()| true)
 }
 
-/// Forgets who uploaded some blobs that are due, so that nobody can refer to them any more.
-async fn condemn(db: &mut Db, time: i64) -> Result<Option<Vec<Digest>>> {
-    let due = db.due_blobs(time, BLOBS_PER_WRITE).await?;
+/// Says whether there may be more.
+async fn condemn(db: &mut Db, time: i64) -> Result<bool> {
+    let due = db.take_due_blobs(time, BLOBS_PER_WRITE).await?;
     for &blob in &due {
         if !db.is_used(blob).await? {
-            db.forget_uploads(blob).await?;
+            db.doom(blob).await?;
         }
     }
-    Ok((!due.is_empty()).then_some(due))
-}
-
-/// Inside a write, so that no upload can be recorded between the check and the removal.
-async fn remove_files(db: &mut Db, blobs: Blobs, due: Vec<Digest>, time: i64) -> Result<()> {
-    let mut unused = Vec::new();
-    for blob in due {
-        if db.take_if_due(blob, time).await?
-            && !db.is_used(blob).await?
-            && !db.has_uploads(blob).await?
-        {
-            unused.push(blob);
-        }
-    }
-    // None may still be under way when the write ends.
-    join_all(unused.into_iter().map(|blob| blobs.remove(blob))).await.into_iter().collect()
+    Ok(!due.is_empty())
 }

@@ -1,7 +1,7 @@
 //! Attempts, with their outcomes and output.
 
 use gleaner_link::jobs::Selection;
-use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
+use gleaner_workunits::ids::{AttemptId, JobId, UnitIndex, WorkerId};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::output::{Output, Streams};
 
@@ -105,17 +105,6 @@ impl Db {
         .fetch_optional(self)
         .await?;
         row.map_or(Ok(Output::default()), |row| row.output(STDERR))
-    }
-
-    pub async fn has_started_on(&mut self, job: JobId, cluster: &Name) -> Result<bool> {
-        let row = query(
-            "SELECT 1 FROM attempts WHERE job_id = $1 AND cluster = $2 AND started = 1 LIMIT 1",
-        )
-        .bind(job.0)
-        .bind(cluster.as_str())
-        .fetch_optional(self)
-        .await?;
-        Ok(row.is_some())
     }
 
     pub async fn logs(

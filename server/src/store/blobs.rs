@@ -6,23 +6,29 @@ use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 
 use super::columns::{Columns, word};
-use super::{Db, query};
-use crate::error::Result;
+use super::{Db, Row, query};
+use crate::error::{Error, Result};
 use crate::model::BlobPurpose;
 
 fn unit_column(unit: Option<UnitIndex>) -> i64 {
     unit.map_or(-1, |unit| unit.0)
 }
 
+fn digests(rows: &[Row]) -> Result<Vec<Digest>> {
+    rows.iter().map(|row| row.word("sha256")).collect()
+}
+
 impl Db {
-    pub async fn add_upload(
-        &mut self,
-        account: i64,
-        blob: Digest,
-        size: u64,
-        now: i64,
-        free_at: i64,
-    ) -> Result<()> {
+    pub async fn refuse_if_doomed(&mut self, blob: Digest) -> Result<()> {
+        match self.finds("SELECT 1 FROM doomed_blobs WHERE sha256 = $1", blob).await? {
+            true => Err(Error::removed(blob)),
+            false => Ok(()),
+        }
+    }
+
+    /// Keeps a blob that has just been stored, with or without a use.
+    pub async fn protect(&mut self, blob: Digest, free_at: i64) -> Result<()> {
+        self.refuse_if_doomed(blob).await?;
         query(
             "INSERT INTO loose_blobs (sha256, free_at) VALUES ($1, $2)
              ON CONFLICT (sha256) DO UPDATE SET job_id = NULL, free_at = $2",
@@ -31,6 +37,18 @@ impl Db {
         .bind(free_at)
         .execute(self)
         .await?;
+        Ok(())
+    }
+
+    pub async fn add_upload(
+        &mut self,
+        account: i64,
+        blob: Digest,
+        size: u64,
+        now: i64,
+        free_at: i64,
+    ) -> Result<()> {
+        self.protect(blob, free_at).await?;
         query(
             "INSERT INTO blob_uploads (sha256, account_id, size, uploaded_at) VALUES ($1, $2, $3, $4)
              ON CONFLICT (sha256, account_id) DO UPDATE SET uploaded_at = $4",
@@ -90,8 +108,7 @@ impl Db {
         .bind(unit.0)
         .fetch_all(self)
         .await?;
-        let blobs = rows.iter().map(|row| row.word("sha256")).collect::<Result<_>>()?;
-        self.loosen(blobs, Some(job), free_at).await
+        self.loosen(digests(&rows)?, Some(job), free_at).await
     }
 
     /// One that is loose already keeps its time, which may protect an upload.
@@ -113,20 +130,56 @@ impl Db {
     }
 
     pub async fn fasten(&mut self, blob: Digest) -> Result<()> {
-        self.take_if_due(blob, i64::MAX).await.map(drop)
+        query("DELETE FROM loose_blobs WHERE sha256 = $1")
+            .bind(blob.to_string())
+            .execute(self)
+            .await
+            .map(drop)
     }
 
-    /// Says whether it was loose and due. It is then loose no longer.
-    pub async fn take_if_due(&mut self, blob: Digest, now: i64) -> Result<bool> {
-        let delete = query("DELETE FROM loose_blobs WHERE sha256 = $1 AND free_at <= $2");
-        let done = delete.bind(blob.to_string()).bind(now).execute(self).await?;
-        Ok(done > 0)
+    /// They are then loose no longer.
+    pub async fn take_due_blobs(&mut self, now: i64, limit: i64) -> Result<Vec<Digest>> {
+        let delete = query(
+            "DELETE FROM loose_blobs
+             WHERE sha256 IN (SELECT sha256 FROM loose_blobs WHERE free_at <= $1 LIMIT $2) RETURNING sha256",
+        );
+        digests(&delete.bind(now).bind(limit).fetch_all(self).await?)
     }
 
-    pub async fn due_blobs(&mut self, now: i64, limit: i64) -> Result<Vec<Digest>> {
-        let select = query("SELECT sha256 FROM loose_blobs WHERE free_at <= $1 LIMIT $2");
-        let rows = select.bind(now).bind(limit).fetch_all(self).await?;
-        rows.iter().map(|row| row.word("sha256")).collect()
+    /// Forgets who uploaded it too, so that nobody can refer to it any more.
+    pub async fn doom(&mut self, blob: Digest) -> Result<()> {
+        query("DELETE FROM blob_uploads WHERE sha256 = $1")
+            .bind(blob.to_string())
+            .execute(self)
+            .await?;
+        let insert = query(
+            "INSERT INTO doomed_blobs (sha256, retry_at) VALUES ($1, 0) ON CONFLICT DO NOTHING",
+        );
+        insert.bind(blob.to_string()).execute(self).await.map(drop)
+    }
+
+    /// Nobody else gets them before `retry_at`.
+    pub async fn claim_doomed(
+        &mut self,
+        now: i64,
+        retry_at: i64,
+        limit: i64,
+    ) -> Result<Vec<Digest>> {
+        let update = query(
+            "UPDATE doomed_blobs SET retry_at = $2
+             WHERE sha256 IN (SELECT sha256 FROM doomed_blobs WHERE retry_at <= $1 LIMIT $3) RETURNING sha256",
+        );
+        digests(&update.bind(now).bind(retry_at).bind(limit).fetch_all(self).await?)
+    }
+
+    pub async fn forget_doomed(&mut self, blobs: Vec<Digest>) -> Result<()> {
+        for blob in blobs {
+            query("DELETE FROM doomed_blobs WHERE sha256 = $1")
+                .bind(blob.to_string())
+                .execute(self)
+                .await?;
+        }
+        Ok(())
     }
 
     async fn finds(&mut self, sql: &'static str, blob: Digest) -> Result<bool> {
@@ -148,16 +201,6 @@ impl Db {
             .fetch_while(self, |row| row.word("sha256").map(|blob| used.insert(blob)).and(Ok(true)))
             .await?;
         Ok(used)
-    }
-
-    pub async fn has_uploads(&mut self, blob: Digest) -> Result<bool> {
-        self.finds("SELECT 1 FROM blob_uploads WHERE sha256 = $1 LIMIT 1", blob).await
-    }
-
-    pub async fn forget_uploads(&mut self, blob: Digest) -> Result<()> {
-        let delete = query("DELETE FROM blob_uploads WHERE sha256 = $1").bind(blob.to_string());
-        delete.execute(self).await?;
-        Ok(())
     }
 
     /// Whether the account uploaded the blob, or a job in one of its projects uses it.

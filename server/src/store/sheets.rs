@@ -39,6 +39,9 @@ impl Db {
     }
 
     pub async fn add_rows(&mut self, sheet: SheetId, first: i64, rows: &[SheetRow]) -> Result<()> {
+        for file in rows.iter().filter_map(|row| row.file.as_ref()).collect::<Vec<_>>() {
+            self.refuse_if_doomed(file.sha256).await?;
+        }
         let values = |(position, SheetRow { values, file }): (i64, &SheetRow)| {
             let (blob, file) =
                 (file.as_ref().map(|it| it.sha256.to_string()), file.as_ref().map(json));

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Write;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::{join, lazy};
@@ -9,6 +10,8 @@ use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{AssertSqlSafe, Postgres, Sqlite};
+use tokio::time::error::Elapsed;
+use tokio::time::timeout;
 
 use super::Db;
 use crate::error::{Error, Result};
@@ -25,6 +28,21 @@ pub enum Connection {
 impl Connection {
     pub fn is_sqlite(&self) -> bool {
         matches!(self, Self::Sqlite(_))
+    }
+
+    /// A server that has vanished may never close its connections.
+    fn patience(&self) -> Duration {
+        if self.is_sqlite() { Duration::MAX } else { Duration::from_secs(60) }
+    }
+
+    pub fn give_up(&mut self) {
+        either!(self, Connection(it) => it.close_on_drop());
+    }
+
+    fn judge<T>(&mut self, outcome: Result<Result<T>, Elapsed>) -> Result<T> {
+        outcome
+            .inspect_err(|_| self.give_up())
+            .map_err(|_| Error::Database("it does not answer".into()))?
     }
 }
 
@@ -125,9 +143,14 @@ impl Query {
     }
 
     pub async fn execute_on(self, connection: &mut Connection) -> Result<u64> {
-        Ok(
-            either!(connection, Connection(it) => bound!(self).execute(&mut **it).await?.rows_affected()),
-        )
+        let patience = connection.patience();
+        let run = async {
+            Ok(
+                either!(&mut *connection, Connection(it) => bound!(self).execute(&mut **it).await?.rows_affected()),
+            )
+        };
+        let outcome = timeout(patience, run).await;
+        connection.judge(outcome)
     }
 
     /// Passes each row to `take`, for as long as that wants more.
@@ -137,13 +160,18 @@ impl Query {
         mut take: impl FnMut(Row) -> Result<bool>,
     ) -> Result<()> {
         db.flush_for(&self.sql).await?;
-        either!(&mut db.connection, Connection(it) => {
-            let mut rows = bound!(self).fetch(&mut **it);
-            while let Some(row) = rows.try_next().await?
-                && take(row.into())?
-            {}
-        });
-        Ok(())
+        let patience = db.connection.patience();
+        let run = async {
+            either!(&mut db.connection, Connection(it) => {
+                let mut rows = bound!(self).fetch(&mut **it);
+                while let Some(row) = rows.try_next().await?
+                    && take(row.into())?
+                {}
+            });
+            Ok(())
+        };
+        let outcome = timeout(patience, run).await;
+        db.connection.judge(outcome)
     }
 
     pub async fn fetch_all(self, db: &mut Db) -> Result<Vec<Row>> {

@@ -90,8 +90,11 @@ impl Db {
         limit: i64,
     ) -> Result<Vec<UnitRecord>> {
         let rows = query(
-            "SELECT * FROM units WHERE job_id = $1 AND state = 'failed' AND unit_index > $2
-             ORDER BY unit_index LIMIT $3",
+            "SELECT * FROM units WHERE job_id = $1 AND unit_index IN (
+                 SELECT unit_index FROM units
+                 WHERE job_id = $1 AND state = 'failed' AND unit_index > $2
+                 ORDER BY unit_index LIMIT $3
+             ) ORDER BY unit_index",
         )
         .bind(job.0)
         .bind(after.map_or(-1, |index| index.0))
@@ -140,5 +143,37 @@ impl Db {
             Ok(bytes < PAGE_BYTES)
         };
         select.bind(sheet.map(|sheet| sheet.0)).fetch_while(self, take).await.map(|()| results)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::super::{Connection, Store};
+    use super::*;
+
+    #[tokio::test]
+    async fn questions_about_unfinished_units_pass_over_the_finished() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::sqlite(&folder.path().join("db"), false).await.unwrap();
+        let fill = query(
+            "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 5000)
+             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0 FROM n",
+        );
+        assert_eq!(store.write(|db| Box::pin(fill.execute(db))).await.unwrap(), 5000);
+
+        let (mut db, steps) = (store.read().await.unwrap(), Arc::new(AtomicU32::new(0)));
+        let Connection::Sqlite(sqlite) = &mut db.connection else { unreachable!() };
+        let counted = steps.clone();
+        let count = move || counted.fetch_add(1, Ordering::Relaxed) < u32::MAX;
+        sqlite.lock_handle().await.unwrap().set_progress_handler(1, count);
+
+        db.overlong_units(JobId(1)).await.unwrap();
+        db.failed_units(JobId(1), None, 10).await.unwrap();
+        db.requeued_units(JobId(1), span(1), true, 10).await.unwrap();
+        let steps = steps.load(Ordering::Relaxed);
+        assert!((1..5000).contains(&steps), "SQLite took {steps} steps");
     }
 }

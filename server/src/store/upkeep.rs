@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gleaner_workunits::invalid;
 use sqlx::postgres::PgListener;
+use tokio::time::{sleep, timeout};
 
 use super::columns::Columns;
 use super::pools::{Pool, Pools};
@@ -13,6 +14,7 @@ use super::{Db, Store};
 use crate::error::Result;
 use crate::model::now;
 
+const QUIET_TIME: Duration = Duration::from_secs(120);
 const CHANNEL: &str = "gleaner";
 /// More jobs than are likely to be submitted between two backups.
 const JOBS_SKIPPED: i64 = 100_000;
@@ -54,6 +56,7 @@ impl Db {
     pub async fn make_independent(&mut self) -> Result<()> {
         query("DELETE FROM blob_uploads").execute(self).await?;
         query("DELETE FROM loose_blobs").execute(self).await?;
+        query("DELETE FROM doomed_blobs").execute(self).await?;
         // The number of a job that came after the copy must never mean another.
         query("UPDATE sqlite_sequence SET seq = (seq / $1 + 2) * $1 WHERE name = 'jobs'")
             .bind(JOBS_SKIPPED)
@@ -95,7 +98,10 @@ impl Store {
                 let mut listener = PgListener::connect_with(pool).await?;
                 listener.listen(CHANNEL).await?;
                 hear(None);
-                while let Some(message) = listener.try_recv().await? {
+                // A quiet connection may be dead, and is replaced.
+                while let Some(message) =
+                    timeout(QUIET_TIME, listener.try_recv()).await.unwrap_or(Ok(None))?
+                {
                     hear(Some(message.payload()));
                 }
                 sqlx::Result::<()>::Ok(())
@@ -103,7 +109,7 @@ impl Store {
             if let Err(error) = listening.await {
                 tracing::warn!("cannot listen to the other replicas: {error}");
             }
-            tokio::time::sleep(Duration::from_secs(1)).await;
+            sleep(Duration::from_secs(1)).await;
         }
     }
 }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 
-use super::sql::either;
-use super::{Backlog, Connection, Db, Pool, SpecCache, query};
+use super::{Backlog, Db, Pool, SpecCache, query};
 use crate::error::{Error, Result};
 
 const QUEUE: usize = 1024;
@@ -92,7 +91,7 @@ async fn commit(
     };
     let outcome = outcome.await;
     if outcome.is_err() && db.command("ROLLBACK").await.is_err() {
-        either!(&mut db.connection, Connection(it) => it.close_on_drop());
+        db.connection.give_up();
     }
     outcome
 }

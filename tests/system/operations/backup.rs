@@ -60,6 +60,10 @@ fn a_damaged_blob_is_named_and_sending_it_again_mends_it() {
     assert!(ran.code == Some(1) && ran.stderr.contains(&Digest::of(&table).to_string()), "{ran:?}");
     grid.gleaner("submit job.toml").text();
     assert_eq!(grid.ask("backup --data data copy")["new_blobs"], 1);
+
+    fs::rename(grid.path("data/blobs"), grid.path("elsewhere")).unwrap();
+    grid.gleaner("backup --data data copy").is_refused("blobs are not there");
+    assert_eq!(grid.read(&path_of(Digest::of(&table)).replace("data", "copy")), table);
 }
 
 #[tokio::test]
