@@ -30,6 +30,7 @@ pub struct Identity {
     pub protocol: u32,
     pub name: Name,
     pub role: Role,
+    #[serde(default)]
     pub projects: Vec<Name>,
 }
 

@@ -3,9 +3,9 @@
 use axum::Json;
 use axum::http::{Method, StatusCode};
 use gleaner_link::Problem;
-use utoipa::openapi::path::{Operation, PathItem};
+use utoipa::openapi::path::{Operation, Parameter, ParameterBuilder, ParameterIn, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, RefOr, ResponseBuilder};
+use utoipa::openapi::{Content, Object, OpenApi, Ref, RefOr, Required, ResponseBuilder, Type};
 use utoipa_axum::routes;
 
 use super::{ROOT, Routes, described};
@@ -49,7 +49,18 @@ async fn openapi() -> Json<OpenApi> {
         }
         operation.responses.responses.insert("default".into(), refusal.clone().into());
     }
+    for (path, item) in &mut document.paths.paths {
+        item.parameters = Some(path.split('/').filter_map(parameter).map(Into::into).collect());
+    }
     Json(document)
+}
+
+/// What a part of a path such as `{id}` stands for.
+fn parameter(part: &str) -> Option<Parameter> {
+    let name = part.strip_prefix('{')?.strip_suffix('}')?;
+    let kind = if matches!(name, "id" | "index") { Type::Integer } else { Type::String };
+    let builder = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Path);
+    Some(builder.required(Required::True).schema(Some(Object::with_type(kind))).build())
 }
 
 fn methods(item: &mut PathItem) -> impl Iterator<Item = (Method, &mut Operation)> {

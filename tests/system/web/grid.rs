@@ -118,11 +118,16 @@ fn the_api_s_description_is_whole_and_true() {
             .unwrap()
             .contains(&status["state"])
     );
-    let operations = document["paths"]
-        .as_object()
-        .unwrap()
-        .values()
-        .flat_map(|it| it.as_object().unwrap().values());
+    let paths = document["paths"].as_object().unwrap();
+    for (path, item) in paths {
+        let named = item["parameters"].as_array().unwrap().iter();
+        let filled = named.fold(path.clone(), |path, it| {
+            path.replace(&format!("{{{}}}", it["name"].as_str().unwrap()), "")
+        });
+        assert!(!filled.contains('{'), "{path}");
+    }
+    let operations =
+        paths.values().flat_map(|it| it.as_object().unwrap().values()).filter(|it| it.is_object());
     assert!(
         operations
             .flat_map(|it| it["responses"].as_object().unwrap().values())
