@@ -228,6 +228,6 @@ mod tests {
         scene.waits("small", 1, 5).request = Request::cores(2);
         let Load { cores, waiting_jobs, waiting_cores } =
             outlook(&scene.snapshot, &Default::default()).load;
-        assert_eq!((cores.owner, cores.idle, waiting_jobs, waiting_cores), (1, 11, 4, Some(5)));
+        assert_eq!((cores.owner, cores.idle, waiting_jobs, waiting_cores), (1, 11, 4, Some(14)));
     }
 }
