@@ -4,10 +4,13 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use gleaner_link::durable;
 use gleaner_workunits::ids::random_hex;
 use nix::unistd::{gethostname, getuid};
+
+use crate::lock;
 
 const LOCK: &str = "lock";
 
@@ -15,6 +18,8 @@ const LOCK: &str = "lock";
 #[derive(Debug)]
 pub struct Scratch {
     root: PathBuf,
+    /// Emptied folders. Making and freeing one costs the disk more than all else about a short unit.
+    spare: Mutex<Vec<PathBuf>>,
     _lock: File,
 }
 
@@ -29,12 +34,43 @@ impl Scratch {
         let lock = File::create(root.join(LOCK))?;
         // Where locks do not work, the process id in the folder's name has to do.
         let _ = lock.try_lock();
-        Ok(Self { root, _lock: lock })
+        Ok(Self { root, spare: Mutex::default(), _lock: lock })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
+
+    /// Makes an empty folder.
+    pub fn make(&self, path: &Path) -> io::Result<()> {
+        let spare = lock(&self.spare).pop();
+        // A cleaner of old files may have taken all of a worker that sat idle.
+        match spare.is_some_and(|spare| fs::rename(spare, path).is_ok()) {
+            true => Ok(()),
+            false => durable::private_folder(path),
+        }
+    }
+
+    /// Takes back a folder in which nothing can write any more.
+    pub fn take_back(&self, path: PathBuf) {
+        match empty(&path) {
+            Ok(true) => lock(&self.spare).push(path),
+            _ => remove_tree(&path),
+        }
+    }
+}
+
+/// Says whether the folder is now as good as new.
+fn empty(folder: &Path) -> io::Result<bool> {
+    let about = folder.symlink_metadata()?;
+    if !about.is_dir() || about.mode() & 0o5777 != 0o700 {
+        return Ok(false);
+    }
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
+    }
+    Ok(true)
 }
 
 /// Removes the folders of workers on this host that were killed together with their keepers.
@@ -85,5 +121,23 @@ mod tests {
         fs::write(dead.join(LOCK), "").unwrap();
         Scratch::create(base.path()).unwrap();
         assert!(live.root().exists() && !dead.exists());
+    }
+
+    #[test]
+    fn a_folder_that_is_used_again_has_nothing_of_its_past() {
+        let base = tempfile::tempdir().unwrap();
+        let scratch = Scratch::create(base.path()).unwrap();
+        let [first, second, third] = ["a", "b", "c"].map(|name| scratch.root().join(name));
+        scratch.make(&first).unwrap();
+        fs::create_dir_all(first.join("inner/most")).unwrap();
+        std::os::unix::fs::symlink(base.path(), first.join(".link")).unwrap();
+        scratch.take_back(first.clone());
+        scratch.make(&second).unwrap();
+        assert!(!first.exists() && fs::read_dir(&second).unwrap().next().is_none());
+
+        fs::set_permissions(&second, Permissions::from_mode(0o777)).unwrap();
+        scratch.take_back(second);
+        scratch.make(&third).unwrap();
+        assert_eq!(third.metadata().unwrap().mode() & 0o777, 0o700);
     }
 }

@@ -67,10 +67,15 @@ impl Folder {
         self.path.with_extension("progress")
     }
 
-    pub async fn remove(self) {
+    /// `is_deserted`: no process or abandoned copy can still be writing in it.
+    pub async fn remove(self, worker: Arc<Worker>, is_deserted: bool) {
         let removed = blocking(move || {
-            scratch::remove_tree(&self.path);
-            durable::remove(&self.progress_file())
+            let progress = self.progress_file();
+            match is_deserted {
+                true => worker.scratch.take_back(self.path),
+                false => scratch::remove_tree(&self.path),
+            }
+            durable::remove(&progress)
         });
         let _ = removed.await;
     }
@@ -117,8 +122,7 @@ impl Folder {
 
     async fn lay_out(&self, worker: &Worker, assignment: &Assignment) -> Result<(), client::Error> {
         let Assignment { spec, inputs, lease, .. } = assignment;
-        // A cleaner of old files may have taken the folder of a worker that sat idle.
-        durable::private_folder(&self.path)?;
+        worker.scratch.make(&self.path)?;
         let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
             .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
             .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));

@@ -90,8 +90,10 @@ pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls:
             (Event::unstarted(lease.attempt, Ending::Failed { reason: error.0 }), Vec::new())
         }
     };
+    // A program counts as started only once its keeper has seen its last process go.
+    let is_deserted = event.started;
     worker.outbox.post(event, blobs);
-    folder.remove().await;
+    folder.remove(worker, is_deserted).await;
 }
 
 impl Attempt<'_> {
