@@ -83,6 +83,14 @@ pub enum Gate {
     Shut,
     /// Why their results cannot be packed.
     Jammed(String),
+    /// The same, for a fault of the server that may pass.
+    Stuck(String),
+}
+
+impl Gate {
+    pub fn opens_by_itself(&self) -> bool {
+        !matches!(self, Self::Jammed(_))
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -37,6 +37,9 @@ pub fn own_reasons(id: JobId, progress: &Progress, awaited: &[(JobId, JobState)]
         Some(Gate::Jammed(cause)) => {
             Some(format!("its inputs cannot be packed: {cause}; `gleaner resume {id}` tries again"))
         }
+        Some(Gate::Stuck(cause)) => {
+            Some(format!("its inputs cannot be packed: {cause}; the server keeps trying"))
+        }
         Some(Gate::Shut) if awaited.is_empty() => Some("its inputs are being packed".to_owned()),
         None if progress.open && progress.state() == JobState::Waiting => {
             Some(format!("it is open for more units, until `gleaner close {id}`"))

@@ -101,15 +101,9 @@ impl Service {
         let ready = self.store.read().await?.jobs_at_open_gates().await?;
         for id in ready {
             let job = self.store.read().await?.job(id).await?;
-            if job.progress.gate == Some(Gate::Shut) {
-                match self.inputs_of(&job).await {
-                    // That may pass, and must not hold up the other jobs.
-                    Err(error) if error.status().is_server_error() => {
-                        tracing::error!("cannot pack the inputs of job {id}: {error}")
-                    }
-                    inputs => self.open_gate(id, inputs).await?,
-                }
-                self.hints.new_work.give();
+            if job.progress.gate.as_ref().is_some_and(Gate::opens_by_itself) {
+                let inputs = self.inputs_of(&job).await;
+                self.open_gate(id, inputs).await?;
             }
         }
         Ok(())
@@ -121,7 +115,9 @@ impl Service {
                 let mut job = db.job(id).await?;
                 match inputs {
                     // Another replica was first.
-                    _ if job.progress.gate != Some(Gate::Shut) => return Ok(()),
+                    _ if !job.progress.gate.as_ref().is_some_and(Gate::opens_by_itself) => {
+                        return Ok(false);
+                    }
                     Ok(inputs) => {
                         let (inputs, sizes): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
                         job.layout.bytes += sizes.iter().sum::<u64>().cast_signed();
@@ -131,12 +127,19 @@ impl Service {
                         db.log(id, SERVER, EventKind::Released, "its earlier jobs are done")
                             .await?;
                     }
+                    Err(error) if error.status().is_server_error() => {
+                        tracing::error!("cannot pack the inputs of job {id}: {error}");
+                        job.progress.gate = Some(Gate::Stuck(error.to_string()));
+                    }
                     Err(error) => job.progress.gate = Some(Gate::Jammed(error.to_string())),
                 }
-                db.put_job(&job).await
+                db.put_job(&job).await.map(|()| job.progress.gate.is_none())
             })
         });
-        opened.await
+        if opened.await? {
+            self.hints.new_work.give();
+        }
+        Ok(())
     }
 
     /// Each bundle with its size.

@@ -65,6 +65,7 @@ pub struct Service {
     installation: InstallationId,
     lease_time: Span,
     webhook_hosts: Vec<String>,
+    /// The start of the clock that paces logins.
     began: Instant,
     /// Since when the database has answered without a break.
     steady_since: watch::Sender<Instant>,

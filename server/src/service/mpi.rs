@@ -24,7 +24,8 @@ const MOST_JOBS: usize = 200;
 /// A cluster that may have queued a job is given this many lease times.
 const PATIENCE: u32 = 3;
 
-/// Judges how long clusters have been silent. Time in which the server or its database was down does not count.
+/// Judges how long clusters have been silent, less the time in which the server or its database
+/// was down.
 #[derive(Debug, Clone, Copy)]
 pub struct Watch {
     lease_time: Span,

@@ -49,6 +49,11 @@ fn a_damaged_result_is_never_passed_on() {
     wait_until("the reason", || {
         grid.gleaner("status 2").text().contains("inputs/1/1/out is damaged")
     });
+    std::fs::remove_file(grid.path(&blob)).unwrap();
+    std::fs::create_dir(grid.path(&blob)).unwrap();
+    grid.ask("resume 2");
+    wait_until("the disk's fault", || grid.gleaner("status 2").text().contains("keeps trying"));
+    std::fs::remove_dir(grid.path(&blob)).unwrap();
     grid.write(&blob, "right\n");
     grid.ask("resume 2");
     assert_eq!(grid.finish(later)[0]["stdout"], "right\n");
