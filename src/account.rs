@@ -32,7 +32,7 @@ struct Login {
     token: Token,
 }
 
-fn login_file() -> Result<PathBuf> {
+pub fn login_file() -> Result<PathBuf> {
     Ok(xdg_folder("XDG_CONFIG_HOME", ".config")?.join("login.toml"))
 }
 

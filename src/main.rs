@@ -23,7 +23,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gleaner_worker::keeper;
+use gleaner_worker::{confinement, keeper};
 use gleaner_workunits::ids::JobId;
 
 use crate::terminal::{Printer, say};
@@ -89,6 +89,9 @@ enum Command {
     /// Tries a server from a compute node, for `scavenger check`.
     #[command(hide = true)]
     Reach(account::LoginArguments),
+    /// Says whether programs can be confined here, for `scavenger check`.
+    #[command(hide = true)]
+    TryConfinement,
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keeper,
     #[command(name = demo::PROGRAM, hide = true)]
@@ -167,6 +170,8 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Worker(arguments) => worker::run(*arguments).await?,
         Command::Scavenger(arguments) => return scavenger::run(arguments, printer).await,
         Command::Reach(arguments) => account::reach(arguments).await?,
+        Command::TryConfinement if confinement::is_available() => {}
+        Command::TryConfinement => return Ok(Outcome::WorkFailed),
         // `main` runs these with no runtime, so that they start fast and stay small.
         Command::Keeper | Command::DemoProgram(_) | Command::Simulate(_) => {}
     }

@@ -57,6 +57,7 @@ impl Scavenging {
                 token_file,
                 projects,
                 link: Link::Spool,
+                boinc: None,
                 ..Config::load_alone(&self.file)?
             })
         };

@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use gleaner_link::boinc::Folder;
 use gleaner_link::client::ServerUrl;
 use gleaner_link::spool::Mailbox;
 use gleaner_link::{Link, Token};
 use gleaner_scavenger::placeholder::PROVIDES_VARIABLE;
 use gleaner_scavenger::state::StateFolder;
+use gleaner_worker::confinement::Wishes;
+use gleaner_worker::courtesy::{self, Manners};
 use gleaner_worker::election::{self, Elected};
 use gleaner_worker::grant::{self, Grant};
-use gleaner_worker::{Departure, Placeholder, Settings};
+use gleaner_worker::{Departure, Placeholder, Settings, boinc};
 use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::platform::Provision;
 use gleaner_workunits::quantity::{Size, Span};
+use gleaner_workunits::times::Times;
 use tokio::time::Instant;
 
 use crate::account;
@@ -35,8 +39,51 @@ pub struct Arguments {
     /// Also run the units that need these, which this machine has
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     provides: Vec<Name>,
+    /// Let units write only their own folder, and read only the system's software, as a
+    /// volunteer's always do; fails on a kernel with no Landlock
+    #[arg(long)]
+    confine: bool,
+    /// Confined units may also read this; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = existing)]
+    readable: Vec<PathBuf>,
+    #[command(flatten)]
+    owner: OwnerOptions,
     #[command(flatten)]
     placeholder: PlaceholderOptions,
+}
+
+fn existing(path: &str) -> std::io::Result<PathBuf> {
+    std::fs::canonicalize(path)
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "On a machine that somebody uses")]
+struct OwnerOptions {
+    /// Run at the lowest priority, and make way when the processor or memory is needed
+    #[arg(long)]
+    when_idle: bool,
+    /// Pause units while other programs use more than this much of the processors
+    #[arg(long, value_name = "PERCENT", default_value = "25", requires = "when_idle",
+          value_parser = clap::value_parser!(u8).range(1..=100))]
+    busy_above: u8,
+    /// Give units back while less than this much of the memory is free
+    #[arg(long, value_name = "PERCENT", default_value = "10", requires = "when_idle",
+          value_parser = clap::value_parser!(u8).range(0..=50))]
+    free_below: u8,
+    /// Go on when the machine has been idle for this long
+    #[arg(long, value_name = "DURATION", default_value = "30s", requires = "when_idle")]
+    resume_after: Span,
+    /// Run only at these times, as in a crontab: "* 20-23,0-7 * * *"; may be repeated
+    #[arg(long, value_name = "TIMES", requires = "when_idle")]
+    window: Vec<Times>,
+}
+
+impl OwnerOptions {
+    fn manners(self) -> Option<Manners> {
+        let Self { when_idle, busy_above, free_below, resume_after, window: windows } = self;
+        let resume_after = resume_after.duration();
+        when_idle.then_some(Manners { busy_above, free_below, resume_after, windows })
+    }
 }
 
 /// What a worker may use of this machine.
@@ -78,6 +125,12 @@ struct PlaceholderOptions {
     longest: Option<Span>,
     #[arg(long, hide = true, default_value = "3min")]
     heartbeat_timeout: Span,
+    /// The folders of BOINC clients, one of which is run in place of units.
+    #[arg(long, hide = true, value_delimiter = ',', requires = "placeholder")]
+    boinc: Vec<u32>,
+    /// A file that confined programs must not read.
+    #[arg(long, hide = true)]
+    secret: Vec<PathBuf>,
     /// How much of `work_for` the prologue took.
     #[arg(long, hide = true, default_value = "0s")]
     late: Span,
@@ -104,6 +157,8 @@ impl Machine {
             provides: BTreeMap::new(),
             in_batch_job: grant::in_batch_job(),
             placeholder: None,
+            confinement: Wishes::default(),
+            manners: None,
         }
     }
 }
@@ -142,34 +197,53 @@ fn stand_for_election(
 
 pub async fn run(arguments: Arguments) -> Result<()> {
     let departure = Departure::on_signals()?;
-    let Arguments { mut machine, projects, server, token_file, provides, placeholder: options } =
-        arguments;
+    let Arguments { mut machine, server, token_file, placeholder: options, .. } = arguments;
     let placeholder = options.placeholder();
     let elected =
         options.copies.map(|_| stand_for_election(&options, &mut machine.cores)).transpose()?;
     if let Some(None) = elected {
         return Ok(());
     }
+    let manners = arguments.owner.manners();
+    if manners.is_some() {
+        courtesy::take_lowest_priority().context("cannot lower the worker's priority")?;
+    }
 
-    let link = match options.spool_to.zip(placeholder.as_ref()) {
-        Some((server, placeholder)) => Link::Spool(Mailbox::new(placeholder.spool.clone(), server)),
-        None => Link::Direct(account::client_with(
-            server,
-            token_file.as_deref().map(Token::read).transpose()?,
-        )?),
-    };
     let provides = match std::env::var(PROVIDES_VARIABLE).ok().filter(|_| placeholder.is_some()) {
         Some(json) => serde_json::from_str(&json)?,
-        None => provides.into_iter().map(|name| (name, Provision::default())).collect(),
+        None => arguments.provides.into_iter().map(|name| (name, Provision::default())).collect(),
     };
+    let secrets = [token_file.clone(), options.state_dir.clone(), account::login_file().ok()];
+    let secrets = secrets.into_iter().flatten().chain(options.secret).collect();
     let own = machine.settings();
     let settings = Settings {
         node: options.node.filter(|name| !name.is_empty()).unwrap_or(own.node),
         in_batch_job: own.in_batch_job || placeholder.is_some(),
-        projects,
+        projects: arguments.projects,
         provides,
-        placeholder,
+        placeholder: placeholder.clone(),
+        confinement: Wishes {
+            is_required: arguments.confine,
+            readable: arguments.readable,
+            secrets,
+        },
+        manners,
         ..own
+    };
+
+    let link = match (placeholder, options.state_dir, options.spool_to) {
+        (Some(placeholder), Some(state), _) if !options.boinc.is_empty() => {
+            let root = StateFolder::at(&state).boinc();
+            let folders = options.boinc.iter().map(|&number| Folder::new(&root, number)).collect();
+            return Ok(boinc::client::run(settings, placeholder, folders, departure).await?);
+        }
+        (Some(placeholder), _, Some(server)) => {
+            Link::Spool(Mailbox::new(placeholder.spool, server))
+        }
+        _ => Link::Direct(account::client_with(
+            server,
+            token_file.as_deref().map(Token::read).transpose()?,
+        )?),
     };
     gleaner_worker::run(settings, link, departure).await?;
     Ok(())

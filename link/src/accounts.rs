@@ -20,7 +20,23 @@ states!(Role {
     ReadOnly = "read-only",
     /// A scavenger and its workers: may lease and report, and nothing else.
     Cluster = "cluster",
+    /// The same with no trust, and only for the projects that allow it.
+    Volunteer = "volunteer",
 });
+
+impl Role {
+    /// Each kind of account has its own set of names.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Cluster | Self::Volunteer => self.as_str(),
+            _ => "user",
+        }
+    }
+
+    pub fn is_a_users(self) -> bool {
+        !matches!(self, Self::Cluster | Self::Volunteer)
+    }
+}
 
 /// Who the server is, and who it takes the caller for.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -85,12 +101,13 @@ pub struct Credentials {
     pub id: i64,
 }
 
-/// With neither `user` nor `cluster`, it is the caller's own.
+/// With no `user`, `cluster` or `volunteer`, it is the caller's own.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewToken {
     pub user: Option<Name>,
     pub cluster: Option<Name>,
+    pub volunteer: Option<Name>,
     pub label: String,
     pub expires_in: Option<Span>,
 }

@@ -86,9 +86,11 @@ pub enum PlaceholderPhase {
 }
 
 /// The work that waits for this cluster, and what became of its placeholders.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Demand {
     pub waiting: Vec<WaitingUnits>,
+    /// The sum over the projects whose units wait.
+    pub weight: f64,
     pub placeholders: BTreeMap<Name, PlaceholderWork>,
     /// All the core time on this cluster so far that went into a result or a checkpoint.
     pub kept_core_ms: u64,
@@ -107,8 +109,20 @@ pub struct Restraint {
     pub max_nodes: Option<u32>,
 }
 
+/// What a placeholder runs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Payload {
+    #[default]
+    Units,
+    Boinc,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WaitingUnits {
+    /// Only the scavenger itself knows of any other than units.
+    #[serde(skip)]
+    pub payload: Payload,
     pub count: u64,
     pub need: Resources,
     /// The time that a unit is declared to need in one piece. It cannot run with less.
@@ -119,17 +133,27 @@ pub struct WaitingUnits {
     pub avoid: Vec<String>,
 }
 
-impl Demand {
+impl WaitingUnits {
     /// Endless small units, which can use any node for any time.
-    pub fn plenty() -> Self {
-        let units = WaitingUnits {
+    pub fn any(payload: Payload) -> Self {
+        Self {
+            payload,
             count: u64::MAX,
             need: Resources { cores: 1, ..Resources::default() },
             expected_time: Span::ZERO,
             wanted_time: Span::ZERO,
             avoid: Vec::new(),
-        };
-        Self { waiting: vec![units], ..Self::default() }
+        }
+    }
+}
+
+impl Demand {
+    pub fn plenty() -> Self {
+        Self { waiting: vec![WaitingUnits::any(Payload::Units)], ..Self::default() }
+    }
+
+    pub fn has_work(&self, payload: Payload) -> bool {
+        self.waiting.iter().any(|units| units.payload == payload)
     }
 }
 

@@ -3,6 +3,7 @@
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 pub mod accounts;
+pub mod boinc;
 pub mod client;
 pub mod cluster;
 pub mod durable;
@@ -16,6 +17,7 @@ pub mod spool;
 mod table;
 pub mod units;
 pub mod usage;
+pub mod volunteers;
 pub mod webhook;
 pub mod work;
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::InstallationId;
 
+use crate::accounts::Role;
 use crate::client::{BlobSource, Client, Error};
 use crate::spool::Mailbox;
 use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
@@ -23,10 +24,11 @@ impl Link {
         }
     }
 
-    pub async fn installation(&self) -> Result<InstallationId, Error> {
+    /// The server's installation, and what it takes the worker for.
+    pub async fn introduce(&self) -> Result<(InstallationId, Role), Error> {
         match self {
-            Self::Direct(client) => Ok(client.identity().await?.installation),
-            Self::Spool(mailbox) => Ok(mailbox.installation),
+            Self::Direct(client) => client.identity().await.map(|it| (it.installation, it.role)),
+            Self::Spool(mailbox) => Ok((mailbox.installation, Role::Cluster)),
         }
     }
 

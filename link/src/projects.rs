@@ -36,6 +36,7 @@ pub struct NewProject {
     pub weight: Option<f64>,
     pub quota: Option<Quota>,
     pub public: Option<bool>,
+    pub volunteers: Option<bool>,
 }
 
 /// What is absent stays as it is.
@@ -45,6 +46,7 @@ pub struct ProjectChange {
     pub weight: Option<f64>,
     pub quota: Option<Quota>,
     pub public: Option<bool>,
+    pub volunteers: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -57,4 +59,6 @@ pub struct ProjectStatus {
     pub stored_bytes: u64,
     /// Its progress is shown without login.
     pub public: bool,
+    /// Volunteers may run its units, and so read their files.
+    pub volunteers: bool,
 }

@@ -17,10 +17,9 @@ use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::placeholder::text_of;
-use crate::policy::{self, Budget, Settings};
+use crate::policy::{self, Budget, Settings, Window};
 use crate::state::StateFolder;
-use crate::window::Window;
-use crate::{Error, mpi};
+use crate::{Error, boinc, mpi};
 
 const SITE_FILE: &str = "/etc/gleaner/site.toml";
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
@@ -31,7 +30,7 @@ const ASKING_TIME: Duration = Duration::from_millis(2500);
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// These three are not needed by a run that has its own server.
+    /// These three are not needed by a run that has its own server, or for BOINC alone.
     pub server: Option<ServerUrl>,
     pub token_file: Option<PathBuf>,
     #[serde(default)]
@@ -44,6 +43,11 @@ pub struct Config {
     pub scratch: Option<PathBuf>,
     #[serde(default)]
     pub link: Link,
+    #[serde(default)]
+    pub confine: bool,
+    /// What confined programs may read beside the system's software.
+    #[serde(default)]
+    pub readable: Vec<PathBuf>,
     #[serde(default = "seconds::<5>")]
     pub poll: Span,
     #[serde(default = "default_placeholder_time")]
@@ -68,6 +72,7 @@ pub struct Config {
     pub submit: Submit,
     #[serde(default)]
     pub mpi: mpi::Settings,
+    pub boinc: Option<boinc::Settings>,
     #[serde(default)]
     pub provides: BTreeMap<Name, Provision>,
     /// The paths of the batch system's commands that are not on the PATH.
@@ -176,10 +181,12 @@ impl Config {
         Ok(xdg_folder("XDG_CONFIG_HOME", ".config")?.join("scavenger.toml"))
     }
 
-    /// For a scavenger that serves a server.
+    /// For a scavenger that serves a server, or BOINC, or both.
     pub fn load(path: &Path) -> Result<Self, Invalid> {
         let config = Self::load_alone(path)?;
-        config.access().map_err(|error| error.within(path.display()))?;
+        if !config.is_for_boinc_alone() {
+            config.access().map_err(|error| error.within(path.display()))?;
+        }
         Ok(config)
     }
 
@@ -208,6 +215,8 @@ impl Config {
         config.commands.values_mut().for_each(|path| *path = resolve(path));
         config.commands.extend(config.site.commands.clone());
         config.scratch = config.scratch.as_deref().map(resolve);
+        config.readable.iter_mut().for_each(|path| *path = resolve(path));
+        config.boinc.iter_mut().for_each(|boinc| boinc.resolve_paths(resolve));
         config.state_dir = match config.state_dir.as_os_str().is_empty() {
             true => xdg_folder("XDG_STATE_HOME", ".local/state")?.join("scavenger"),
             false => resolve(&config.state_dir),
@@ -223,7 +232,7 @@ impl Config {
             let problem = match load() {
                 Ok(new) if new == *self => continue,
                 Ok(new) if new.state_dir != self.state_dir => "`state_dir` needs a new run".into(),
-                Ok(new) => match new.client() {
+                Ok(new) => match new.any_client() {
                     Ok(_) => return new,
                     Err(error) => error.to_string(),
                 },
@@ -242,6 +251,7 @@ impl Config {
         self.heartbeat_timeout = self.heartbeat_timeout.max((site.min_poll.duration() * 3).into());
         self.site = site;
         self.mpi.check()?;
+        self.boinc.iter().try_for_each(boinc::Settings::check)?;
 
         let Self { poll, placeholder_time, grace, heartbeat_timeout, .. } = self;
         let start_up = Settings::default().start_up;
@@ -301,6 +311,19 @@ impl Config {
         Ok(Client::new(server.clone(), Token::read(token_file)?)?)
     }
 
+    pub fn is_for_boinc_alone(&self) -> bool {
+        self.server.is_none() && self.boinc.is_some()
+    }
+
+    /// Absent where it needs no server.
+    pub fn any_client(&self) -> Result<Option<Client>, Error> {
+        (!self.is_for_boinc_alone()).then(|| self.client()).transpose()
+    }
+
+    pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.boinc.iter().flat_map(|boinc| &boinc.projects).map(|project| &project.key_file)
+    }
+
     pub fn commands(&self) -> Commands {
         Commands::new(self.commands.clone())
     }
@@ -339,6 +362,7 @@ impl Config {
             keep_free: self.keep_free,
             windows: self.windows.clone(),
             budget: self.budget,
+            boinc_weight: self.boinc.as_ref().map_or(0.0, |boinc| boinc.weight),
             ..Settings::default()
         }
     }
@@ -364,6 +388,11 @@ mod tests {
             (
                 "budget = 'unlimited'\n[submit]\nmax_jobs = 3",
                 "line 7: the key `max_jobs` belongs above",
+            ),
+            ("budget = 'unlimited'\n[boinc]", "[boinc] needs `projects"),
+            (
+                "budget = 'unlimited'\nboinc.projects = [{ url = 'a.org', key_file = 'k' }]",
+                "https://",
             ),
             ("budget = 'unlimited'\ngrace = 5", "\"90s\""),
             ("budget = 'unlimited'\ngrace = '2min'\nplaceholder_time = '2min'", "no time to work"),

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, PlaceholderState};
-use gleaner_link::cluster::{ByState, ClusterReport, Demand, NodeState, PlaceholderPhase};
+use gleaner_link::cluster::{
+    ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase, WaitingUnits,
+};
 use gleaner_link::outlook::Reading;
 use gleaner_workunits::invalid;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::boinc::Survey;
 use crate::config::Config;
 use crate::ferry::Ferry;
 use crate::lock::{self, Lock};
@@ -44,8 +47,9 @@ pub async fn plan(
 ) -> Result<Plan, Error> {
     let (snapshot, record) = (batch.poll().await?, folder.record());
     let (settings, now) = (config.policy(folder, batch.abilities()), watch::now(record.clock()));
-    let decision =
-        policy::decide(&snapshot, Some(&Demand::plenty()), &settings, record.memory, now);
+    let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
+    let demand = Demand { waiting: vec![WaitingUnits::any(payload)], ..Demand::default() };
+    let decision = policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
     let nodes = snapshot.nodes.iter().zip(policy::node_states(&snapshot));
     let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
     Ok(Plan { nodes, actions: decision.actions, hindrance: decision.hindrance })
@@ -68,12 +72,15 @@ pub struct Status {
     pub measured_by_month: Vec<Reading>,
     /// What leaving workers wrote that the server does not have yet.
     pub unsent_parcels: usize,
+    /// Those that their projects have not had back. Absent with no `[boinc]`.
+    pub boinc_tasks: Option<u64>,
     pub cron_error: Option<String>,
     pub recent_actions: Vec<String>,
 }
 
 pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
     let record = folder.record();
+    let survey = config.boinc.as_ref().map(|_| Survey::take(&folder.boinc())).transpose();
     Ok(Status {
         stopped: folder.is_stopped(),
         running: lock::holder(&folder.lock()),
@@ -86,6 +93,7 @@ pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
         measured: record.meter.total(),
         measured_by_month: record.meter.by_month(),
         unsent_parcels: folder.spool().list().map_err(about(folder.root()))?.len(),
+        boinc_tasks: survey.map_err(about(folder.boinc()))?.as_ref().map(Survey::unfinished_tasks),
         cron_error: state::last_line(&folder.cron_output())
             .filter(|line| line.starts_with("error")),
         recent_actions: record.recent.iter().map(Note::to_string).collect(),

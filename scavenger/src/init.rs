@@ -61,6 +61,7 @@ budget = {FIRST_BUDGET}
 
 # link = "spool"                      # if compute nodes have no route to the server
 # state_dir = "/scratch/me/gleaner"   # a folder that the compute nodes share
+# confine = true                      # units can write only their own folder
 # max_nodes = 64
 # keep_free = 2
 # windows = [{{ when = "* 8-20 * * 1-5", max_nodes = 8 }}]
@@ -78,6 +79,10 @@ budget = {FIRST_BUDGET}
 # [mpi]
 # users = ["admin"]
 # prologue = "module load openmpi"
+
+# BOINC's own client on idle nodes, with or without a server.
+# [boinc]
+# projects = [{{ url = "https://boinc.example.org/", key_file = "boinc.key" }}]
 "#
         )
     }

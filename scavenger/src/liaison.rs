@@ -1,21 +1,23 @@
-//! The scavenger's dealings with the server. They run beside the polls and never delay one.
+//! The scavenger's dealings with the server and with BOINC's folders. They run beside the polls and never delay one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_link::client::{self, Client};
-use gleaner_link::cluster::{ClusterReport, Demand, PlaceholderPhase};
+use gleaner_link::cluster::{ClusterReport, Demand, Payload, PlaceholderPhase};
 use gleaner_link::outlook::Outlook;
 use gleaner_workunits::ids::Name;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::boinc::{self, Survey};
 use crate::config::{Config, Link};
 use crate::ferry::Ferry;
 use crate::mpi::Steward;
-use crate::policy;
+use crate::policy::{self, Memory};
 use crate::state::StateFolder;
 
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
@@ -31,21 +33,31 @@ pub type Answer = Result<Demand, String>;
 pub struct Liaison {
     pub report: watch::Sender<ClusterReport>,
     pub answer: watch::Receiver<Answer>,
+    /// Absent where BOINC cannot be run.
+    pub survey: watch::Receiver<Option<Survey>>,
     outlook: watch::Sender<Option<(Outlook, Instant)>>,
     _tasks: JoinSet<Infallible>,
 }
 
 impl Liaison {
     pub fn start(
-        client: Client,
+        client: Option<Client>,
         folder: &StateFolder,
         report: ClusterReport,
         config: &Config,
     ) -> Self {
         let (report, reports) = watch::channel(report);
         let (answers, answer) = watch::channel(Err(policy::NO_ANSWER.to_owned()));
-        let (outlook, outlooks) = watch::channel(None);
-        let (ferry, mut tasks) = (Ferry::new(client.clone(), folder.spool()), JoinSet::new());
+        let ((outlook, outlooks), (surveys, survey)) = (watch::channel(None), watch::channel(None));
+        let (mut tasks, period) = (JoinSet::new(), config.poll.duration().min(LONGEST_SILENCE));
+        if let Some(boinc) = config.boinc.clone() {
+            tasks.spawn(keep_surveying(boinc, folder.boinc(), surveys, period));
+        }
+        let Some(client) = client else {
+            answers.send_modify(|answer| *answer = Ok(Demand::default()));
+            return Self { report, answer, survey, outlook, _tasks: tasks };
+        };
+        let ferry = Ferry::new(client.clone(), folder.spool());
         let between_runs =
             Duration::from_millis(if config.link == Link::Spool { 300 } else { 1000 });
         tasks.spawn(ferry.clone().keep_running(reports.clone(), between_runs));
@@ -53,9 +65,32 @@ impl Liaison {
         if let Some(steward) = Steward::new(client.clone(), config, folder) {
             tasks.spawn(steward.run());
         }
-        let reporter = Reporter { client, ferry, link: config.link, busy: BTreeMap::new() };
-        tasks.spawn(reporter.run(reports, answers, config.poll.duration().min(LONGEST_SILENCE)));
-        Self { report, answer, outlook, _tasks: tasks }
+        let has_boinc = config.boinc.is_some();
+        let reporter =
+            Reporter { client, ferry, link: config.link, has_boinc, busy: BTreeMap::new() };
+        tasks.spawn(reporter.run(reports, answers, period));
+        Self { report, answer, survey, outlook, _tasks: tasks }
+    }
+
+    pub async fn first_news(&mut self) {
+        let _ = tokio::join!(self.answer.changed(), self.survey.changed());
+    }
+
+    /// All the work that there is. BOINC goes on while the server is away, but does not get ahead
+    /// of its first answer.
+    pub fn demand(&self, answer: &Answer, memory: &Memory) -> Option<Demand> {
+        let mut demand = answer.as_ref().ok().cloned();
+        if let Some(Demand { placeholders, .. }) = &mut demand {
+            // The server takes them for workers that have never come.
+            for (tag, _) in memory.phases_of(Payload::Boinc) {
+                placeholders.remove(tag);
+            }
+        }
+        let is_early = answer.as_ref().is_err_and(|error| error == policy::NO_ANSWER);
+        if let Some(survey) = self.survey.borrow().as_ref().filter(|_| !is_early) {
+            survey.join(demand.get_or_insert_default(), memory);
+        }
+        demand
     }
 
     /// Has the outlook of a poll sent, if it is news.
@@ -66,6 +101,29 @@ impl Liaison {
         if !is_known {
             self.outlook.send_replace(Some((outlook, polled)));
         }
+    }
+}
+
+async fn keep_surveying(
+    settings: boinc::Settings,
+    root: PathBuf,
+    surveys: watch::Sender<Option<Survey>>,
+    period: Duration,
+) -> Infallible {
+    let mut complaint = None;
+    loop {
+        let (settings, root, began) = (settings.clone(), root.clone(), Instant::now());
+        let survey =
+            spawn_blocking(move || settings.orders().map_err(Into::into).and(Survey::take(&root)));
+        let survey = survey.await.unwrap_or_else(|error| Err(error.into()));
+        let problem = survey.as_ref().err().map(ToString::to_string);
+        if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
+            tracing::error!("taking no nodes for BOINC: {problem}");
+        }
+        complaint = problem;
+        surveys.send_replace(survey.ok());
+        // With many folders, the shared file system is left alone for most of the time.
+        sleep(period.max(began.elapsed() * 10)).await;
     }
 }
 
@@ -100,6 +158,7 @@ struct Reporter {
     client: Client,
     ferry: Ferry,
     link: Link,
+    has_boinc: bool,
     /// The placeholders that hold units, and when each was last seen alive.
     busy: BTreeMap<Name, Instant>,
 }
@@ -114,6 +173,11 @@ impl Reporter {
         loop {
             let report = reports.borrow_and_update().clone();
             let answer = self.send(report).await.map_err(|error| error.to_string());
+            // With BOINC to run, no reason for taking no nodes would say so.
+            let was_fine = answers.borrow().as_ref().err().is_none_or(|it| it == policy::NO_ANSWER);
+            if let Some(error) = answer.as_ref().err().filter(|_| was_fine && self.has_boinc) {
+                tracing::warn!("only BOINC gets nodes: {error}");
+            }
             answers.send_modify(|earlier| *earlier = answer);
             if let Ok(Err(_)) = timeout(period, reports.changed()).await {
                 return std::future::pending().await;

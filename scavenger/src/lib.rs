@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+pub mod boinc;
 pub mod capture;
 pub mod check;
 pub mod config;
@@ -20,7 +21,6 @@ pub mod policy;
 mod scene;
 pub mod state;
 pub mod watch;
-pub mod window;
 
 use std::io;
 use std::path::PathBuf;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gleaner_adapters::{Condition, Obstacle, Queue, Snapshot};
-use gleaner_link::cluster::Demand;
+use gleaner_link::cluster::{Demand, Payload};
 use gleaner_link::outlook::Reading;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,8 @@ pub struct Meter {
     idle_cores: u64,
     /// The server's count at its last answer.
     kept_core_ms: Option<u64>,
+    /// The same for BOINC's folders.
+    boinc_core_ms: Option<u64>,
     /// When each waiting job was first seen to be held.
     held_since: BTreeMap<String, Duration>,
 }
@@ -50,17 +52,13 @@ impl Meter {
     ) {
         let before = self.last_poll.replace(now.clock).unwrap_or(now.clock);
         let watched = now.clock.checked_sub(before).filter(|&gap| gap <= LONGEST_GAP);
-        let counts = self.months.entry(now.local.format("%Y-%m").to_string()).or_default();
+        let counts = self.months.entry(month(now)).or_default();
 
         let has_work = demand.is_some_and(|demand| !demand.waiting.is_empty());
         let wanted = has_work || decision.memory.holds_nodes();
         let idle =
             std::mem::replace(&mut self.idle_cores, if wanted { idle_cores(snapshot) } else { 0 });
         counts.idle_core_seconds += idle as f64 * watched.unwrap_or_default().as_secs_f64();
-        if let Some(kept) = demand.map(|demand| demand.kept_core_ms) {
-            let earlier = self.kept_core_ms.replace(kept).unwrap_or(kept);
-            counts.kept_core_seconds += kept.saturating_sub(earlier) as f64 / 1000.0;
-        }
 
         if let Queue::Listed { running, waiting } = &snapshot.queue {
             // Batch systems give a job's age in whole seconds.
@@ -87,6 +85,16 @@ impl Meter {
         if self.months.len() > MONTHS_KEPT {
             self.months.pop_first();
         }
+    }
+
+    /// `total` is all that was ever kept of this payload.
+    pub fn count_kept(&mut self, payload: Payload, total: u64, now: Now) {
+        let last = match payload {
+            Payload::Units => &mut self.kept_core_ms,
+            Payload::Boinc => &mut self.boinc_core_ms,
+        };
+        let more = total.saturating_sub(last.replace(total).unwrap_or(total));
+        self.months.entry(month(now)).or_default().kept_core_seconds += more as f64 / 1000.0;
     }
 
     /// Absent before the first poll.
@@ -134,6 +142,10 @@ impl Counts {
     }
 }
 
+fn month(now: Now) -> String {
+    now.local.format("%Y-%m").to_string()
+}
+
 /// What owners leave of the nodes that placeholders may use.
 fn idle_cores(snapshot: &Snapshot) -> u64 {
     let usable = snapshot.partitions.iter().flat_map(|partition| &snapshot.pools[partition.pool]);
@@ -158,6 +170,7 @@ mod tests {
         for _ in 0..seconds / 5 {
             let decision = scene.decide();
             meter.observe(&scene.snapshot, Some(&scene.demand), &decision, scene.now());
+            meter.count_kept(Payload::Units, scene.demand.kept_core_ms, scene.now());
             scene.obey(&decision.actions);
             scene.pass(5);
         }

@@ -91,21 +91,29 @@ pub fn ask_to_stop(folder: &StateFolder, tag: &str) -> io::Result<()> {
 
 impl Template<'_> {
     /// It names the token's file and never holds the token: some systems show scripts to every user.
-    pub fn worker_command(&self, order: &Order) -> Result<String, Invalid> {
+    /// With `boinc_folders` it runs BOINC in place of units.
+    pub fn worker_command(&self, order: &Order, boinc_folders: &[u32]) -> Result<String, Invalid> {
         let Self { config, folder, abilities, longest, .. } = *self;
-        let projects: Vec<&str> = config.projects.iter().map(|project| project.as_str()).collect();
         let mut options = vec![
             ("placeholder", order.tag.to_owned()),
             ("state-dir", text_of(folder.root())?.to_owned()),
-            ("projects", projects.join(",")),
             ("grace", config.grace.to_string()),
             ("work-for", Span::from(order.time.saturating_sub(config.margin())).to_string()),
             ("longest", longest.to_string()),
             ("heartbeat-timeout", config.heartbeat_timeout.to_string()),
         ];
-        match self.installation.filter(|_| config.link == Link::Spool) {
-            Some(installation) => options.push(("spool-to", installation.to_string())),
-            None => options.extend(config.access_options()?),
+        options.extend(boinc_folders.iter().map(|number| ("boinc", number.to_string())));
+        if boinc_folders.is_empty() {
+            options.extend(config.projects.iter().map(|project| ("projects", project.to_string())));
+            match self.installation.filter(|_| config.link == Link::Spool) {
+                Some(installation) => options.push(("spool-to", installation.to_string())),
+                None => options.extend(config.access_options()?),
+            }
+        }
+        let secrets = config.token_file.iter().chain(config.key_files()).map(|it| ("secret", it));
+        let paths = config.readable.iter().map(|path| ("readable", path)).chain(secrets);
+        for (name, path) in paths.filter(|_| config.confine) {
+            options.push((name, text_of(path)?.to_owned()));
         }
         if order.each.memory_mib > 0 {
             options.push(("memory", Size::mebibytes(order.each.memory_mib).to_string()));
@@ -132,6 +140,7 @@ impl Template<'_> {
             quote(&provides)?,
             quote(text_of(self.binary)?)?
         );
+        command += if config.confine { " --confine" } else { "" };
         for (name, value) in options {
             command += &format!(" --{name} {}", quote(&value)?);
         }

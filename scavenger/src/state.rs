@@ -131,6 +131,10 @@ impl StateFolder {
         Spool::new(self.root.join("spool"))
     }
 
+    pub fn boinc(&self) -> PathBuf {
+        self.root.join("boinc")
+    }
+
     pub fn heartbeat(&self) -> PathBuf {
         self.root.join("heartbeat")
     }

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, Queue, Snapshot};
-use gleaner_link::cluster::{ClusterReport, Profile};
+use gleaner_link::cluster::{ClusterReport, Payload, Profile};
 use gleaner_link::outlook::Outlook;
 use gleaner_workunits::ids::InstallationId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::boinc::Survey;
 use crate::config::Config;
 use crate::liaison::Liaison;
 use crate::lock::{self, Lock};
@@ -63,7 +64,7 @@ impl Scavenger {
         duration: Option<Duration>,
         quit: CancellationToken,
     ) -> Result<(), Error> {
-        let client = self.config.client()?;
+        let client = self.config.any_client()?;
         let (end, lock_folder) =
             (duration.map(|duration| Instant::now() + duration), self.folder.lock());
         if let Some(holder) = lock::holder(&lock_folder).filter(|_| duration.is_none()) {
@@ -82,7 +83,7 @@ impl Scavenger {
 
         let record = self.folder.record();
         let report = cluster_report(self, &record);
-        let liaison = Liaison::start(client.clone(), &self.folder, report, &self.config);
+        let liaison = Liaison::start(client, &self.folder, report, &self.config);
         let clock = (record.clock(), Instant::now());
         let mut watch = Watch { scavenger: self, lock: &lock, liaison, record, clock, polls: 0 };
         // cron is never quite on time, so the run stays a little for the one that follows it.
@@ -133,7 +134,7 @@ fn cluster_report(Scavenger { config, folder, .. }: &Scavenger, record: &Record)
 impl Watch<'_> {
     /// `ends`: when it may hand over, and when it must.
     async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
-        let _ = timeout(FIRST_ANSWER, self.liaison.answer.changed()).await;
+        let _ = timeout(FIRST_ANSWER, self.liaison.first_news()).await;
         let lock = self.lock;
         let handed_over = async {
             until(ends.map(|(may, _)| may)).await;
@@ -154,7 +155,10 @@ impl Watch<'_> {
             let had_work = has_work(&answer.borrow());
             let work_appears = async {
                 sleep_until(soonest).await;
-                drop(answer.wait_for(|answer| !had_work && has_work(answer)).await);
+                if answer.wait_for(|answer| !had_work && has_work(answer)).await.is_err() {
+                    // There is no server.
+                    until(None).await;
+                }
             };
             tokio::select! {
                 biased;
@@ -186,12 +190,20 @@ impl Watch<'_> {
         let answer = self.liaison.answer.borrow().clone();
         let clock = self.clock.0 + self.clock.1.elapsed();
         let memory = std::mem::take(&mut self.record.memory);
-        let (demand, now) = (answer.as_ref().ok(), now(clock));
+        let demand = self.liaison.demand(&answer, &memory);
+        let (demand, now) = (demand.as_ref(), now(clock));
         settings.restrain(demand.map(|demand| demand.restraint).unwrap_or_default());
         let decision = policy::decide(&snapshot, demand, &settings, memory, now);
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
-            self.record.meter.observe(&snapshot, demand, &decision, now);
+            let meter = &mut self.record.meter;
+            meter.observe(&snapshot, demand, &decision, now);
+            if let Some(answer) = answer.as_ref().ok().filter(|_| config.server.is_some()) {
+                meter.count_kept(Payload::Units, answer.kept_core_ms, now);
+            }
+            if let Some(survey) = &*self.liaison.survey.borrow() {
+                meter.count_kept(Payload::Boinc, survey.core_milliseconds(), now);
+            }
         }
         let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
         let pace = decision.pace(period);
@@ -305,9 +317,11 @@ impl Watch<'_> {
     ) {
         // The tags are on disk first, so that a run that is killed here leaves no stranger behind.
         let mut going = self.save();
-        let mut submitted = 0;
+        let (mut submitted, mut survey) = (0, None);
         for action in actions {
-            let Deed::Submit { tag, nodes, partition, time } = &action.deed else { continue };
+            let Deed::Submit { tag, nodes, partition, time, payload } = &action.deed else {
+                continue;
+            };
             going &= submitted == 0 || Instant::now() < next_poll;
             going = going && with(self.lock, |lock| lock.is_held()).unwrap_or(false);
             let first = snapshot.nodes.iter().find(|node| Some(&node.name) == nodes.first());
@@ -317,7 +331,11 @@ impl Watch<'_> {
             };
             submitted += 1;
             let order = Order { tag, nodes, each: node.capacity, partition, time: time.duration() };
-            match self.submit(&order, installation).await {
+            let outcome = match self.lend_folders(&order, *payload, &mut survey) {
+                Ok(folders) => self.submit(&order, &folders, installation).await,
+                Err(error) => Err(error),
+            };
+            match outcome {
                 Ok(()) => {
                     self.record.memory.submitted(tag);
                     self.note(action);
@@ -334,15 +352,34 @@ impl Watch<'_> {
         }
     }
 
+    /// The liaison's survey may not show the latest loans, so each poll that lends takes its own.
+    fn lend_folders(
+        &self,
+        order: &Order,
+        payload: Payload,
+        survey: &mut Option<Survey>,
+    ) -> Result<Vec<u32>, Error> {
+        let Scavenger { config, folder, .. } = &*self.scavenger;
+        let Some(boinc) = config.boinc.as_ref().filter(|_| payload == Payload::Boinc) else {
+            return Ok(Vec::new());
+        };
+        let (root, orders) = (folder.boinc(), boinc.orders()?);
+        let taken = survey.take().map_or_else(|| Survey::take(&root), Ok).map_err(about(&root))?;
+        let borrower = (order.tag, order.nodes.len());
+        survey.insert(taken).lend(borrower, &orders, &self.record.memory).map_err(about(root))
+    }
+
     async fn submit(
         &mut self,
         order: &Order<'_>,
+        boinc_folders: &[u32],
         installation: Option<InstallationId>,
     ) -> Result<(), Error> {
         let Scavenger { config, folder, batch, binary, .. } = &mut *self.scavenger;
         let (abilities, longest) = (batch.abilities(), self.record.profile.longest);
         let template = Template { config, folder, binary, abilities, longest, installation };
-        let submission = order.prepare(&template.worker_command(order)?, config, folder)?;
+        let submission =
+            order.prepare(&template.worker_command(order, boinc_folders)?, config, folder)?;
         Ok(batch.submit(&submission).await?)
     }
 

@@ -40,7 +40,17 @@ CREATE TABLE projects (
     share TEXT NOT NULL,
     -- In bytes.
     quota BIGINT,
-    public BIGINT NOT NULL DEFAULT 0
+    public BIGINT NOT NULL DEFAULT 0,
+    volunteers BIGINT NOT NULL DEFAULT 0
+);
+
+CREATE TABLE volunteers (
+    account_id BIGINT PRIMARY KEY REFERENCES accounts (id),
+    agreed BIGINT NOT NULL DEFAULT 0,
+    disagreed BIGINT NOT NULL DEFAULT 0,
+    -- The core time of the results that agreed.
+    credit BIGINT NOT NULL DEFAULT 0,
+    doubt BIGINT NOT NULL DEFAULT 0
 );
 
 CREATE TABLE memberships (
@@ -238,6 +248,22 @@ CREATE TABLE attempts (
 );
 CREATE INDEX attempts_open_by_worker ON attempts (worker_id) WHERE ended IS NULL;
 CREATE INDEX attempts_ended ON attempts (job_id, ended, unit_index, number);
+
+-- The attempt that stands for a volunteer's word on a unit. The key allows each only one.
+CREATE TABLE ballots (
+    job_id BIGINT NOT NULL REFERENCES jobs (id),
+    unit_index BIGINT NOT NULL,
+    account_id BIGINT NOT NULL REFERENCES accounts (id),
+    number BIGINT NOT NULL,
+    core_time BIGINT NOT NULL,
+    -- It has been compared with the unit's result.
+    judged BIGINT NOT NULL,
+    -- When the unit's ballots are next to be reviewed.
+    review_at BIGINT,
+    PRIMARY KEY (job_id, unit_index, account_id)
+);
+CREATE INDEX ballots_due ON ballots (review_at) WHERE review_at IS NOT NULL;
+CREATE INDEX ballots_unjudged ON ballots (account_id) WHERE judged = 0;
 
 -- An attempt that has written nothing has no row.
 CREATE TABLE logs (

@@ -164,6 +164,7 @@ impl Server {
             outcome = serving => outcome?,
             () = service.expire_leases() => {}
             () = service.keep_gates() => {}
+            () = service.keep_reviewing() => {}
             () = service.keep_sweeping() => {}
             () = service.keep_calling_webhooks() => {}
             () = service.keep_sharing_hints() => {}

@@ -1,9 +1,10 @@
-//! `gleaner user`, `token`, `project` and `cluster`.
+//! `gleaner user`, `token`, `project`, `cluster` and `volunteer`.
 
 mod cluster;
 mod project;
 mod token;
 mod user;
+mod volunteer;
 
 use anyhow::Result;
 use gleaner_link::accounts::Credentials;
@@ -26,6 +27,9 @@ pub enum Command {
     /// Manage the server's clusters
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Manage the people who lend machines that are not trusted, and see their credit
+    #[command(subcommand)]
+    Volunteer(volunteer::Command),
 }
 
 pub async fn run(command: Command, printer: Printer) -> Result<()> {
@@ -35,6 +39,7 @@ pub async fn run(command: Command, printer: Printer) -> Result<()> {
         Command::Token(command) => token::run(command, &client, printer).await,
         Command::Project(command) => project::run(command, &client, printer).await,
         Command::Cluster(command) => cluster::run(command, &client, printer).await,
+        Command::Volunteer(command) => volunteer::run(command, &client, printer).await,
     }
 }
 

@@ -34,6 +34,21 @@ pub struct Terms {
     /// Show nothing of it without login
     #[arg(long, conflicts_with = "public")]
     private: bool,
+    /// Let volunteers run its units, and so read their files
+    #[arg(long)]
+    volunteers: bool,
+    /// Give volunteers no more of its units
+    #[arg(long, conflicts_with = "volunteers")]
+    no_volunteers: bool,
+}
+
+impl Terms {
+    fn change(&self) -> ProjectChange {
+        let Self { weight, quota, public, private, volunteers, no_volunteers, .. } = *self;
+        let either = |yes: bool, no: bool| (yes || no).then_some(yes);
+        let (public, volunteers) = (either(public, private), either(volunteers, no_volunteers));
+        ProjectChange { weight, quota, public, volunteers }
+    }
 }
 
 /// JSON would turn any other into null, which means no weight at all.
@@ -52,25 +67,24 @@ fn table(projects: &[ProjectStatus]) -> String {
             stored,
             it.quota.to_string(),
             yes_or_no(it.public),
+            yes_or_no(it.volunteers),
         ]
     };
-    let heading = ["PROJECT", "WEIGHT", "RECENT CORE-HOURS", "STORED", "QUOTA", "PUBLIC"];
+    let heading =
+        ["PROJECT", "WEIGHT", "RECENT CORE-HOURS", "STORED", "QUOTA", "PUBLIC", "VOLUNTEERS"];
     terminal::headed(heading, projects.iter().map(row))
 }
 
 pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
     let project = match command {
-        Command::Add(Terms { name, weight, quota, public, .. }) => {
-            let project = client
-                .add_project(&NewProject { name, weight, quota, public: Some(public) })
-                .await?;
+        Command::Add(terms) => {
+            let ProjectChange { weight, quota, public, volunteers } = terms.change();
+            let new = NewProject { name: terms.name, weight, quota, public, volunteers };
+            let project = client.add_project(&new).await?;
             say!("a cluster runs its units once its scavenger's `projects` names it");
             project
         }
-        Command::Set(Terms { name, weight, quota, public, private }) => {
-            let public = (public || private).then_some(public);
-            client.change_project(&name, &ProjectChange { weight, quota, public }).await?
-        }
+        Command::Set(terms) => client.change_project(&terms.name, &terms.change()).await?,
         Command::List => {
             let projects = client.projects().await?;
             return Ok(printer.result(&projects, table(&projects))?);

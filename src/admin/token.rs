@@ -20,6 +20,9 @@ pub enum Command {
         /// For this cluster's scavenger
         #[arg(long, value_name = "NAME", conflicts_with = "user")]
         cluster: Option<Name>,
+        /// For this volunteer's workers
+        #[arg(long, value_name = "NAME", conflicts_with_all = ["user", "cluster"])]
+        volunteer: Option<Name>,
         /// What it is for, such as "laptop"
         #[arg(long, value_name = "TEXT")]
         label: Option<String>,
@@ -35,11 +38,12 @@ pub enum Command {
 
 pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
     match command {
-        Command::Add { user, cluster, label, expires_in } => {
+        Command::Add { user, cluster, volunteer, label, expires_in } => {
             let added = client
                 .add_token(&NewToken {
                     user,
                     cluster,
+                    volunteer,
                     label: label.unwrap_or_default(),
                     expires_in,
                 })

@@ -44,7 +44,7 @@ pub struct Standing {
 }
 
 fn role() -> impl TypedValueParser<Value = Role> {
-    let roles = Role::ALL.iter().filter(|&&role| role != Role::Cluster).map(|role| role.as_str());
+    let roles = Role::ALL.iter().filter(|role| role.is_a_users()).map(|role| role.as_str());
     PossibleValuesParser::new(roles).try_map(|role| role.parse::<Role>())
 }
 

@@ -131,8 +131,10 @@ pub async fn watch(
     quit: CancellationToken,
 ) -> Result<()> {
     let mut config = load()?;
-    // A missing token file is reported before any folder is made.
-    config.client()?;
+    // A missing token or key is reported before any folder is made.
+    if config.any_client()?.is_none() {
+        config.boinc.iter().try_for_each(|boinc| boinc.orders().map(drop))?;
+    }
     let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
     terminal::log_also_to(folder.clone());
     loop {

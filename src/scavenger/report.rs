@@ -81,6 +81,7 @@ impl Report {
                 "unsent",
                 (status.unsent_parcels > 0).then(|| counted(status.unsent_parcels, "parcel")),
             ),
+            ("BOINC", status.boinc_tasks.map(|tasks| counted(tasks, "unfinished task"))),
             ("log", Some(log.display().to_string())),
         ];
         let rows = rows.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?]));

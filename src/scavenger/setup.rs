@@ -120,10 +120,18 @@ pub async fn install(
             local::read_for_a_cluster(&job, &out)?;
             Task::Run { job: job.canonicalize()?, out: std::path::absolute(out)? }
         }
-        None => match check::server(config).await {
-            Finding { detail, fix: Some(fix), .. } => bail!("{detail}; {fix}"),
-            _ => Task::Serve,
-        },
+        None => {
+            let mut findings = check::boinc_keys(config);
+            if !config.is_for_boinc_alone() {
+                findings.push(check::server(config).await);
+            }
+            if let Some(Finding { detail, fix: Some(fix), .. }) =
+                findings.into_iter().find(|finding| finding.verdict == Verdict::Failure)
+            {
+                bail!("{detail}; {fix}");
+            }
+            Task::Serve
+        }
     };
     let folder = StateFolder::at(&config.state_dir);
     control::plan(&mut *batch_system(config, &folder), config, &folder).await?;

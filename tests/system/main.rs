@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "clippy takes helpers for product code")]
 
 mod bad_input;
+mod boinc;
 mod commands;
 mod conformance;
 mod jobs;
@@ -15,5 +16,6 @@ mod slurm;
 mod spool;
 mod standin;
 mod support;
+mod volunteers;
 mod web;
 mod worker;

@@ -12,11 +12,13 @@ use gleaner_workunits::ids::{AttemptId, JobId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::Resources;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use crate::attempt::{self, Assignment, Calls};
+use crate::courtesy::{self, Stance};
 use crate::departure::Cause;
 use crate::foresight::Foresight;
 use crate::grant::Grant;
@@ -66,6 +68,7 @@ struct Dispatcher {
     dry: bool,
     failing: bool,
     busy_at: Instant,
+    stance: Stance,
 }
 
 pub async fn run(worker: Arc<Worker>) {
@@ -82,6 +85,7 @@ pub async fn run(worker: Arc<Worker>) {
         dry: false,
         failing: false,
         busy_at: Instant::now(),
+        stance: *worker.stance.borrow(),
     };
     let mut question: Option<Question> = None;
     let mut ticks = interval(AHEAD);
@@ -104,6 +108,10 @@ pub async fn run(worker: Arc<Worker>) {
                 dispatcher.accept(answer, took.unwrap_or_default());
             }
             receipt = worker.outbox.calls() => dispatcher.obey(&receipt),
+            stance = courtesy::change(&worker.stance, dispatcher.stance) => {
+                question.take_if(|question| question.long_poll);
+                (dispatcher.stance, dispatcher.dry) = (stance, false);
+            }
             _ = ticks.tick() => dispatcher.tidy(),
             Some(Ok(attempt)) = dispatcher.vacated.join_next() => {
                 question.take_if(|question| question.long_poll);
@@ -135,7 +143,8 @@ impl Dispatcher {
                 self.queue.len() < self.ahead().iter().map(|&(_, count)| count as usize).sum()
             }
         };
-        (has_room || runs_low) && !self.worker.outbox.is_full()
+        // An offer of nothing still has the server take back leases whose answer was lost.
+        (has_room || runs_low || self.stance != Stance::Work) && !self.worker.outbox.is_full()
     }
 
     fn offer(&self) -> Offer {
@@ -146,12 +155,16 @@ impl Dispatcher {
         };
         self.running.values().for_each(|running| add(running.job, 1, 0));
         self.queue.iter().for_each(|(queued, _)| add(queued.job, 1, 0));
-        self.ahead().into_iter().for_each(|(job, count)| add(job, 0, count));
+        let (ahead, free) = match self.stance {
+            Stance::Work => (self.ahead(), self.slots.free()),
+            _ => (Vec::new(), Resources::default()),
+        };
+        ahead.into_iter().for_each(|(job, count)| add(job, 0, count));
         let settings = &self.worker.settings;
         let queued = self.queue.iter().map(|(queued, _)| queued.spec.needs.resources());
         Offer {
             capacity: settings.grant.resources(),
-            free: queued.fold(self.slots.free(), |free, need| free.less(need, 1)),
+            free: queued.fold(free, |free, need| free.less(need, 1)),
             loads: loads.into_values().collect(),
             projects: settings.projects.clone(),
             platform: Platform::here(settings.provides.keys().cloned()),
@@ -223,7 +236,8 @@ impl Dispatcher {
     }
 
     fn start_queued(&mut self) {
-        while let Some((next, _)) = self.queue.front()
+        while self.stance == Stance::Work
+            && let Some((next, _)) = self.queue.front()
             && let Some(slot) = self.slots.take(next.spec.needs.resources())
             && let Some((assignment, _)) = self.queue.pop_front()
         {

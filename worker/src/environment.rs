@@ -1,6 +1,6 @@
 //! What a program finds in its environment.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use gleaner_link::Token;
 
@@ -37,6 +37,11 @@ pub fn for_units(
             && token.is_none_or(|token| !value.to_string_lossy().contains(token.expose()))
     })
     .collect()
+}
+
+/// A person's other variables may hold their own secrets, and would make results differ.
+pub fn is_for_strangers(name: &OsStr) -> bool {
+    name == "PATH"
 }
 
 #[cfg(test)]

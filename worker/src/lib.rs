@@ -3,8 +3,11 @@
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 mod attempt;
+pub mod boinc;
 mod cache;
+pub mod confinement;
 mod courier;
+pub mod courtesy;
 mod departure;
 mod dispatch;
 pub mod election;
@@ -24,14 +27,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_link::Link;
+use gleaner_link::accounts::Role;
 use gleaner_link::client::{self, Client};
 use gleaner_link::spool::Spool;
 use gleaner_link::work::{Sender, TimeOffer};
 use gleaner_workunits::ids::{Name, WorkerId};
 use gleaner_workunits::platform::Provision;
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::cache::Cache;
+use crate::confinement::{Confinement, Wishes};
+use crate::courtesy::{Manners, Stance};
 pub use crate::departure::{Cause, Departure};
 use crate::grant::Grant;
 use crate::keeper::Keepers;
@@ -56,6 +63,29 @@ pub struct Settings {
     /// A batch system signals all of a job's processes at once, so an exit proves nothing yet.
     pub in_batch_job: bool,
     pub placeholder: Option<Placeholder>,
+    pub confinement: Wishes,
+    /// For a machine whose owner goes first.
+    pub manners: Option<Manners>,
+}
+
+impl Settings {
+    /// A volunteer's units are confined wherever they can be.
+    fn confine(&self, is_a_volunteers: bool) -> Result<Option<Confinement>, Error> {
+        if !is_a_volunteers && !self.confinement.is_required {
+            Ok(None)
+        } else if confinement::is_available() {
+            tracing::info!("programs are confined: each can write only its own folder");
+            Ok(Some(Confinement::new(&self.confinement, &self.scratch)))
+        } else if self.confinement.is_required {
+            Err(Error::NoLandlock)
+        } else {
+            tracing::warn!(
+                "this kernel has no Landlock, so units are NOT confined: they can read and change \
+                 all that you can, your token too; run the worker under an account of its own"
+            );
+            Ok(None)
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -90,6 +120,10 @@ pub enum Error {
     Scratch(PathBuf, std::io::Error),
     #[error("cannot start a process to run units: {0}")]
     Keeper(std::io::Error),
+    #[error("cannot confine programs: this kernel has no Landlock")]
+    NoLandlock,
+    #[error("BOINC: {0}")]
+    Boinc(std::io::Error),
 }
 
 /// What the parts of one worker share.
@@ -104,6 +138,8 @@ struct Worker {
     cache: Cache,
     outbox: Outbox,
     census: Arc<Census>,
+    confinement: Option<Confinement>,
+    stance: watch::Sender<Stance>,
 }
 
 /// Runs units until something makes the worker leave, and says what did.
@@ -113,8 +149,8 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
     }
     // A person would rather hear at once that the address is wrong.
     let patience = Duration::from_secs(if settings.placeholder.is_some() { 30 } else { 0 });
-    let installation = tokio::select! {
-        found = client::persist(patience, || link.installation()) => found?,
+    let (installation, role) = tokio::select! {
+        found = client::persist(patience, || link.introduce()) => found?,
         leave = departure.begun() => return Ok(leave.cause),
     };
     let sender = Sender {
@@ -125,12 +161,22 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
     };
     let scratch = Scratch::create(&settings.scratch)
         .map_err(|error| Error::Scratch(settings.scratch.clone(), error))?;
-    let environment = environment::for_units(std::env::vars_os(), link.direct().map(Client::token));
+    let confinement = settings
+        .confine(role == Role::Volunteer)
+        .inspect_err(|_| scratch::remove_tree(scratch.root()))?;
+    let mut environment =
+        environment::for_units(std::env::vars_os(), link.direct().map(Client::token));
+    environment.retain(|(name, _)| role != Role::Volunteer || environment::is_for_strangers(name));
     let provisions = Provisions::new(settings.provides.clone(), environment.clone());
     let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
     let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
     tracing::info!("working on {} with {}", settings.node, settings.grant.resources());
 
+    let stance = watch::Sender::new(Stance::Work);
+    if let Some(manners) = settings.manners.clone() {
+        stance.send_replace(Stance::Pause("it has not yet looked"));
+        tokio::spawn(courtesy::watch(manners, stance.clone()));
+    }
     let worker = Arc::new(Worker {
         settings,
         link,
@@ -142,6 +188,8 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
         cache,
         outbox,
         census: Arc::default(),
+        confinement,
+        stance,
     });
     let dispatching = tokio::spawn(dispatch::run(worker.clone()));
     let leave = courier::run(&worker).await;

@@ -2,12 +2,14 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use gleaner_link::durable;
 use gleaner_workunits::ids::random_hex;
+use nix::fcntl::OFlag;
 use nix::unistd::{gethostname, getuid};
 
 use crate::lock;
@@ -57,6 +59,18 @@ impl Scratch {
             Ok(true) => lock(&self.spare).push(path),
             _ => remove_tree(&path),
         }
+    }
+}
+
+/// Opens a program's file. It may have put a link or a pipe there, even since the last look, to
+/// have the worker read what it cannot.
+pub fn open_inside(folder: &Path, name: impl AsRef<Path>) -> io::Result<File> {
+    let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    let file = File::options().read(true).custom_flags(flags.bits()).open(folder.join(name))?;
+    let place = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    match place.starts_with(folder) && file.metadata()?.is_file() {
+        true => Ok(file),
+        false => Err(io::Error::other("it is not a file inside the unit's folder")),
     }
 }
 

@@ -70,6 +70,11 @@ numbered_id!(
     UnitIndex,
     "a unit index"
 );
+numbered_id!(
+    /// The account of a person whose machines are not trusted.
+    VolunteerId,
+    "a volunteer's number"
+);
 random_id!(
     /// One worker's lease on one unit. Random, so that a stale message cannot hit another lease.
     AttemptId
@@ -83,6 +88,11 @@ impl AttemptId {
     /// It begins with a time in milliseconds, so that new ids lie together in an index.
     pub fn random_at(millis: i64) -> Self {
         Self(u128::from(millis.cast_unsigned()) << 80 | Self::random().0 >> 48)
+    }
+
+    /// The time that it begins with.
+    pub fn millis(self) -> i64 {
+        (self.0 >> 80) as i64
     }
 }
 
@@ -122,6 +132,15 @@ impl Name {
     /// What stands for the cluster of a worker that belongs to none.
     pub fn no_cluster() -> Self {
         Self("local".into())
+    }
+
+    /// What stands for the cluster of a volunteer's worker.
+    pub fn volunteers() -> Self {
+        Self("volunteers".into())
+    }
+
+    pub fn stands_for_no_cluster(&self) -> bool {
+        [Self::no_cluster(), Self::volunteers()].contains(self)
     }
 
     pub fn as_str(&self) -> &str {

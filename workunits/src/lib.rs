@@ -22,6 +22,7 @@ pub mod script;
 pub mod split;
 pub mod template;
 pub mod text;
+pub mod times;
 pub mod toml_file;
 
 /// Serialises a type as the text of its `Display`, and reads it back with `FromStr`.

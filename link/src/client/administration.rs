@@ -1,4 +1,4 @@
-//! The calls about users, tokens, projects and clusters.
+//! The calls about users, tokens, projects, clusters and volunteers.
 
 use gleaner_workunits::ids::Name;
 use reqwest::Method;
@@ -12,6 +12,7 @@ use crate::cluster::Restraint;
 use crate::outlook::ClusterStatus;
 use crate::projects::{NewProject, ProjectChange, ProjectStatus};
 use crate::usage::{Usage, UsageQuery};
+use crate::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
 
 impl Client {
     pub async fn identity(&self) -> Result<Identity, Error> {
@@ -89,6 +90,22 @@ impl Client {
     ) -> Result<ClusterStatus, Error> {
         self.json(self.call(Method::PUT, &format!("clusters/{name}/restraint")).json(&restraint))
             .await
+    }
+
+    pub async fn volunteers(&self) -> Result<Vec<VolunteerStatus>, Error> {
+        self.every("volunteers", &()).await
+    }
+
+    pub async fn add_volunteer(&self, name: Name) -> Result<Credentials, Error> {
+        self.json(self.call(Method::POST, "volunteers").json(&NewVolunteer { name })).await
+    }
+
+    pub async fn change_volunteer(
+        &self,
+        name: &Name,
+        change: VolunteerChange,
+    ) -> Result<VolunteerStatus, Error> {
+        self.json(self.call(Method::PATCH, &format!("volunteers/{name}")).json(&change)).await
     }
 
     pub async fn usage(&self, query: &UsageQuery) -> Result<Vec<Usage>, Error> {

@@ -53,10 +53,13 @@ pub async fn check(config: &Config, file: &Path, binary: &Path, tell: &mut dyn F
     let has_commands = commands.verdict != Verdict::Failure;
     tell(commands);
     let mut has_server = false;
-    if config.server.is_none() {
+    boinc_keys(config).into_iter().for_each(&mut *tell);
+    if config.is_for_boinc_alone() {
+        tell(Finding::ok("server", "none is named, so all nodes go to BOINC"));
+    } else if config.server.is_none() {
         tell(Finding::ok("server", "none is named, so this file is for `gleaner run --scavenge`"));
     } else {
-        token_file(config).into_iter().for_each(&mut *tell);
+        config.token_file.iter().filter_map(|file| privacy("token", file)).for_each(&mut *tell);
         let server = server(config).await;
         has_server = server.verdict == Verdict::Ok;
         tell(server);
@@ -99,15 +102,25 @@ fn commands(config: &Config, file: &Path) -> Finding {
     Finding::ok("commands", config.scheduler.commands().join(", "))
 }
 
-/// One that cannot be read is reported with the server.
-fn token_file(config: &Config) -> Option<Finding> {
-    let file = config.token_file.as_ref()?;
+pub fn boinc_keys(config: &Config) -> Vec<Finding> {
+    match config.boinc.as_ref().map(|boinc| boinc.orders()) {
+        Some(Err(error)) => {
+            let fix =
+                "put the weak account key from the project's account page into its `key_file`";
+            vec![Finding::failure("BOINC key", error.0, fix)]
+        }
+        _ => config.key_files().filter_map(|file| privacy("BOINC key", file)).collect(),
+    }
+}
+
+/// A file that cannot be read is reported where it is used.
+fn privacy(topic: &'static str, file: &Path) -> Option<Finding> {
     let is_private = file.metadata().ok()?.permissions().mode() & 0o077 == 0;
     Some(match is_private {
-        true => Finding::ok("token", "only this account can read it"),
+        true => Finding::ok(topic, "only this account can read it"),
         false => {
             let detail = format!("other users can read {}", file.display());
-            Finding::failure("token", detail, format!("chmod 600 {}", file.display()))
+            Finding::failure(topic, detail, format!("chmod 600 {}", file.display()))
         }
     })
 }

@@ -85,7 +85,7 @@ async fn submit(
     let (memory, now) = (folder.record().memory, watch::now(Memory::default().clock()));
     let decision = policy::decide(&snapshot, Some(&Demand::plenty()), &settings, memory, now);
     for action in &decision.actions {
-        let Deed::Submit { tag, nodes, partition, time } = &action.deed else { continue };
+        let Deed::Submit { tag, nodes, partition, time, .. } = &action.deed else { continue };
         let each =
             snapshot.nodes.iter().find(|node| nodes.contains(&node.name)).map(|it| it.capacity);
         let order =
@@ -114,6 +114,12 @@ fn script(config: &Config, binary: &Path, tries_route: bool) -> Result<String, E
         let [(_, server), (_, token_file)] = config.access_options()?;
         let (server, token_file) = (quote(&server)?, quote(&token_file)?);
         steps.push(("route".into(), format!("{binary} reach {server} --token-file {token_file}")));
+    }
+    if let Some(boinc) = &config.boinc {
+        steps.push(("boinc".into(), format!("{} --version", quote(text_of(&boinc.client)?)?)));
+    }
+    if config.confine {
+        steps.push(("confine".into(), format!("{binary} try-confinement")));
     }
     for (name, provision) in config.provides.iter().filter(|(_, it)| !it.setup.trim().is_empty()) {
         steps.push((
@@ -195,9 +201,9 @@ fn findings(log: &str, config: &Config, binary: &Path) -> Vec<Finding> {
         )];
     };
     let has_binary = steps.get("binary").is_some_and(|(status, _)| *status == "0");
-    let failed = steps
-        .iter()
-        .filter(|(name, (status, _))| *status != "0" && (has_binary || **name != "route"));
+    let failed = steps.iter().filter(|(name, (status, _))| {
+        *status != "0" && (has_binary || !["route", "confine"].contains(name))
+    });
     let finding = |(&name, (_, words)): (&&str, &(&str, &str))| match name {
         "binary" => {
             let detail = format!("{node} cannot run {}: {words}", binary.display());
@@ -219,6 +225,14 @@ fn findings(log: &str, config: &Config, binary: &Path) -> Vec<Finding> {
                 format!("from {node}: {}", words.trim_start_matches("error: ")),
                 fix,
             )
+        }
+        "boinc" => {
+            let fix = "set `boinc.client` to its path, or load it in `submit.prologue`";
+            Finding::failure("BOINC", format!("on {node}: {words}"), fix)
+        }
+        "confine" => {
+            let detail = format!("the kernel of {node} has no Landlock");
+            Finding::failure("confine", detail, "leave `confine` out")
         }
         _ => Finding::failure(
             "provides",

@@ -23,11 +23,10 @@ pub fn actions(
     memory: &mut Memory,
 ) -> Vec<Action> {
     let placeholders = cluster.snapshot.placeholders.iter();
-    let nothing_waits = demand.is_some_and(|demand| demand.waiting.is_empty());
     let mut reasons = Reasons::new();
     for placeholder in placeholders.filter(|own| own.state != PlaceholderState::Leaving) {
         let reason = (settings.off.clone())
-            .or_else(|| useless(&placeholder.tag, nothing_waits, memory))
+            .or_else(|| useless(&placeholder.tag, demand, memory))
             .or_else(|| in_the_way(placeholder, cluster, claims));
         reasons.extend(reason.map(|reason| (placeholder.tag.as_str(), reason)));
     }
@@ -98,8 +97,9 @@ fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> 
     })
 }
 
-fn useless(tag: &str, nothing_waits: bool, memory: &mut Memory) -> Option<String> {
+fn useless(tag: &str, demand: Option<&Demand>, memory: &mut Memory) -> Option<String> {
     let (own, now) = (memory.placeholders.get(tag)?, memory.clock());
+    let nothing_waits = demand.is_some_and(|demand| !demand.has_work(own.payload));
     let never_arrived = own.work.is_some_and(|work| !work.arrived) && !own.worked;
     Some(if own.given_back {
         "it was given back and is still there".into()

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_adapters::{Placeholder, PlaceholderState, Snapshot};
-use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
 use super::budget::Spending;
 use super::claims::Expectations;
 use super::profile::resources;
+use super::shares::Shares;
 use super::{Now, Settings, growing};
 
 /// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
@@ -23,6 +24,7 @@ pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
 const SETTLING_TIME: Duration = Duration::from_secs(3600);
 const FIRST_NODE_PAUSE: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const FIRST_BOINC_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +41,9 @@ pub struct Memory {
     /// Nodes on which placeholders came to nothing.
     pub(super) node_pauses: BTreeMap<String, Pause>,
     pub(super) pause: Pause,
+    /// BOINC projects often have no tasks, which must not hold up units.
+    boinc_pause: Pause,
+    pub(super) shares: Shares,
     pub trouble: Option<Trouble>,
     pub spending: Spending,
 }
@@ -71,6 +76,8 @@ impl Pause {
 pub struct Own {
     /// Absent until a poll has shown it.
     pub job: Option<String>,
+    #[serde(default)]
+    pub payload: Payload,
     pub nodes: Vec<String>,
     /// Of each node.
     pub each: Resources,
@@ -109,6 +116,7 @@ impl Own {
         let (phase, since, submitted) = (Phase::Submitted, now, now);
         Self {
             job: None,
+            payload: Payload::Units,
             nodes,
             each,
             time_left,
@@ -155,6 +163,11 @@ impl Own {
         }
     }
 
+    /// It may yet turn out to have died at its start. BOINC has its own way with those.
+    pub(super) fn is_unproven(&self) -> bool {
+        self.payload == Payload::Units && !self.worked && !self.given_back
+    }
+
     /// It has its nodes or is meant to get them.
     pub fn is_live(&self) -> bool {
         !self.given_back && matches!(self.phase, Phase::Submitted | Phase::Waiting | Phase::Running)
@@ -177,9 +190,7 @@ impl Memory {
 
     /// Some placeholders have ended, and the server is yet to say whether they did any work.
     pub(super) fn has_suspects(&self) -> bool {
-        self.placeholders
-            .values()
-            .any(|own| own.phase == Phase::Gone && !own.worked && !own.given_back)
+        self.placeholders.values().any(|own| own.phase == Phase::Gone && own.is_unproven())
     }
 
     /// When the next placeholder that was asked to leave is cancelled. That waits for no poll.
@@ -198,6 +209,26 @@ impl Memory {
             };
             (tag.as_str(), phase)
         })
+    }
+
+    pub fn phases_of(&self, payload: Payload) -> impl Iterator<Item = (&str, PlaceholderPhase)> {
+        let phases = self.phases().zip(self.placeholders.values());
+        phases.filter(move |(_, own)| own.payload == payload).map(|(phase, _)| phase)
+    }
+
+    pub fn is_boinc_paused(&self) -> bool {
+        self.clock < self.boinc_pause.until
+    }
+
+    /// How many tasks to suppose that BOINC has. After a client got none, one node finds out.
+    pub(super) fn boinc_tasks(&self) -> u64 {
+        let got_none = |own: &Own| own.phase == Phase::Gone && !own.worked && !own.given_back;
+        let mut clients = self.placeholders.values().filter(|own| own.payload == Payload::Boinc);
+        match self.boinc_pause.strikes {
+            _ if self.is_boinc_paused() || clients.any(got_none) => 0,
+            0 => u64::MAX,
+            _ => 1,
+        }
     }
 
     /// Gives the new placeholder's tag.
@@ -230,9 +261,12 @@ impl Memory {
     pub(super) fn pass_time(&mut self, settings: &Settings, now: Now) {
         let passed = now.clock.saturating_sub(std::mem::replace(&mut self.clock, now.clock));
         let mut core_seconds = 0.0;
+        self.shares.decay(passed);
         for own in self.placeholders.values_mut() {
             if matches!(own.phase, Phase::Running | Phase::Leaving) {
-                core_seconds += passed.min(own.time_left).as_secs_f64() * own.cores();
+                let used = passed.min(own.time_left).as_secs_f64() * own.cores();
+                core_seconds += used;
+                self.shares.charge(own.payload, used);
                 own.time_left = own.time_left.saturating_sub(passed);
             }
         }
@@ -291,7 +325,11 @@ impl Memory {
                 for node in &own.nodes {
                     self.node_pauses.remove(node);
                 }
-                (self.pause, self.trouble) = (Pause::default(), None);
+                match own.payload {
+                    Payload::Units => self.pause = Pause::default(),
+                    Payload::Boinc => self.boinc_pause = Pause::default(),
+                }
+                self.trouble.take_if(|_| self.pause.strikes == 0);
             }
         }
     }
@@ -303,8 +341,8 @@ impl Memory {
             own.phase == Phase::Gone && (heard || now >= own.since + SETTLING_TIME)
         };
         let ended: Vec<_> = self.placeholders.extract_if(.., settled).collect();
-        let work_waits = demand.is_some_and(|demand| !demand.waiting.is_empty());
         for (tag, own) in ended {
+            let work_waits = demand.is_some_and(|demand| demand.has_work(own.payload));
             if work_waits && !own.worked && !own.given_back && !own.in_doubt {
                 self.came_to_nothing(&tag, &own, "ended before it got any work", now);
             }
@@ -320,12 +358,20 @@ impl Memory {
     }
 
     pub(super) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
-        self.pause_nodes(&own.nodes, true, now);
+        let is_for_units = own.payload == Payload::Units;
+        if is_for_units {
+            self.pause_nodes(&own.nodes, true, now);
+        }
         // Those that fail together count once, and one bad node does not stop the others.
-        let others_work = self.placeholders.values().any(|other| other.is_live() && other.worked);
-        if !others_work && (self.pause.strikes == 0 || own.submitted > self.pause.since) {
-            self.pause.strike(FIRST_PAUSE, now);
-            let cause = format!("a placeholder on {} {how}", own.nodes.join(","));
+        let works = |it: &Own| it.payload == Payload::Units && it.is_live() && it.worked;
+        let (pause, first, kind) = match is_for_units {
+            true if self.placeholders.values().any(works) => return,
+            true => (&mut self.pause, FIRST_PAUSE, "placeholder"),
+            false => (&mut self.boinc_pause, FIRST_BOINC_PAUSE, "BOINC client"),
+        };
+        if pause.strikes == 0 || own.submitted > pause.since {
+            pause.strike(first, now);
+            let cause = format!("a {kind} on {} {how}", own.nodes.join(","));
             self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
         }
     }
@@ -338,7 +384,11 @@ impl Memory {
             Phase::Gone => Some(own.since + SETTLING_TIME),
             Phase::Running | Phase::Leaving => None,
         });
-        let pauses = self.node_pauses.values().chain([&self.pause]).map(|pause| pause.until);
+        let pauses = self
+            .node_pauses
+            .values()
+            .chain([&self.pause, &self.boinc_pause])
+            .map(|pause| pause.until);
         placeholders.chain(self.expectations.alarms()).chain(pauses).chain(self.next_cancel())
     }
 }

@@ -12,6 +12,7 @@ mod give_back;
 mod guard;
 mod memory;
 mod profile;
+mod shares;
 mod take;
 mod widths;
 
@@ -19,8 +20,9 @@ use std::time::Duration;
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::{Queue, Snapshot};
-use gleaner_link::cluster::{Demand, Restraint};
+use gleaner_link::cluster::{Demand, Payload, Restraint};
 use gleaner_workunits::quantity::Span;
+use gleaner_workunits::times::Times;
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::{Budget, Period};
@@ -28,7 +30,6 @@ use self::claims::{Claims, Listed};
 use self::cluster::Cluster;
 pub use self::memory::{Memory, Trouble};
 pub use self::profile::{node_states, profile, resources};
-use crate::window::Window;
 
 pub const DEFAULT_CAUTION: u8 = 5;
 pub const MAX_CAUTION: u8 = 10;
@@ -60,6 +61,15 @@ pub struct Settings {
     pub keep_free: u32,
     pub windows: Vec<Window>,
     pub budget: Option<Budget>,
+    pub boinc_weight: f64,
+}
+
+/// Times with a limit of their own.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Window {
+    pub when: Times,
+    pub max_nodes: u32,
 }
 
 impl Default for Settings {
@@ -79,6 +89,7 @@ impl Default for Settings {
             keep_free: 0,
             windows: Vec::new(),
             budget: None,
+            boinc_weight: 1.0,
         }
     }
 }
@@ -116,10 +127,7 @@ pub struct Action {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Deed {
     /// Cancels a placeholder that has not started.
-    Withdraw {
-        job: String,
-        nodes: Vec<String>,
-    },
+    Withdraw { job: String, nodes: Vec<String> },
     /// Ends a running placeholder.
     Yield {
         job: String,
@@ -133,6 +141,8 @@ pub enum Deed {
         nodes: Vec<String>,
         partition: String,
         time: Span,
+        #[serde(default)]
+        payload: Payload,
     },
 }
 
@@ -143,7 +153,10 @@ impl std::fmt::Display for Deed {
                 write!(f, "withdraw from {} (job {job})", nodes.join(","))
             }
             Self::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(",")),
-            Self::Submit { nodes, time, .. } => write!(f, "take {} for {time}", nodes.join(",")),
+            Self::Submit { nodes, time, payload, .. } => {
+                let purpose = if *payload == Payload::Boinc { " of BOINC" } else { "" };
+                write!(f, "take {} for {time}{purpose}", nodes.join(","))
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use gleaner_adapters::{Capacity, Condition, NodeId, Room};
-use gleaner_link::cluster::{Demand, WaitingUnits};
+use gleaner_link::cluster::{Demand, Payload, WaitingUnits};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::{Resources, counted};
 
@@ -12,6 +12,7 @@ use super::claims::Claims;
 use super::cluster::{Cluster, Usage};
 use super::memory::{Memory, Own, Phase};
 use super::profile::{longest_placeholder, resources};
+use super::shares::Shares;
 use super::{Action, Deed, MINUTE, NO_ANSWER, NO_IDLE_NODE, Settings, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
@@ -28,6 +29,7 @@ pub struct Taken {
 /// Nodes that are alike in all this can share a placeholder.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Terms<'a> {
+    payload: Payload,
     partition: usize,
     capacity: Capacity,
     time: Duration,
@@ -51,6 +53,9 @@ struct Taker<'a, 'c> {
     /// Units that no placeholder, running or on its way, has room for.
     unserved: Vec<WaitingUnits>,
     core_seconds_left: f64,
+    /// With the time that placeholders have left.
+    shares: Shares,
+    units_weight: f64,
 }
 
 /// `limit` is the most nodes that may be held now.
@@ -66,18 +71,31 @@ pub fn actions<'a>(
     let demand = match (&settings.off, demand) {
         (Some(off), _) => return nothing(Some(off.clone())),
         (None, None) => return nothing(Some(NO_ANSWER.into())),
-        (None, Some(demand)) if demand.waiting.is_empty() => return nothing(demand.notice.clone()),
+        (None, Some(demand)) if demand.waiting.is_empty() => {
+            return nothing(demand.notice.clone().or(trouble.filter(|_| memory.is_boinc_paused())));
+        }
         _ if memory.clock() < memory.pause.until => return nothing(trouble),
         (None, Some(demand)) => demand,
     };
 
     let live = || memory.placeholders.values().filter(|own| own.is_live());
-    let promised: f64 = live().map(|own| own.time_left.as_secs_f64() * own.cores()).sum();
-    let core_seconds_left = memory.spending.core_seconds_left(settings.budget) - promised;
-    let mut taker =
-        Taker { cluster, claims, settings, unserved: demand.waiting.clone(), core_seconds_left };
-    for coming in live().filter(|own| !own.worked) {
-        coming.nodes.iter().for_each(|node| taker.serve(node, coming.each, |_| true));
+    let mut taker = Taker {
+        cluster,
+        claims,
+        settings,
+        unserved: demand.waiting.clone(),
+        core_seconds_left: memory.spending.core_seconds_left(settings.budget),
+        shares: memory.shares,
+        units_weight: demand.weight,
+    };
+    for tasks in taker.unserved.iter_mut().filter(|it| it.payload == Payload::Boinc) {
+        tasks.count = memory.boinc_tasks();
+    }
+    for own in live() {
+        taker.promise(own.payload, own.time_left.as_secs_f64() * own.cores());
+        for node in own.nodes.iter().filter(|_| !own.worked) {
+            taker.serve(node, own.each, |units| units.payload == own.payload);
+        }
     }
 
     let (idle, paused) = taker.idle_nodes(memory);
@@ -128,7 +146,7 @@ fn allowance(
     let waiting =
         all().filter(|own| matches!(own.phase, Phase::Submitted | Phase::Waiting)).count();
     // One that has ended counts until the server has said whether it worked.
-    let unproven = || memory.placeholders.values().filter(|own| !own.worked && !own.given_back);
+    let unproven = || memory.placeholders.values().filter(|own| own.is_unproven());
     let on_trial = memory.pause.strikes > 0 || memory.has_suspects();
     let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
 
@@ -168,11 +186,12 @@ fn submissions(
         let mut names = nodes.iter().map(|&node| cluster.name(node).to_owned());
         for width in widths::mix(nodes.len(), share) {
             let nodes: Vec<String> = names.by_ref().take(width).collect();
-            let own =
-                Own::new(nodes.clone(), resources(terms.capacity), terms.time, memory.clock());
+            let Terms { payload, capacity, time, .. } = terms;
+            let mut own = Own::new(nodes.clone(), resources(capacity), time, memory.clock());
+            own.payload = payload;
             let tag = memory.add(own, &settings.tag_prefix);
             let partition = cluster.snapshot.partitions[terms.partition].name.clone();
-            let deed = Deed::Submit { tag, nodes, partition, time: terms.time.into() };
+            let deed = Deed::Submit { tag, nodes, partition, time: time.into(), payload };
             actions.push(Action { deed, reason: terms.reason() });
             jobs -= 1;
         }
@@ -232,9 +251,14 @@ impl<'a> Taker<'a, '_> {
         Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
     }
 
-    fn serve(&mut self, node: &str, mut room: Resources, has_time: impl Fn(&WaitingUnits) -> bool) {
+    fn serve(
+        &mut self,
+        node: &str,
+        mut room: Resources,
+        may_serve: impl Fn(&WaitingUnits) -> bool,
+    ) {
         for units in
-            self.unserved.iter_mut().filter(|units| may_use(units, node) && has_time(units))
+            self.unserved.iter_mut().filter(|units| may_use(units, node) && may_serve(units))
         {
             let count = room.fits(units.need).min(units.count.try_into().unwrap_or(u32::MAX));
             units.count -= u64::from(count);
@@ -242,27 +266,43 @@ impl<'a> Taker<'a, '_> {
         }
     }
 
-    /// In the first partition where some waiting units could use the node.
+    fn promise(&mut self, payload: Payload, core_seconds: f64) {
+        self.core_seconds_left -= core_seconds;
+        self.shares.charge(payload, core_seconds);
+    }
+
     fn take(&mut self, node: NodeId, memory: &Memory) -> Option<Terms<'a>> {
+        let order = self.shares.order(self.units_weight, self.settings.boinc_weight);
+        order.into_iter().find_map(|payload| self.take_for(payload, node, memory))
+    }
+
+    /// In the first partition where some waiting units could use the node.
+    fn take_for(&mut self, payload: Payload, node: NodeId, memory: &Memory) -> Option<Terms<'a>> {
+        self.unserved.iter().find(|units| units.payload == payload && units.count > 0)?;
         let (cluster, settings) = (self.cluster, self.settings);
         let (name, capacity) = (cluster.name(node), cluster.capacity(node));
         let partitions = cluster.snapshot.partitions.iter().enumerate();
         for (partition, about) in partitions.filter(|(_, about)| cluster.members(about.pool)[node])
         {
             let longest = longest_placeholder(about, settings);
-            let Some((time, cut_by)) = self.book(node, longest) else { continue };
+            let Some((time, cut_by)) = self.book(payload, node, longest) else { continue };
             self.serve(name, resources(capacity), |units| {
-                time_for(units, longest, settings) <= time
+                units.payload == payload && time_for(units, longest, settings) <= time
             });
-            self.core_seconds_left -= time.as_secs_f64() * f64::from(capacity.cores);
+            self.promise(payload, time.as_secs_f64() * f64::from(capacity.cores));
             let suspect = memory.node_pauses.get(name).filter(|pause| pause.is_fault).map(|_| node);
-            return Some(Terms { partition, capacity, time, cut_by, suspect });
+            return Some(Terms { payload, partition, capacity, time, cut_by, suspect });
         }
         None
     }
 
     /// Books the longest time that is of use to some units and in no owner's way.
-    fn book(&mut self, node: NodeId, longest: Duration) -> Option<(Duration, Option<Cut<'a>>)> {
+    fn book(
+        &mut self,
+        payload: Payload,
+        node: NodeId,
+        longest: Duration,
+    ) -> Option<(Duration, Option<Cut<'a>>)> {
         let (cluster, settings) = (self.cluster, self.settings);
         let in_time_for =
             |due: Duration| whole_minutes(due.saturating_sub(cluster.snapshot.hole_margin));
@@ -278,7 +318,10 @@ impl<'a> Taker<'a, '_> {
         loop {
             let fitting = self.unserved.iter().filter(|units| {
                 let fits = resources(cluster.capacity(node)).fits(units.need) > 0;
-                units.count > 0 && fits && may_use(units, cluster.name(node))
+                units.payload == payload
+                    && units.count > 0
+                    && fits
+                    && may_use(units, cluster.name(node))
             });
             let needed =
                 fitting.map(|units| time_for(units, longest, settings)).find(|&t| t <= most)?;

@@ -90,7 +90,7 @@ async fn tokens(
     app.tokens(&caller, &query).await.map(Json)
 }
 
-/// Make a token for yourself, or as an administrator for any user or cluster
+/// Make a token for yourself, or as an administrator for any account
 #[utoipa::path(post, path = "/tokens", request_body = NewToken, responses((status = 201, body = Credentials)))]
 async fn add_token(
     app: App,

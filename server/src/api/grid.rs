@@ -1,4 +1,4 @@
-//! Projects, clusters, reports and the event log.
+//! Projects, clusters, volunteers, reports and the event log.
 
 use axum::Json;
 use gleaner_link::accounts::{Credentials, NewCluster};
@@ -7,6 +7,7 @@ use gleaner_link::jobs::{JobEvent, Page, PageQuery};
 use gleaner_link::outlook::{ClusterStatus, LoadsQuery, PastLoad};
 use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_link::usage::{Usage, UsageQuery};
+use gleaner_link::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
 use gleaner_workunits::ids::Name;
 use utoipa_axum::routes;
 
@@ -22,6 +23,8 @@ pub fn routes() -> Routes {
         routes!(cluster),
         routes!(restrain),
         routes!(loads),
+        routes!(volunteers, add_volunteer),
+        routes!(change_volunteer),
         routes!(usage),
         routes!(events),
     ];
@@ -109,6 +112,39 @@ async fn loads(
     Query(query): Query<LoadsQuery>,
 ) -> Result<Json<Page<PastLoad>>> {
     app.loads(&caller, &name, query.after).await.map(Json)
+}
+
+/// List the volunteers, the most credit first; a volunteer gets only their own
+#[utoipa::path(get, path = "/volunteers", params(PageQuery), responses((status = 200, body = Page<VolunteerStatus>)))]
+async fn volunteers(
+    app: App,
+    caller: Caller,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<VolunteerStatus>>> {
+    app.volunteers(&caller, &query).await.map(Json)
+}
+
+/// Add a volunteer, and get the token for their workers (administrators)
+#[utoipa::path(post, path = "/volunteers", request_body = NewVolunteer,
+    responses((status = 201, body = Credentials)))]
+async fn add_volunteer(
+    app: App,
+    caller: Caller,
+    Body(new): Body<NewVolunteer>,
+) -> Result<Created<Credentials>> {
+    app.add_volunteer(caller.0, new.name).await.map(created)
+}
+
+/// Disable or enable a volunteer (administrators)
+#[utoipa::path(patch, path = "/volunteers/{name}", request_body = VolunteerChange,
+    responses((status = 200, body = VolunteerStatus)))]
+async fn change_volunteer(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Body(change): Body<VolunteerChange>,
+) -> Result<Json<VolunteerStatus>> {
+    app.change_volunteer(caller.0, name, change).await.map(Json)
 }
 
 /// Sum the core-hours of the projects that you may see

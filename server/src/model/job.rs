@@ -104,6 +104,8 @@ pub struct Progress {
     pub failed: i64,
     /// Waiting units that have a checkpoint.
     pub resumable: i64,
+    /// Waiting units that a volunteer has run already.
+    pub unconfirmed: i64,
     /// Failed units among its very first.
     pub early_failures: i64,
     /// The sum of what unfinished units say of their progress.
@@ -162,7 +164,8 @@ impl Job {
 
     /// The time in one piece that its units have turned out to need, where none is declared.
     pub fn measured_time(&self) -> Span {
-        let is_needed = self.spec.checkpoint.is_none() && self.spec.needs.expected_time.is_none();
+        let is_needed =
+            self.spec.checkpointing().is_none() && self.spec.needs.expected_time.is_none();
         self.progress.time_within(0.9).filter(|_| is_needed).unwrap_or_default()
     }
 }

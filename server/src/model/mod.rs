@@ -8,7 +8,7 @@ use gleaner_link::accounts::Role;
 use gleaner_link::cluster::{Profile, Restraint};
 use gleaner_link::outlook::ClusterState;
 use gleaner_link::work::{End, Sender};
-use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, WorkerId};
+use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId, WorkerId};
 use gleaner_workunits::is_default;
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
@@ -36,13 +36,13 @@ pub fn now() -> i64 {
     millis(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().into())
 }
 
-/// A user or a cluster.
+/// A user, a cluster or a volunteer.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Account {
     pub id: i64,
     pub name: Name,
     pub role: Role,
-    /// Those that a user is a member of.
+    /// Those that a user is a member of, or that a volunteer may work for.
     pub projects: Vec<Name>,
 }
 
@@ -51,7 +51,19 @@ impl Account {
     pub fn cluster(&self) -> Name {
         match self.role {
             Role::Cluster => self.name.clone(),
+            Role::Volunteer => Name::volunteers(),
             _ => Name::no_cluster(),
+        }
+    }
+
+    pub fn volunteer(&self) -> Option<VolunteerId> {
+        (self.role == Role::Volunteer).then_some(VolunteerId(self.id))
+    }
+
+    /// A volunteer's worker goes by the volunteer's name, and cannot pass for a placeholder's.
+    pub fn vet(&self, sender: &mut Sender) {
+        if self.role == Role::Volunteer {
+            (sender.node, sender.placeholder) = (self.name.to_string(), None);
         }
     }
 }
@@ -166,6 +178,15 @@ impl Attempt {
             ended: None,
             outcome: None,
         }
+    }
+
+    pub fn volunteer(&self) -> Option<VolunteerId> {
+        (self.cluster == Name::volunteers()).then_some(VolunteerId(self.account))
+    }
+
+    pub fn run(&self, time: Span) -> Run {
+        let Self { number, resumed_from, .. } = *self;
+        Run { number, resumed_from, time, volunteer: self.volunteer() }
     }
 
     /// Zero while it is open.

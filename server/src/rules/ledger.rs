@@ -2,8 +2,9 @@
 
 use gleaner_link::work::{COMPLETE, End, Save};
 use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::VolunteerId;
 use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::lifecycle::{Checkpoint, Ending, Run, SaveOrder, UnitState};
+use gleaner_workunits::lifecycle::{Checkpoint, Ending, Finding, Run, SaveOrder, UnitState};
 use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::quantity::Span;
 
@@ -19,8 +20,8 @@ const TIMES_KEPT: usize = 16;
 const MOST_CORE_TIME: i64 = 1 << 45;
 
 /// Starts a unit's next attempt.
-pub fn lease(job: &mut Job, unit: &mut UnitRecord) -> Run {
-    change(job, unit, |unit| unit.life.lease())
+pub fn lease(job: &mut Job, unit: &mut UnitRecord, volunteer: Option<VolunteerId>) -> Run {
+    change(job, unit, |unit| unit.life.lease(volunteer))
 }
 
 pub fn retry(job: &mut Job, unit: &mut UnitRecord) {
@@ -60,8 +61,10 @@ fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRe
 
 fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
     match unit.life.state() {
-        UnitState::Waiting if unit.life.checkpoints().is_empty() => {}
-        UnitState::Waiting => progress.resumable += sign,
+        UnitState::Waiting => {
+            progress.resumable += sign * i64::from(!unit.life.checkpoints().is_empty());
+            progress.unconfirmed += sign * i64::from(unit.life.has_ballots());
+        }
         UnitState::Running => progress.running += sign,
         UnitState::Done => progress.done += sign,
         UnitState::Failed => {
@@ -126,7 +129,8 @@ impl Entry<'_> {
 
     pub fn save(&mut self, save: Save, tick: i64) {
         let order = SaveOrder { attempt: self.attempt.number, sequence: save.sequence };
-        let checkpoint = Checkpoint { order, files: save.files };
+        let checkpoint =
+            Checkpoint { order, files: save.files, volunteer: self.attempt.volunteer() };
         if change(self.job, self.unit, |unit| unit.life.save(checkpoint)) {
             self.spend_up_to(save.time);
             self.attempt.kept = save.time;
@@ -136,6 +140,10 @@ impl Entry<'_> {
 
     /// Counts the attempt's time toward the unit's limit. What is kept has been counted.
     fn spend_up_to(&mut self, time: Span) {
+        // Each volunteer does the whole work again.
+        if self.attempt.volunteer().is_some() {
+            return;
+        }
         let more = (millis(time) - millis(self.attempt.kept)).max(0);
         self.unit.tally.spent = span(millis(self.unit.tally.spent) + more);
     }
@@ -168,6 +176,27 @@ impl Entry<'_> {
         }
     }
 
+    /// For the attempt that the finding names, or else for any with a ballot.
+    pub fn review(&mut self, finding: Finding, stdout: &Output) {
+        let end = self.attempt.outcome.as_ref().map(|outcome| &outcome.end);
+        let is_result = matches!(self.attempt.ending(), Some(Ending::Finished { .. }));
+        let is_accepted = change(self.job, self.unit, |unit| {
+            let before = unit.life.state();
+            unit.life.review(finding);
+            let (is_news, is_done) =
+                (unit.life.state() != before, unit.life.state() == UnitState::Done);
+            if is_news && is_done == is_result {
+                unit.tally.exit_code = end.and_then(|end| end.exit_code);
+            }
+            is_news && is_done
+        });
+        if is_accepted {
+            self.attempt.kept = self.attempt.time();
+            let unchecked = Output::default();
+            self.learn_from_result(if self.job.spec.compare_stdout { stdout } else { &unchecked });
+        }
+    }
+
     fn learn_from_result(&mut self, stdout: &Output) {
         let Job { spec, layout, progress, .. } = self.job;
         columns::note_fields(&mut layout.columns, stdout);
@@ -185,13 +214,13 @@ impl Entry<'_> {
     fn close(&mut self, outcome: Outcome) {
         let End { ending, exit_code, time, cpu } = &outcome.end;
         // Work that an interruption lost is no fault of the unit's.
-        let was_its_own =
-            matches!(ending, Ending::Failed { .. } | Ending::RunAgain | Ending::Overtime);
+        let is_trusted = self.attempt.volunteer().is_none();
+        let was_its_own = is_trusted
+            && matches!(ending, Ending::Failed { .. } | Ending::RunAgain | Ending::Overtime);
         if was_its_own {
             self.spend_up_to(*time);
         }
-        let Attempt { number, resumed_from, .. } = *self.attempt;
-        let (run, spec) = (Run { number, resumed_from, time: *time }, self.job.spec.clone());
+        let (run, spec) = (self.attempt.run(*time), self.job.spec.clone());
         change(self.job, self.unit, |unit| {
             let before = unit.life.state();
             unit.life.end(run, ending, spec.retries);
@@ -205,7 +234,7 @@ impl Entry<'_> {
             }
             unit.tally.cpu = (unit.tally.cpu.duration() + cpu.duration()).into();
         });
-        self.job.progress.is_hung |= matches!(ending, Ending::Hung { .. });
+        self.job.progress.is_hung |= is_trusted && matches!(ending, Ending::Hung { .. });
         self.job.progress.ended += 1;
         self.attempt.ended = Some(self.job.progress.ended);
         self.attempt.outcome = Some(outcome);

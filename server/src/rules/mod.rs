@@ -9,6 +9,7 @@ pub mod loads;
 pub mod milestones;
 pub mod pace;
 pub mod placement;
+pub mod quorum;
 pub mod rights;
 pub mod share;
 pub mod throttle;

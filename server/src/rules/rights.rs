@@ -31,7 +31,7 @@ impl Account {
     pub fn is(&self, rank: Rank) -> bool {
         match rank {
             Rank::Cluster => self.role == Role::Cluster,
-            Rank::User => self.role != Role::Cluster,
+            Rank::User => self.role.is_a_users(),
             Rank::Contributor => self.role != Role::ReadOnly,
             Rank::Operator => matches!(self.role, Role::Admin | Role::Operator),
             Rank::Admin => self.role == Role::Admin,
@@ -45,7 +45,7 @@ impl Account {
             Role::Operator => is_member || right != Right::Work,
             Role::Member => is_member,
             Role::ReadOnly => is_member && right == Right::See,
-            Role::Cluster => false,
+            Role::Cluster | Role::Volunteer => false,
         }
     }
 
@@ -60,7 +60,7 @@ impl Account {
             return offered;
         }
         let mut projects = offered.unwrap_or_else(|| self.projects.clone());
-        projects.retain(|project| self.may(Right::Work, project));
+        projects.retain(|project| self.projects.contains(project));
         Some(projects)
     }
 
@@ -70,6 +70,9 @@ impl Account {
             Rank::Cluster => "a scavenger needs the token that `gleaner cluster add` gives",
             _ if self.is(Rank::Cluster) => {
                 "a cluster's token can only run units; log in with a user's token"
+            }
+            _ if self.role == Role::Volunteer => {
+                "a volunteer's token is only for `gleaner worker` and `gleaner volunteer list`"
             }
             Rank::User | Rank::Contributor => "your account is read-only",
             Rank::Operator => "only an operator or an administrator may do this",

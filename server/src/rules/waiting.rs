@@ -87,7 +87,12 @@ pub fn nothing_fits(spec: &JobSpec, grid: &Grid) -> Option<String> {
 }
 
 /// For a job that asks for workers. Empty while some of its units run.
-pub fn reasons(spec: &JobSpec, grid: &Grid, asides: &[SetAside], running: bool) -> Vec<String> {
+pub fn reasons(
+    spec: &JobSpec,
+    progress: &Progress,
+    grid: &Grid,
+    asides: &[SetAside],
+) -> Vec<String> {
     let mut reasons = Vec::new();
     if let Some(SetAside { node, cluster, reason, .. }) = asides.first() {
         let others = match asides.len() - 1 {
@@ -96,8 +101,15 @@ pub fn reasons(spec: &JobSpec, grid: &Grid, asides: &[SetAside], running: bool) 
         };
         reasons.push(format!("it cannot run on {node} ({cluster}){others}: {reason}"));
     }
-    if running {
+    if progress.running > 0 {
         return reasons;
+    }
+    if progress.unconfirmed > 0 {
+        reasons.push(format!(
+            "another volunteer or a cluster must confirm {}, since its `quorum` is {}",
+            counted(progress.unconfirmed, "unit"),
+            spec.quorum
+        ));
     }
 
     let (workers, clusters) = (grid.workers_for(spec), Vec::from_iter(grid.clusters_for(spec)));
@@ -172,7 +184,7 @@ mod tests {
         let why = |change: fn(&mut JobSpec)| {
             let mut spec = JobSpec::new(vec!["a".into()], "1".parse().unwrap());
             change(&mut spec);
-            reasons(&spec, &grid, &[], false).concat()
+            reasons(&spec, &Progress::default(), &grid, &[]).concat()
         };
         assert!(why(|_| ()).starts_with("other jobs"));
         assert_eq!(why(|spec| spec.needs.cores = 64), "cluster alpha: no node has 64 cores");

@@ -114,7 +114,7 @@ impl Service {
     ) -> Result<(u64, Chunks)> {
         let mut db = self.store.read().await?;
         let (allowed, refusal) = match caller.role {
-            Role::Cluster => (
+            Role::Cluster | Role::Volunteer => (
                 db.is_input_for(caller.id, blob).await?,
                 "this token may read only the inputs of units it holds",
             ),

@@ -55,17 +55,12 @@ async fn thin(db: &mut Db, cluster: i64, now: i64) -> Result<bool> {
 impl Service {
     pub async fn add_cluster(&self, caller: Account, name: Name) -> Result<Credentials> {
         caller.require(Rank::Admin)?;
-        if name == Name::no_cluster() {
+        if name.stands_for_no_cluster() {
             return Err(invalid!("the name {name} stands for workers outside any cluster").into());
         }
         let added = self.store.write(move |db| {
             Box::pin(async move {
-                if db.account(&name, Role::Cluster).await?.is_some() {
-                    return Err(Error::Conflict(format!("the cluster {name} exists already")));
-                }
-                db.log(None, caller.name.as_str(), EventKind::Added, &format!("cluster {name}"))
-                    .await?;
-                let cluster = db.add_account(&name, Role::Cluster).await?;
+                let cluster = tokens::new_account(db, &caller, &name, Role::Cluster).await?;
                 tokens::issue(db, cluster, "", None).await
             })
         });

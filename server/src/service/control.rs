@@ -58,6 +58,9 @@ async fn step(
     }
     if action == Action::Retry && job.progress.counts().cancelled == 0 {
         for mut unit in db.failed_units(id, after, RETRIED_PER_WRITE).await? {
+            if unit.life.has_ballots() {
+                db.remove_ballots(id, unit.index).await?;
+            }
             ledger::retry(&mut job, &mut unit);
             last = Some(unit.index);
             db.put_unit(unit);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gleaner_link::cluster::{
-    ClusterReport, Demand, PlaceholderPhase, PlaceholderWork, WaitingUnits,
+    ClusterReport, Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits,
 };
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::lifecycle::Ending;
@@ -29,11 +29,19 @@ impl Service {
                     placeholders.insert(tag.clone(), work);
                 }
                 shift.write_counters().await?;
-                let waiting = shift.waiting_for(&caller.name, &report).await?;
+                let (waiting, weight) = shift.waiting_for(&caller.name, &report).await?;
                 let kept_core_ms = shift.db.kept(caller.id).await?.unsigned_abs();
                 let notice = shift.unknown_project(&report.projects).await?;
                 let restraint = shift.db.restraint(caller.id).await?;
-                Ok(Demand { waiting, placeholders, kept_core_ms, notice, installation, restraint })
+                Ok(Demand {
+                    waiting,
+                    weight,
+                    placeholders,
+                    kept_core_ms,
+                    notice,
+                    installation,
+                    restraint,
+                })
             })
         })
         .await
@@ -96,12 +104,13 @@ impl Shift<'_> {
         Ok(None)
     }
 
+    /// Also gives the weight of their projects.
     async fn waiting_for(
         &mut self,
         cluster: &Name,
         ClusterReport { projects, profile, .. }: &ClusterReport,
-    ) -> Result<Vec<WaitingUnits>> {
-        let mut waiting = Vec::new();
+    ) -> Result<(Vec<WaitingUnits>, f64)> {
+        let (mut waiting, mut weights) = (Vec::new(), BTreeMap::new());
         for job in self.db.jobs_that_want_workers().await? {
             let can_run =
                 job.spec.needs.allows(cluster) && profile.platform.lack(&job.spec.needs).is_none();
@@ -111,12 +120,17 @@ impl Shift<'_> {
             let Some(avoid) = places_to_avoid(self.db, &job, cluster).await? else {
                 continue;
             };
+            if !weights.contains_key(&job.spec.project) {
+                let weight = self.db.share(&job.spec.project).await?.weight;
+                weights.insert(job.spec.project.clone(), weight);
+            }
             let (overlong, longest) = self.db.overlong_units(job.id).await?;
             let ordinary = job.progress.counts().waiting - overlong;
             let usual = with_slack(job.measured_time());
             for (count, wanted_time) in [(overlong, longest.max(usual)), (ordinary, usual)] {
                 if count > 0 {
                     waiting.push(WaitingUnits {
+                        payload: Payload::Units,
                         count: count.cast_unsigned(),
                         need: job.spec.needs.resources(),
                         expected_time: job.spec.unbroken_time(),
@@ -126,6 +140,6 @@ impl Shift<'_> {
                 }
             }
         }
-        Ok(waiting)
+        Ok((waiting, weights.values().sum()))
     }
 }

@@ -7,14 +7,14 @@ use gleaner_link::work::{Batch, Lease, LeaseRequest};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::quantity::Span;
 
-use super::events;
 use super::leases::{place, places_to_avoid};
 use super::shift::Shift;
+use super::{events, volunteers};
 use crate::error::Result;
 use crate::model::{Account, Attempt, Job, UnitRecord, millis, now, span};
 use crate::rules::deal::{self, Claim, Deal, Player};
 use crate::rules::rights::Rank;
-use crate::rules::{ledger, share};
+use crate::rules::{ledger, quorum, share};
 
 /// An answer ends early once its parameters have this many bytes.
 const PARAMS_BYTES: usize = 8 << 20;
@@ -25,6 +25,8 @@ struct Hand {
     requeued: VecDeque<UnitRecord>,
     /// Its program cannot start there.
     is_set_aside: bool,
+    /// The worker may begin units that nobody has had yet.
+    may_begin: bool,
     leases: Vec<Lease>,
 }
 
@@ -32,7 +34,8 @@ impl Hand {
     /// `has_suspect`: the worker has a unit that may take workers down, and gets no second one.
     fn has_unit(&mut self, has_suspect: bool) -> bool {
         while self.requeued.pop_front_if(|unit| has_suspect && unit.life.is_suspect()).is_some() {}
-        !self.is_set_aside && (!self.requeued.is_empty() || self.job.next_fresh().is_some())
+        let has_fresh = self.may_begin && self.job.next_fresh().is_some();
+        !self.is_set_aside && (!self.requeued.is_empty() || has_fresh)
     }
 
     fn take_unit(&mut self) -> Option<UnitRecord> {
@@ -61,6 +64,11 @@ impl Shift<'_> {
         }
         let mut jobs = self.db.jobs_that_want_workers().await?;
         jobs.retain(|job| deal::suits(job, offer, &cluster));
+        if let Some(volunteer) = caller.volunteer() {
+            // The request may have waited, and these may have changed meanwhile.
+            let projects = volunteers::projects_for(self.db, volunteer).await?;
+            jobs.retain(|job| projects.contains(&job.spec.project));
+        }
         jobs.sort_by_key(|job| Reverse((job.spec.priority, job.progress.resumable > 0)));
         let mut deal = Deal::new(offer, self.players(&jobs).await?);
         let mut unplayed: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
@@ -69,8 +77,7 @@ impl Shift<'_> {
         while let Some(claim) = deal.turn().filter(|_| bytes < PARAMS_BYTES) {
             if let Some(job) = unplayed.remove(&claim.job) {
                 hands.push(
-                    self.hand(job, &cluster, request, has_suspect, deal.appetite(claim.need))
-                        .await?,
+                    self.hand(job, caller, request, has_suspect, deal.appetite(claim.need)).await?,
                 );
             }
             let Some(hand) = hands.iter_mut().rfind(|hand| hand.job.id == claim.job) else { break };
@@ -122,20 +129,23 @@ impl Shift<'_> {
     async fn hand(
         &mut self,
         job: Job,
-        cluster: &Name,
+        caller: &Account,
         request: &LeaseRequest,
         has_suspect: bool,
         appetite: u32,
     ) -> Result<Hand> {
-        let avoid = places_to_avoid(self.db, &job, cluster).await?;
+        let avoid = places_to_avoid(self.db, &job, &caller.cluster()).await?;
+        let volunteer = caller.volunteer();
         let is_set_aside = avoid.is_none_or(|places| places.contains(&place(&request.sender)));
         let mut requeued = Vec::new();
         if job.progress.requeued() > 0 && !is_set_aside {
             // One more than can be dealt tells the deal that the job would take more.
             let time = deal::time_on_offer(&request.offer);
-            requeued = self.db.requeued_units(job.id, time, !has_suspect, appetite + 1).await?;
+            requeued =
+                self.db.requeued_units(job.id, time, !has_suspect, volunteer, appetite + 1).await?;
         }
-        Ok(Hand { job, requeued: requeued.into(), is_set_aside, leases: Vec::new() })
+        let may_begin = volunteer.is_none() || job.progress.unconfirmed < quorum::MOST_UNCONFIRMED;
+        Ok(Hand { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
     }
 
     async fn lease_unit(
@@ -146,7 +156,7 @@ impl Shift<'_> {
         mut unit: UnitRecord,
         deposit: Span,
     ) -> Result<Option<Lease>> {
-        let run = ledger::lease(job, &mut unit);
+        let run = ledger::lease(job, &mut unit, caller.volunteer());
         let attempt = Attempt {
             lease_sequence: request.sequence,
             charged_from: self.tick - millis(deposit),

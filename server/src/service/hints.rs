@@ -35,11 +35,17 @@ pub struct Hints {
     pub new_work: Hint,
     pub new_results: Hint,
     pub job_ended: Hint,
+    pub new_ballots: Hint,
 }
 
 impl Hints {
-    fn named(&self) -> [(&'static str, &Hint); 3] {
-        [("work", &self.new_work), ("results", &self.new_results), ("ended", &self.job_ended)]
+    fn named(&self) -> [(&'static str, &Hint); 4] {
+        [
+            ("work", &self.new_work),
+            ("results", &self.new_results),
+            ("ended", &self.job_ended),
+            ("ballots", &self.new_ballots),
+        ]
     }
 
     pub fn wake_all(&self) {

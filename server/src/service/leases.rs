@@ -45,6 +45,7 @@ pub async fn places_to_avoid(
 impl Service {
     pub async fn lease(&self, caller: Account, mut request: LeaseRequest) -> Result<LeaseReply> {
         caller.require(Rank::Contributor)?;
+        caller.vet(&mut request.sender);
         request.offer.projects = caller.narrow(request.offer.projects);
         self.check_installation(&request.sender)?;
         let (mut new_work, deadline) = (self.hints.new_work.subscribe(), deadline(request.wait));

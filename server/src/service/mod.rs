@@ -17,6 +17,7 @@ mod mpi;
 mod projects;
 mod reports;
 mod results;
+mod reviews;
 mod sessions;
 mod sheets;
 mod shift;
@@ -27,6 +28,7 @@ mod tokens;
 mod units;
 mod usage;
 mod users;
+mod volunteers;
 
 use std::sync::{Arc, Mutex};
 

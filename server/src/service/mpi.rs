@@ -228,7 +228,7 @@ impl Shift<'_> {
     async fn start(&mut self, caller: &Account, sender: &Sender, mut job: Job) -> Result<()> {
         job.progress.expanded = 1;
         let mut unit = self.db.unit(job.id, UnitIndex(0)).await?;
-        let run = ledger::lease(&mut job, &mut unit);
+        let run = ledger::lease(&mut job, &mut unit, None);
         job.progress.mpi =
             Some(Whereabouts { cluster: Some(caller.name.clone()), ..Whereabouts::default() });
         self.db.put_attempt(Attempt::new(&unit, run, caller, sender, self.tick));

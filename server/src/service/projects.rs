@@ -17,7 +17,8 @@ pub const DEFAULT_WEIGHT: f64 = 1.0;
 pub const MAKE_ROOM: &str = "delete jobs, or ask an administrator for more";
 const JOBS_SHOWN: i64 = 100;
 
-fn describe(Project { name, share, quota, stored, public }: Project, tick: i64) -> ProjectStatus {
+fn describe(project: Project, tick: i64) -> ProjectStatus {
+    let Project { name, share, quota, stored, public, volunteers } = project;
     let recent_core_hours = share.core_seconds(now(), tick) / 3600.0;
     ProjectStatus {
         name,
@@ -26,6 +27,7 @@ fn describe(Project { name, share, quota, stored, public }: Project, tick: i64) 
         quota,
         stored_bytes: stored.unsigned_abs(),
         public,
+        volunteers,
     }
 }
 
@@ -51,13 +53,15 @@ async fn put(
     project.share.weight = change.weight.unwrap_or(project.share.weight);
     project.quota = change.quota.unwrap_or(project.quota);
     project.public = change.public.unwrap_or(project.public);
-    let Project { name, share: Share { weight, .. }, quota, public, .. } = &project;
+    project.volunteers = change.volunteers.unwrap_or(project.volunteers);
+    let Project { name, share: Share { weight, .. }, quota, public, volunteers, .. } = &project;
     if !(1e-6..=1e6).contains(weight) {
         return Err(invalid!("weight: it must be from 0.000001 to 1000000").into());
     }
     let detail = format!(
-        "project {name}: weight {weight}, quota {quota}{}",
-        if *public { ", public" } else { "" }
+        "project {name}: weight {weight}, quota {quota}{}{}",
+        if *public { ", public" } else { "" },
+        if *volunteers { ", open to volunteers" } else { "" }
     );
     db.log(None, actor.as_str(), event, &detail).await?;
     db.put_project(&project).await?;
@@ -67,18 +71,25 @@ async fn put(
 impl Service {
     pub async fn add_project(&self, caller: Account, new: NewProject) -> Result<ProjectStatus> {
         caller.require(Rank::Admin)?;
-        let NewProject { name, weight, quota, public } = new;
+        let NewProject { name, weight, quota, public, volunteers } = new;
         let added = self.store.write(move |db| {
             Box::pin(async move {
                 if db.project_id(&name).await?.is_some() {
                     return Err(Error::Conflict(format!("the project {name} exists already")));
                 }
                 let share = Share::new(DEFAULT_WEIGHT);
-                let project = Project { name, share, quota: Quota(None), stored: 0, public: false };
+                let project = Project {
+                    name,
+                    share,
+                    quota: Quota(None),
+                    stored: 0,
+                    public: false,
+                    volunteers: false,
+                };
                 put(
                     db,
                     project,
-                    ProjectChange { weight, quota, public },
+                    ProjectChange { weight, quota, public, volunteers },
                     (caller.name, EventKind::Added),
                 )
                 .await

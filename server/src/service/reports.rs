@@ -12,7 +12,9 @@ use super::Service;
 use super::leases::place;
 use super::shift::Shift;
 use crate::error::Result;
-use crate::model::{Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now};
+use crate::model::{
+    Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now, span,
+};
 use crate::rules::rights::Rank;
 
 const HEARTBEATS_PER_LEASE: u32 = 12;
@@ -21,8 +23,9 @@ const LONGEST_HEARTBEAT: Span = Span::from_secs(5);
 const SET_ASIDE_TIME: Span = Span::from_secs(600);
 
 impl Service {
-    pub async fn report(&self, caller: Account, report: Report) -> Result<Receipt> {
+    pub async fn report(&self, caller: Account, mut report: Report) -> Result<Receipt> {
         caller.require(Rank::Contributor)?;
+        caller.vet(&mut report.sender);
         self.check_installation(&report.sender)?;
         let heartbeat = self.heartbeat();
         self.shift(move |shift| Box::pin(shift.take_report(caller, report, heartbeat))).await
@@ -83,6 +86,12 @@ impl Shift<'_> {
             return Ok(());
         }
         let Event { started, streams, progress, mut save, mut end, .. } = event;
+        if attempt.volunteer().is_some() {
+            // A volunteer can claim no more time than has passed.
+            let passed = span(now() - attempt.id.millis());
+            let times = save.iter_mut().map(|it| &mut it.time);
+            times.chain(end.iter_mut().map(|it| &mut it.time)).for_each(|it| *it = passed.min(*it));
+        }
         if let Some(checkpoint) = &save
             && !self.has_files(&attempt, &checkpoint.files).await?
         {
@@ -145,7 +154,8 @@ impl Shift<'_> {
         Ok(())
     }
 
-    /// Whether each file was uploaded by the attempt's account, or is in one of the unit's checkpoints.
+    /// Whether each file was uploaded by the attempt's account, or is in a checkpoint that it
+    /// may have.
     async fn has_files(&mut self, attempt: &Attempt, files: &Manifest) -> Result<bool> {
         if files.len() > MAX_FILES {
             return Ok(false);
@@ -158,7 +168,7 @@ impl Shift<'_> {
         }
         if !not_uploaded.is_empty() {
             let unit = self.db.unit(attempt.job, attempt.index).await?;
-            for file in unit.life.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files) {
+            for file in unit.life.checkpoints_for(attempt.volunteer()).flat_map(|it| &it.files) {
                 not_uploaded.remove(&(file.sha256, file.size));
             }
         }

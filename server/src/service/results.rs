@@ -5,7 +5,7 @@ use gleaner_link::jobs::{
 };
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::lifecycle::{Ending, UnitState};
-use gleaner_workunits::output::Streams;
+use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::params::Object;
 
 use super::{Service, deadline, job_for, parse_cursor};
@@ -97,9 +97,15 @@ impl Service {
     }
 }
 
-fn unit_result(job: &Job, ResultRow { unit, outcome, stdout, listed }: ResultRow) -> UnitResult {
+fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
+    let ResultRow { unit, outcome, mut stdout, is_a_volunteers, listed } = row;
+    let is_done = unit.life.state() == UnitState::Done;
+    if is_a_volunteers && !(is_done && job.spec.compare_stdout) {
+        // Nobody has confirmed it.
+        stdout = Output::default();
+    }
     let outputs = match outcome.map(|outcome| outcome.end.ending) {
-        Some(Ending::Finished { outputs }) => outputs,
+        Some(Ending::Finished { outputs }) if is_done => outputs,
         // What a failed MPI job had written may have cost days.
         _ => unit
             .life
@@ -117,11 +123,7 @@ fn unit_result(job: &Job, ResultRow { unit, outcome, stdout, listed }: ResultRow
         exit_code: unit.tally.exit_code,
         stdout: stdout.text(),
         stdout_truncated: stdout.skipped > 0,
-        fields: if unit.life.state() == UnitState::Done {
-            columns::fields(&stdout)
-        } else {
-            Object::new()
-        },
+        fields: if is_done { columns::fields(&stdout) } else { Object::new() },
         attempts: unit.tally.starts,
         resumes: unit.tally.resumes,
         clusters: unit.tally.clusters,

@@ -6,7 +6,7 @@ use std::collections::{HashMap, hash_map};
 use futures_util::future::BoxFuture;
 use gleaner_link::work::Sender;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, WorkerId};
-use gleaner_workunits::lifecycle::{Ending, UnitState};
+use gleaner_workunits::lifecycle::{Ending, Unit, UnitState};
 use gleaner_workunits::quantity::Span;
 
 use super::Service;
@@ -43,6 +43,7 @@ struct News {
     work: bool,
     results: bool,
     job_ended: bool,
+    ballots: bool,
 }
 
 impl Service {
@@ -73,9 +74,13 @@ impl Service {
             })
         });
         let (value, news) = committed.await?;
-        let Hints { new_work, new_results, job_ended } = &self.hints;
-        let hints =
-            [(news.work, new_work), (news.results, new_results), (news.job_ended, job_ended)];
+        let Hints { new_work, new_results, job_ended, new_ballots } = &self.hints;
+        let hints = [
+            (news.work, new_work),
+            (news.results, new_results),
+            (news.job_ended, job_ended),
+            (news.ballots, new_ballots),
+        ];
         hints.iter().filter(|it| it.0).for_each(|(_, hint)| hint.give());
         Ok(value)
     }
@@ -143,6 +148,28 @@ impl Shift<'_> {
         Ok(())
     }
 
+    /// Has a unit reviewed when it gets a ballot, or a trusted result to judge its ballots by.
+    async fn book_ballot(
+        &mut self,
+        job: &Job,
+        (earlier, unit): (&Unit, &Unit),
+        before: &Attempt,
+        after: &Attempt,
+    ) -> Result<()> {
+        let has_ended = unit.has_ballots() && after.outcome != before.outcome;
+        let Some(ending) = after.ending().filter(|_| has_ended) else { return Ok(()) };
+        if unit.is_ballot(after.run(after.time()), ending) {
+            let time = millis(self.db.kept_before(after).await?) + millis(after.time());
+            self.db.cast_ballot(after, time.saturating_mul(job.spec.needs.cores.into())).await?;
+        } else if unit.decided_by() != earlier.decided_by() {
+            self.db.set_review(job.id, after.index, Some(0)).await?;
+        } else {
+            return Ok(());
+        }
+        self.news.ballots = true;
+        Ok(())
+    }
+
     pub fn expiry(&self) -> i64 {
         self.tick + millis(self.lease_time)
     }
@@ -197,6 +224,7 @@ impl Shift<'_> {
         let (before, attempt_before) = (unit.life.clone(), attempt.clone());
         change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
         self.book(&job, &attempt_before, &attempt).await?;
+        self.book_ballot(&job, (&before, &unit.life), &attempt_before, &attempt).await?;
         self.changed_jobs.insert(job.id, job);
         self.news.work |= unit.life.state() == UnitState::Waiting;
         self.news.results |= unit.settled.is_some();

@@ -129,7 +129,7 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
         }
     } else if progress.wants_workers() {
         asides = db.set_asides(id, now()).await?;
-        waiting_reasons = waiting::reasons(&spec, grid, &asides, units.running > 0);
+        waiting_reasons = waiting::reasons(&spec, &progress, grid, &asides);
     } else if !state.is_over() {
         waiting_reasons = waiting::own_reasons(id, &progress, &db.awaited_jobs(id).await?);
     }

@@ -9,7 +9,7 @@ use gleaner_link::accounts::Role;
 use gleaner_link::jobs::{Columns, EventKind, Submitted};
 use gleaner_link::webhook;
 use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::ids::JobId;
 use gleaner_workunits::job::{JobFile, JobSpec};
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::{Split, Survey};
@@ -166,7 +166,7 @@ async fn check_uploads(db: &mut Db, author: &Account, spec: &JobSpec) -> Result<
 
 /// Gives the project's id.
 async fn check_names(db: &mut Db, spec: &JobSpec) -> Result<i64> {
-    for name in spec.needs.clusters.iter().filter(|name| **name != Name::no_cluster()) {
+    for name in spec.needs.clusters.iter().filter(|name| !name.stands_for_no_cluster()) {
         if db.account(name, Role::Cluster).await?.is_none() {
             return Err(invalid!("there is no cluster {name}").into());
         }

@@ -33,16 +33,36 @@ fn own(caller: &Account) -> Result<Option<i64>> {
 }
 
 async fn owner_of(db: &mut Db, caller: &Account, new: &NewToken) -> Result<Account> {
-    match (&new.user, &new.cluster) {
-        (user, None) => user_for(db, caller, user.as_ref().unwrap_or(&caller.name)).await,
-        (None, Some(name)) => {
-            caller.require(Rank::Admin)?;
-            db.account(name, Role::Cluster)
-                .await?
-                .ok_or_else(|| Error::NotFound(format!("cluster {name}")))
+    let (name, role) = match (&new.user, &new.cluster, &new.volunteer) {
+        (user, None, None) => {
+            return user_for(db, caller, user.as_ref().unwrap_or(&caller.name)).await;
         }
-        _ => Err(invalid!("a token is for a user or for a cluster, not both").into()),
+        (None, Some(name), None) => (name, Role::Cluster),
+        (None, None, Some(name)) => (name, Role::Volunteer),
+        _ => return Err(invalid!("a token is for one user, cluster or volunteer").into()),
+    };
+    caller.require(Rank::Admin)?;
+    account_named(db, name, role).await
+}
+
+/// Of the same kind as `role`.
+pub async fn account_named(db: &mut Db, name: &Name, role: Role) -> Result<Account> {
+    let missing = || Error::NotFound(format!("{} {name}", role.kind()));
+    db.account(name, role).await?.ok_or_else(missing)
+}
+
+/// Adds a cluster or a volunteer.
+pub async fn new_account(
+    db: &mut Db,
+    caller: &Account,
+    name: &Name,
+    role: Role,
+) -> Result<Account> {
+    if db.account(name, role).await?.is_some() {
+        return Err(Error::Conflict(format!("the {role} {name} exists already")));
     }
+    db.log(None, caller.name.as_str(), EventKind::Added, &format!("{role} {name}")).await?;
+    db.add_account(name, role).await
 }
 
 impl Service {

@@ -16,7 +16,7 @@ use crate::store::Db;
 /// Gives a user, to that user or to an administrator.
 pub async fn user_for(db: &mut Db, caller: &Account, name: &Name) -> Result<Account> {
     caller.require(if caller.name == *name { Rank::User } else { Rank::Admin })?;
-    db.account(name, Role::Member).await?.ok_or_else(|| Error::NotFound(format!("user {name}")))
+    tokens::account_named(db, name, Role::Member).await
 }
 
 async fn standing(db: &mut Db, name: &Name) -> Result<User> {
@@ -26,8 +26,8 @@ async fn standing(db: &mut Db, name: &Name) -> Result<User> {
 
 /// Writes the user, and says in words what they now are.
 async fn put(db: &mut Db, id: i64, user: &mut User) -> Result<String> {
-    if user.role == Role::Cluster {
-        return Err(invalid!("role: `gleaner cluster add` makes a cluster").into());
+    if !user.role.is_a_users() {
+        return Err(invalid!("role: `gleaner {0} add` makes a {0}", user.role).into());
     }
     if user.name.as_str() == ADMIN && (user.role != Role::Admin || user.disabled) {
         return Err(

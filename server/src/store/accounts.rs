@@ -1,4 +1,4 @@
-//! The installation, and its users and clusters.
+//! The installation, and its accounts.
 
 use gleaner_link::accounts::{Role, User};
 use gleaner_workunits::ids::{InstallationId, Name};
@@ -11,8 +11,9 @@ use crate::model::Account;
 macro_rules! accounts {
     ($rest:literal) => {
         super::query(concat!(
-            "SELECT a.*, (SELECT string_agg(p.name, ' ' ORDER BY p.name) FROM memberships m
-                          JOIN projects p ON p.id = m.project_id WHERE m.account_id = a.id) AS projects
+            "SELECT a.*, (SELECT string_agg(p.name, ' ' ORDER BY p.name) FROM projects p
+                          WHERE p.id IN (SELECT project_id FROM memberships WHERE account_id = a.id)
+                             OR (a.kind = 'volunteer' AND p.volunteers = 1)) AS projects
              FROM accounts a ",
             $rest
         ))
@@ -28,11 +29,6 @@ pub(super) fn account(row: &Row) -> Result<Account> {
         role: row.word("role")?,
         projects: projects.map(str::parse).collect::<Result<_, _>>()?,
     })
-}
-
-/// Users and clusters have separate sets of names.
-fn kind(role: Role) -> &'static str {
-    if role == Role::Cluster { "cluster" } else { "user" }
 }
 
 impl Db {
@@ -51,7 +47,7 @@ impl Db {
 
     pub async fn add_account(&mut self, name: &Name, role: Role) -> Result<Account> {
         let row = query("INSERT INTO accounts (kind, name, role) VALUES ($1, $2, $3) RETURNING id")
-            .bind(kind(role))
+            .bind(role.kind())
             .bind(name.as_str())
             .bind(role.as_str())
             .fetch_one(self)
@@ -59,10 +55,10 @@ impl Db {
         Ok(Account { id: row.integer("id")?, name: name.clone(), role, projects: Vec::new() })
     }
 
-    /// The cluster of this name if `role` is a cluster's, and else the user.
+    /// Of the same kind as `role`.
     pub async fn account(&mut self, name: &Name, role: Role) -> Result<Option<Account>> {
         let row = accounts!("WHERE kind = $1 AND name = $2")
-            .bind(kind(role))
+            .bind(role.kind())
             .bind(name.as_str())
             .fetch_optional(self)
             .await?;

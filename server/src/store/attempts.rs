@@ -7,7 +7,7 @@ use gleaner_workunits::output::{Output, Streams};
 
 use super::columns::{Columns, STDERR, STDOUT};
 use super::{Db, PAGE_BYTES, Row, query};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Attempt, span};
 
 /// An attempt that a worker holds, with the state of what it works on.
@@ -94,17 +94,33 @@ impl Db {
         query(select).bind(job.0).fetch_all(self).await?.iter().map(attempt).collect()
     }
 
+    pub async fn attempt_with_stdout(
+        &mut self,
+        job: JobId,
+        unit: UnitIndex,
+        number: u32,
+    ) -> Result<(Attempt, Output)> {
+        let row = self.attempt_with_logs(job, unit, number).await?;
+        let row = row.ok_or_else(|| Error::NotFound(format!("attempt {number} of unit {unit}")))?;
+        Ok((attempt(&row)?, row.output(STDOUT)?))
+    }
+
     pub async fn stderr(&mut self, job: JobId, unit: UnitIndex, number: u32) -> Result<Output> {
-        let row = query(
-            "SELECT stderr_head, stderr_skipped, stderr_tail FROM attempts JOIN logs ON attempt_id = id
-             WHERE job_id = $1 AND unit_index = $2 AND number = $3",
-        )
-        .bind(job.0)
-        .bind(unit.0)
-        .bind(i64::from(number))
-        .fetch_optional(self)
-        .await?;
+        let row = self.attempt_with_logs(job, unit, number).await?;
         row.map_or(Ok(Output::default()), |row| row.output(STDERR))
+    }
+
+    async fn attempt_with_logs(
+        &mut self,
+        job: JobId,
+        unit: UnitIndex,
+        number: u32,
+    ) -> Result<Option<Row>> {
+        let select = query(
+            "SELECT * FROM attempts LEFT JOIN logs ON attempt_id = id
+             WHERE job_id = $1 AND unit_index = $2 AND number = $3",
+        );
+        select.bind(job.0).bind(unit.0).bind(i64::from(number)).fetch_optional(self).await
     }
 
     pub async fn logs(

@@ -220,12 +220,15 @@ impl Db {
         Ok(select.bind(blob.to_string()).bind(account).fetch_optional(self).await?.is_some())
     }
 
-    /// Whether the blob is an input of a unit that one of the account's workers holds.
+    /// Whether the blob is an input of a unit that one of the account's workers holds. A
+    /// volunteer's checkpoint is an input for nobody else.
     pub async fn is_input_for(&mut self, account: i64, blob: Digest) -> Result<bool> {
         let row = query(
             "SELECT 1 FROM blob_uses b JOIN attempts a ON a.job_id = b.job_id AND a.ended IS NULL
              WHERE b.sha256 = $1 AND a.account_id = $2
-               AND (b.purpose = 'files' OR (b.purpose = 'checkpoint' AND b.unit_index = a.unit_index))
+               AND (b.purpose = 'files' OR (b.purpose = 'checkpoint' AND b.unit_index = a.unit_index
+                    AND EXISTS (SELECT 1 FROM blob_uploads u JOIN accounts c ON c.id = u.account_id
+                                WHERE u.sha256 = $1 AND (c.id = $2 OR c.kind <> 'volunteer'))))
              UNION ALL
              SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
                JOIN attempts a ON a.job_id = j.id AND a.unit_index = s.position AND a.ended IS NULL

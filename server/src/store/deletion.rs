@@ -8,7 +8,9 @@ use super::{Db, query};
 use crate::error::Result;
 
 /// In the order that their references allow.
-const SHRINKING: [&str; 3] = [
+const SHRINKING: [&str; 4] = [
+    "DELETE FROM ballots WHERE job_id = $1
+       AND unit_index IN (SELECT unit_index FROM ballots WHERE job_id = $1 LIMIT $2)",
     "DELETE FROM attempts WHERE id IN (SELECT id FROM attempts WHERE job_id = $1 LIMIT $2)",
     "DELETE FROM units WHERE job_id = $1
        AND unit_index IN (SELECT unit_index FROM units WHERE job_id = $1 LIMIT $2)",

@@ -23,6 +23,7 @@ mod tokens;
 mod units;
 mod upkeep;
 mod usages;
+mod volunteers;
 mod workers;
 mod writer;
 

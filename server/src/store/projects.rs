@@ -16,6 +16,7 @@ pub struct Project {
     /// In bytes.
     pub stored: i64,
     pub public: bool,
+    pub volunteers: bool,
 }
 
 impl Db {
@@ -53,6 +54,7 @@ impl Db {
                 quota: Quota(row.optional_integer("quota")?.map(|it| Size(it.unsigned_abs()))),
                 stored: row.optional_integer("stored")?.unwrap_or(0),
                 public: row.flag("public")?,
+                volunteers: row.flag("volunteers")?,
             })
         };
         select.fetch_all(self).await?.iter().map(project).collect()
@@ -65,10 +67,11 @@ impl Db {
 
     pub async fn put_project(&mut self, project: &Project) -> Result<()> {
         self.put_share(&project.name, &project.share).await?;
-        query("UPDATE projects SET quota = $2, public = $3 WHERE name = $1")
+        query("UPDATE projects SET quota = $2, public = $3, volunteers = $4 WHERE name = $1")
             .bind(project.name.as_str())
             .bind(project.quota.0.map(|size| size.0.cast_signed()))
             .bind(i64::from(project.public))
+            .bind(i64::from(project.volunteers))
             .execute(self)
             .await?;
         Ok(())

@@ -1,7 +1,7 @@
 //! Units and their results.
 
 use gleaner_link::jobs::Order;
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::ids::{JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;
 
@@ -16,6 +16,7 @@ pub struct ResultRow {
     pub unit: UnitRecord,
     pub outcome: Option<Outcome>,
     pub stdout: Output,
+    pub is_a_volunteers: bool,
     pub listed: Option<SheetRow>,
 }
 
@@ -32,7 +33,8 @@ pub(super) fn unit(row: &Row) -> Result<UnitRecord> {
 macro_rules! results_by {
     ($column:literal) => {
         concat!(
-            "SELECT u.*, a.outcome, l.stdout_head, l.stdout_skipped, l.stdout_tail, s.cells, s.file
+            "SELECT u.*, a.outcome, a.cluster, l.stdout_head, l.stdout_skipped, l.stdout_tail,
+                    s.cells, s.file
              FROM units u JOIN attempts a
                ON a.job_id = u.job_id AND a.unit_index = u.unit_index AND a.number = u.decided_by
              LEFT JOIN logs l ON l.attempt_id = a.id
@@ -60,23 +62,28 @@ impl Db {
         row.map_or(Ok(UnitRecord::new(job, index)), |row| unit(&row))
     }
 
-    /// Waiting units that need at most `time`, those with a checkpoint first.
+    /// Waiting units that need at most `time`, those with a checkpoint first. A volunteer does not
+    /// get one on which they have cast a ballot.
     pub async fn requeued_units(
         &mut self,
         job: JobId,
         time: Span,
         suspects: bool,
+        volunteer: Option<VolunteerId>,
         limit: u32,
     ) -> Result<Vec<UnitRecord>> {
         let rows = query(
-            "SELECT * FROM units
+            "SELECT * FROM units u
              WHERE job_id = $1 AND state = 'waiting' AND min_time <= $2 AND suspect <= $3
+               AND NOT EXISTS (SELECT 1 FROM ballots b
+                               WHERE b.job_id = $1 AND b.unit_index = u.unit_index AND b.account_id = $5)
              ORDER BY resumable DESC, unit_index LIMIT $4",
         )
         .bind(job.0)
         .bind(millis(time))
         .bind(i64::from(suspects))
         .bind(i64::from(limit))
+        .bind(volunteer.map(|it| it.0))
         .fetch_all(self)
         .await?;
         rows.iter().map(unit).collect()
@@ -138,6 +145,7 @@ impl Db {
                 unit: unit(&row)?,
                 outcome: row.json("outcome")?,
                 stdout,
+                is_a_volunteers: row.word::<Name>("cluster")? == Name::volunteers(),
                 listed,
             });
             Ok(bytes < PAGE_BYTES)
@@ -172,7 +180,7 @@ mod tests {
 
         db.overlong_units(JobId(1)).await.unwrap();
         db.failed_units(JobId(1), None, 10).await.unwrap();
-        db.requeued_units(JobId(1), span(1), true, 10).await.unwrap();
+        db.requeued_units(JobId(1), span(1), true, None, 10).await.unwrap();
         let steps = steps.load(Ordering::Relaxed);
         assert!((1..5000).contains(&steps), "SQLite took {steps} steps");
     }

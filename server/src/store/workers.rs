@@ -83,10 +83,12 @@ impl Db {
     /// Each size of active worker that is in no placeholder, with its cluster if it has one.
     pub async fn standalone_workers(&mut self) -> Result<Vec<(Option<Name>, Machine)>> {
         let rows = query(
-            "SELECT DISTINCT c.name, w.machine FROM workers w
-             LEFT JOIN accounts c ON c.id = w.account_id AND c.kind = 'cluster'
+            "SELECT DISTINCT CASE c.kind WHEN 'cluster' THEN c.name WHEN 'volunteer' THEN $1 END AS name,
+                             w.machine
+             FROM workers w JOIN accounts c ON c.id = w.account_id
              WHERE w.state = 'active' AND w.placeholder IS NULL",
         )
+        .bind(Name::volunteers().as_str())
         .fetch_all(self)
         .await?;
         rows.iter().map(|row| Ok((row.optional_word("name")?, row.json("machine")?))).collect()

@@ -105,7 +105,7 @@ pub async fn add_user(app: App, visit: Visit, Posted(mut form): Posted) -> Resul
         let added = app.add_user(visit.user()?.clone(), NewUser { name, role, projects }).await;
         if let Some(added) = form.blame(added, &FIELDS)? {
             let back = format!("admin/users/{}", added.name);
-            return tokens::hand_over(visit, added, false, back);
+            return tokens::hand_over(visit, added, role, back);
         }
     }
     users_page(app, visit, PageQuery::default(), form).await
@@ -152,6 +152,7 @@ fn terms(form: &mut Form) -> ProjectChange {
             .and_then(|weight| form.check("weight", weight.map_err(|_| "it must be a number"))),
         quota: Some(form.optional("quota").unwrap_or_default()),
         public: Some(form.has("public", "on")),
+        volunteers: Some(form.has("volunteers", "on")),
     }
 }
 
@@ -166,11 +167,14 @@ pub async fn projects(app: App, visit: Visit, Query(query): Query<PageQuery>) ->
 }
 
 pub async fn add_project(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Response> {
-    let ProjectChange { weight, quota, public } = terms(&mut form);
+    let ProjectChange { weight, quota, public, volunteers } = terms(&mut form);
     if let Some(name) = form.required("name").filter(|_| form.is_sound()) {
         form.blame(
-            app.add_project(visit.user()?.clone(), NewProject { name, weight, quota, public })
-                .await,
+            app.add_project(
+                visit.user()?.clone(),
+                NewProject { name, weight, quota, public, volunteers },
+            )
+            .await,
             &FIELDS,
         )?;
     }
@@ -183,12 +187,14 @@ pub async fn add_project(app: App, visit: Visit, Posted(mut form): Posted) -> Re
 
 pub async fn project(app: App, visit: Visit, Path(name): Path<Name>) -> Result<Response> {
     visit.user()?.require(Rank::Admin)?;
-    let ProjectStatus { weight, quota, public, .. } = app.project(visit.user()?, &name).await?;
-    let public = if public { "on" } else { "" }.to_owned();
+    let ProjectStatus { weight, quota, public, volunteers, .. } =
+        app.project(visit.user()?, &name).await?;
+    let tick = |is_on| if is_on { "on" } else { "" }.to_owned();
     let form = Form::with([
         ("weight", weight.to_string()),
         ("quota", quota.to_string()),
-        ("public", public),
+        ("public", tick(public)),
+        ("volunteers", tick(volunteers)),
     ]);
     page(StatusCode::OK, &ProjectPage { visit, name, form })
 }
@@ -226,7 +232,7 @@ pub async fn add_cluster(app: App, visit: Visit, Posted(mut form): Posted) -> Re
         && let Some(added) =
             form.blame(app.add_cluster(visit.user()?.clone(), name).await, &FIELDS)?
     {
-        return tokens::hand_over(visit, added, true, "admin/clusters".into());
+        return tokens::hand_over(visit, added, Role::Cluster, "admin/clusters".into());
     }
     clusters_page(app, visit, PageQuery::default(), form).await
 }

@@ -16,6 +16,7 @@ mod tokens;
 mod unit;
 mod upload;
 mod visit;
+mod volunteers;
 
 use std::sync::Arc;
 
@@ -78,6 +79,9 @@ fn table() -> Vec<Route> {
         post("/submit/{kind}", submit::submit.layer(uploads)),
         get("/report", report::page),
         get("/report.csv", report::csv),
+        get("/volunteers", volunteers::page),
+        post("/volunteers", volunteers::add),
+        post("/volunteers/{name}", volunteers::change),
         get("/admin/users", admin::users),
         post("/admin/users", admin::add_user),
         get("/admin/users/{name}", admin::user),

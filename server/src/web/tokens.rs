@@ -3,7 +3,7 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::accounts::{Credentials, NewToken, TokenStatus};
+use gleaner_link::accounts::{Credentials, NewToken, Role, TokenStatus};
 use gleaner_link::jobs::{Page, PageQuery};
 
 use super::form::{Form, Posted};
@@ -25,7 +25,7 @@ struct TokensPage {
 struct NewTokenPage {
     visit: Visit,
     credentials: Credentials,
-    is_a_clusters: bool,
+    role: Role,
     back: String,
 }
 
@@ -33,10 +33,10 @@ struct NewTokenPage {
 pub fn hand_over(
     visit: Visit,
     credentials: Credentials,
-    is_a_clusters: bool,
+    role: Role,
     back: String,
 ) -> Result<Response> {
-    visit::page(StatusCode::CREATED, &NewTokenPage { visit, credentials, is_a_clusters, back })
+    visit::page(StatusCode::CREATED, &NewTokenPage { visit, credentials, role, back })
 }
 
 async fn render(app: App, visit: Visit, query: &PageQuery, form: Form) -> Result<Response> {
@@ -52,15 +52,16 @@ pub async fn add(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Res
     let new = NewToken {
         user: form.optional("user"),
         cluster: form.optional("cluster"),
+        volunteer: None,
         label: form.optional("label").unwrap_or_default(),
         expires_in: form.optional("expires_in"),
     };
-    let is_a_clusters = new.cluster.is_some();
+    let role = if new.cluster.is_some() { Role::Cluster } else { Role::Member };
     if form.is_sound()
         && let Some(added) =
             form.blame(app.add_token(visit.user()?.clone(), new).await, &[("label", "label")])?
     {
-        return hand_over(visit, added, is_a_clusters, "tokens".into());
+        return hand_over(visit, added, role, "tokens".into());
     }
     render(app, visit, &PageQuery::default(), form).await
 }

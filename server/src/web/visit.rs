@@ -146,6 +146,7 @@ impl Visit {
             ("jobs", "Jobs", true),
             ("submit/units", "Submit", self.is(Rank::Contributor)),
             ("report", "Report", true),
+            ("volunteers", "Volunteers", true),
             ("admin/users", "Admin", self.is(Rank::Admin)),
             ("admin/events", "Events", self.is(Rank::Operator) && !self.is(Rank::Admin)),
         ];

@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 
 use crate::standin::Standin;
 use crate::support::walk::{WALKS, assert_exact, submit_walk};
-use crate::support::{Grid, Run, Site, wait_until};
+use crate::support::{Grid, Process, Run, Site, wait_until};
 use crate::web::Visitor;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
@@ -34,6 +34,11 @@ fn what_this_version_stores_opens_again() {
     site.write("gate", "");
     submit_walk(&site, WALKS[0], 2, 0.05);
     site.wait_for_sleepers(2);
+    site.ask("project set physics --volunteers");
+    site.submit("1", "echo agreed", "project = 'physics'");
+    let ann = volunteer(&site, "ann");
+    wait_until("a ballot", || site.gleaner("status 3").text().contains("must confirm"));
+    drop(ann);
 
     // Their checkpoints stay in the spool.
     site.kill_server();
@@ -93,6 +98,13 @@ fn opens(fixture: &Path) {
     let _scavenger = site.start_scavenger();
     assert!(site.finish(2).iter().all(|row| row["resumes"] == 1));
     assert_exact(&site, 2, WALKS[0].0, 2);
+    let _bob = volunteer(&site, "bob");
+    assert_eq!(site.finish(3)[0]["stdout"], "agreed\n");
+}
+
+fn volunteer(grid: &Grid, name: &str) -> Process {
+    let token = grid.gleaner(&format!("volunteer add {name}")).text();
+    grid.worker_command(1).env("GLEANER_TOKEN", token).start()
 }
 
 #[tokio::test]

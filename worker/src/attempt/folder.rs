@@ -1,26 +1,25 @@
 //! An attempt's working folder: filling it, and copying files out of it.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gleaner_link::client::{self, BlobSource};
 use gleaner_link::durable;
-use gleaner_link::work::COMPLETE;
 use gleaner_workunits::files::{MAX_FILES, Manifest, StoredFile};
 use gleaner_workunits::ids::AttemptId;
-use gleaner_workunits::job::Invocation;
+use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Found, Kind, Pattern};
 use gleaner_workunits::split::cubes::CUBE;
 use gleaner_workunits::{Invalid, digest, invalid};
-use nix::fcntl::OFlag;
 use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
 use super::Assignment;
+use crate::boinc::app::Given;
 use crate::outbox::Staged;
 use crate::{Worker, blocking, cache, scratch};
 
@@ -50,12 +49,23 @@ type Copied = (Manifest, Vec<Staged>);
 #[derive(Debug, Clone)]
 pub struct Folder {
     path: PathBuf,
+    /// A confined program's home, temporary folder and place for its progress.
+    annex: Option<PathBuf>,
     staging: PathBuf,
+    /// Only of a BOINC application.
+    given: Option<Arc<Given>>,
 }
 
 impl Folder {
-    pub fn new(root: &Path, attempt: AttemptId) -> Self {
-        Self { path: root.join(attempt.to_string()), staging: root.to_owned() }
+    pub fn new(worker: &Worker, attempt: AttemptId) -> Self {
+        let staging = worker.scratch.root().to_owned();
+        let path = staging.join(attempt.to_string());
+        let annex = worker.confinement.as_ref().map(|_| path.with_extension("home"));
+        Self { path, annex, staging, given: None }
+    }
+
+    pub fn annex(&self) -> Option<&Path> {
+        self.annex.as_deref()
     }
 
     pub fn path(&self) -> &Path {
@@ -64,13 +74,14 @@ impl Folder {
 
     /// Beside the folder, where no wildcard in `outputs` finds it.
     pub fn progress_file(&self) -> PathBuf {
-        self.path.with_extension("progress")
+        self.annex().map_or_else(|| self.path.with_extension("progress"), |it| it.join(".progress"))
     }
 
     /// `is_deserted`: no process or abandoned copy can still be writing in it.
     pub async fn remove(self, worker: Arc<Worker>, is_deserted: bool) {
         let removed = blocking(move || {
             let progress = self.progress_file();
+            self.annex().into_iter().for_each(scratch::remove_tree);
             match is_deserted {
                 true => worker.scratch.take_back(self.path),
                 false => scratch::remove_tree(&self.path),
@@ -80,18 +91,16 @@ impl Folder {
         let _ = removed.await;
     }
 
-    /// In thousandths, if the program has written a number from 0 to 1.
-    pub fn progress(&self) -> Option<u16> {
-        let (mut options, mut text) = (File::options(), String::new());
-        let file =
-            options.read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(self.progress_file());
-        let mut file = file.ok()?;
+    /// The number that the program has written.
+    pub fn progress(&self) -> Option<f64> {
+        let inside = self.annex().unwrap_or(&self.staging);
+        let (mut file, mut text) =
+            (scratch::open_inside(inside, self.progress_file()).ok()?, String::new());
         // The last number counts, for a program that appends.
         file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(PROGRESS_BYTES)))
             .ok()?;
         file.take(PROGRESS_BYTES).read_to_string(&mut text).ok()?;
-        let share: f64 = text.split_whitespace().next_back()?.parse().ok()?;
-        (0.0..=1.0).contains(&share).then_some((share * f64::from(COMPLETE)).round() as u16)
+        text.split_whitespace().next_back()?.parse().ok()
     }
 
     pub async fn has(&self, pattern: Pattern) -> Result<bool, CopyError> {
@@ -99,7 +108,11 @@ impl Folder {
     }
 
     /// Lays out the job's files and the unit's own, and the checkpoint's over them.
-    pub async fn prepare(&self, worker: &Worker, assignment: &Assignment) -> Result<(), Ending> {
+    pub async fn prepare(
+        &mut self,
+        worker: &Worker,
+        assignment: &Assignment,
+    ) -> Result<(), Ending> {
         let lease = &assignment.lease;
         self.lay_out(worker, assignment)
             .await
@@ -109,6 +122,11 @@ impl Folder {
                 true => Ending::Failed { reason: format!("its file is unusable: {error}") },
                 false => obstacle("its file", &error),
             })?;
+        }
+        if assignment.spec.kind == job::Kind::BoincApp {
+            let path = self.path.clone();
+            let given = blocking(move || Given::note(&path)).await;
+            self.given = Some(Arc::new(given.map_err(CopyError::Node)?));
         }
         for file in lease.checkpoint.iter().flatten() {
             self.restore(worker, file).await.map_err(|error| match error.is_bad_blob() {
@@ -123,6 +141,7 @@ impl Folder {
     async fn lay_out(&self, worker: &Worker, assignment: &Assignment) -> Result<(), client::Error> {
         let Assignment { spec, inputs, lease, .. } = assignment;
         worker.scratch.make(&self.path)?;
+        self.annex().into_iter().try_for_each(durable::private_folder)?;
         let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
             .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
             .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));
@@ -166,6 +185,9 @@ impl Folder {
         let Invocation { checkpoint_files, outputs, .. } = invocation.clone();
         self.copying(move |folder, abandon| {
             let mut files = folder.find(&checkpoint_files, false)?;
+            if let Some(given) = &folder.given {
+                files.retain(|name, _| given.is_state(&folder.path, name.as_str()));
+            }
             if files.is_empty() && !checkpoint_files.is_empty() {
                 return Ok(None);
             }
@@ -206,7 +228,7 @@ impl Folder {
         }
         let mut copied = Copied::default();
         for path in files.keys() {
-            let original = File::open(self.path.join(path));
+            let original = scratch::open_inside(&self.path, path);
             let original =
                 original.map_err(|error| invalid!("cannot read {:?}: {error}", path.as_str()))?;
             let executable = original.metadata()?.permissions().mode() & 0o100 != 0;

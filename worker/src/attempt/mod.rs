@@ -8,11 +8,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gleaner_link::work::{End, Event, Lease, Save};
+use gleaner_link::work::{COMPLETE, End, Event, Lease, Save};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::Manifest;
 use gleaner_workunits::ids::JobId;
-use gleaner_workunits::job::{Invocation, JobSpec, StopSignal};
+use gleaner_workunits::job::{Invocation, JobSpec, Kind, StopSignal};
 use gleaner_workunits::lifecycle::Ending;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
@@ -22,6 +22,7 @@ use self::folder::{CopyError, Folder};
 use self::supervision::{Stop, Supervision, Watched};
 use self::verdict::{Interruption, Verdict};
 use crate::Worker;
+use crate::boinc::app::App;
 use crate::departure::Cause;
 use crate::keeper::{Exit, Launch, Remains};
 use crate::outbox::Staged;
@@ -56,28 +57,30 @@ struct Attempt<'a> {
     spec: &'a JobSpec,
     lease: &'a Lease,
     invocation: Invocation,
-    folder: &'a Folder,
+    folder: &'a mut Folder,
+    boinc: Option<App>,
     calls: Calls,
     /// The checkpoint that the server has, or is being sent.
     saved: Manifest,
     saves: u32,
-    /// When the program was started.
+    /// When the program was started, and later by as long as it has been paused.
     began: Instant,
 }
 
 pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls: Calls) {
     let Assignment { spec, lease, .. } = &assignment;
-    let folder = Folder::new(worker.scratch.root(), lease.attempt);
+    let mut folder = Folder::new(&worker, lease.attempt);
     let (event, blobs) = match spec.invocation(lease.index, &lease.params) {
         Ok(invocation) => {
             let saved = lease.checkpoint.clone().unwrap_or_default();
-            let (worker, folder) = (&*worker, &folder);
+            let (worker, folder) = (&*worker, &mut folder);
             Attempt {
                 worker,
                 spec,
                 lease,
                 invocation,
                 folder,
+                boinc: None,
                 calls,
                 saved,
                 saves: 0,
@@ -100,11 +103,12 @@ impl Attempt<'_> {
     async fn run(mut self, assignment: &Assignment, slot: Slot) -> (Event, Vec<Staged>) {
         let id = self.lease.attempt;
         let unstarted = |ending| (Event::unstarted(id, ending), Vec::new());
+        let (worker, calls) = (self.worker, self.calls.clone());
         let prepared = tokio::select! {
             biased;
-            _ = self.worker.departure.begun() => Err(Ending::Returned),
-            () = self.calls.revoked.cancelled() => Err(Ending::Revoked),
-            () = self.calls.recalled.cancelled() => Err(Ending::Returned),
+            _ = worker.departure.begun() => Err(Ending::Returned),
+            () = calls.revoked.cancelled() => Err(Ending::Revoked),
+            () = calls.recalled.cancelled() => Err(Ending::Returned),
             prepared = self.prepare(assignment) => prepared,
         };
         match prepared {
@@ -144,8 +148,11 @@ impl Attempt<'_> {
     }
 
     /// Gives the variables of what the job needs the machine to provide.
-    async fn prepare(&self, assignment: &Assignment) -> Result<Vec<(String, String)>, Ending> {
+    async fn prepare(&mut self, assignment: &Assignment) -> Result<Vec<(String, String)>, Ending> {
         self.folder.prepare(self.worker, assignment).await?;
+        if self.spec.kind == Kind::BoincApp {
+            self.boinc = Some(App::set_up(self.folder.path(), self.spec).map_err(CopyError::Node)?);
+        }
         let provided = self.worker.provisions.variables(&self.spec.needs.provides).await;
         provided.map_err(|reason| Ending::NodeFault { reason })
     }
@@ -173,16 +180,40 @@ impl Attempt<'_> {
             ("PWD", folder.clone()),
         ];
         let own = own.into_iter().map(|(name, value)| (name.to_owned(), value));
+        let annex = self.folder.annex();
+        let homes = annex.into_iter().flat_map(|annex| {
+            ["HOME", "TMPDIR"].map(|name| (name.to_owned(), annex.to_string_lossy().into_owned()))
+        });
+        let confinement = self.worker.confinement.as_ref().zip(annex);
+        let signal = self.spec.checkpoint.as_ref().map(|it| it.signal).unwrap_or_default();
         Launch {
             command: self.invocation.command.clone(),
-            env: self.invocation.env.iter().cloned().chain(own).collect(),
+            env: homes.chain(self.invocation.env.iter().cloned()).chain(own).collect(),
             folder,
-            ignore_term: self
-                .spec
-                .checkpoint
-                .as_ref()
-                .is_some_and(|c| c.signal != StopSignal::Term),
+            ignore_term: signal != StopSignal::Term || self.boinc.is_some(),
+            confinement: confinement
+                .map(|(it, annex)| it.with_folders(&[self.folder.path(), annex])),
         }
+    }
+
+    /// In thousandths, if the program has given a number from 0 to 1.
+    fn progress(&self) -> Option<u16> {
+        let share = self.boinc.as_ref().map_or_else(|| self.folder.progress(), |it| it.progress)?;
+        (0.0..=1.0).contains(&share).then_some((share * f64::from(COMPLETE)).round() as u16)
+    }
+
+    fn verdict(&self, remains: &mut Remains, interruption: Option<Interruption>) -> Verdict {
+        let Some(app) = &self.boinc else {
+            return verdict::of_exit(self.spec, remains, interruption);
+        };
+        let status = app.finish_status();
+        app.remove_own_files();
+        if let (Exit::Code(code @ 0), Some(status)) = (&mut remains.exit, status) {
+            // A script around it may have dropped the code.
+            *code = status;
+        }
+        let verdict = verdict::of_exit(self.spec, remains, interruption);
+        verdict::of_a_boinc_app(verdict, remains.exit, status, app.has_saved())
     }
 
     /// Whether an exit may be the answer to a stop. A program can get the batch system's signal,
@@ -207,12 +238,12 @@ impl Attempt<'_> {
 
     async fn conclude(
         &mut self,
-        remains: Remains,
+        mut remains: Remains,
         interruption: Option<Interruption>,
         asked: Option<Stop>,
         time: Duration,
     ) -> (Event, Vec<Staged>) {
-        let verdict = verdict::of_exit(self.spec, &remains, interruption);
+        let verdict = self.verdict(&mut remains, interruption);
         let (ending, copy) = match self.with_done_when(verdict).await {
             Verdict::Finished => {
                 let (ending, blobs) = match self.folder.copy_outputs(&self.invocation.outputs).await
@@ -254,6 +285,7 @@ impl Attempt<'_> {
     async fn stop_ending(&self, asked: Option<Stop>, time: Duration) -> Ending {
         match asked {
             Some(Stop::Recall) => return Ending::Recalled,
+            Some(Stop::Owner) => return Ending::Yielded,
             Some(Stop::TimeLimit) => return Ending::Overtime,
             Some(Stop::Departure) | None => {}
         }
@@ -266,7 +298,8 @@ impl Attempt<'_> {
     }
 
     async fn copy_checkpoint(&self) -> Result<Option<(Manifest, Vec<Staged>)>, CopyError> {
-        match self.spec.checkpoint {
+        let is_on_its_way_out = self.boinc.as_ref().is_some_and(|it| it.finish_status().is_some());
+        match self.spec.checkpointing().filter(|_| !is_on_its_way_out) {
             Some(_) => self.folder.copy_checkpoint(&self.invocation).await,
             None => Ok(None),
         }
@@ -292,7 +325,10 @@ impl Attempt<'_> {
         Some((Save { sequence: self.saves, time: time.into(), files }, blobs))
     }
 
-    fn last_event(&self, ending: Ending, remains: Remains, time: Duration) -> Event {
+    fn last_event(&self, ending: Ending, mut remains: Remains, time: Duration) -> Event {
+        if let Some(app) = &self.boinc {
+            remains.streams.stderr = app.stderr(&remains.streams.stderr);
+        }
         let exit_code = match remains.exit {
             // What a program says when it is stopped must not pass for its answer.
             Exit::Code(code) if ending != Ending::Overtime => Some(code),
@@ -302,7 +338,7 @@ impl Attempt<'_> {
         Event {
             streams: Some(remains.streams),
             progress: (!matches!(end.ending, Ending::Finished { .. }))
-                .then(|| self.folder.progress())
+                .then(|| self.progress())
                 .flatten(),
             end: Some(end),
             ..Event::started(self.lease.attempt)

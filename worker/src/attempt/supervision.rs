@@ -11,6 +11,8 @@ use gleaner_workunits::quantity::Size;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Attempt, HOLD};
+use crate::boinc::app::App;
+use crate::courtesy::{self, Stance};
 use crate::keeper::{Keeper, Launch, Notice, Order, Remains};
 use crate::{blocking, memory};
 
@@ -26,6 +28,8 @@ pub enum Stop {
     Departure,
     Recall,
     TimeLimit,
+    /// The owner of the machine needs it.
+    Owner,
 }
 
 pub enum Watched {
@@ -41,6 +45,8 @@ pub struct Supervision<'a, 'b> {
     exited_at: Option<Instant>,
     kill_at: Option<Instant>,
     asked: Option<Stop>,
+    stance: Stance,
+    paused_at: Option<Instant>,
     /// Why it is killed with no chance to save.
     doom: Option<Ending>,
     /// How much of the output has been passed on, and what progress.
@@ -63,6 +69,8 @@ impl<'a, 'b> Supervision<'a, 'b> {
             exited_at: None,
             kill_at: None,
             asked: None,
+            stance: Stance::Work,
+            paused_at: None,
             doom: None,
             shown: None,
             outcome: None,
@@ -74,18 +82,20 @@ impl<'a, 'b> Supervision<'a, 'b> {
         self.keeper.send(&Order::Launch(launch)).await?;
         let Attempt { worker, spec, lease, .. } = *self.attempt;
         let calls = self.attempt.calls.clone();
-        let time_up = lease.time_left.map(|left| Instant::now() + left.duration());
         let weigh_next = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
         let mut weigh_at = weigh_next();
-        let copy_every = spec.checkpoint.as_ref().map(|c| c.copy_every.duration());
+        let copy_every = spec.checkpointing().map(|it| it.copy_every.duration());
         let mut copy_at = copy_every.map(|period| Instant::now() + period);
         let mut peek_at = Instant::now() + FIRST_PEEK;
         loop {
             if let Some(outcome) = self.outcome.take() {
+                self.end_pause();
                 return Ok(outcome);
             }
-            let undisturbed =
-                self.asked.is_none() && self.doom.is_none() && self.exited_at.is_none();
+            let goes_on = self.asked.is_none() && self.doom.is_none() && self.exited_at.is_none();
+            let undisturbed = goes_on && self.paused_at.is_none();
+            let time_up = lease.time_left.map(|left| self.attempt.began + left.duration());
+            let listen_at = self.attempt.boinc.as_ref().map(App::next_listening);
             tokio::select! {
                 biased;
                 notice = self.keeper.notice() => drop(self.take(notice?)),
@@ -101,8 +111,11 @@ impl<'a, 'b> Supervision<'a, 'b> {
                     self.kill(Ending::Revoked);
                 }
                 () = at(time_up), if undisturbed => self.stop(Stop::TimeLimit, Instant::now()).await?,
-                () = calls.recalled.cancelled(), if undisturbed && spec.checkpoint.is_some() => {
+                () = calls.recalled.cancelled(), if goes_on && copy_every.is_some() => {
                     self.stop(Stop::Recall, Instant::now()).await?;
+                }
+                stance = courtesy::change(&worker.stance, self.stance), if goes_on => {
+                    self.take_stance(stance).await?;
                 }
                 () = at(weigh_at), if undisturbed => {
                     self.weigh().await?;
@@ -112,13 +125,36 @@ impl<'a, 'b> Supervision<'a, 'b> {
                     self.keeper.send(&Order::Peek).await?;
                     peek_at = Instant::now() + PEEK_EVERY;
                 }
-                () = at(copy_at), if undisturbed => {
-                    let copied = self.copy().await?;
-                    let pause = |period: Duration| if copied { period } else { period.min(COPY_RETRY) };
-                    copy_at = copy_every.map(|period| Instant::now() + pause(period));
+                () = at(listen_at.or(copy_at)), if undisturbed => {
+                    let is_at_rest = self.attempt.boinc.as_mut().is_none_or(App::listen);
+                    if is_at_rest && copy_at.is_some_and(|due| due <= Instant::now()) {
+                        let copied = self.copy().await?;
+                        let pause = |period: Duration| if copied { period } else { period.min(COPY_RETRY) };
+                        copy_at = copy_every.map(|period| Instant::now() + pause(period));
+                    }
                 }
             }
         }
+    }
+
+    async fn take_stance(&mut self, stance: Stance) -> io::Result<()> {
+        self.stance = stance;
+        let order = match stance {
+            Stance::Vacate(_) => return self.stop(Stop::Owner, Instant::now()).await,
+            Stance::Pause(_) => {
+                self.paused_at.get_or_insert_with(Instant::now);
+                Order::Freeze
+            }
+            Stance::Work => {
+                self.end_pause();
+                Order::Thaw
+            }
+        };
+        self.confirm(&order).await.map(drop)
+    }
+
+    fn end_pause(&mut self) {
+        self.attempt.began += self.paused_at.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
     /// Acts on a notice, and passes on the answer to a freeze or thaw.
@@ -147,7 +183,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
     }
 
     fn show(&mut self, streams: Streams) {
-        let progress = self.attempt.folder.progress();
+        let progress = self.attempt.progress();
         let news = Some((streams.stdout.written(), streams.stderr.written(), progress));
         if std::mem::replace(&mut self.shown, news) != news {
             let started = Event::started(self.attempt.lease.attempt);
@@ -174,6 +210,11 @@ impl<'a, 'b> Supervision<'a, 'b> {
     async fn stop(&mut self, why: Stop, since: Instant) -> io::Result<()> {
         self.asked = Some(why);
         self.kill_at = Some(since + self.attempt.worker.settings.grace);
+        self.end_pause();
+        if let Some(app) = &self.attempt.boinc {
+            app.ask_to_quit();
+            return self.keeper.send(&Order::Thaw).await;
+        }
         let how = self.attempt.spec.checkpoint.clone().unwrap_or_default();
         self.keeper.send(&Order::Ask { signal: how.signal, target: how.signal_to }).await
     }

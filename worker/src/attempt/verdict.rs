@@ -59,6 +59,27 @@ pub fn of_exit(spec: &JobSpec, remains: &Remains, interruption: Option<Interrupt
     }
 }
 
+/// A BOINC application exits with 0 also when it has quit. `status` is what it gave to
+/// `boinc_finish`. One that was interrupted on its way out may have removed its state, so its last
+/// checkpoint stands.
+pub fn of_a_boinc_app(
+    verdict: Verdict,
+    exit: Exit,
+    status: Option<i32>,
+    has_saved: bool,
+) -> Verdict {
+    match verdict {
+        Verdict::Interrupted { copy } => Verdict::Interrupted { copy: copy && status.is_none() },
+        _ if status.is_some() => verdict,
+        _ if exit == Exit::Code(0) && has_saved => Verdict::RunAgain,
+        _ if exit == Exit::Code(0) => Verdict::Other(Ending::RunAgain),
+        Verdict::Finished => Verdict::Other(Ending::Failed {
+            reason: "it ended without calling `boinc_finish`".into(),
+        }),
+        _ => verdict,
+    }
+}
+
 /// The dynamic loader fails after `exec` has succeeded, so only its words show that the program
 /// never ran.
 fn loader_complaint(remains: &Remains) -> Option<String> {
@@ -121,6 +142,17 @@ mod tests {
         for (killed, interruption, verdict) in cases {
             assert_eq!(of_exit(&spec("a"), &remains(Exit::Code(0), killed), interruption), verdict);
         }
+    }
+
+    #[test]
+    fn a_boinc_application_is_done_only_with_its_finish_file() {
+        let of = |verdict, status, saved| of_a_boinc_app(verdict, Exit::Code(0), status, saved);
+        let interrupted = |copy| Verdict::Interrupted { copy };
+        assert_eq!(of(Verdict::Finished, Some(0), false), Verdict::Finished);
+        assert_eq!(of(Verdict::Finished, None, true), Verdict::RunAgain);
+        assert_eq!(of(Verdict::Finished, None, false), Verdict::Other(Ending::RunAgain));
+        assert_eq!(of(interrupted(true), None, false), interrupted(true));
+        assert_eq!(of(interrupted(true), Some(0), true), interrupted(false));
     }
 
     #[test]

@@ -45,6 +45,17 @@ impl Keeper {
         let line = self.notices.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok(serde_json::from_str(&line)?)
     }
+
+    /// Waits until the tree has gone. Safe to drop before then.
+    pub async fn remains(&mut self) -> io::Result<Remains> {
+        loop {
+            match self.notice().await? {
+                Notice::Gone(remains) => return Ok(remains),
+                Notice::NotStarted { message, .. } => return Err(io::Error::other(message)),
+                _ => {}
+            }
+        }
+    }
 }
 
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -208,18 +208,9 @@ impl Program {
         std::env::set_current_dir(&launch.folder)?;
         shrug_off(Signal::SIGTERM, launch.ignore_term)?;
 
-        // A keeper being started may briefly hold the freshly copied program open for writing.
-        let mut tries = 0..100;
-        let child = loop {
-            match command.spawn() {
-                Err(error)
-                    if error.kind() == io::ErrorKind::ExecutableFileBusy
-                        && tries.next().is_some() =>
-                {
-                    sleep(Duration::from_millis(10));
-                }
-                outcome => break outcome?,
-            }
+        let child = match &launch.confinement {
+            Some(confinement) => confinement.run(|| spawn(&mut command))?,
+            None => spawn(&mut command)?,
         };
         let main = Pid::from_raw(child.id().cast_signed());
         Ok(Self { main, exit: None, killing: false, cpu_before: children_cpu(), stdout, stderr })
@@ -271,6 +262,18 @@ impl Program {
             },
         }
     }
+}
+
+/// A keeper being started may briefly hold the freshly copied program open for writing.
+fn spawn(command: &mut Command) -> io::Result<Child> {
+    for _ in 0..100 {
+        match command.spawn() {
+            Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {}
+            outcome => return outcome,
+        }
+        sleep(Duration::from_millis(10));
+    }
+    command.spawn()
 }
 
 fn children_cpu() -> Duration {

@@ -8,6 +8,8 @@ use gleaner_workunits::output::Streams;
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
+use crate::confinement::Confinement;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Names the folder to remove when the worker has gone.
@@ -32,6 +34,7 @@ pub struct Launch {
     pub env: Vec<(String, String)>,
     pub folder: String,
     pub ignore_term: bool,
+    pub confinement: Option<Confinement>,
 }
 
 /// After `NotStarted` or `Gone`, the keeper says nothing until its next launch.

@@ -53,6 +53,12 @@ impl Family {
         }
         tree.split_off(1)
     }
+
+    /// How many there are, less those that only wait to be reaped.
+    pub fn living_below(&self, root: Pid) -> usize {
+        let lives = |pid: &Pid| threads(*pid).any(|(_, state, _)| !b"ZX".contains(&state));
+        self.below(root).into_iter().filter(lives).count()
+    }
 }
 
 /// The trees of `spared` are left out.
@@ -77,9 +83,12 @@ pub fn signal(signal: Signal) {
     send(&everyone(), signal);
 }
 
+fn threads(pid: Pid) -> impl Iterator<Item = (Pid, u8, Pid)> {
+    listed(Path::new(&format!("/proc/{pid}/task")))
+}
+
 fn is_still(pid: Pid) -> bool {
-    let mut threads = listed(Path::new(&format!("/proc/{pid}/task")));
-    threads.all(|(_, state, _)| b"TtZX".contains(&state))
+    threads(pid).all(|(_, state, _)| b"TtZX".contains(&state))
 }
 
 pub fn all_still() -> bool {

@@ -1,6 +1,6 @@
 //! From a job's templates and a unit's parameters to what the unit runs.
 
-use super::Job;
+use super::{Job, Kind};
 use crate::ids::UnitIndex;
 use crate::params::{self, BUILT_IN, Params};
 use crate::pattern::Pattern;
@@ -62,11 +62,17 @@ impl<F> Job<F> {
         let fill = |text: &str| template::fill(text, &values);
         let path = |pattern: &Pattern| fill(pattern.as_str()).parse::<Pattern>();
         let env = self.env.iter().map(|(name, value)| (name.clone(), fill(value)));
+        let mut checkpoint_files: Vec<_> =
+            self.checkpoint_files().iter().map(path).collect::<Result<_, _>>()?;
+        if self.kind == Kind::BoincApp && checkpoint_files.is_empty() {
+            // Its API never names them.
+            checkpoint_files.push(".".parse()?);
+        }
         Ok(Invocation {
             command: self.command.iter().map(|argument| fill(argument)).collect(),
             env: env.chain(variables).collect(),
             outputs: self.outputs.iter().map(path).collect::<Result<_, _>>()?,
-            checkpoint_files: self.checkpoint_files().iter().map(path).collect::<Result<_, _>>()?,
+            checkpoint_files,
             done_when: self.done_when.as_ref().map(|it| path(&it.file)).transpose()?,
         })
     }

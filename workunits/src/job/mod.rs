@@ -1,7 +1,11 @@
 //! A job: a command, its files, and a rule that splits it into units.
 
+mod checks;
 mod commands;
 mod endings;
+#[cfg(test)]
+mod tests;
+mod tolerance;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -12,6 +16,7 @@ use utoipa::ToSchema;
 
 pub use self::commands::Invocation;
 pub use self::endings::{DoneWhen, StopWhen};
+pub use self::tolerance::Tolerance;
 use crate::digest::Digest;
 use crate::files::InnerPath;
 use crate::ids::{JobId, Name};
@@ -30,7 +35,6 @@ pub const RUN_AGAIN: i32 = 75;
 /// A SAT solver's "satisfiable" and "unsatisfiable". It exits with 0 when it has given up.
 const SOLVED: [i32; 2] = [10, 20];
 const NEEDS_KEYS: [&str; 5] = ["cores", "memory", "gpus", "expected_time", "time_limit"];
-const MAX_EARLIER_JOBS: usize = 1000;
 
 /// A job as its author writes it, with paths for its files.
 pub type JobFile = Job<Pattern>;
@@ -43,6 +47,8 @@ pub struct Job<F> {
     pub name: Option<String>,
     #[serde(default = "Name::default_project")]
     pub project: Name,
+    #[serde(default)]
+    pub kind: Kind,
     pub command: Vec<String>,
     #[serde(default = "Vec::new")]
     pub files: Vec<F>,
@@ -61,6 +67,14 @@ pub struct Job<F> {
     pub after: Vec<JobId>,
     #[serde(default)]
     pub inputs_from: Vec<JobId>,
+    /// How many volunteers' results must agree.
+    #[serde(default = "default_quorum")]
+    pub quorum: u32,
+    /// Without it, they must be the same byte for byte.
+    pub tolerance: Option<Tolerance>,
+    /// If not, a volunteer's standard output stays out of the results.
+    #[serde(default = "yes")]
+    pub compare_stdout: bool,
     #[schema(value_type = Keys<Digest>)]
     pub split: Split<F>,
     #[serde(default)]
@@ -75,6 +89,24 @@ pub struct Job<F> {
 
 fn default_retries() -> u32 {
     2
+}
+
+fn default_quorum() -> u32 {
+    2
+}
+
+fn yes() -> bool {
+    true
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+#[schema(as = JobKind)]
+pub enum Kind {
+    #[default]
+    Program,
+    /// A program that is built on BOINC's API.
+    BoincApp,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -190,6 +222,7 @@ impl<F> Job<F> {
         Self {
             name: None,
             project: Name::default_project(),
+            kind: Kind::default(),
             command,
             files: Vec::new(),
             outputs: Vec::new(),
@@ -201,6 +234,9 @@ impl<F> Job<F> {
             priority: 0,
             after: Vec::new(),
             inputs_from: Vec::new(),
+            quorum: default_quorum(),
+            tolerance: None,
+            compare_stdout: true,
             split: Split::Range(range),
             needs: Needs::default(),
             checkpoint: None,
@@ -213,6 +249,7 @@ impl<F> Job<F> {
         Job {
             name: self.name,
             project: self.project,
+            kind: self.kind,
             command: self.command,
             files,
             outputs: self.outputs,
@@ -224,6 +261,9 @@ impl<F> Job<F> {
             priority: self.priority,
             after: self.after,
             inputs_from: self.inputs_from,
+            quorum: self.quorum,
+            tolerance: self.tolerance,
+            compare_stdout: self.compare_stdout,
             split,
             needs: self.needs,
             checkpoint: self.checkpoint,
@@ -262,9 +302,14 @@ impl<F> Job<F> {
         own.transpose().map_err(|error| error.within("command"))
     }
 
+    /// A BOINC application saves its state without being told to.
+    pub fn checkpointing(&self) -> Option<Checkpointing> {
+        self.checkpoint.clone().or((self.kind == Kind::BoincApp).then(Checkpointing::default))
+    }
+
     /// The time that a unit must have in one piece. Units that checkpoint can use any.
     pub fn unbroken_time(&self) -> Span {
-        self.needs.expected_time.filter(|_| self.checkpoint.is_none()).unwrap_or_default()
+        self.needs.expected_time.filter(|_| self.checkpointing().is_none()).unwrap_or_default()
     }
 
     /// The code that stops the job is an answer too.
@@ -278,138 +323,5 @@ impl<F> Job<F> {
     /// The jobs that must be done before this one starts.
     pub fn earlier_jobs(&self) -> BTreeSet<JobId> {
         self.after.iter().chain(&self.inputs_from).copied().collect()
-    }
-
-    /// An MPI job's variables are set by a shell, which takes fewer names.
-    pub fn check_env(&self) -> Result<(), Invalid> {
-        let is_for_a_shell = |name: &str| {
-            name.is_ascii() && template::is_word(name) && !name.starts_with(char::is_numeric)
-        };
-        let is_wrong = |name: &&String| {
-            name.is_empty()
-                || name.contains(['=', '\0'])
-                || (self.mpi.is_some() && !is_for_a_shell(name))
-        };
-        let wrong = self.env.keys().find(is_wrong);
-        wrong.map_or(Ok(()), |name| Err(invalid!("env: {name:?} cannot be the name of a variable")))
-    }
-
-    /// Checks what the types cannot.
-    pub fn check(&self) -> Result<(), Invalid> {
-        if self.program().is_empty() {
-            return Err(invalid!(
-                "`command` must name a program, as in [\"./model\", \"{{index}}\"]"
-            ));
-        }
-        self.mpi.iter().try_for_each(Mpi::check)?;
-        self.own_program()?;
-        self.check_templates()?;
-        self.check_env()?;
-        if self.name.as_ref().is_some_and(|name| name.len() > 200 || name.contains('\0')) {
-            return Err(invalid!("`name` may have at most 200 bytes, and no NUL"));
-        }
-        let are_codes = |codes: &Vec<i32>| codes.iter().all(|code| (0..=255).contains(code));
-        if self.success.as_ref().is_some_and(|codes| codes.is_empty() || !are_codes(codes)) {
-            return Err(invalid!("`success` must list exit codes from 0 to 255"));
-        }
-        if self.stop_when == Some(StopWhen::default()) {
-            return Err(invalid!("`stop_when` needs `exit_code` or `stdout`"));
-        }
-        if self.after.len() + self.inputs_from.len() > MAX_EARLIER_JOBS {
-            return Err(invalid!("a job may wait for at most {MAX_EARLIER_JOBS} others"));
-        }
-        if self.needs.time_limit == Some(Span::ZERO) || self.needs.memory == Some(Size(0)) {
-            return Err(invalid!("a limit of 0 would fail every unit; leave it out for none"));
-        }
-        if self.retries > 1000 {
-            return Err(invalid!("`retries` may be at most 1000"));
-        }
-        if self.needs.cores == 0 {
-            return Err(invalid!("`needs.cores` must be at least 1"));
-        }
-        match &self.checkpoint {
-            Some(checkpoint) if checkpoint.files.is_empty() && self.outputs.is_empty() => {
-                Err(invalid!("[checkpoint] has nothing to save: list its `files`"))
-            }
-            Some(checkpoint) if checkpoint.copy_every < Span::from_millis(100) => {
-                Err(invalid!("`checkpoint.copy_every` must be at least 100ms"))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ids::UnitIndex;
-    use crate::params::Params;
-
-    fn job(text: &str) -> Result<JobFile, Invalid> {
-        let job = JobFile::parse(&format!("{text}\n[split]\nrange = '1-3'"))?;
-        job.check().and_then(|()| job.check_names(&[])).map(|_| job)
-    }
-
-    #[test]
-    fn a_command_and_a_splitter_are_enough() {
-        let parsed = job("command = ['./a']").unwrap();
-        assert_eq!(parsed, Job::new(vec!["./a".into()], "1-3".parse().unwrap()));
-        assert_eq!(parsed.own_program(), Ok(Some("a".parse().unwrap())));
-    }
-
-    #[test]
-    fn parameters_reach_arguments_environment_and_paths() {
-        let text = "command = ['a', '-s{index}{a b}']\noutputs = ['o{index}']\n\
-                    env = { T = '{cores}' }\n[needs]\ncores = 4";
-        let params = Params::from([("a b".into(), "{cores}".into())]);
-        let invocation = job(text).unwrap().invocation(UnitIndex(2), &params).unwrap();
-        assert_eq!(invocation.command, ["a", "-s2{cores}"]);
-        assert_eq!(
-            invocation.env,
-            [("T".into(), "4".into()), ("GLEANER_PARAM_A_B".into(), "{cores}".into())]
-        );
-        assert_eq!(invocation.outputs[0].as_str(), "o2");
-    }
-
-    #[test]
-    fn mistakes_name_their_key() {
-        let cases = [
-            ("command = []", "`command`"),
-            ("command = ['../a']", "command: the path"),
-            ("command = ['a', '{idex}']", "command: {idex}"),
-            ("command = ['a']\noutputs = ['../x']", "line 2"),
-            ("command = ['a']\n[needs]\ncores = 0", "needs.cores"),
-            ("command = ['a']\n[needs]\ncore = 2", "`cores`"),
-            ("command = ['a']\nstop_when = {}", "`stop_when` needs"),
-            ("command = ['a']\nstop_when.stdout = '('", "line 2: \"(\" is not a regular"),
-            ("command = ['a']\n[checkpoint]", "nothing to save"),
-            ("command = ['a']\n[checkpoint]\nsignal = 'KILL'", "USR1"),
-        ];
-        for (text, cause) in cases {
-            let error = job(text).unwrap_err().0;
-            assert!(error.contains(cause), "{text}: {error}");
-        }
-    }
-
-    #[test]
-    fn a_name_that_would_reach_no_program_gets_a_warning() {
-        let warnings = |command| {
-            job(&format!("command = ['a', '{command}']"))
-                .unwrap()
-                .check_names(&["size".into(), "имя".into()])
-                .unwrap()
-        };
-        assert_eq!(warnings("{size} $GLEANER_PARAM_SIZE {имя} ${other}"), [""; 0]);
-        for command in ["{other}", "$GLEANER_PARAM_size", "$GLEANER_PARAM_ИМЯ"] {
-            assert_eq!(warnings(command).len(), 1, "{command}");
-        }
-    }
-
-    #[test]
-    fn a_spec_survives_json() {
-        let file = job("command = ['a']\n[checkpoint]\nfiles = ['s']\nsignal = 'SIGUSR1'").unwrap();
-        let spec: JobSpec = file.with_files(vec![Digest::of("x")], Split::Open);
-        let json = serde_json::to_string(&spec).unwrap();
-        assert_eq!(serde_json::from_str::<JobSpec>(&json).unwrap(), spec);
     }
 }

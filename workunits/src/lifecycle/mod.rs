@@ -1,11 +1,14 @@
 //! The life cycle of a unit, as a state machine with no I/O and no clock.
 
+mod review;
 #[cfg(test)]
 mod tests;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::review::Finding;
 use crate::files::Manifest;
+use crate::ids::VolunteerId;
 use crate::quantity::Span;
 use crate::{is_default, states};
 
@@ -124,6 +127,15 @@ pub struct SaveOrder {
 pub struct Checkpoint {
     pub order: SaveOrder,
     pub files: Manifest,
+    /// Who made it, and alone may continue from it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub volunteer: Option<VolunteerId>,
+}
+
+impl Checkpoint {
+    fn is_for(&self, volunteer: Option<VolunteerId>) -> bool {
+        self.volunteer.is_none() || self.volunteer == volunteer
+    }
 }
 
 /// What the life cycle needs to know of the attempt that ends.
@@ -132,6 +144,7 @@ pub struct Run {
     pub number: u32,
     pub resumed_from: Option<SaveOrder>,
     pub time: Span,
+    pub volunteer: Option<VolunteerId>,
 }
 
 /// Setbacks since the unit last made progress.
@@ -157,7 +170,7 @@ pub struct Unit {
     /// The attempt whose result or failure stands for the unit.
     #[serde(skip_serializing_if = "is_default")]
     decided_by: Option<u32>,
-    /// Oldest first.
+    /// Oldest first. The trusted ones, and then those of at most one volunteer.
     #[serde(skip_serializing_if = "is_default")]
     checkpoints: Vec<Checkpoint>,
     #[serde(skip_serializing_if = "is_default")]
@@ -171,6 +184,11 @@ pub struct Unit {
     fallbacks: u32,
     #[serde(skip_serializing_if = "is_default")]
     stalls: Stalls,
+    #[serde(skip_serializing_if = "is_default")]
+    has_ballots: bool,
+    /// Its latest attempt has cast a ballot.
+    #[serde(skip_serializing_if = "is_default")]
+    awaits_review: bool,
 }
 
 impl Unit {
@@ -202,12 +220,20 @@ impl Unit {
         self.stalls.losses >= SUSPECT_LOSSES
     }
 
-    /// Starts the next attempt, from the newest checkpoint.
-    pub fn lease(&mut self) -> Run {
+    /// Those that a volunteer, or else a trusted worker, may be given.
+    pub fn checkpoints_for(
+        &self,
+        volunteer: Option<VolunteerId>,
+    ) -> impl Iterator<Item = &Checkpoint> {
+        self.checkpoints.iter().filter(move |it| it.is_for(volunteer))
+    }
+
+    /// Starts the next attempt, from the newest checkpoint that its worker may have.
+    pub fn lease(&mut self, volunteer: Option<VolunteerId>) -> Run {
         self.state = UnitState::Running;
         self.latest += 1;
-        let resumed_from = self.checkpoints.last().map(|checkpoint| checkpoint.order);
-        Run { number: self.latest, resumed_from, time: Span::ZERO }
+        let resumed_from = self.checkpoints_for(volunteer).last().map(|it| it.order);
+        Run { number: self.latest, resumed_from, time: Span::ZERO, volunteer }
     }
 
     /// Keeps a checkpoint, even a late one, unless a newer one was saved. Says whether it did.
@@ -216,9 +242,16 @@ impl Unit {
             return false;
         }
         self.last_save = checkpoint.order;
-        self.stalls = Stalls::default();
+        let volunteer = checkpoint.volunteer;
+        if volunteer.is_none() {
+            self.stalls = Stalls::default();
+        }
+        self.checkpoints.retain(|it| it.is_for(volunteer));
         self.checkpoints.push(checkpoint);
-        self.checkpoints.drain(..self.checkpoints.len().saturating_sub(CHECKPOINTS_KEPT));
+        let first_own = self.checkpoints.partition_point(|it| it.volunteer != volunteer);
+        if self.checkpoints.len() - first_own > CHECKPOINTS_KEPT {
+            self.checkpoints.remove(first_own);
+        }
         true
     }
 
@@ -236,6 +269,7 @@ impl Unit {
         let current = self.state == UnitState::Running && self.latest == run.number;
         let progressed = self.last_save.attempt == run.number;
         match ending {
+            _ if run.volunteer.is_some() => self.end_for_a_volunteer(run, ending),
             Ending::Finished { .. } if self.state != UnitState::Done => self.finish(run),
             _ if !current => {}
             Ending::Failed { reason } => self.retry_or_fail(run, reason, retries),
@@ -262,7 +296,7 @@ impl Unit {
                 self.wait_or_fail(run, self.stalls.idle_reruns >= MAX_IDLE_RERUNS, || {
                     format!(
                         "it ended {MAX_IDLE_RERUNS} times with no new checkpoint, and with exit \
-                         code 75 or without the file of `done_when`"
+                         code 75 or without the file of `done_when` or of `boinc_finish`"
                     )
                 });
             }

@@ -9,14 +9,18 @@ fn finished() -> Ending {
 }
 
 fn checkpoint(run: Run, sequence: u32) -> Checkpoint {
-    Checkpoint { order: SaveOrder { attempt: run.number, sequence }, files: Vec::new() }
+    Checkpoint {
+        order: SaveOrder { attempt: run.number, sequence },
+        files: Vec::new(),
+        volunteer: run.volunteer,
+    }
 }
 
 /// How many attempts end this way before the unit fails.
 fn attempts_until_failure(ending: &Ending, save_each_time: bool) -> Option<u32> {
     let mut unit = Unit::default();
     (1..=1000).find(|_| {
-        let run = unit.lease();
+        let run = unit.lease(None);
         if save_each_time {
             unit.save(checkpoint(run, 1));
         }
@@ -52,7 +56,7 @@ fn only_setbacks_without_progress_add_up() {
 #[test]
 fn a_unit_that_ran_out_of_time_asks_for_more() {
     let mut unit = Unit::default();
-    let run = Run { time: Span::from_secs(600), ..unit.lease() };
+    let run = Run { time: Span::from_secs(600), ..unit.lease(None) };
     unit.end(run, &Ending::OutOfTime { longest: false }, 0);
     assert_eq!(unit.min_time(), Span::from_secs(1200));
 }
@@ -60,9 +64,9 @@ fn a_unit_that_ran_out_of_time_asks_for_more() {
 #[test]
 fn the_first_result_wins_even_from_an_expired_lease() {
     let mut unit = Unit::default();
-    let first = unit.lease();
+    let first = unit.lease(None);
     unit.end(first, &Ending::Lost, 0);
-    let second = unit.lease();
+    let second = unit.lease(None);
     unit.end(first, &finished(), 0);
     unit.end(second, &finished(), 0);
     assert_eq!((unit.state(), unit.decided_by()), (UnitState::Done, Some(first.number)));
@@ -71,9 +75,9 @@ fn the_first_result_wins_even_from_an_expired_lease() {
 #[test]
 fn a_late_failure_leaves_the_newer_attempt_alone() {
     let mut unit = Unit::default();
-    let first = unit.lease();
+    let first = unit.lease(None);
     unit.end(first, &Ending::Lost, 0);
-    unit.lease();
+    unit.lease(None);
     assert!(!unit.found(first.number));
     unit.end(first, &failed(), 0);
     assert_eq!(unit.state(), UnitState::Running);
@@ -82,9 +86,9 @@ fn a_late_failure_leaves_the_newer_attempt_alone() {
 #[test]
 fn a_late_checkpoint_counts_unless_a_newer_attempt_has_saved() {
     let mut unit = Unit::default();
-    let first = unit.lease();
+    let first = unit.lease(None);
     unit.end(first, &Ending::Lost, 0);
-    let second = unit.lease();
+    let second = unit.lease(None);
     assert!(unit.save(checkpoint(first, 1)));
     assert!(!unit.save(checkpoint(first, 1)));
     assert!(unit.save(checkpoint(second, 1)));
@@ -94,7 +98,7 @@ fn a_late_checkpoint_counts_unless_a_newer_attempt_has_saved() {
 #[test]
 fn a_bad_checkpoint_gives_way_to_the_one_before_and_then_the_beginning() {
     let mut unit = Unit::default();
-    let first = unit.lease();
+    let first = unit.lease(None);
     for sequence in 1..=3 {
         unit.save(checkpoint(first, sequence));
     }
@@ -102,7 +106,7 @@ fn a_bad_checkpoint_gives_way_to_the_one_before_and_then_the_beginning() {
     let tried: Vec<_> = (0..3)
         .map(|_| {
             assert_eq!(unit.state(), UnitState::Waiting);
-            let run = unit.lease();
+            let run = unit.lease(None);
             unit.end(run, &failed(), 0);
             run.resumed_from.map(|order| order.sequence)
         })
@@ -115,7 +119,7 @@ fn a_bad_checkpoint_gives_way_to_the_one_before_and_then_the_beginning() {
 fn a_program_that_can_never_resume_fails_in_the_end() {
     let mut unit = Unit::default();
     for _ in 0..100 {
-        let run = unit.lease();
+        let run = unit.lease(None);
         if run.resumed_from.is_some() {
             unit.end(run, &failed(), 2);
         } else {
@@ -127,4 +131,59 @@ fn a_program_that_can_never_resume_fails_in_the_end() {
         }
     }
     assert_eq!(unit.reason(), Some("exit code 1"));
+}
+
+const ANN: Option<VolunteerId> = Some(VolunteerId(1));
+const BOB: Option<VolunteerId> = Some(VolunteerId(2));
+
+#[test]
+fn a_volunteers_checkpoint_is_for_them_alone_and_displaces_no_trusted_one() {
+    let mut unit = Unit::default();
+    let mut save_thrice = |volunteer| {
+        let run = unit.lease(volunteer);
+        (1..=3).for_each(|sequence| assert!(unit.save(checkpoint(run, sequence))));
+        unit.end(run, &Ending::Yielded, 0);
+        assert!(unit.checkpoints().len() <= 4);
+        run.resumed_from.map(|order| order.attempt)
+    };
+    let sources = [ANN, None, ANN, ANN, BOB, ANN, None].map(&mut save_thrice);
+    assert_eq!(sources, [None, None, Some(2), Some(3), Some(2), Some(2), Some(2)]);
+}
+
+#[test]
+fn no_word_of_a_volunteer_settles_or_burdens_a_unit() {
+    let reason = String::new();
+    let endings = [
+        finished(),
+        failed(),
+        Ending::Abandoned { reason },
+        Ending::Hung { silence: Span::ZERO },
+        Ending::Lost,
+        Ending::OutOfTime { longest: true },
+        Ending::Overtime,
+        Ending::RunAgain,
+    ];
+    let mut unit = Unit::default();
+    for ending in endings.iter().cycle().take(200) {
+        let run = Run { time: Span::MAX, ..unit.lease(ANN) };
+        unit.end(run, ending, 0);
+        unit.review(Finding::Open);
+        assert_eq!(unit.state(), UnitState::Waiting, "{ending}");
+    }
+    assert!(!unit.is_suspect() && unit.min_time() == Span::ZERO);
+}
+
+#[test]
+fn a_late_ballot_leaves_the_newer_attempt_alone_unless_it_completes_the_quorum() {
+    let mut unit = Unit::default();
+    let first = unit.lease(ANN);
+    unit.end(first, &Ending::Lost, 0);
+    unit.lease(None);
+    unit.end(first, &finished(), 0);
+    for finding in [Finding::Open, Finding::Failed(first.number, String::new())] {
+        unit.review(finding);
+        assert_eq!(unit.state(), UnitState::Running);
+    }
+    unit.review(Finding::Accepted(first.number));
+    assert_eq!((unit.state(), unit.decided_by()), (UnitState::Done, Some(first.number)));
 }

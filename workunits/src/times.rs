@@ -1,18 +1,11 @@
-//! Times of the week with a limit of their own, written as in a crontab.
+//! Times of the week, written as in a crontab.
 
 use std::str::FromStr;
 
 use chrono::{Datelike, NaiveDateTime, Timelike};
 use cron::{Schedule, TimeUnitSpec};
-use gleaner_workunits::{Invalid, invalid, serde_as_text};
-use serde::Deserialize;
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Window {
-    pub when: Times,
-    pub max_nodes: u32,
-}
+use crate::{Invalid, invalid, serde_as_text};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Times {

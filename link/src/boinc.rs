@@ -1,0 +1,196 @@
+//! The data folders of BOINC clients, which a scavenger lends to its placeholders.
+//!
+//! A loan is a folder `lent-TAG`, which only the scavenger makes and removes. A node claims it by
+//! making a folder inside, which even on NFS only one can do, and only while the loan stands.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Invalid, invalid};
+use percent_encoding::percent_decode_str;
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+
+use crate::{Token, durable};
+
+const LOAN: &str = "lent-";
+
+/// They travel in the loan, since they hold keys.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Orders {
+    pub client: PathBuf,
+    pub projects: Vec<Project>,
+    pub proxy: Option<Proxy>,
+    pub checkpoint_every: Span,
+    pub idle_time: Span,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Project {
+    /// From [`master_url`].
+    pub url: String,
+    pub key: Token,
+}
+
+/// A project's address as the client spells it.
+pub fn master_url(text: &str) -> Result<String, Invalid> {
+    let is_plain = |url: &Url| {
+        let extras = [url.query(), url.fragment(), url.password()];
+        ["http", "https"].contains(&url.scheme())
+            && extras == [None; 3]
+            && url.username().is_empty()
+    };
+    let url = Url::parse(text.trim()).ok().filter(is_plain);
+    let url =
+        url.ok_or_else(|| invalid!("{text:?} is not an address such as \"https://example.org/\""))?;
+    Ok(format!("{}/", url.as_str().trim_end_matches('/')))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proxy {
+    pub is_socks: bool,
+    pub host: String,
+    pub port: u16,
+    pub user: String,
+    pub password: String,
+}
+
+impl std::str::FromStr for Proxy {
+    type Err = Invalid;
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let decoded = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
+        let read = |url: Url| {
+            let is_socks = ["socks5", "socks5h"].contains(&url.scheme());
+            Some(Self {
+                is_socks,
+                host: url.host_str().filter(|_| is_socks || url.scheme() == "http")?.to_owned(),
+                port: url.port_or_known_default().unwrap_or(1080),
+                user: decoded(url.username()),
+                password: decoded(url.password().unwrap_or_default()),
+            })
+        };
+        // The text may hold a password, so it stays out of the error.
+        (Url::parse(text.trim()).ok().and_then(read))
+            .ok_or_else(|| invalid!("write it as \"http://HOST:PORT\" or \"socks5://HOST:PORT\""))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tasks {
+    /// All that their projects have not yet had back.
+    pub held: u32,
+    /// Those of them that can run.
+    pub ready: u32,
+    /// Unix time.
+    pub first_deadline: Option<i64>,
+}
+
+/// What a folder's latest user has said of it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Standing {
+    pub tag: Option<Name>,
+    /// That placeholder has had a task to run.
+    pub worked: bool,
+    pub tasks: Tasks,
+    /// Of all its users.
+    pub cpu: Span,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    pub fn new(root: &Path, number: u32) -> Self {
+        Self(root.join(number.to_string()))
+    }
+
+    /// The client's own.
+    pub fn data(&self) -> PathBuf {
+        self.0.join("data")
+    }
+
+    fn loan(&self, tag: &str) -> PathBuf {
+        self.0.join(format!("{LOAN}{tag}"))
+    }
+
+    /// The tags of the placeholders that it is lent to: one at most, unless a loan was cut short.
+    pub fn borrowers(&self) -> io::Result<Vec<String>> {
+        let tag = |it: fs::DirEntry| Some(it.file_name().to_str()?.strip_prefix(LOAN)?.to_owned());
+        fs::read_dir(&self.0)?.filter_map(|entry| entry.map(tag).transpose()).collect()
+    }
+
+    /// Ends any earlier loan.
+    pub fn lend(&self, tag: &str, orders: &Orders) -> io::Result<()> {
+        durable::private_folder(&self.0)?;
+        self.borrowers()?.iter().try_for_each(|earlier| fs::remove_dir_all(self.loan(earlier)))?;
+        durable::private_folder(&self.loan(tag))?;
+        durable::write(&self.loan(tag).join("orders.json"), serde_json::to_vec(orders)?)
+    }
+
+    /// `None` if another node has it, or the loan has ended.
+    pub fn claim(&self, tag: &Name) -> io::Result<Option<Orders>> {
+        use io::ErrorKind::{AlreadyExists, NotFound};
+        let loan = self.loan(tag.as_str());
+        match fs::create_dir(loan.join("claimed")) {
+            Ok(()) => Ok(Some(serde_json::from_slice(&fs::read(loan.join("orders.json"))?)?)),
+            Err(error) if matches!(error.kind(), AlreadyExists | NotFound) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn standing(&self) -> Standing {
+        let bytes = fs::read(self.0.join("standing.json")).unwrap_or_default();
+        serde_json::from_slice(&bytes).unwrap_or_default()
+    }
+
+    /// Fails once the loan has ended. Only what has changed is written.
+    pub fn publish(&self, standing: &Standing, log: &[u8]) -> io::Result<()> {
+        if !self.loan(standing.tag.as_ref().map_or("", Name::as_str)).try_exists()? {
+            return Err(io::Error::other("it is now lent to another placeholder"));
+        }
+        if self.standing() != *standing {
+            durable::write(&self.0.join("standing.json"), serde_json::to_vec(standing)?)?;
+        }
+        match self.0.join("client.log") {
+            file if fs::read(&file).is_ok_and(|old| old == log) => Ok(()),
+            file => fs::write(file, log),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_has_one_user_at_a_time() {
+        let root = tempfile::tempdir().unwrap();
+        let (folder, [first, second]) =
+            (Folder::new(root.path(), 0), ["a", "b"].map(|it| it.parse::<Name>().unwrap()));
+        let (client, projects, proxy, checkpoint_every, idle_time) = Default::default();
+        let orders = Orders { client, projects, proxy, checkpoint_every, idle_time };
+        let claims = |tag| folder.claim(tag).unwrap().is_some();
+        folder.lend("a", &orders).unwrap();
+        assert_eq!([claims(&second), claims(&first), claims(&first)], [false, true, false]);
+
+        let standing = Standing { tag: Some(first.clone()), ..Standing::default() };
+        folder.publish(&standing, b"").unwrap();
+        folder.lend("b", &orders).unwrap();
+        assert!(folder.publish(&standing, b"").is_err());
+        assert_eq!([claims(&first), claims(&second)], [false, true]);
+    }
+
+    #[test]
+    fn addresses_are_read_as_people_write_them() {
+        assert_eq!(master_url(" https://Example.org/a ").unwrap(), "https://example.org/a/");
+        assert!(master_url("example.org").is_err() && master_url("http://a/?key=1").is_err());
+        let Proxy { host, port, password, .. } = "http://me:a%40b@gate".parse().unwrap();
+        assert_eq!((&host[..], port, &password[..]), ("gate", 80, "a@b"));
+        assert!("gate:3128".parse::<Proxy>().is_err());
+    }
+}

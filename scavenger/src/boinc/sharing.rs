@@ -1,0 +1,62 @@
+//! How the policy shares nodes between BOINC and units.
+
+use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase};
+
+use super::Survey;
+use crate::policy::Deed;
+use crate::scene::Scene;
+
+/// Polls every 10 s, and counts the placeholders that were submitted for units and for BOINC.
+/// With `is_dry` no client ever gets a task, and each leaves at once.
+fn submissions(scene: &mut Scene, has_units: bool, is_dry: bool, hours: u64) -> [usize; 2] {
+    let mut counts = [0; 2];
+    for _ in 0..hours * 360 {
+        scene.demand.waiting = if has_units { Demand::plenty().waiting } else { Vec::new() };
+        let known = scene.demand.placeholders.clone();
+        Survey::default().join(&mut scene.demand, &scene.memory);
+        if !is_dry {
+            scene.demand.placeholders = known;
+        }
+        let actions = scene.decide().actions;
+        scene.obey(&actions);
+        for action in actions {
+            let Deed::Submit { payload, tag, .. } = action.deed else { continue };
+            counts[usize::from(payload == Payload::Boinc)] += 1;
+            scene
+                .snapshot
+                .placeholders
+                .retain(|it| !is_dry || payload != Payload::Boinc || it.tag != tag);
+        }
+        scene.pass(10);
+    }
+    counts
+}
+
+#[test]
+fn nodes_are_shared_by_weight_even_if_there_is_only_one() {
+    for nodes in [1, 8] {
+        let mut scene = Scene::new(nodes);
+        (scene.demand.weight, scene.settings.boinc_weight) = (3.0, 1.0);
+        let [units, boinc] = submissions(&mut scene, true, false, 48);
+        assert!((2.7..3.3).contains(&(units as f64 / boinc as f64)), "{units} to {boinc}");
+        assert_eq!(submissions(&mut scene, false, false, 1)[0], 0);
+        assert_eq!(
+            scene
+                .memory
+                .phases_of(Payload::Units)
+                .filter(|it| it.1 == PlaceholderPhase::Live)
+                .count(),
+            0
+        );
+    }
+}
+
+#[test]
+fn a_project_with_no_tasks_is_asked_rarely_and_holds_up_no_units() {
+    let mut scene = Scene::new(8);
+    let [_, boinc] = submissions(&mut scene, false, true, 2);
+    assert!((8 + 10..8 + 20).contains(&boinc), "{boinc}");
+    scene.demand.weight = 1.0;
+    let [units, boinc] = submissions(&mut scene, true, true, 2);
+    assert!(units >= 8 * 4 && boinc <= 12, "{units} and {boinc}");
+}

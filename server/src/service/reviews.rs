@@ -1,0 +1,192 @@
+//! Compares volunteers' results, settles their units and gives credit. Comparing may read large
+//! files, so it is done apart from the workers' reports and outside any write.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::BufReader;
+use std::time::Duration;
+
+use gleaner_link::jobs::EventKind;
+use gleaner_link::volunteers::VolunteerState;
+use gleaner_link::work::End;
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::job::{JobSpec, Tolerance};
+use gleaner_workunits::lifecycle::{Ending, Finding, Unit, UnitState};
+use gleaner_workunits::output::Output;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::Service;
+use super::events::SERVER;
+use super::shift::Shift;
+use crate::error::Result;
+use crate::model::{Attempt, millis, now};
+use crate::rules::quorum::{self, Agreements, Ballot};
+
+const UNITS_PER_WRITE: i64 = 200;
+const LOOK_EVERY: Duration = Duration::from_secs(30);
+
+/// What has been compared of one unit.
+struct Comparison {
+    /// The attempts that took part.
+    numbers: BTreeSet<u32>,
+    agreements: Agreements,
+}
+
+fn accepted(unit: &Unit) -> Option<u32> {
+    unit.decided_by().filter(|_| unit.state() == UnitState::Done)
+}
+
+/// The attempts whose results a review needs.
+fn concerned(unit: &Unit, ballots: &[Ballot]) -> BTreeSet<u32> {
+    let open = ballots.iter().filter(|it| it.is_a_result() && !it.is_judged);
+    open.map(|it| it.number).chain(accepted(unit)).collect()
+}
+
+impl Service {
+    /// Never returns.
+    pub async fn keep_reviewing(&self) {
+        let mut news = self.hints.new_ballots.subscribe();
+        loop {
+            let reviewed = self.review_some().await;
+            if let Err(error) = &reviewed {
+                tracing::error!("cannot review volunteers' results: {error}");
+            }
+            if !matches!(reviewed, Ok(1..)) {
+                let _ = timeout(LOOK_EVERY, news.changed()).await;
+            }
+        }
+    }
+
+    async fn review_some(&self) -> Result<usize> {
+        let due = self.store.read().await?.due_reviews(now(), UNITS_PER_WRITE).await?;
+        let mut compared = Vec::new();
+        for (job, unit) in BTreeSet::from_iter(due) {
+            let comparison = self.compare(job, unit).await.inspect_err(|error| {
+                tracing::error!("cannot compare the results of unit {unit} of job {job}: {error}")
+            });
+            compared.push((job, unit, comparison.ok()));
+        }
+        match compared.len() {
+            0 => Ok(0),
+            count => self.shift(|shift| Box::pin(shift.review(compared))).await.map(|()| count),
+        }
+    }
+
+    async fn compare(&self, job: JobId, index: UnitIndex) -> Result<Comparison> {
+        let mut db = self.store.read().await?;
+        let (spec, unit) = (db.job(job).await?.spec, db.unit(job, index).await?.life);
+        let (numbers, mut results) = (concerned(&unit, &db.ballots(job, index).await?), Vec::new());
+        for &number in &numbers {
+            results.push(db.attempt_with_stdout(job, index, number).await?);
+        }
+        drop(db);
+        let mut agreements = Agreements::default();
+        for (place, one) in results.iter().enumerate() {
+            for other in &results[..place] {
+                if self.agree(&spec, one, other).await? {
+                    agreements.add(one.0.number, other.0.number);
+                }
+            }
+        }
+        Ok(Comparison { numbers, agreements })
+    }
+
+    async fn agree(
+        &self,
+        spec: &JobSpec,
+        (one, stdout): &(Attempt, Output),
+        (other, other_stdout): &(Attempt, Output),
+    ) -> Result<bool> {
+        let (Some((code, files)), Some((other_code, other_files))) = (result(one), result(other))
+        else {
+            return Ok(false);
+        };
+        let (text, other_text) = (stdout.after(0), other_stdout.after(0));
+        let is_tolerated = |it: Tolerance| it.covers(&text[..], &other_text[..]).unwrap_or(false);
+        let stdout_agrees = !spec.compare_stdout
+            || stdout == other_stdout
+            || (stdout.skipped == 0
+                && other_stdout.skipped == 0
+                && spec.tolerance.is_some_and(is_tolerated));
+        if code != other_code || files.len() != other_files.len() || !stdout_agrees {
+            return Ok(false);
+        }
+        for (file, other) in files.iter().zip(other_files).filter(|(a, b)| a != b) {
+            let is_its_match = (&file.path, file.executable) == (&other.path, other.executable);
+            let Some(tolerance) = spec.tolerance.filter(|_| is_its_match) else { return Ok(false) };
+            let (a, b) =
+                (self.blobs.local(file.sha256).await?, self.blobs.local(other.sha256).await?);
+            let covered = spawn_blocking(move || {
+                let [a, b] = [&a, &b].map(|it| File::open(it.path()).map(BufReader::new));
+                tolerance.covers(a?, b?)
+            });
+            if !covered.await?? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Its exit code and its output files.
+fn result(attempt: &Attempt) -> Option<(Option<i32>, &[StoredFile])> {
+    match &attempt.outcome.as_ref()?.end {
+        End { ending: Ending::Finished { outputs }, exit_code, .. } => Some((*exit_code, outputs)),
+        _ => None,
+    }
+}
+
+impl Shift<'_> {
+    async fn review(&mut self, units: Vec<(JobId, UnitIndex, Option<Comparison>)>) -> Result<()> {
+        for (job, unit, comparison) in units {
+            match comparison {
+                Some(comparison) => self.review_unit(job, unit, comparison).await?,
+                None => {
+                    self.db.set_review(job, unit, Some(now() + millis(LOOK_EVERY.into()))).await?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn review_unit(&mut self, job: JobId, index: UnitIndex, seen: Comparison) -> Result<()> {
+        let (unit, ballots) =
+            (self.db.unit(job, index).await?.life, self.db.ballots(job, index).await?);
+        // A result that came meanwhile leaves the review due.
+        let Some(last) = ballots.last().filter(|_| concerned(&unit, &ballots) == seen.numbers)
+        else {
+            return Ok(());
+        };
+        let finding = match accepted(&unit) {
+            Some(number) => Finding::Accepted(number),
+            None => quorum::count(&self.db.job(job).await?.spec, &ballots, &seen.agreements),
+        };
+        let number = match finding {
+            Finding::Accepted(number) | Finding::Failed(number, _) => number,
+            Finding::Open => last.number,
+        };
+        if let Finding::Accepted(_) = finding {
+            for ballot in ballots.iter().filter(|it| !it.is_judged) {
+                self.judge(job, ballot, seen.agreements.has(number, ballot.number)).await?;
+            }
+            self.db.mark_judged(job, index).await?;
+        }
+        let (attempt, stdout) = self.db.attempt_with_stdout(job, index, number).await?;
+        self.amend(attempt, |entry| entry.review(finding, &stdout)).await?;
+        self.db.set_review(job, index, None).await
+    }
+
+    async fn judge(&mut self, job: JobId, ballot: &Ballot, agrees: bool) -> Result<()> {
+        let mut volunteer = ballot.volunteer.clone();
+        volunteer.judge(ballot, agrees);
+        if volunteer.state() == VolunteerState::Barred
+            && ballot.volunteer.state() != volunteer.state()
+        {
+            let detail = format!("volunteer {}: barred, at a result of job {job}", volunteer.name);
+            self.db.log(None, SERVER, EventKind::Changed, &detail).await?;
+        }
+        self.db.put_volunteer(&volunteer).await
+    }
+}

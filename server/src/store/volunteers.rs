@@ -1,0 +1,148 @@
+//! Volunteers and their ballots.
+
+use gleaner_workunits::ids::{JobId, Name, UnitIndex, VolunteerId};
+use gleaner_workunits::quantity::Span;
+
+use super::columns::Columns;
+use super::{Db, Row, query};
+use crate::error::Result;
+use crate::model::{Attempt, Outcome, span};
+use crate::rules::quorum::{Ballot, Volunteer};
+
+macro_rules! volunteers {
+    ($rest:literal) => {
+        query(concat!(
+            "SELECT v.*, c.name, c.disabled FROM volunteers v
+             JOIN accounts c ON c.id = v.account_id ",
+            $rest
+        ))
+    };
+}
+
+fn volunteer(row: &Row) -> Result<Volunteer> {
+    Ok(Volunteer {
+        id: VolunteerId(row.integer("account_id")?),
+        name: row.word("name")?,
+        disabled: row.flag("disabled")?,
+        agreed: row.integer("agreed")?,
+        disagreed: row.integer("disagreed")?,
+        credit: row.integer("credit")?,
+        doubt: row.integer("doubt")?,
+    })
+}
+
+impl Db {
+    pub async fn add_volunteer(&mut self, account: i64) -> Result<()> {
+        let insert = query("INSERT INTO volunteers (account_id) VALUES ($1)").bind(account);
+        insert.execute(self).await.map(drop)
+    }
+
+    pub async fn volunteer(&mut self, id: VolunteerId) -> Result<Volunteer> {
+        volunteer(&volunteers!("WHERE c.id = $1").bind(id.0).fetch_one(self).await?)
+    }
+
+    pub async fn volunteers(&mut self) -> Result<Vec<Volunteer>> {
+        volunteers!("").fetch_all(self).await?.iter().map(volunteer).collect()
+    }
+
+    pub async fn put_volunteer(&mut self, volunteer: &Volunteer) -> Result<()> {
+        let Volunteer { id, disabled, agreed, disagreed, credit, doubt, .. } = *volunteer;
+        let update = query(
+            "UPDATE volunteers SET agreed = $2, disagreed = $3, credit = $4, doubt = $5
+             WHERE account_id = $1",
+        );
+        update
+            .bind(id.0)
+            .bind(agreed)
+            .bind(disagreed)
+            .bind(credit)
+            .bind(doubt)
+            .execute(self)
+            .await?;
+        let update = query("UPDATE accounts SET disabled = $2 WHERE id = $1").bind(id.0);
+        update.bind(i64::from(disabled)).execute(self).await.map(drop)
+    }
+
+    pub async fn projects_for_volunteers(&mut self) -> Result<Vec<Name>> {
+        let rows = query("SELECT name FROM projects WHERE volunteers = 1").fetch_all(self).await?;
+        rows.iter().map(|row| row.word("name")).collect()
+    }
+
+    /// The time that the same account's earlier attempts put into checkpoints of the unit.
+    pub async fn kept_before(&mut self, attempt: &Attempt) -> Result<Span> {
+        let select = query(
+            "SELECT CAST(SUM(kept) AS BIGINT) AS kept FROM attempts
+             WHERE job_id = $1 AND unit_index = $2 AND number < $3 AND account_id = $4",
+        );
+        let select = select.bind(attempt.job.0).bind(attempt.index.0);
+        let select = select.bind(i64::from(attempt.number)).bind(attempt.account);
+        Ok(span(select.fetch_one(self).await?.optional_integer("kept")?.unwrap_or(0)))
+    }
+
+    /// A volunteer's first ballot on a unit stands. Any has the unit reviewed.
+    pub async fn cast_ballot(&mut self, attempt: &Attempt, core_time: i64) -> Result<()> {
+        let insert = query(
+            "INSERT INTO ballots (job_id, unit_index, account_id, number, core_time, judged, review_at)
+             VALUES ($1, $2, $3, $4, $5, 0, 0)
+             ON CONFLICT (job_id, unit_index, account_id) DO UPDATE SET review_at = 0",
+        );
+        let insert = insert.bind(attempt.job.0).bind(attempt.index.0).bind(attempt.account);
+        insert.bind(i64::from(attempt.number)).bind(core_time).execute(self).await.map(drop)
+    }
+
+    /// Oldest first.
+    pub async fn ballots(&mut self, job: JobId, unit: UnitIndex) -> Result<Vec<Ballot>> {
+        let select = query(
+            "SELECT v.*, c.name, c.disabled, b.number, b.core_time, b.judged, a.outcome
+             FROM ballots b JOIN volunteers v ON v.account_id = b.account_id
+             JOIN accounts c ON c.id = b.account_id
+             JOIN attempts a
+               ON a.job_id = b.job_id AND a.unit_index = b.unit_index AND a.number = b.number
+             WHERE b.job_id = $1 AND b.unit_index = $2 ORDER BY b.number",
+        );
+        let ballot = |row: &Row| {
+            Ok(Ballot {
+                volunteer: volunteer(row)?,
+                number: row.count("number")?,
+                end: row.json::<Outcome>("outcome")?.end,
+                core_time: row.integer("core_time")?,
+                is_judged: row.flag("judged")?,
+            })
+        };
+        select.bind(job.0).bind(unit.0).fetch_all(self).await?.iter().map(ballot).collect()
+    }
+
+    /// With no time, the unit needs no review.
+    pub async fn set_review(&mut self, job: JobId, unit: UnitIndex, at: Option<i64>) -> Result<()> {
+        let update =
+            query("UPDATE ballots SET review_at = $3 WHERE job_id = $1 AND unit_index = $2");
+        update.bind(job.0).bind(unit.0).bind(at).execute(self).await.map(drop)
+    }
+
+    pub async fn review_ballots_of(&mut self, volunteer: VolunteerId) -> Result<()> {
+        let update = query("UPDATE ballots SET review_at = 0 WHERE account_id = $1 AND judged = 0");
+        update.bind(volunteer.0).execute(self).await.map(drop)
+    }
+
+    pub async fn mark_judged(&mut self, job: JobId, unit: UnitIndex) -> Result<()> {
+        let update = query("UPDATE ballots SET judged = 1 WHERE job_id = $1 AND unit_index = $2");
+        update.bind(job.0).bind(unit.0).execute(self).await.map(drop)
+    }
+
+    pub async fn remove_ballots(&mut self, job: JobId, unit: UnitIndex) -> Result<()> {
+        let delete = query("DELETE FROM ballots WHERE job_id = $1 AND unit_index = $2");
+        delete.bind(job.0).bind(unit.0).execute(self).await.map(drop)
+    }
+
+    /// A unit may be named more than once.
+    pub async fn due_reviews(&mut self, now: i64, limit: i64) -> Result<Vec<(JobId, UnitIndex)>> {
+        let select = query(
+            "SELECT job_id, unit_index FROM ballots
+             WHERE review_at <= $1 AND job_id NOT IN (SELECT id FROM jobs WHERE state = 'deleted')
+             ORDER BY review_at LIMIT $2",
+        );
+        let unit =
+            |row: &Row| Ok((JobId(row.integer("job_id")?), UnitIndex(row.integer("unit_index")?)));
+        select.bind(now).bind(limit).fetch_all(self).await?.iter().map(unit).collect()
+    }
+}

@@ -1,0 +1,186 @@
+use gleaner_link::client::BlobSource;
+use gleaner_link::work::{Event, Lease, Save};
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::quantity::Span;
+use serde_json::Value;
+
+use super::{grid_with, install, worker_of};
+use crate::support::{FakeWorker, Grid, Run, wait_for, wait_until};
+
+fn standing(grid: &Grid, name: &str) -> Value {
+    let all = grid.ask("volunteer list");
+    all.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap().clone()
+}
+
+#[track_caller]
+fn wait_for_confirmation(grid: &Grid, job: u64, units: &str) {
+    wait_until("results that wait to be confirmed", || {
+        grid.gleaner(&format!("status {job}")).text().contains(&format!("must confirm {units},"))
+    });
+}
+
+async fn fake(grid: &Grid, name: &str) -> FakeWorker {
+    FakeWorker::at(&grid.url(), &grid.read(&format!("{name}.token"))).await
+}
+
+async fn next(worker: &mut FakeWorker) -> Lease {
+    worker.await_lease().await.unwrap()
+}
+
+#[test]
+fn with_two_honest_volunteers_and_a_liar_every_result_is_right() {
+    let grid = grid_with(&["ann", "bob", "liar"]);
+    for name in ["ann", "bob"] {
+        install(&grid, name, "echo $(($1 * $1)) | tee out");
+    }
+    // A wrong line, a wrong file, or a failure.
+    install(
+        &grid,
+        "liar",
+        "echo $(($1 * $1)) >out; echo $(($1 * $1 + $1 % 3 % 2)); case $(($1 % 3)) in 0) echo 7 >out ;; 2) exit 1 ;; esac",
+    );
+    grid.ask("project add private");
+    let private = grid.submit("1", "true", "project = 'private'");
+    let job = grid.submit("1-12", "compute $1", "outputs = ['out']\nretries = 0");
+    let mut liar = worker_of(&grid, "liar").start();
+    wait_for_confirmation(&grid, job, "12 units");
+    assert!(grid.rows(job).is_empty());
+
+    let _honest = ["ann", "bob"].map(|name| worker_of(&grid, name).start());
+    let rows = grid.finish(job);
+    grid.gleaner(&format!("results {job} --out out")).text();
+    assert_eq!(rows.len(), 12);
+    for (index, row) in (1..).zip(rows) {
+        let square = format!("{}\n", index * index);
+        assert_eq!((&row["state"], &row["stdout"]), (&"done".into(), &square.as_str().into()));
+        assert_eq!(grid.read(&format!("out/{index}/out")), square);
+    }
+    assert!(grid.attempts(private).is_empty());
+
+    assert_eq!(liar.ended().code(), Some(2));
+    assert!(grid.read("worker.log").contains("disagreed with others' too often"));
+    let (ann, liar) = (standing(&grid, "ann"), standing(&grid, "liar"));
+    assert!(ann["agreed"] == 12 && ann["credit_core_hours"].as_f64() > Some(0.0), "{ann}");
+    assert!(liar["state"] == "barred" && liar["credit_core_hours"] == 0.0, "{liar}");
+    let page = grid.http("GET /volunteers", &format!("Authorization: Bearer {}", grid.token()), "");
+    assert!(
+        page.1.find(">bob<") < page.1.find(">liar<") && page.1.contains(">barred<"),
+        "{page:?}"
+    );
+    assert_eq!(grid.ask("volunteer enable liar")["state"], "active");
+    grid.ask(&format!("delete {job}"));
+}
+
+#[test]
+fn one_volunteer_with_two_workers_is_no_quorum_but_a_cluster_settles_alone() {
+    let grid = grid_with(&["ann"]);
+    grid.write("second.token", grid.gleaner("token add --volunteer ann").text());
+    let job = grid.submit("1-6", "echo $1", "");
+    let _workers = ["ann", "second"].map(|name| worker_of(&grid, name).start());
+    wait_for_confirmation(&grid, job, "6 units");
+    assert_eq!((grid.units(job, "done"), grid.attempts(job).len()), (0, 6));
+    assert_eq!(standing(&grid, "ann")["credit_core_hours"], 0.0);
+
+    grid.write("alpha.token", grid.gleaner("cluster add alpha").text());
+    let _cluster = worker_of(&grid, "alpha").start();
+    assert!(grid.finish(job).iter().all(|row| row["state"] == "done" && row["attempts"] == 2));
+    wait_until("the credit", || standing(&grid, "ann")["agreed"] == 6);
+    let own = grid.gleaner("volunteer list").env("GLEANER_TOKEN", grid.read("ann.token")).text();
+    assert!(own.contains("ann  "), "{own}");
+}
+
+#[tokio::test]
+async fn a_volunteer_cannot_vote_twice_through_an_expired_lease_or_claim_more_time_than_passed() {
+    let grid = grid_with(&["ann", "bob"]);
+    let job = grid.submit("1", "true", "");
+    let (mut first, mut second) = (fake(&grid, "ann").await, fake(&grid, "ann").await);
+    let (expired, again) = (next(&mut first).await, next(&mut second).await);
+    let year = Span::from_secs(365 * 24 * 3600);
+    for (worker, lease) in [(&first, &expired), (&second, &again)] {
+        let ended = FakeWorker::ended(lease, Ending::Finished { outputs: Vec::new() }, year);
+        worker.report(vec![ended]).await.unwrap();
+    }
+    wait_for_confirmation(&grid, job, "1 unit");
+
+    let mut bob = fake(&grid, "bob").await;
+    let lease = next(&mut bob).await;
+    bob.finish(&lease, "", &[]).await.unwrap();
+    assert_eq!(grid.finish(job)[0]["state"], "done");
+    let ann = standing(&grid, "ann");
+    assert!(ann["agreed"] == 1 && ann["credit_core_hours"].as_f64() < Some(1.0), "{ann}");
+}
+
+#[test]
+fn numbers_agree_within_a_tolerance_and_what_is_not_compared_is_not_shown() {
+    let grid = grid_with(&["ann", "bob"]);
+    install(&grid, "ann", "echo 'x = 1.0000000'");
+    install(&grid, "bob", "echo 'x =  0.9999999'");
+    let _workers = ["ann", "bob"].map(|name| worker_of(&grid, name).start());
+    let submit = |script, more| grid.submit("1", script, &format!("outputs = ['out']\n{more}"));
+
+    let job = submit("compute | tee out", "tolerance = { relative = 1e-6 }");
+    assert!(grid.finish(job)[0]["stdout"].as_str().unwrap().starts_with("x = "));
+    let job = submit("compute; echo same >out", "compare_stdout = false");
+    let row = &grid.finish(job)[0];
+    assert!(
+        row["state"] == "done" && row["stdout"] == "" && row["outputs"][0]["size"] == 5,
+        "{row}"
+    );
+    for more in ["", "tolerance = { absolute = 1e-9 }"] {
+        let job = submit("compute >out", more);
+        wait_until("both results", || grid.attempts(job).len() == 2);
+        wait_for_confirmation(&grid, job, "1 unit");
+    }
+}
+
+#[tokio::test]
+async fn a_unit_fails_only_when_volunteers_agree_on_that_or_on_nothing() {
+    let names = ["a", "b", "c", "d", "e", "f"];
+    let grid = grid_with(&names);
+    let job = grid.submit("1", "true", "");
+    for name in names {
+        let mut worker = fake(&grid, name).await;
+        let lease = next(&mut worker).await;
+        worker.finish(&lease, name, &[]).await.unwrap();
+    }
+    let row = &grid.finish(job)[0];
+    assert!(row["reason"].as_str().unwrap().contains("no 2 of 6") && row["stdout"] == "", "{row}");
+    assert_eq!(standing(&grid, "a")["disagreed"], 0);
+
+    grid.ask("retry 1");
+    for name in ["a", "b"] {
+        let mut worker = fake(&grid, name).await;
+        let failed = Ending::Failed { reason: "exit code 3".into() };
+        let ended = FakeWorker::ended(&next(&mut worker).await, failed, Span::ZERO);
+        worker.report(vec![ended]).await.unwrap();
+    }
+    assert_eq!(grid.finish(job)[0]["reason"], "exit code 3, after 2 volunteers had tried");
+}
+
+#[tokio::test]
+async fn a_volunteers_checkpoint_is_given_to_nobody_else() {
+    let grid = grid_with(&["ann", "bob"]);
+    let job = grid.submit("1", "true", "checkpoint.files = ['state']");
+    let (sha256, path) = (Digest::of("forged"), grid.write("state", "forged"));
+    let files =
+        vec![StoredFile { path: "state".parse().unwrap(), sha256, size: 6, executable: false }];
+    let mut ann = fake(&grid, "ann").await;
+    let lease = next(&mut ann).await;
+    ann.client.upload(&BlobSource { digest: sha256, size: 6, path, offset: 0 }).await.unwrap();
+    let save = Some(Save { sequence: 1, time: Span::ZERO, files: files.clone() });
+    let yielded = |lease: &Lease| FakeWorker::ended(lease, Ending::Yielded, Span::ZERO);
+    ann.report(vec![Event { save, ..yielded(&lease) }]).await.unwrap();
+
+    for mut other in [fake(&grid, "bob").await, FakeWorker::new(&grid, "alpha").await] {
+        let lease = next(&mut other).await;
+        assert_eq!(lease.checkpoint, None);
+        assert!(other.client.download(sha256, &grid.path("copy")).await.is_err());
+        other.report(vec![yielded(&lease)]).await.unwrap();
+    }
+    assert_eq!(next(&mut ann).await.checkpoint, Some(files));
+    ann.client.download(sha256, &grid.path("copy")).await.unwrap();
+    let last = wait_for("the attempt", || grid.attempts(job).pop());
+    assert_eq!((&last["cluster"], &last["node"]), (&"volunteers".into(), &"ann".into()));
+}

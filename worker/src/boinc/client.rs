@@ -1,0 +1,203 @@
+//! Runs the stock client on a placeholder's node, in a data folder that the scavenger has lent.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use gleaner_link::boinc::{Folder, Orders, Standing};
+use gleaner_link::durable;
+use gleaner_workunits::ids::Name;
+use gleaner_workunits::job::{SignalTarget, StopSignal};
+use gleaner_workunits::output::Streams;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{element, settings};
+use crate::keeper::{Family, Keeper, Keepers, Launch, Notice, Order, Remains};
+use crate::scratch::Scratch;
+use crate::{CLEAN_UP, Cause, Departure, Error, Placeholder, Settings, blocking, environment};
+
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+const STOP_ROUND: Duration = Duration::from_millis(100);
+/// A client that dies sooner has done no work, whatever tasks its folder has.
+const START_UP: Duration = Duration::from_secs(10);
+/// How many times `idle_time` it is kept for tasks that only wait for the network.
+const TRANSFER_PATIENCE: u32 = 5;
+
+/// Each node of the placeholder claims one of `folders`.
+pub async fn run(
+    mut settings: Settings,
+    placeholder: Placeholder,
+    folders: Vec<Folder>,
+    departure: Departure,
+) -> Result<(), Error> {
+    let (tag, cores) = (placeholder.tag.clone(), settings.grant.cores);
+    tokio::spawn(departure.clone().watch(placeholder));
+    let (folder, orders, standing) = tokio::select! {
+        claimed = blocking(move || claim(folders, tag, cores)) => claimed.map_err(Error::Boinc)?,
+        _ = departure.begun() => return Ok(()),
+    };
+    settings
+        .confinement
+        .readable
+        .extend(orders.client.is_absolute().then(|| orders.client.clone()));
+    let confinement = settings.confine(false)?.map(|it| it.with_folders(&[&folder.data()]));
+    let scratch = Scratch::create(&settings.scratch)
+        .map_err(|error| Error::Scratch(settings.scratch.clone(), error))?;
+    let environment = environment::for_units(std::env::vars_os(), None);
+    let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
+    let keeper = keepers.take().await.map_err(Error::Keeper)?;
+    tracing::info!("running BOINC on {} in {}", settings.node, folder.data().display());
+
+    let program = orders.client.to_string_lossy().into_owned();
+    let launch = Launch {
+        command: [program].into_iter().chain(settings::OPTIONS.map(String::from)).collect(),
+        env: Vec::new(),
+        folder: folder.data().to_string_lossy().into_owned(),
+        // Its tasks inherit this, so that no batch system ends one in the middle of a checkpoint.
+        ignore_term: true,
+        confinement,
+    };
+    let began = Instant::now();
+    let mut client = Client { keeper, folder, orders, standing, began, busy_at: began };
+    let outcome = client.run(launch, &departure, settings.grace).await;
+    drop(client);
+    // Past that time the keeper finishes by itself.
+    let _ = timeout_at(Instant::now() + CLEAN_UP / 2, keepers.dismiss()).await;
+    outcome.map_err(Error::Boinc)
+}
+
+fn claim(folders: Vec<Folder>, tag: Name, cores: u32) -> io::Result<(Folder, Orders, Standing)> {
+    for folder in folders {
+        if let Some(orders) = folder.claim(&tag)? {
+            write_settings(&folder.data(), &orders, cores)?;
+            let standing = Standing { tag: Some(tag), worked: false, ..folder.standing() };
+            return Ok((folder, orders, standing));
+        }
+    }
+    Err(io::Error::other("none of the folders that it was lent is free"))
+}
+
+fn write_settings(data: &Path, orders: &Orders, cores: u32) -> io::Result<()> {
+    durable::private_folder(data)?;
+    durable::write(&data.join("cc_config.xml"), settings::configuration(orders, cores))?;
+    durable::write(&data.join("global_prefs_override.xml"), settings::preferences(orders))?;
+    let accounts = Vec::from_iter(orders.projects.iter().map(settings::account));
+    for (name, text) in &accounts {
+        // The client adds the project's preferences to it.
+        let old = fs::read_to_string(data.join(name)).unwrap_or_default();
+        if ["master_url", "authenticator"].iter().any(|it| element(&old, it) != element(text, it)) {
+            durable::write(&data.join(name), text)?;
+        }
+    }
+    for name in fs::read_dir(data)?.flatten().filter_map(|it| it.file_name().into_string().ok()) {
+        if name.starts_with(settings::ACCOUNT_PREFIX) && accounts.iter().all(|it| it.0 != name) {
+            durable::remove(&data.join(name))?;
+        }
+    }
+    Ok(())
+}
+
+struct Client {
+    keeper: Keeper,
+    folder: Folder,
+    orders: Orders,
+    standing: Standing,
+    began: Instant,
+    /// When it last had a task to run.
+    busy_at: Instant,
+}
+
+impl Client {
+    async fn run(
+        &mut self,
+        launch: Launch,
+        departure: &Departure,
+        grace: Duration,
+    ) -> io::Result<()> {
+        self.keeper.send(&Order::Launch(launch)).await?;
+        // A shared file system that hangs must not hold up a yield.
+        let ended = tokio::select! {
+            biased;
+            _ = departure.begun() => None,
+            ended = self.follow(departure) => Some(ended?),
+        };
+        let remains = match ended {
+            Some(remains) => remains,
+            None => self.stop(departure.begun().await.at + grace).await?,
+        };
+        self.standing.cpu = (self.standing.cpu.duration() + remains.cpu.duration()).into();
+        let text = remains.streams.stdout.text() + &remains.streams.stderr.text();
+        let _ = timeout_at(Instant::now() + CLEAN_UP / 2, self.publish(remains.streams)).await;
+        if departure.has_begun() {
+            return Ok(());
+        }
+        let words = text.lines().last().unwrap_or_default();
+        Err(io::Error::other(format!("the client ended by itself: {words}")))
+    }
+
+    /// Returns only if the client ends.
+    async fn follow(&mut self, departure: &Departure) -> io::Result<Remains> {
+        loop {
+            self.keeper.send(&Order::Peek).await?;
+            match self.keeper.notice().await? {
+                Notice::Gone(remains) => return Ok(remains),
+                Notice::MainExited => return self.stop(Instant::now()).await,
+                Notice::NotStarted { message, .. } => {
+                    let client = self.orders.client.display();
+                    return Err(io::Error::other(format!("cannot start {client}: {message}")));
+                }
+                Notice::Still(_) => {}
+                Notice::Latest(streams) => {
+                    let published = self.publish(streams).await;
+                    if let Some(cause) = self.why_leave(published) {
+                        departure.begin(cause);
+                    }
+                }
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    fn why_leave(&mut self, published: io::Result<()>) -> Option<Cause> {
+        let tasks = self.standing.tasks;
+        if tasks.ready > 0 {
+            self.busy_at = Instant::now();
+        }
+        let patience = if tasks.held > 0 { TRANSFER_PATIENCE } else { 1 };
+        match published {
+            Err(error) => Some(Cause::TurnedAway(format!("cannot use its folder: {error}"))),
+            Ok(()) => (self.busy_at.elapsed() > self.orders.idle_time.duration() * patience)
+                .then_some(Cause::NoWork),
+        }
+    }
+
+    /// Tells the scavenger of the tasks, and keeps the end of the client's log.
+    async fn publish(&mut self, Streams { stdout, stderr }: Streams) -> io::Result<()> {
+        let (folder, mut standing) = (self.folder.clone(), self.standing.clone());
+        let is_up = self.began.elapsed() > START_UP;
+        let published = blocking(move || {
+            // For a moment the client has no file under this name.
+            if let Ok(state) = fs::read(folder.data().join("client_state.xml")) {
+                standing.tasks = settings::tasks(&String::from_utf8_lossy(&state));
+            }
+            standing.worked |= is_up && standing.tasks.ready > 0;
+            folder.publish(&standing, &[stdout.after(0), stderr.after(0)].concat())?;
+            Ok(standing)
+        });
+        published.await.map(|standing| self.standing = standing)
+    }
+
+    /// The client tells its tasks to quit, which they do between checkpoints. It would then take
+    /// seconds to notice that they have, so it is killed.
+    async fn stop(&mut self, kill_at: Instant) -> io::Result<Remains> {
+        self.keeper
+            .send(&Order::Ask { signal: StopSignal::Int, target: SignalTarget::Main })
+            .await?;
+        while Instant::now() < kill_at && Family::scan().living_below(self.keeper.pid) > 1 {
+            sleep(STOP_ROUND).await;
+        }
+        self.keeper.send(&Order::Kill).await?;
+        self.keeper.remains().await
+    }
+}
