@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::NAME_PREFIX;
-use gleaner_link::cluster::Profile;
+use gleaner_link::cluster::{Profile, Restraint};
 use gleaner_link::durable;
 use gleaner_link::outlook::PastDecision;
 use gleaner_link::spool::Spool;
@@ -38,6 +38,9 @@ pub struct Record {
     pub memory: Memory,
     pub profile: Profile,
     pub meter: Meter,
+    /// The server's last word, which holds while it is away.
+    #[serde(default)]
+    pub restraint: Restraint,
     /// The latest actions, oldest first.
     pub recent: Vec<Note>,
     /// The host that wrote this, and its time then. No other host can interpret that.
@@ -67,12 +70,13 @@ fn unix_time() -> Duration {
 impl Record {
     fn new() -> Self {
         let memory = Memory::new(u32::from_str_radix(&random_hex(3), 16).unwrap_or_default());
-        let (profile, meter, recent) = Default::default();
+        let (profile, meter, restraint, recent) = Default::default();
         Self {
             format: FORMAT,
             memory,
             profile,
             meter,
+            restraint,
             recent,
             host: String::new(),
             written: Duration::ZERO,

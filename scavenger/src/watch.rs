@@ -192,7 +192,8 @@ impl Watch<'_> {
         let memory = std::mem::take(&mut self.record.memory);
         let demand = self.liaison.demand(&answer, &memory);
         let (demand, now) = (demand.as_ref(), now(clock));
-        settings.restrain(demand.map(|demand| demand.restraint).unwrap_or_default());
+        self.record.restraint = answer.as_ref().map_or(self.record.restraint, |it| it.restraint);
+        settings.restrain(self.record.restraint);
         let decision = policy::decide(&snapshot, demand, &settings, memory, now);
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
@@ -331,11 +332,14 @@ impl Watch<'_> {
             };
             submitted += 1;
             let order = Order { tag, nodes, each: node.capacity, partition, time: time.duration() };
-            let outcome = match self.lend_folders(&order, *payload, &mut survey) {
-                Ok(folders) => self.submit(&order, &folders, installation).await,
-                Err(error) => Err(error),
+            let folders = match self.lend_folders(&order, *payload, &mut survey) {
+                Ok(folders) => folders,
+                Err(error) => {
+                    self.record.memory.boinc_failed(tag, error.to_string());
+                    continue;
+                }
             };
-            match outcome {
+            match self.submit(&order, &folders, installation).await {
                 Ok(()) => {
                     self.record.memory.submitted(tag);
                     self.note(action);

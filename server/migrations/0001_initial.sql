@@ -200,6 +200,8 @@ CREATE TABLE units (
     resumable BIGINT NOT NULL,
     suspect BIGINT NOT NULL,
     min_time BIGINT NOT NULL,
+    -- The volunteers who have a checkpoint of it, as in '<3><15>'.
+    savers TEXT,
     PRIMARY KEY (job_id, unit_index)
 ) WITHOUT ROWID;
 -- Unless one of these covers or orders a query, SQLite prefers the key and reads the whole job.

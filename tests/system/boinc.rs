@@ -29,7 +29,7 @@ fn submit_app(grid: &Grid, more: &str) -> u64 {
     build(grid, "app");
     let command = format!("command = ['./app', '{STEPS}', {:?}]", grid.path("gate"));
     grid.write("in", "1000");
-    let job = "kind = 'boinc-app'\nsplit.range = '1'\noutputs = ['out']";
+    let job = "kind = 'boinc-app'\nsplit.range = '1'\noutputs = ['out', '*.txt', '*.xml']";
     grid.write("job.toml", format!("{command}\n{job}\n{more}"));
     grid.ask("submit job.toml")["id"].as_u64().unwrap()
 }
@@ -67,6 +67,7 @@ fn an_application_is_interrupted_and_continues_on_another_worker() {
     assert!(row["state"] == "done" && row["resumes"] == 2, "{row}");
     grid.gleaner(&format!("results {job} --out results")).text();
     assert_eq!(grid.read("results/1/out"), sums());
+    assert_eq!(row["outputs"].as_array().unwrap().len(), 1, "{row}");
     let logs = grid.gleaner(&format!("logs {job}")).ran();
     assert!(format!("{logs:?}").contains("starting at step 20"), "{logs:?}");
 }
@@ -195,4 +196,17 @@ fn a_confined_client_shares_the_nodes_with_units_uses_a_proxy_and_leaves_when_it
     // Once a client has found no task, the node goes to units.
     bed.write("scavenger.toml", bed.read("scavenger.toml").replace("'40s'", "'1s'"));
     wait_until("units on both nodes", || bed.units(job, "running") == 4);
+}
+
+#[test]
+#[ignore = "needs BOINC, Slurm and root: use tests/run"]
+fn a_pause_holds_while_the_server_is_away() {
+    let Project { mut bed, _server } = Project::new(1, "", "");
+    bed.ask("cluster pause alpha");
+    let _scavenger = bed.start_scavenger();
+    wait_until("the pause", || bed.read("scavenger.log").contains("an operator has paused it"));
+    bed.kill_server();
+    wait_until("the outage", || bed.read("scavenger.log").contains("only BOINC gets nodes"));
+    bed.wait_for_polls(2);
+    assert!(bed.placeholders("all").is_empty());
 }

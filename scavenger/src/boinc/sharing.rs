@@ -60,3 +60,27 @@ fn a_project_with_no_tasks_is_asked_rarely_and_holds_up_no_units() {
     let [units, boinc] = submissions(&mut scene, true, true, 2);
     assert!(units >= 8 * 4 && boinc <= 12, "{units} and {boinc}");
 }
+
+#[test]
+fn nodes_take_turns_to_ask_for_tasks() {
+    let (mut scene, mut asked) = (Scene::new(3), Vec::new());
+    for _ in 0..200 {
+        scene.demand.waiting.clear();
+        Survey::default().join(&mut scene.demand, &scene.memory);
+        for action in scene.decide().actions {
+            let Deed::Submit { tag, nodes, .. } = action.deed else { continue };
+            scene.memory.submitted(&tag);
+            asked.extend(nodes);
+        }
+        scene.pass(10);
+    }
+    assert_eq!(asked[..7].concat(), "0120120");
+}
+
+#[test]
+fn a_client_that_works_ends_the_doubt_after_a_failed_submission() {
+    let mut scene = Scene::new(8);
+    scene.memory.submit_failed("none", "the scheduler is busy".into());
+    submissions(&mut scene, false, false, 1);
+    assert_eq!((scene.held().len(), &scene.memory.trouble), (8, &None));
+}

@@ -43,6 +43,8 @@ pub struct Memory {
     pub(super) pause: Pause,
     /// BOINC projects often have no tasks, which must not hold up units.
     boinc_pause: Pause,
+    /// When a client last got no task on each node.
+    boinc_misses: BTreeMap<String, Duration>,
     pub(super) shares: Shares,
     pub trouble: Option<Trouble>,
     pub spending: Spending,
@@ -231,6 +233,21 @@ impl Memory {
         }
     }
 
+    /// The one that finds out, if one must. The node may have been at fault, so they take turns.
+    pub(super) fn boinc_probe<'a>(&self, idle: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+        let in_doubt = idle.filter(|_| self.boinc_pause.strikes > 0);
+        in_doubt.min_by_key(|node| self.boinc_misses.get(*node))
+    }
+
+    /// A placeholder for BOINC could not be prepared, which is no reason to keep units waiting.
+    pub fn boinc_failed(&mut self, tag: &str, cause: String) {
+        self.not_submitted(tag);
+        if !self.is_boinc_paused() {
+            self.boinc_pause.strike(FIRST_BOINC_PAUSE, self.clock);
+            self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
+        }
+    }
+
     /// Gives the new placeholder's tag.
     pub(super) fn add(&mut self, own: Own, prefix: &str) -> String {
         self.serial = self.serial.wrapping_add(1);
@@ -325,9 +342,13 @@ impl Memory {
                 for node in &own.nodes {
                     self.node_pauses.remove(node);
                 }
-                match own.payload {
-                    Payload::Units => self.pause = Pause::default(),
-                    Payload::Boinc => self.boinc_pause = Pause::default(),
+                // BOINC's work shows that submissions succeed, but not that workers do.
+                let units_wait = demand.is_none_or(|demand| demand.has_work(Payload::Units));
+                if own.payload == Payload::Units || !(self.pause.is_fault && units_wait) {
+                    self.pause = Pause::default();
+                }
+                if own.payload == Payload::Boinc {
+                    (self.boinc_pause, self.boinc_misses) = Default::default();
                 }
                 self.trouble.take_if(|_| self.pause.strikes == 0);
             }
@@ -361,6 +382,8 @@ impl Memory {
         let is_for_units = own.payload == Payload::Units;
         if is_for_units {
             self.pause_nodes(&own.nodes, true, now);
+        } else {
+            self.boinc_misses.extend(own.nodes.iter().map(|node| (node.clone(), now)));
         }
         // Those that fail together count once, and one bad node does not stop the others.
         let works = |it: &Own| it.payload == Payload::Units && it.is_live() && it.worked;
@@ -371,6 +394,7 @@ impl Memory {
         };
         if pause.strikes == 0 || own.submitted > pause.since {
             pause.strike(first, now);
+            pause.is_fault = true;
             let cause = format!("a {kind} on {} {how}", own.nodes.join(","));
             self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
         }

@@ -56,6 +56,7 @@ struct Taker<'a, 'c> {
     /// With the time that placeholders have left.
     shares: Shares,
     units_weight: f64,
+    boinc_probe: Option<&'c str>,
 }
 
 /// `limit` is the most nodes that may be held now.
@@ -87,6 +88,7 @@ pub fn actions<'a>(
         core_seconds_left: memory.spending.core_seconds_left(settings.budget),
         shares: memory.shares,
         units_weight: demand.weight,
+        boinc_probe: None,
     };
     for tasks in taker.unserved.iter_mut().filter(|it| it.payload == Payload::Boinc) {
         tasks.count = memory.boinc_tasks();
@@ -99,6 +101,7 @@ pub fn actions<'a>(
     }
 
     let (idle, paused) = taker.idle_nodes(memory);
+    taker.boinc_probe = memory.boinc_probe(idle.iter().map(|&node| cluster.name(node)));
     let (allowed, limit_reached) =
         allowance(memory, idle.len() + paused, limit, cluster.snapshot.room, settings);
     let (mut groups, mut nodes_left) = (BTreeMap::<Terms, Vec<NodeId>>::new(), allowed.nodes);
@@ -273,7 +276,9 @@ impl<'a> Taker<'a, '_> {
 
     fn take(&mut self, node: NodeId, memory: &Memory) -> Option<Terms<'a>> {
         let order = self.shares.order(self.units_weight, self.settings.boinc_weight);
-        order.into_iter().find_map(|payload| self.take_for(payload, node, memory))
+        let is_for_boinc = self.boinc_probe.is_none_or(|probe| probe == self.cluster.name(node));
+        let mut order = order.into_iter().filter(|&it| it == Payload::Units || is_for_boinc);
+        order.find_map(|payload| self.take_for(payload, node, memory))
     }
 
     /// In the first partition where some waiting units could use the node.

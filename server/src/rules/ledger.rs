@@ -78,7 +78,7 @@ fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
     {
         progress.tiles.count(position, progress.total, unit.life.state(), sign);
     }
-    progress.bytes += sign * bytes_in(unit.life.checkpoints().iter().flat_map(|it| &it.files));
+    progress.bytes += sign * bytes_in(unit.life.checkpoints_for(None).flat_map(|it| &it.files));
     progress.partial += sign * i64::from(unit.tally.progress);
     if let Some(code) = unit.tally.exit_code {
         *progress.exit_codes.entry(code).or_default() += sign;
@@ -101,6 +101,10 @@ pub fn core_time(spec: &JobSpec, before: &Attempt, after: &Attempt) -> CoreTime 
 
 fn bytes_in<'a>(files: impl IntoIterator<Item = &'a StoredFile>) -> i64 {
     files.into_iter().map(|file| file.size.cast_signed()).sum()
+}
+
+fn bytes_of(ending: &Ending) -> i64 {
+    if let Ending::Finished { outputs } = ending { bytes_in(outputs) } else { 0 }
 }
 
 pub struct Entry<'a> {
@@ -163,9 +167,9 @@ impl Entry<'_> {
     }
 
     pub fn end(&mut self, end: End, streams: &Streams) {
-        self.job.progress.bytes += streams.kept() as i64;
-        if let Ending::Finished { outputs } = &end.ending {
-            self.job.progress.bytes += bytes_in(outputs);
+        // Or one volunteer could fill the project's quota.
+        if self.attempt.volunteer().is_none() {
+            self.job.progress.bytes += streams.kept() as i64 + bytes_of(&end.ending);
         }
         let (was_done, time) = (self.unit.life.state() == UnitState::Done, end.time);
         self.reopen();
@@ -192,6 +196,8 @@ impl Entry<'_> {
         });
         if is_accepted {
             self.attempt.kept = self.attempt.time();
+            self.job.progress.bytes +=
+                stdout.kept() as i64 + self.attempt.ending().map_or(0, bytes_of);
             let unchecked = Output::default();
             self.learn_from_result(if self.job.spec.compare_stdout { stdout } else { &unchecked });
         }

@@ -20,6 +20,7 @@ use crate::blobs::{Chunks, Partial};
 use crate::error::{Error, Result};
 use crate::model::{Account, millis, now};
 use crate::rules::rights::Rank;
+use crate::store::Db;
 
 const LARGEST_PIECE: u64 = 16 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(180);
@@ -51,6 +52,13 @@ async fn receive(
     }
     file.flush().await?;
     Ok(size)
+}
+
+/// Whether the blob is in a checkpoint that the caller may have, of a unit that it holds.
+async fn may_resume(db: &mut Db, caller: &Account, blob: Digest) -> Result<bool> {
+    let units = db.held_with_checkpoint(caller.id, blob).await?;
+    let checkpoints = units.iter().flat_map(|unit| unit.life.checkpoints_for(caller.volunteer()));
+    Ok(checkpoints.flat_map(|it| &it.files).any(|file| file.sha256 == blob))
 }
 
 impl Service {
@@ -115,7 +123,8 @@ impl Service {
         let mut db = self.store.read().await?;
         let (allowed, refusal) = match caller.role {
             Role::Cluster | Role::Volunteer => (
-                db.is_input_for(caller.id, blob).await?,
+                db.is_input_for(caller.id, blob).await?
+                    || may_resume(&mut db, caller, blob).await?,
                 "this token may read only the inputs of units it holds",
             ),
             _ => (

@@ -137,14 +137,17 @@ impl Shift<'_> {
         let avoid = places_to_avoid(self.db, &job, &caller.cluster()).await?;
         let volunteer = caller.volunteer();
         let is_set_aside = avoid.is_none_or(|places| places.contains(&place(&request.sender)));
-        let mut requeued = Vec::new();
-        if job.progress.requeued() > 0 && !is_set_aside {
-            // One more than can be dealt tells the deal that the job would take more.
-            let time = deal::time_on_offer(&request.offer);
-            requeued =
-                self.db.requeued_units(job.id, time, !has_suspect, volunteer, appetite + 1).await?;
-        }
         let may_begin = volunteer.is_none() || job.progress.unconfirmed < quorum::MOST_UNCONFIRMED;
+        // One more than can be dealt tells the deal that the job would take more.
+        let (limit, time) = (appetite + 1, deal::time_on_offer(&request.offer));
+        let requeued = match volunteer {
+            _ if job.progress.requeued() == 0 || is_set_aside => Vec::new(),
+            None => self.db.requeued_units(job.id, time, !has_suspect, limit).await?,
+            Some(volunteer) => {
+                let takes_over = !may_begin || job.next_fresh().is_none();
+                self.db.units_for_a_volunteer(job.id, volunteer, takes_over, limit).await?
+            }
+        };
         Ok(Hand { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
     }
 

@@ -110,7 +110,9 @@ impl Service {
             || (stdout.skipped == 0
                 && other_stdout.skipped == 0
                 && spec.tolerance.is_some_and(is_tolerated));
-        if code != other_code || files.len() != other_files.len() || !stdout_agrees {
+        let stops = |stdout| spec.stop_when.as_ref().map(|it| it.is_met_by(code, stdout));
+        let ends_alike = code == other_code && stops(stdout) == stops(other_stdout);
+        if !ends_alike || files.len() != other_files.len() || !stdout_agrees {
             return Ok(false);
         }
         for (file, other) in files.iter().zip(other_files).filter(|(a, b)| a != b) {

@@ -156,10 +156,11 @@ impl Shift<'_> {
         before: &Attempt,
         after: &Attempt,
     ) -> Result<()> {
-        let has_ended = unit.has_ballots() && after.outcome != before.outcome;
-        let Some(ending) = after.ending().filter(|_| has_ended) else { return Ok(()) };
-        if unit.is_ballot(after.run(after.time()), ending) {
-            let time = millis(self.db.kept_before(after).await?) + millis(after.time());
+        if !unit.has_ballots() || after.outcome == before.outcome {
+            return Ok(());
+        } else if unit.last_ballot() == Some(after.number) {
+            let (kept, first) = self.db.kept_before(after).await?;
+            let time = (millis(kept) + millis(after.time())).min(now() - first.millis()).max(0);
             self.db.cast_ballot(after, time.saturating_mul(job.spec.needs.cores.into())).await?;
         } else if unit.decided_by() != earlier.decided_by() {
             self.db.set_review(job.id, after.index, Some(0)).await?;

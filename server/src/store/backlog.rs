@@ -29,11 +29,12 @@ const READ: Listing = Listing {
 };
 const WRITE_UNITS: Listing = Listing {
     before: "INSERT INTO units (job_id, unit_index, life, tally, settled, state, decided_by,
-                                resumable, suspect, min_time) VALUES",
+                                resumable, suspect, min_time, savers) VALUES",
     after: "ON CONFLICT (job_id, unit_index) DO UPDATE
             SET life = excluded.life, tally = excluded.tally, settled = excluded.settled,
                 state = excluded.state, decided_by = excluded.decided_by,
-                resumable = excluded.resumable, suspect = excluded.suspect, min_time = excluded.min_time",
+                resumable = excluded.resumable, suspect = excluded.suspect,
+                min_time = excluded.min_time, savers = excluded.savers",
 };
 const WRITE_ATTEMPTS: Listing = Listing {
     before: "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster, node,
@@ -65,7 +66,8 @@ pub struct Backlog {
 
 fn unit_values(
     UnitRecord { job, index, life, tally, settled }: &UnitRecord,
-) -> Result<[Value; 10]> {
+) -> Result<[Value; 11]> {
+    let savers = String::from_iter(life.savers().map(|saver| format!("<{saver}>")));
     Ok([
         job.0.into(),
         index.0.into(),
@@ -77,6 +79,7 @@ fn unit_values(
         i64::from(!life.checkpoints().is_empty()).into(),
         i64::from(life.is_suspect()).into(),
         millis(life.min_time()).into(),
+        Some(savers).filter(|savers| !savers.is_empty()).into(),
     ])
 }
 

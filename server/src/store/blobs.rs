@@ -6,9 +6,10 @@ use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 
 use super::columns::{Columns, word};
+use super::units::unit;
 use super::{Db, Row, query};
 use crate::error::{Error, Result};
-use crate::model::BlobPurpose;
+use crate::model::{BlobPurpose, UnitRecord};
 
 fn unit_column(unit: Option<UnitIndex>) -> i64 {
     unit.map_or(-1, |unit| unit.0)
@@ -220,15 +221,35 @@ impl Db {
         Ok(select.bind(blob.to_string()).bind(account).fetch_optional(self).await?.is_some())
     }
 
-    /// Whether the blob is an input of a unit that one of the account's workers holds. A
-    /// volunteer's checkpoint is an input for nobody else.
+    /// Some of the units that the account's workers hold, and that have the blob in a checkpoint.
+    pub async fn held_with_checkpoint(
+        &mut self,
+        account: i64,
+        blob: Digest,
+    ) -> Result<Vec<UnitRecord>> {
+        let select = query(
+            "SELECT u.* FROM blob_uses b
+             JOIN attempts a ON a.job_id = b.job_id AND a.unit_index = b.unit_index
+             JOIN units u ON u.job_id = b.job_id AND u.unit_index = b.unit_index
+             WHERE b.sha256 = $1 AND b.purpose = 'checkpoint' AND a.account_id = $2
+               AND a.ended IS NULL AND a.resumed_from IS NOT NULL
+             LIMIT 100",
+        );
+        select
+            .bind(blob.to_string())
+            .bind(account)
+            .fetch_all(self)
+            .await?
+            .iter()
+            .map(unit)
+            .collect()
+    }
+
+    /// Whether the blob is among the files of a unit that one of the account's workers holds.
     pub async fn is_input_for(&mut self, account: i64, blob: Digest) -> Result<bool> {
         let row = query(
             "SELECT 1 FROM blob_uses b JOIN attempts a ON a.job_id = b.job_id AND a.ended IS NULL
-             WHERE b.sha256 = $1 AND a.account_id = $2
-               AND (b.purpose = 'files' OR (b.purpose = 'checkpoint' AND b.unit_index = a.unit_index
-                    AND EXISTS (SELECT 1 FROM blob_uploads u JOIN accounts c ON c.id = u.account_id
-                                WHERE u.sha256 = $1 AND (c.id = $2 OR c.kind <> 'volunteer'))))
+             WHERE b.sha256 = $1 AND a.account_id = $2 AND b.purpose = 'files'
              UNION ALL
              SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
                JOIN attempts a ON a.job_id = j.id AND a.unit_index = s.position AND a.ended IS NULL

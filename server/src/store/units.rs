@@ -62,31 +62,59 @@ impl Db {
         row.map_or(Ok(UnitRecord::new(job, index)), |row| unit(&row))
     }
 
-    /// Waiting units that need at most `time`, those with a checkpoint first. A volunteer does not
-    /// get one on which they have cast a ballot.
+    /// Waiting units that need at most `time`, those with a checkpoint first.
     pub async fn requeued_units(
         &mut self,
         job: JobId,
         time: Span,
         suspects: bool,
-        volunteer: Option<VolunteerId>,
         limit: u32,
     ) -> Result<Vec<UnitRecord>> {
         let rows = query(
-            "SELECT * FROM units u
+            "SELECT * FROM units
              WHERE job_id = $1 AND state = 'waiting' AND min_time <= $2 AND suspect <= $3
-               AND NOT EXISTS (SELECT 1 FROM ballots b
-                               WHERE b.job_id = $1 AND b.unit_index = u.unit_index AND b.account_id = $5)
              ORDER BY resumable DESC, unit_index LIMIT $4",
         )
         .bind(job.0)
         .bind(millis(time))
         .bind(i64::from(suspects))
         .bind(i64::from(limit))
-        .bind(volunteer.map(|it| it.0))
         .fetch_all(self)
         .await?;
         rows.iter().map(unit).collect()
+    }
+
+    /// Waiting units on which a volunteer has cast no ballot, first those with their own checkpoint.
+    /// Those that only others have begun are left for them, unless `takes_over`.
+    pub async fn units_for_a_volunteer(
+        &mut self,
+        job: JobId,
+        volunteer: VolunteerId,
+        takes_over: bool,
+        limit: u32,
+    ) -> Result<Vec<UnitRecord>> {
+        macro_rules! waiting {
+            ($which:literal) => {
+                concat!(
+                    "SELECT * FROM units u WHERE job_id = $1 AND state = 'waiting' AND ", $which, "
+                       AND NOT EXISTS (SELECT 1 FROM ballots b WHERE b.job_id = $1
+                                       AND b.unit_index = u.unit_index AND b.account_id = $2)
+                     ORDER BY resumable DESC, unit_index LIMIT $4"
+                )
+            };
+        }
+        let kinds = [
+            waiting!("resumable = 1 AND savers LIKE $3"),
+            waiting!("savers IS NULL"),
+            waiting!("resumable = 1 AND savers NOT LIKE $3"),
+        ];
+        let mut units = Vec::new();
+        for sql in &kinds[..if takes_over { 3 } else { 2 }] {
+            let select = query(sql).bind(job.0).bind(volunteer.0).bind(format!("%<{volunteer}>%"));
+            let rows = select.bind(i64::from(limit) - units.len() as i64).fetch_all(self).await?;
+            units.extend(rows.iter().map(unit).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(units)
     }
 
     /// In index order.
@@ -168,7 +196,7 @@ mod tests {
         let store = Store::sqlite(&folder.path().join("db"), false).await.unwrap();
         let fill = query(
             "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 5000)
-             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0 FROM n",
+             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0, NULL FROM n",
         );
         assert_eq!(store.write(|db| Box::pin(fill.execute(db))).await.unwrap(), 5000);
 
@@ -180,7 +208,8 @@ mod tests {
 
         db.overlong_units(JobId(1)).await.unwrap();
         db.failed_units(JobId(1), None, 10).await.unwrap();
-        db.requeued_units(JobId(1), span(1), true, None, 10).await.unwrap();
+        db.requeued_units(JobId(1), span(1), true, 10).await.unwrap();
+        db.units_for_a_volunteer(JobId(1), VolunteerId(1), true, 10).await.unwrap();
         let steps = steps.load(Ordering::Relaxed);
         assert!((1..5000).contains(&steps), "SQLite took {steps} steps");
     }

@@ -1,6 +1,6 @@
 //! Volunteers and their ballots.
 
-use gleaner_workunits::ids::{JobId, Name, UnitIndex, VolunteerId};
+use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::quantity::Span;
 
 use super::columns::Columns;
@@ -68,15 +68,18 @@ impl Db {
         rows.iter().map(|row| row.word("name")).collect()
     }
 
-    /// The time that the same account's earlier attempts put into checkpoints of the unit.
-    pub async fn kept_before(&mut self, attempt: &Attempt) -> Result<Span> {
+    /// The time that the same account's earlier attempts put into checkpoints of the unit, and its
+    /// first attempt.
+    pub async fn kept_before(&mut self, attempt: &Attempt) -> Result<(Span, AttemptId)> {
         let select = query(
-            "SELECT CAST(SUM(kept) AS BIGINT) AS kept FROM attempts
+            "SELECT CAST(SUM(kept) AS BIGINT) AS kept, MIN(id) AS first FROM attempts
              WHERE job_id = $1 AND unit_index = $2 AND number < $3 AND account_id = $4",
         );
         let select = select.bind(attempt.job.0).bind(attempt.index.0);
         let select = select.bind(i64::from(attempt.number)).bind(attempt.account);
-        Ok(span(select.fetch_one(self).await?.optional_integer("kept")?.unwrap_or(0)))
+        let row = select.fetch_one(self).await?;
+        let kept = span(row.optional_integer("kept")?.unwrap_or(0));
+        Ok((kept, row.optional_word("first")?.unwrap_or(attempt.id)))
     }
 
     /// A volunteer's first ballot on a unit stands. Any has the unit reviewed.

@@ -50,6 +50,25 @@ fn a_backup_of_a_busy_server_replaces_a_ruined_one() {
 }
 
 #[test]
+fn a_cluster_continues_from_a_checkpoint_in_a_backup() {
+    let mut grid = Grid::local();
+    let token = grid.gleaner("cluster add alpha").text();
+    let start = |grid: &Grid| grid.worker_command(1).env("GLEANER_TOKEN", &token).start();
+    let script = "cat state || { echo saved >state; sleep 9999; }";
+    let job = grid.submit("1", script, "checkpoint = { files = ['state'], copy_every = '100ms' }");
+    let worker = start(&grid);
+    wait_until("a checkpoint", || grid.attempts(job).iter().any(|it| it["kept_seconds"] != 0.0));
+    drop(worker);
+    grid.gleaner("backup --data data copy").text();
+    grid.kill_server();
+    fs::remove_dir_all(grid.path("data")).unwrap();
+    fs::rename(grid.path("copy"), grid.path("data")).unwrap();
+    grid.start_server();
+    let _worker = start(&grid);
+    assert_eq!(grid.finish(job)[0]["stdout"], "saved\n");
+}
+
+#[test]
 fn a_damaged_blob_is_named_and_sending_it_again_mends_it() {
     let (grid, table) = (Grid::local(), format!("a\n{}", "1\n".repeat(50_000)));
     grid.write("job.toml", "command = ['true']\nsplit.table = 't.csv'");

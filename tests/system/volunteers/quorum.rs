@@ -163,6 +163,7 @@ async fn a_unit_fails_only_when_volunteers_agree_on_that_or_on_nothing() {
 async fn a_volunteers_checkpoint_is_given_to_nobody_else() {
     let grid = grid_with(&["ann", "bob"]);
     let job = grid.submit("1", "true", "checkpoint.files = ['state']");
+    let stored = grid.ask("status 1")["stored_bytes"].clone();
     let (sha256, path) = (Digest::of("forged"), grid.write("state", "forged"));
     let files =
         vec![StoredFile { path: "state".parse().unwrap(), sha256, size: 6, executable: false }];
@@ -181,6 +182,24 @@ async fn a_volunteers_checkpoint_is_given_to_nobody_else() {
     }
     assert_eq!(next(&mut ann).await.checkpoint, Some(files));
     ann.client.download(sha256, &grid.path("copy")).await.unwrap();
+    assert_eq!(grid.ask("status 1")["stored_bytes"], stored);
     let last = wait_for("the attempt", || grid.attempts(job).pop());
     assert_eq!((&last["cluster"], &last["node"]), (&"volunteers".into(), &"ann".into()));
+}
+
+#[tokio::test]
+async fn a_unit_that_a_volunteer_has_begun_is_left_for_them_while_there_are_others() {
+    let grid = grid_with(&["ann", "bob"]);
+    grid.submit("1-3", "true", "checkpoint.files = ['state']");
+    let (mut ann, mut bob) = (fake(&grid, "ann").await, fake(&grid, "bob").await);
+    let leases = ann.next_leases(2, None).await;
+    let yielded = |place: usize| FakeWorker::ended(&leases[place].1, Ending::Yielded, Span::ZERO);
+    let save = Some(Save { sequence: 1, time: Span::ZERO, files: Vec::new() });
+    ann.report(vec![yielded(0), Event { save, ..yielded(1) }]).await.unwrap();
+
+    let indices = |leases: Vec<(_, Lease)>| Vec::from_iter(leases.iter().map(|it| it.1.index.0));
+    assert_eq!(indices(bob.next_leases(2, None).await), [1, 3]);
+    assert_eq!(indices(bob.next_leases(3, None).await), [1, 3, 2]);
+    bob.next_leases(0, None).await;
+    assert_eq!(indices(ann.next_leases(1, None).await), [2]);
 }

@@ -19,7 +19,7 @@ use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
 use super::Assignment;
-use crate::boinc::app::Given;
+use crate::boinc::app::{self, Given};
 use crate::outbox::Staged;
 use crate::{Worker, blocking, cache, scratch};
 
@@ -186,7 +186,7 @@ impl Folder {
         self.copying(move |folder, abandon| {
             let mut files = folder.find(&checkpoint_files, false)?;
             if let Some(given) = &folder.given {
-                files.retain(|name, _| given.is_state(&folder.path, name.as_str()));
+                files.retain(|name, _| !given.is_unchanged(&folder.path.join(name)));
             }
             if files.is_empty() && !checkpoint_files.is_empty() {
                 return Ok(None);
@@ -214,7 +214,13 @@ impl Folder {
             if required && found.is_empty() && !pattern.has_wildcard() {
                 return Err(invalid!("the output {:?} was not written", pattern.as_str()));
             }
-            files.extend(found.into_iter().filter(|(_, kind)| *kind == Kind::File));
+            let is_meant = |name: &str| {
+                self.given.is_none() || !app::is_of_the_api(name) || name == pattern.as_str()
+            };
+            let found = found.into_iter();
+            files.extend(
+                found.filter(|(name, kind)| *kind == Kind::File && is_meant(name.as_str())),
+            );
         }
         Ok(files)
     }

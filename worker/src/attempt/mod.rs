@@ -207,7 +207,6 @@ impl Attempt<'_> {
             return verdict::of_exit(self.spec, remains, interruption);
         };
         let status = app.finish_status();
-        app.remove_own_files();
         if let (Exit::Code(code @ 0), Some(status)) = (&mut remains.exit, status) {
             // A script around it may have dropped the code.
             *code = status;

@@ -33,8 +33,8 @@ const STATUS: u64 = 5 * CHANNEL_BYTES as u64;
 const INIT_DATA: &str = "init_data.xml";
 const FINISH: &str = "boinc_finish_called";
 const STDERR: &str = "stderr.txt";
-const OF_THE_API: [&str; 5] =
-    [CHANNELS, INIT_DATA, FINISH, "boinc_lockfile", "boinc_temporary_exit"];
+const OF_THE_API: [&str; 6] =
+    [CHANNELS, INIT_DATA, FINISH, STDERR, "boinc_lockfile", "boinc_temporary_exit"];
 
 /// The files that a unit was given, which need be in no checkpoint until they change.
 #[derive(Debug, Default)]
@@ -56,12 +56,15 @@ impl Given {
         Ok(given)
     }
 
-    /// Whether a file is part of the application's state.
-    pub fn is_state(&self, folder: &Path, name: &str) -> bool {
-        let path = folder.join(name);
+    pub fn is_unchanged(&self, path: &Path) -> bool {
         let stamp = path.metadata().ok().and_then(|it| Some((it.ino(), it.modified().ok()?)));
-        name != STDERR && !OF_THE_API.contains(&name) && self.0.get(&path) != stamp.as_ref()
+        self.0.get(path) == stamp.as_ref()
     }
+}
+
+/// These differ from run to run, and are neither state nor output.
+pub fn is_of_the_api(name: &str) -> bool {
+    OF_THE_API.contains(&name)
 }
 
 #[derive(Debug)]
@@ -89,7 +92,7 @@ impl App {
         let brought = fs::read(folder.join(INIT_DATA)).unwrap_or_default();
         let brought = String::from_utf8_lossy(&brought);
         let brought = super::element(&brought, "app_init_data").unwrap_or_default();
-        OF_THE_API.iter().chain([&STDERR]).try_for_each(|it| durable::remove(&folder.join(it)))?;
+        OF_THE_API.iter().try_for_each(|it| durable::remove(&folder.join(it)))?;
         let text = format!("<app_init_data>\n{brought}\n{own}</app_init_data>\n");
         fs::write(folder.join(INIT_DATA), text)?;
         let channels = File::create_new(folder.join(CHANNELS))?;
@@ -143,10 +146,5 @@ impl App {
         capture.push(&before.after(0));
         let _ = open_inside(&self.folder, STDERR).and_then(|file| capture.push_file(file));
         capture.finish()
-    }
-
-    /// So that no wildcard in `outputs` finds them.
-    pub fn remove_own_files(&self) {
-        OF_THE_API.iter().for_each(|name| drop(fs::remove_file(self.folder.join(name))));
     }
 }

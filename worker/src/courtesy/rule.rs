@@ -8,6 +8,8 @@ use super::Manners;
 const BUSY_READINGS: u32 = 2;
 /// After this, somebody else could have done the units.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30 * 60);
+/// A unit may itself be what makes memory short, so each time within this the rest is doubled.
+const LONGEST_REST: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Stance {
@@ -36,6 +38,9 @@ pub struct Memory {
     paused_at: Duration,
     /// When the owner may be taken to have gone.
     quiet_at: Duration,
+    /// How long it last kept away for want of memory, and since when.
+    rest: Duration,
+    rested_at: Duration,
 }
 
 impl Memory {
@@ -47,8 +52,14 @@ impl Memory {
         // Units that start again will take some.
         let least_free = f64::from(manners.free_below) * if is_working { 1.0 } else { 1.5 };
         let is_short = reading.free_percent < least_free;
+        if is_short && is_working {
+            let is_again = now < self.rested_at + self.rest + LONGEST_REST;
+            self.rest =
+                manners.resume_after.max(LONGEST_REST.min(self.rest * 2 * u32::from(is_again)));
+            (self.rested_at, self.quiet_at) = (now, now + self.rest);
+        }
         if is_needed || is_short {
-            self.quiet_at = now + manners.resume_after;
+            self.quiet_at = self.quiet_at.max(now + manners.resume_after);
         }
         let stance = match self.stance {
             _ if !reading.is_in_a_window => Stance::Vacate("it is outside its windows"),
@@ -99,6 +110,7 @@ mod tests {
         assert_eq!(stances("ibibbiii", 1), "WWWWPPWW");
         assert_eq!(stances("biii", 1), "PPWW");
         assert_eq!(stances("inmnniii", 1), "WWVVVVWW");
+        assert_eq!(stances("imiimiiiim", 1), "WVVWVVVVWV");
         assert_eq!(stances("oioi", 1), "VWVW");
     }
 

@@ -25,14 +25,15 @@ impl Tolerance {
         (0.0..1.0).contains(&self.relative) && (0.0..f64::INFINITY).contains(&self.absolute)
     }
 
-    /// Whether two texts differ only in their blanks, and in numbers that agree. A NUL shows that
-    /// they are not text, and then nothing is tolerated: the answer is no.
+    /// Whether two texts differ only in numbers that agree, and in the spaces that pad those. A NUL
+    /// shows that they are not text, and then the answer is no.
     pub fn covers(self, mut one: impl BufRead, mut other: impl BufRead) -> io::Result<bool> {
         let (mut a, mut b) = (Vec::new(), Vec::new());
         loop {
-            next_token(&mut one, &mut a)?;
-            next_token(&mut other, &mut b)?;
-            if a == [0] || (a != b && self.covers_numbers(&a, &b) != Some(true)) {
+            let is_padded_alike = next_token(&mut one, &mut a)? == next_token(&mut other, &mut b)?;
+            if a == [0]
+                || (!(a == b && is_padded_alike) && self.covers_numbers(&a, &b) != Some(true))
+            {
                 return Ok(false);
             } else if a.is_empty() {
                 return Ok(true);
@@ -41,20 +42,29 @@ impl Tolerance {
     }
 
     fn covers_numbers(self, a: &[u8], b: &[u8]) -> Option<bool> {
-        // Fortran writes its exponents with a D, and a sentence may end with a number.
-        let plain = |word| Some(str::from_utf8(word).ok()?.trim_end_matches('.').replace('D', "e"));
-        let (a, b) = (plain(a)?, plain(b)?);
+        let ((a, style), (b, other_style)) = (number(a)?, number(b)?);
         let (x, y) = (a.parse::<f64>().ok()?, b.parse::<f64>().ok()?);
         let gap = match (a.parse::<i128>(), b.parse::<i128>()) {
             (Ok(a), Ok(b)) => a.abs_diff(b) as f64,
             _ => (x - y).abs(),
         };
-        Some(gap.is_finite() && gap <= self.absolute.max(self.relative * x.abs().min(y.abs())))
+        let most = self.absolute.max(self.relative * x.abs().min(y.abs()));
+        Some(style == other_style && gap.is_finite() && gap <= most)
     }
 }
 
-/// A word, or one other byte that is not a blank. At the end, nothing.
-fn next_token(text: &mut impl BufRead, token: &mut Vec<u8>) -> io::Result<()> {
+/// A word as Rust can read it, and its style. Either result may be the accepted one, so a reader
+/// that takes one must take the other: Fortran's `1D3` and C's `+1` are no JSON.
+fn number(word: &[u8]) -> Option<(String, [bool; 3])> {
+    let word = str::from_utf8(word).ok()?;
+    let bare = word.strip_suffix('.').unwrap_or(word);
+    let is_json = serde_json::from_str::<f64>(bare).is_ok();
+    Some((bare.replace('D', "e"), [bare == word, bare.contains('D'), is_json]))
+}
+
+/// Reads a word or one other byte, and at the end nothing. Gives how many spaces came before it.
+fn next_token(text: &mut impl BufRead, token: &mut Vec<u8>) -> io::Result<u64> {
+    let mut spaces = 0;
     token.clear();
     while let Some(&byte) = text.fill_buf()?.first() {
         let is_in_a_word = byte.is_ascii_alphanumeric() || b"+-._".contains(&byte);
@@ -62,14 +72,16 @@ fn next_token(text: &mut impl BufRead, token: &mut Vec<u8>) -> io::Result<()> {
             break;
         }
         text.consume(1);
-        if !b" \t".contains(&byte) {
+        if byte == b' ' {
+            spaces += 1;
+        } else {
             token.push(byte);
             if !is_in_a_word {
                 break;
             }
         }
     }
-    Ok(())
+    Ok(spaces)
 }
 
 #[cfg(test)]
@@ -77,11 +89,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_numbers_and_blanks_may_differ() {
+    fn only_numbers_and_their_padding_may_differ() {
         let tolerance = Tolerance { relative: 1e-6, absolute: 1e-12 };
         let cases = [
             ("{\"e\": -44.326801}\n", "{\"e\": -44.326799}\n", true),
-            ("x,  1e-17,1.0D+3", "x, -2e-17,1000.0001", true),
+            ("x,  1e-17,1.0D+3", "x, -2e-17,1.0000001D+3", true),
             ("it is 0.5.", "it is 0.50000001.", true),
             ("nan inf", "nan inf", true),
             ("1.0", "1.00001", false),
@@ -89,6 +101,11 @@ mod tests {
             ("1e308", "inf", false),
             ("a 1", "b 1", false),
             ("1 2", "12", false),
+            ("a b", "a  b", false),
+            ("1\t\t2", "1\t2\t", false),
+            ("1.5", "1.5D0", false),
+            ("1.5", "1.5.", false),
+            ("1.5", "+1.5", false),
             ("1\n2", "1 2", false),
             ("1", "1 0", false),
             ("run1.0", "run1.00000001", false),

@@ -1,12 +1,13 @@
 //! The life cycle of a unit, as a state machine with no I/O and no clock.
 
-mod review;
 #[cfg(test)]
 mod tests;
+mod volunteers;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::review::Finding;
+pub use self::volunteers::Finding;
+use self::volunteers::Volunteering;
 use crate::files::Manifest;
 use crate::ids::VolunteerId;
 use crate::quantity::Span;
@@ -132,12 +133,6 @@ pub struct Checkpoint {
     pub volunteer: Option<VolunteerId>,
 }
 
-impl Checkpoint {
-    fn is_for(&self, volunteer: Option<VolunteerId>) -> bool {
-        self.volunteer.is_none() || self.volunteer == volunteer
-    }
-}
-
 /// What the life cycle needs to know of the attempt that ends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Run {
@@ -170,7 +165,7 @@ pub struct Unit {
     /// The attempt whose result or failure stands for the unit.
     #[serde(skip_serializing_if = "is_default")]
     decided_by: Option<u32>,
-    /// Oldest first. The trusted ones, and then those of at most one volunteer.
+    /// Oldest first. The trusted ones, and then one each of the latest volunteers.
     #[serde(skip_serializing_if = "is_default")]
     checkpoints: Vec<Checkpoint>,
     #[serde(skip_serializing_if = "is_default")]
@@ -185,10 +180,7 @@ pub struct Unit {
     #[serde(skip_serializing_if = "is_default")]
     stalls: Stalls,
     #[serde(skip_serializing_if = "is_default")]
-    has_ballots: bool,
-    /// Its latest attempt has cast a ballot.
-    #[serde(skip_serializing_if = "is_default")]
-    awaits_review: bool,
+    volunteering: Volunteering,
 }
 
 impl Unit {
@@ -220,14 +212,6 @@ impl Unit {
         self.stalls.losses >= SUSPECT_LOSSES
     }
 
-    /// Those that a volunteer, or else a trusted worker, may be given.
-    pub fn checkpoints_for(
-        &self,
-        volunteer: Option<VolunteerId>,
-    ) -> impl Iterator<Item = &Checkpoint> {
-        self.checkpoints.iter().filter(move |it| it.is_for(volunteer))
-    }
-
     /// Starts the next attempt, from the newest checkpoint that its worker may have.
     pub fn lease(&mut self, volunteer: Option<VolunteerId>) -> Run {
         self.state = UnitState::Running;
@@ -242,16 +226,14 @@ impl Unit {
             return false;
         }
         self.last_save = checkpoint.order;
-        let volunteer = checkpoint.volunteer;
-        if volunteer.is_none() {
-            self.stalls = Stalls::default();
+        if checkpoint.volunteer.is_some() {
+            self.save_for_a_volunteer(checkpoint);
+            return true;
         }
-        self.checkpoints.retain(|it| it.is_for(volunteer));
+        self.stalls = Stalls::default();
+        self.checkpoints.retain(|it| it.volunteer.is_none());
         self.checkpoints.push(checkpoint);
-        let first_own = self.checkpoints.partition_point(|it| it.volunteer != volunteer);
-        if self.checkpoints.len() - first_own > CHECKPOINTS_KEPT {
-            self.checkpoints.remove(first_own);
-        }
+        self.checkpoints.drain(..self.checkpoints.len().saturating_sub(CHECKPOINTS_KEPT));
         true
     }
 

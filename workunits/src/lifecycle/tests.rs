@@ -147,7 +147,7 @@ fn a_volunteers_checkpoint_is_for_them_alone_and_displaces_no_trusted_one() {
         run.resumed_from.map(|order| order.attempt)
     };
     let sources = [ANN, None, ANN, ANN, BOB, ANN, None].map(&mut save_thrice);
-    assert_eq!(sources, [None, None, Some(2), Some(3), Some(2), Some(2), Some(2)]);
+    assert_eq!(sources, [None, None, Some(2), Some(3), Some(2), Some(4), Some(2)]);
 }
 
 #[test]
@@ -186,4 +186,39 @@ fn a_late_ballot_leaves_the_newer_attempt_alone_unless_it_completes_the_quorum()
     }
     unit.review(Finding::Accepted(first.number));
     assert_eq!((unit.state(), unit.decided_by()), (UnitState::Done, Some(first.number)));
+}
+
+#[test]
+fn only_the_latest_volunteers_keep_their_checkpoints() {
+    let mut unit = Unit::default();
+    for volunteer in [None].into_iter().chain((1..=10).map(|id| Some(VolunteerId(id)))) {
+        let run = unit.lease(volunteer);
+        unit.save(checkpoint(run, 1));
+    }
+    assert!(unit.savers().eq((3..=10).map(VolunteerId)) && unit.checkpoints_for(None).count() == 1);
+}
+
+#[test]
+fn a_volunteer_starts_afresh_before_a_bad_checkpoint_counts_as_a_failure() {
+    let mut unit = Unit::default();
+    for volunteer in [None, ANN] {
+        let run = unit.lease(volunteer);
+        unit.save(checkpoint(run, 1));
+    }
+    let mut fail = || {
+        let run = unit.lease(ANN);
+        unit.end(run, &failed(), 0);
+        (run.resumed_from.map(|order| order.attempt), unit.has_ballots())
+    };
+    assert_eq!([fail(), fail(), fail()], [(Some(2), false), (Some(1), false), (None, true)]);
+    assert!(unit.lease(None).resumed_from.is_some());
+}
+
+#[test]
+fn a_late_failure_that_completes_the_quorum_fails_a_waiting_unit() {
+    let mut unit = Unit::default();
+    let run = unit.lease(ANN);
+    unit.end(run, &Ending::Lost, 0);
+    unit.review(Finding::Failed(run.number, "twice".into()));
+    assert_eq!(unit.reason(), Some("twice"));
 }
