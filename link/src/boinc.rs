@@ -114,6 +114,11 @@ impl Folder {
         self.0.join("data")
     }
 
+    /// The end of the client's output.
+    pub fn log(&self) -> PathBuf {
+        self.0.join("client.log")
+    }
+
     fn loan(&self, tag: &str) -> PathBuf {
         self.0.join(format!("{LOAN}{tag}"))
     }
@@ -156,7 +161,7 @@ impl Folder {
         if self.standing() != *standing {
             durable::write(&self.0.join("standing.json"), serde_json::to_vec(standing)?)?;
         }
-        match self.0.join("client.log") {
+        match self.log() {
             file if fs::read(&file).is_ok_and(|old| old == log) => Ok(()),
             file => fs::write(file, log),
         }

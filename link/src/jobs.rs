@@ -136,6 +136,8 @@ pub enum EventKind {
     Closed,
     Retried,
     Hung,
+    /// Volunteers' results have differed.
+    Disputed,
     Done,
     Failed,
     Cancelled,

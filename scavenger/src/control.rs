@@ -45,6 +45,7 @@ pub async fn plan(
     config: &Config,
     folder: &StateFolder,
 ) -> Result<Plan, Error> {
+    config.boinc.iter().try_for_each(|boinc| boinc.orders().map(drop))?;
     let (snapshot, record) = (batch.poll().await?, folder.record());
     let (settings, now) = (config.policy(folder, batch.abilities()), watch::now(record.clock()));
     let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };

@@ -43,7 +43,7 @@ impl Default for Settings {
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "{ url = \"…\", key_file = \"…\" }")]
 pub struct Project {
     pub url: String,
     pub key_file: PathBuf,

@@ -8,9 +8,9 @@ use crate::scene::Scene;
 
 /// Polls every 10 s, and counts the placeholders that were submitted for units and for BOINC.
 /// With `is_dry` no client ever gets a task, and each leaves at once.
-fn submissions(scene: &mut Scene, has_units: bool, is_dry: bool, hours: u64) -> [usize; 2] {
+fn submissions(scene: &mut Scene, has_units: bool, is_dry: bool, minutes: u64) -> [usize; 2] {
     let mut counts = [0; 2];
-    for _ in 0..hours * 360 {
+    for _ in 0..minutes * 6 {
         scene.demand.waiting = if has_units { Demand::plenty().waiting } else { Vec::new() };
         let known = scene.demand.placeholders.clone();
         Survey::default().join(&mut scene.demand, &scene.memory);
@@ -37,9 +37,15 @@ fn nodes_are_shared_by_weight_even_if_there_is_only_one() {
     for nodes in [1, 8] {
         let mut scene = Scene::new(nodes);
         (scene.demand.weight, scene.settings.boinc_weight) = (3.0, 1.0);
-        let [units, boinc] = submissions(&mut scene, true, false, 48);
-        assert!((2.7..3.3).contains(&(units as f64 / boinc as f64)), "{units} to {boinc}");
-        assert_eq!(submissions(&mut scene, false, false, 1)[0], 0);
+        let (mut held, mut submitted) = ([0, 0], 0);
+        for _ in 0..48 * 60 {
+            submitted += submissions(&mut scene, true, false, 1).iter().sum::<usize>();
+            held[0] += scene.memory.phases_of(Payload::Units).count();
+            held[1] += scene.memory.phases_of(Payload::Boinc).count();
+        }
+        assert!((2.8..3.2).contains(&(held[0] as f64 / held[1] as f64)), "{held:?}");
+        assert!(submitted < 2 * 96 * nodes, "{submitted} placeholders");
+        assert_eq!(submissions(&mut scene, false, false, 60)[0], 0);
         assert_eq!(
             scene
                 .memory
@@ -54,10 +60,10 @@ fn nodes_are_shared_by_weight_even_if_there_is_only_one() {
 #[test]
 fn a_project_with_no_tasks_is_asked_rarely_and_holds_up_no_units() {
     let mut scene = Scene::new(8);
-    let [_, boinc] = submissions(&mut scene, false, true, 2);
+    let [_, boinc] = submissions(&mut scene, false, true, 120);
     assert!((8 + 10..8 + 20).contains(&boinc), "{boinc}");
     scene.demand.weight = 1.0;
-    let [units, boinc] = submissions(&mut scene, true, true, 2);
+    let [units, boinc] = submissions(&mut scene, true, true, 120);
     assert!(units >= 8 * 4 && boinc <= 12, "{units} and {boinc}");
 }
 
@@ -81,6 +87,14 @@ fn nodes_take_turns_to_ask_for_tasks() {
 fn a_client_that_works_ends_the_doubt_after_a_failed_submission() {
     let mut scene = Scene::new(8);
     scene.memory.submit_failed("none", "the scheduler is busy".into());
-    submissions(&mut scene, false, false, 1);
+    submissions(&mut scene, false, false, 60);
     assert_eq!((scene.held().len(), &scene.memory.trouble), (8, &None));
+}
+
+#[test]
+fn units_that_come_later_need_not_wait_for_a_placeholder_to_end() {
+    let mut scene = Scene::new(4);
+    scene.demand.weight = 1.0;
+    assert_eq!(submissions(&mut scene, false, false, 1), [0, 4]);
+    assert_eq!(submissions(&mut scene, true, false, 5), [2, 0]);
 }

@@ -117,7 +117,7 @@ pub fn boinc_keys(config: &Config) -> Vec<Finding> {
 fn privacy(topic: &'static str, file: &Path) -> Option<Finding> {
     let is_private = file.metadata().ok()?.permissions().mode() & 0o077 == 0;
     Some(match is_private {
-        true => Finding::ok(topic, "only this account can read it"),
+        true => Finding::ok(topic, format!("only this account can read {}", file.display())),
         false => {
             let detail = format!("other users can read {}", file.display());
             Finding::failure(topic, detail, format!("chmod 600 {}", file.display()))

@@ -58,7 +58,7 @@ pub fn everything(memory: &mut Memory, reason: &str, settings: &Settings) -> Vec
     )
 }
 
-fn end(
+pub fn end(
     own: &mut Own,
     tag: &str,
     reason: String,

@@ -9,10 +9,10 @@ use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
+use super::boinc::{FIRST_BOINC_PAUSE, Shares};
 use super::budget::Spending;
 use super::claims::Expectations;
 use super::profile::resources;
-use super::shares::Shares;
 use super::{Now, Settings, growing};
 
 /// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
@@ -24,7 +24,6 @@ pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
 const SETTLING_TIME: Duration = Duration::from_secs(3600);
 const FIRST_NODE_PAUSE: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const FIRST_BOINC_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -42,9 +41,11 @@ pub struct Memory {
     pub(super) node_pauses: BTreeMap<String, Pause>,
     pub(super) pause: Pause,
     /// BOINC projects often have no tasks, which must not hold up units.
-    boinc_pause: Pause,
+    pub(super) boinc_pause: Pause,
     /// When a client last got no task on each node.
-    boinc_misses: BTreeMap<String, Duration>,
+    pub(super) boinc_misses: BTreeMap<String, Duration>,
+    /// Paces the ending of BOINC placeholders, until units get to work in their place.
+    pub(super) room_pause: Pause,
     pub(super) shares: Shares,
     pub trouble: Option<Trouble>,
     pub spending: Spending,
@@ -68,7 +69,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    fn strike(&mut self, first: Duration, now: Duration) {
+    pub(super) fn strike(&mut self, first: Duration, now: Duration) {
         let until = now + growing(first, self.strikes, LONGEST_PAUSE);
         *self = Self { strikes: self.strikes.saturating_add(1), since: now, until, ..*self };
     }
@@ -218,36 +219,6 @@ impl Memory {
         phases.filter(move |(_, own)| own.payload == payload).map(|(phase, _)| phase)
     }
 
-    pub fn is_boinc_paused(&self) -> bool {
-        self.clock < self.boinc_pause.until
-    }
-
-    /// How many tasks to suppose that BOINC has. After a client got none, one node finds out.
-    pub(super) fn boinc_tasks(&self) -> u64 {
-        let got_none = |own: &Own| own.phase == Phase::Gone && !own.worked && !own.given_back;
-        let mut clients = self.placeholders.values().filter(|own| own.payload == Payload::Boinc);
-        match self.boinc_pause.strikes {
-            _ if self.is_boinc_paused() || clients.any(got_none) => 0,
-            0 => u64::MAX,
-            _ => 1,
-        }
-    }
-
-    /// The one that finds out, if one must. The node may have been at fault, so they take turns.
-    pub(super) fn boinc_probe<'a>(&self, idle: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-        let in_doubt = idle.filter(|_| self.boinc_pause.strikes > 0);
-        in_doubt.min_by_key(|node| self.boinc_misses.get(*node))
-    }
-
-    /// A placeholder for BOINC could not be prepared, which is no reason to keep units waiting.
-    pub fn boinc_failed(&mut self, tag: &str, cause: String) {
-        self.not_submitted(tag);
-        if !self.is_boinc_paused() {
-            self.boinc_pause.strike(FIRST_BOINC_PAUSE, self.clock);
-            self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
-        }
-    }
-
     /// Gives the new placeholder's tag.
     pub(super) fn add(&mut self, own: Own, prefix: &str) -> String {
         self.serial = self.serial.wrapping_add(1);
@@ -347,8 +318,9 @@ impl Memory {
                 if own.payload == Payload::Units || !(self.pause.is_fault && units_wait) {
                     self.pause = Pause::default();
                 }
-                if own.payload == Payload::Boinc {
-                    (self.boinc_pause, self.boinc_misses) = Default::default();
+                match own.payload {
+                    Payload::Units => self.room_pause = Pause::default(),
+                    Payload::Boinc => (self.boinc_pause, self.boinc_misses) = Default::default(),
                 }
                 self.trouble.take_if(|_| self.pause.strikes == 0);
             }
@@ -411,7 +383,7 @@ impl Memory {
         let pauses = self
             .node_pauses
             .values()
-            .chain([&self.pause, &self.boinc_pause])
+            .chain([&self.pause, &self.boinc_pause, &self.room_pause])
             .map(|pause| pause.until);
         placeholders.chain(self.expectations.alarms()).chain(pauses).chain(self.next_cancel())
     }

@@ -3,6 +3,7 @@
 //! [`decide`] brings its memory up to date, forecasts the schedule that the cluster would follow
 //! with no placeholders, gives back what is in the way of it, and takes what it leaves idle.
 
+mod boinc;
 mod budget;
 mod claims;
 mod cluster;
@@ -12,7 +13,6 @@ mod give_back;
 mod guard;
 mod memory;
 mod profile;
-mod shares;
 mod take;
 mod widths;
 

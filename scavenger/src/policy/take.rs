@@ -8,11 +8,11 @@ use gleaner_link::cluster::{Demand, Payload, WaitingUnits};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::{Resources, counted};
 
+use super::boinc::{self, Shares};
 use super::claims::Claims;
 use super::cluster::{Cluster, Usage};
 use super::memory::{Memory, Own, Phase};
 use super::profile::{longest_placeholder, resources};
-use super::shares::Shares;
 use super::{Action, Deed, MINUTE, NO_ANSWER, NO_IDLE_NODE, Settings, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
@@ -113,12 +113,20 @@ pub fn actions<'a>(
             nodes_left -= 1;
         }
     }
-    let actions = submissions(cluster, groups, allowed.jobs, settings, memory);
+    let mut actions = submissions(cluster, groups, allowed.jobs, settings, memory);
+    if actions.is_empty() {
+        actions.extend(boinc::make_room(
+            &taker.unserved,
+            (taker.shares, demand.weight),
+            settings,
+            memory,
+        ));
+    }
 
     let hindrance = if taker.unserved.iter().all(|units| units.count == 0) || !actions.is_empty() {
         None
     } else if idle.len() + paused == 0 {
-        Some(taker.why_none_is_idle())
+        Some(taker.why_none_is_idle(memory))
     } else if allowed.nodes == 0 {
         Some(limit_reached)
     } else if paused > 0 {
@@ -239,12 +247,17 @@ impl<'a> Taker<'a, '_> {
         (idle, paused)
     }
 
-    fn why_none_is_idle(&self) -> String {
+    fn why_none_is_idle(&self, memory: &Memory) -> String {
         let idle =
             self.cluster.spare.iter().filter(|&&node| self.cluster.usage[node] == Usage::Idle);
         let mut kept_free = idle.filter(|&&node| !self.claims.is_for_a_job(node));
         match kept_free.find_map(|&node| self.claims.now[node]) {
             Some(claim) => format!("the idle nodes are left free: {claim}"),
+            None if self.units_weight > 0.0
+                && memory.phases_of(Payload::Boinc).next().is_some() =>
+            {
+                format!("{NO_IDLE_NODE}, and BOINC has its share")
+            }
             None => NO_IDLE_NODE.to_owned(),
         }
     }
@@ -342,7 +355,7 @@ impl<'a> Taker<'a, '_> {
     }
 }
 
-fn may_use(units: &WaitingUnits, node: &str) -> bool {
+pub fn may_use(units: &WaitingUnits, node: &str) -> bool {
     // A host may know itself by a longer name than the batch system does.
     !units.avoid.iter().any(|avoided| avoided.split('.').next() == node.split('.').next())
 }

@@ -9,6 +9,7 @@ use gleaner_link::work::COMPLETE;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};
+use gleaner_workunits::is_default;
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::params::Params;
@@ -17,6 +18,7 @@ use gleaner_workunits::split::Split;
 use serde::{Deserialize, Serialize};
 
 use crate::rules::pace::Pace;
+use crate::rules::quorum::Concord;
 use crate::rules::tiles::Tiles;
 
 #[derive(Debug, Clone)]
@@ -116,6 +118,8 @@ pub struct Progress {
     /// The size of its checkpoints, output files and logs.
     pub bytes: i64,
     pub started_on: BTreeSet<Name>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub concord: Concord,
     pub tiles: Tiles,
     pub pace: Pace,
     pub open: bool,

@@ -8,6 +8,7 @@ use gleaner_workunits::ids::{Name, VolunteerId};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Ending, Finding};
 use gleaner_workunits::resources::counted;
+use serde::{Deserialize, Serialize};
 
 /// With this many units waiting to be confirmed, volunteers begin no more of a job.
 pub const MOST_UNCONFIRMED: i64 = 10_000;
@@ -39,15 +40,42 @@ impl Volunteer {
     }
 
     /// Books how a ballot compares with the unit's result. Only an administrator lifts a bar.
-    pub fn judge(&mut self, ballot: &Ballot, agrees: bool) {
+    pub fn judge(&mut self, ballot: &Ballot, agrees: bool, job: &Concord) {
         if agrees {
             self.agreed += 1;
             self.credit = self.credit.saturating_add(ballot.core_time);
             self.doubt -= i64::from((1..=MOST_DOUBT).contains(&self.doubt));
         } else {
             self.disagreed += 1;
-            self.doubt += DOUBT_PER_DISAGREEMENT;
+            self.doubt += if job.is_at_fault() { 0 } else { DOUBT_PER_DISAGREEMENT };
         }
+    }
+}
+
+/// How well volunteers' results agree in one job.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Concord {
+    /// Agreements less disagreements.
+    balance: i64,
+    first_dissenter: Option<VolunteerId>,
+    has_other_dissenters: bool,
+    /// Its log says that results have differed.
+    pub is_disputed: bool,
+}
+
+impl Concord {
+    pub fn note(&mut self, volunteer: VolunteerId, agrees: bool) {
+        self.balance += if agrees { 1 } else { -1 };
+        if !agrees {
+            self.has_other_dissenters |=
+                *self.first_dissenter.get_or_insert(volunteer) != volunteer;
+        }
+    }
+
+    /// A program that prints the time must not get everybody barred.
+    fn is_at_fault(&self) -> bool {
+        self.has_other_dissenters && self.balance < 0
     }
 }
 
@@ -175,12 +203,12 @@ mod tests {
     #[test]
     fn rare_mistakes_are_forgiven_and_a_bar_stays() {
         let ballot = ballot(1, 'a');
-        let mut volunteer = ballot.volunteer.clone();
-        (1..=1000).for_each(|count| volunteer.judge(&ballot, count % 25 != 1));
+        let (mut volunteer, job) = (ballot.volunteer.clone(), Concord::default());
+        (1..=1000).for_each(|count| volunteer.judge(&ballot, count % 25 != 1, &job));
         assert_eq!((volunteer.state(), volunteer.credit), (VolunteerState::Active, 7 * 960));
-        (0..4).for_each(|_| volunteer.judge(&ballot, false));
+        (0..4).for_each(|_| volunteer.judge(&ballot, false, &job));
         assert_eq!(volunteer.state(), VolunteerState::Active);
-        (0..1000).for_each(|count| volunteer.judge(&ballot, count > 0));
+        (0..1000).for_each(|count| volunteer.judge(&ballot, count > 0, &job));
         assert_eq!(volunteer.state(), VolunteerState::Barred);
     }
 }

@@ -57,18 +57,21 @@ impl Grid {
     /// What the workers lack, or `None` for each that fits.
     fn workers_for(&self, spec: &JobSpec) -> Vec<Option<String>> {
         let need = spec.needs.resources();
+        let accepts =
+            |worker: &Machine| worker.projects.as_ref().is_none_or(|it| it.contains(&spec.project));
         let lack = |(_, worker): &(Name, Machine)| match worker.capacity.fits(need) {
+            _ if !accepts(worker) => {
+                Some(format!("volunteers do not work for the project {}", spec.project))
+            }
             0 => Some(format!("no connected worker has {need}")),
             _ => worker
                 .platform
                 .lack(&spec.needs)
                 .map(|lack| lack.replacen("it ", "a connected worker ", 1)),
         };
-        let accepts =
-            |worker: &Machine| worker.projects.as_ref().is_none_or(|it| it.contains(&spec.project));
         self.standalone
             .iter()
-            .filter(|(at, it)| spec.needs.allows(at) && accepts(it))
+            .filter(|(at, it)| spec.needs.allows(at) && (accepts(it) || *at == Name::volunteers()))
             .map(lack)
             .collect()
     }

@@ -22,7 +22,7 @@ use super::events::SERVER;
 use super::shift::Shift;
 use crate::error::Result;
 use crate::model::{Attempt, millis, now};
-use crate::rules::quorum::{self, Agreements, Ballot};
+use crate::rules::quorum::{self, Agreements, Ballot, Concord};
 
 const UNITS_PER_WRITE: i64 = 200;
 const LOOK_EVERY: Duration = Duration::from_secs(30);
@@ -32,6 +32,7 @@ struct Comparison {
     /// The attempts that took part.
     numbers: BTreeSet<u32>,
     agreements: Agreements,
+    has_differences: bool,
 }
 
 fn accepted(unit: &Unit) -> Option<u32> {
@@ -82,15 +83,17 @@ impl Service {
             results.push(db.attempt_with_stdout(job, index, number).await?);
         }
         drop(db);
-        let mut agreements = Agreements::default();
+        let (mut agreements, mut has_differences) = (Agreements::default(), false);
         for (place, one) in results.iter().enumerate() {
             for other in &results[..place] {
                 if self.agree(&spec, one, other).await? {
                     agreements.add(one.0.number, other.0.number);
+                } else {
+                    has_differences = true;
                 }
             }
         }
-        Ok(Comparison { numbers, agreements })
+        Ok(Comparison { numbers, agreements, has_differences })
     }
 
     async fn agree(
@@ -169,20 +172,44 @@ impl Shift<'_> {
             Finding::Accepted(number) | Finding::Failed(number, _) => number,
             Finding::Open => last.number,
         };
-        if let Finding::Accepted(_) = finding {
-            for ballot in ballots.iter().filter(|it| !it.is_judged) {
-                self.judge(job, ballot, seen.agreements.has(number, ballot.number)).await?;
-            }
+        let agrees = |ballot: &Ballot| seen.agreements.has(number, ballot.number);
+        let is_accepted = matches!(finding, Finding::Accepted(_));
+        let to_judge = Vec::from_iter(ballots.iter().filter(|it| is_accepted && !it.is_judged));
+        let (attempt, stdout) = self.db.attempt_with_stdout(job, index, number).await?;
+        let (mut was_disputed, mut concord) = (false, Concord::default());
+        self.amend(attempt, |entry| {
+            entry.review(finding, &stdout);
+            let own = &mut entry.job.progress.concord;
+            to_judge.iter().for_each(|ballot| own.note(ballot.volunteer.id, agrees(ballot)));
+            was_disputed = own.is_disputed;
+            own.is_disputed |= seen.has_differences;
+            concord = *own;
+        })
+        .await?;
+        if concord.is_disputed && !was_disputed {
+            let detail = format!(
+                "results differ, first for unit {index}; if none is wrong, see `tolerance` and `compare_stdout`"
+            );
+            self.db.log(job, SERVER, EventKind::Disputed, &detail).await?;
+        }
+        for ballot in to_judge {
+            self.judge(job, ballot, agrees(ballot), &concord).await?;
+        }
+        if is_accepted {
             self.db.mark_judged(job, index).await?;
         }
-        let (attempt, stdout) = self.db.attempt_with_stdout(job, index, number).await?;
-        self.amend(attempt, |entry| entry.review(finding, &stdout)).await?;
         self.db.set_review(job, index, None).await
     }
 
-    async fn judge(&mut self, job: JobId, ballot: &Ballot, agrees: bool) -> Result<()> {
+    async fn judge(
+        &mut self,
+        job: JobId,
+        ballot: &Ballot,
+        agrees: bool,
+        concord: &Concord,
+    ) -> Result<()> {
         let mut volunteer = ballot.volunteer.clone();
-        volunteer.judge(ballot, agrees);
+        volunteer.judge(ballot, agrees, concord);
         if volunteer.state() == VolunteerState::Barred
             && ballot.volunteer.state() != volunteer.state()
         {

@@ -104,9 +104,9 @@ impl Db {
             };
         }
         let kinds = [
-            waiting!("resumable = 1 AND savers LIKE $3"),
+            waiting!("resumable > 0 AND savers LIKE $3"),
             waiting!("savers IS NULL"),
-            waiting!("resumable = 1 AND savers NOT LIKE $3"),
+            waiting!("resumable > 0 AND savers NOT LIKE $3"),
         ];
         let mut units = Vec::new();
         for sql in &kinds[..if takes_over { 3 } else { 2 }] {

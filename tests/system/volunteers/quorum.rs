@@ -58,6 +58,7 @@ fn with_two_honest_volunteers_and_a_liar_every_result_is_right() {
         assert_eq!(grid.read(&format!("out/{index}/out")), square);
     }
     assert!(grid.attempts(private).is_empty());
+    assert!(grid.gleaner("status 1").text().contains("volunteers do not work for the project"));
 
     assert_eq!(liar.ended().code(), Some(2));
     assert!(grid.read("worker.log").contains("disagreed with others' too often"));
@@ -202,4 +203,17 @@ async fn a_unit_that_a_volunteer_has_begun_is_left_for_them_while_there_are_othe
     assert_eq!(indices(bob.next_leases(3, None).await), [1, 3, 2]);
     bob.next_leases(0, None).await;
     assert_eq!(indices(ann.next_leases(1, None).await), [2]);
+}
+
+#[test]
+fn a_job_whose_results_never_repeat_bars_nobody_and_says_so() {
+    let grid = grid_with(&["ann", "bob"]);
+    let job = grid.submit("1-8", "date +%N", "");
+    let _workers = ["ann", "bob"].map(|name| worker_of(&grid, name).start());
+    wait_until("all results", || grid.attempts(job).len() == 16);
+    wait_for_confirmation(&grid, job, "8 units");
+    assert!(grid.gleaner("status 1").text().contains("results differ, first for unit"));
+    let _trusted = grid.worker(1);
+    wait_until("the verdicts", || standing(&grid, "ann")["disagreed"] == 8);
+    assert!(["ann", "bob"].iter().all(|name| standing(&grid, name)["state"] == "active"));
 }

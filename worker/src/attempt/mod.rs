@@ -14,6 +14,7 @@ use gleaner_workunits::files::Manifest;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::job::{Invocation, JobSpec, Kind, StopSignal};
 use gleaner_workunits::lifecycle::Ending;
+use nix::errno::Errno;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -93,6 +94,9 @@ pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls:
             (Event::unstarted(lease.attempt, Ending::Failed { reason: error.0 }), Vec::new())
         }
     };
+    if let Some(End { ending: Ending::NodeFault { reason }, .. }) = &event.end {
+        tracing::warn!("job {} cannot run here: {reason}", assignment.job);
+    }
     // A program counts as started only once its keeper has seen its last process go.
     let is_deserted = event.started;
     worker.outbox.post(event, blobs);
@@ -121,7 +125,11 @@ impl Attempt<'_> {
         let time = self.began.elapsed();
         drop(slot);
         match watched {
-            Ok(Watched::NotStarted { errno, message }) => {
+            Ok(Watched::NotStarted { errno, mut message }) => {
+                if self.worker.confinement.is_some() && errno == Some(Errno::EACCES as i32) {
+                    message +=
+                        "; units are confined, and the worker's `--readable` gives them more";
+                }
                 let program = self.invocation.command.first();
                 let exists = program.is_some_and(|it| self.folder.path().join(it).is_file());
                 unstarted(verdict::of_failed_start(

@@ -145,7 +145,9 @@ impl Client {
                 Notice::MainExited => return self.stop(Instant::now()).await,
                 Notice::NotStarted { message, .. } => {
                     let client = self.orders.client.display();
-                    return Err(io::Error::other(format!("cannot start {client}: {message}")));
+                    return Err(io::Error::other(format!(
+                        "cannot start {client}: {message}; see `boinc.client`"
+                    )));
                 }
                 Notice::Still(_) => {}
                 Notice::Latest(streams) => {
@@ -167,8 +169,14 @@ impl Client {
         let patience = if tasks.held > 0 { TRANSFER_PATIENCE } else { 1 };
         match published {
             Err(error) => Some(Cause::TurnedAway(format!("cannot use its folder: {error}"))),
-            Ok(()) => (self.busy_at.elapsed() > self.orders.idle_time.duration() * patience)
-                .then_some(Cause::NoWork),
+            Ok(()) => {
+                (self.busy_at.elapsed() > self.orders.idle_time.duration() * patience).then(|| {
+                    Cause::TurnedAway(format!(
+                        "it has no task; {} says why",
+                        self.folder.log().display()
+                    ))
+                })
+            }
         }
     }
 
