@@ -263,7 +263,7 @@ impl Watch<'_> {
             _ => hindrance,
         });
         let news = hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance);
-        if let Some(news) = news.filter(|news| *news != policy::NO_IDLE_NODE) {
+        if let Some(news) = news.filter(|news| !news.starts_with(policy::NO_IDLE_NODE)) {
             tracing::info!("taking no nodes: {news}");
         }
         hindrance

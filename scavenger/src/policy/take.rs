@@ -256,7 +256,7 @@ impl<'a> Taker<'a, '_> {
             None if self.units_weight > 0.0
                 && memory.phases_of(Payload::Boinc).next().is_some() =>
             {
-                format!("{NO_IDLE_NODE}, and BOINC has its share")
+                format!("{NO_IDLE_NODE}, and BOINC holds some")
             }
             None => NO_IDLE_NODE.to_owned(),
         }

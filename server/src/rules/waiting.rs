@@ -69,9 +69,12 @@ impl Grid {
                 .lack(&spec.needs)
                 .map(|lack| lack.replacen("it ", "a connected worker ", 1)),
         };
+        // Where nobody else could run it, the volunteers are worth a word.
+        let is_missed =
+            |at: &Name| *at == Name::volunteers() && self.clusters_for(spec).count() == 0;
         self.standalone
             .iter()
-            .filter(|(at, it)| spec.needs.allows(at) && (accepts(it) || *at == Name::volunteers()))
+            .filter(|(at, it)| spec.needs.allows(at) && (accepts(it) || is_missed(at)))
             .map(lack)
             .collect()
     }

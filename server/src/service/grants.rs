@@ -18,6 +18,8 @@ use crate::rules::{ledger, quorum, share};
 
 /// An answer ends early once its parameters have this many bytes.
 const PARAMS_BYTES: usize = 8 << 20;
+/// How long a unit waits for the volunteer who has begun it, while others have other work.
+const LEFT_FOR: Span = Span::from_secs(2 * 24 * 3600);
 
 /// A job that has had a turn in the deal.
 struct Hand {
@@ -144,8 +146,9 @@ impl Shift<'_> {
             _ if job.progress.requeued() == 0 || is_set_aside => Vec::new(),
             None => self.db.requeued_units(job.id, time, !has_suspect, limit).await?,
             Some(volunteer) => {
-                let takes_over = !may_begin || job.next_fresh().is_none();
-                self.db.units_for_a_volunteer(job.id, volunteer, takes_over, limit).await?
+                let has_others = may_begin && job.next_fresh().is_some();
+                let left_since = has_others.then(|| now() - millis(LEFT_FOR));
+                self.db.units_for_a_volunteer(job.id, volunteer, left_since, limit).await?
             }
         };
         Ok(Hand { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })

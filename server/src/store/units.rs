@@ -1,7 +1,7 @@
 //! Units and their results.
 
 use gleaner_link::jobs::Order;
-use gleaner_workunits::ids::{JobId, Name, UnitIndex, VolunteerId};
+use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;
 
@@ -85,12 +85,12 @@ impl Db {
     }
 
     /// Waiting units on which a volunteer has cast no ballot, first those with their own checkpoint.
-    /// Those that only others have begun are left for them, unless `takes_over`.
+    /// Those that only others have begun are left for them, if they were leased after `left_since`.
     pub async fn units_for_a_volunteer(
         &mut self,
         job: JobId,
         volunteer: VolunteerId,
-        takes_over: bool,
+        left_since: Option<i64>,
         limit: u32,
     ) -> Result<Vec<UnitRecord>> {
         macro_rules! waiting {
@@ -106,12 +106,17 @@ impl Db {
         let kinds = [
             waiting!("resumable > 0 AND savers LIKE $3"),
             waiting!("savers IS NULL"),
-            waiting!("resumable > 0 AND savers NOT LIKE $3"),
+            waiting!(
+                "resumable > 0 AND savers NOT LIKE $3 AND NOT EXISTS (SELECT 1 FROM attempts a
+                 WHERE a.job_id = $1 AND a.unit_index = u.unit_index AND a.id > $5)"
+            ),
         ];
+        let newer = left_since.map(|time| AttemptId::random_at(time).to_string());
         let mut units = Vec::new();
-        for sql in &kinds[..if takes_over { 3 } else { 2 }] {
+        for sql in kinds {
             let select = query(sql).bind(job.0).bind(volunteer.0).bind(format!("%<{volunteer}>%"));
-            let rows = select.bind(i64::from(limit) - units.len() as i64).fetch_all(self).await?;
+            let select = select.bind(i64::from(limit) - units.len() as i64);
+            let rows = select.bind(newer.clone()).fetch_all(self).await?;
             units.extend(rows.iter().map(unit).collect::<Result<Vec<_>>>()?);
         }
         Ok(units)
@@ -209,7 +214,7 @@ mod tests {
         db.overlong_units(JobId(1)).await.unwrap();
         db.failed_units(JobId(1), None, 10).await.unwrap();
         db.requeued_units(JobId(1), span(1), true, 10).await.unwrap();
-        db.units_for_a_volunteer(JobId(1), VolunteerId(1), true, 10).await.unwrap();
+        db.units_for_a_volunteer(JobId(1), VolunteerId(1), Some(0), 10).await.unwrap();
         let steps = steps.load(Ordering::Relaxed);
         assert!((1..5000).contains(&steps), "SQLite took {steps} steps");
     }

@@ -29,10 +29,12 @@ impl Tolerance {
     /// shows that they are not text, and then the answer is no.
     pub fn covers(self, mut one: impl BufRead, mut other: impl BufRead) -> io::Result<bool> {
         let (mut a, mut b) = (Vec::new(), Vec::new());
+        let is_json = one.fill_buf()?.trim_ascii_start().starts_with(b"{");
         loop {
             let is_padded_alike = next_token(&mut one, &mut a)? == next_token(&mut other, &mut b)?;
             if a == [0]
-                || (!(a == b && is_padded_alike) && self.covers_numbers(&a, &b) != Some(true))
+                || (!(a == b && is_padded_alike)
+                    && self.covers_numbers(&a, &b, is_json) != Some(true))
             {
                 return Ok(false);
             } else if a.is_empty() {
@@ -41,25 +43,24 @@ impl Tolerance {
         }
     }
 
-    fn covers_numbers(self, a: &[u8], b: &[u8]) -> Option<bool> {
-        let ((a, style), (b, other_style)) = (number(a)?, number(b)?);
+    /// Either result may become the accepted one, so what can read one must be able to read the
+    /// other: `1D3` is only for Fortran, and `+1` is no JSON.
+    fn covers_numbers(self, a: &[u8], b: &[u8], is_json: bool) -> Option<bool> {
+        let (a, b) = (str::from_utf8(a).ok()?, str::from_utf8(b).ok()?);
+        let style =
+            |it: &str| (it.contains('D'), is_json && serde_json::from_str::<f64>(it).is_ok());
+        let is_written_alike = style(a) == style(b);
+        // A sentence may end with a number.
+        let (a, b) = a.strip_suffix('.').zip(b.strip_suffix('.')).unwrap_or((a, b));
+        let (a, b) = (a.replace('D', "e"), b.replace('D', "e"));
         let (x, y) = (a.parse::<f64>().ok()?, b.parse::<f64>().ok()?);
         let gap = match (a.parse::<i128>(), b.parse::<i128>()) {
             (Ok(a), Ok(b)) => a.abs_diff(b) as f64,
             _ => (x - y).abs(),
         };
         let most = self.absolute.max(self.relative * x.abs().min(y.abs()));
-        Some(style == other_style && gap.is_finite() && gap <= most)
+        Some(is_written_alike && gap.is_finite() && gap <= most)
     }
-}
-
-/// A word as Rust can read it, and its style. Either result may be the accepted one, so a reader
-/// that takes one must take the other: Fortran's `1D3` and C's `+1` are no JSON.
-fn number(word: &[u8]) -> Option<(String, [bool; 3])> {
-    let word = str::from_utf8(word).ok()?;
-    let bare = word.strip_suffix('.').unwrap_or(word);
-    let is_json = serde_json::from_str::<f64>(bare).is_ok();
-    Some((bare.replace('D', "e"), [bare == word, bare.contains('D'), is_json]))
 }
 
 /// Reads a word or one other byte, and at the end nothing. Gives how many spaces came before it.
@@ -105,7 +106,8 @@ mod tests {
             ("1\t\t2", "1\t2\t", false),
             ("1.5", "1.5D0", false),
             ("1.5", "1.5.", false),
-            ("1.5", "+1.5", false),
+            ("{\"x\": 1.5}", "{\"x\": +1.5}", false),
+            ("[1. +1e-17]", "[0.99999999 -1e-17]", true),
             ("1\n2", "1 2", false),
             ("1", "1 0", false),
             ("run1.0", "run1.00000001", false),
