@@ -188,7 +188,7 @@ impl Shift<'_> {
         .await?;
         if concord.is_disputed && !was_disputed {
             let detail = format!(
-                "results differ, first for unit {index}; if none is wrong, see `tolerance` and `compare_stdout`"
+                "unit {index}; if no volunteer is wrong, see `tolerance` and `compare_stdout`"
             );
             self.db.log(job, SERVER, EventKind::Disputed, &detail).await?;
         }

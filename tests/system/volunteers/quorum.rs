@@ -212,7 +212,7 @@ fn a_job_whose_results_never_repeat_bars_nobody_and_says_so() {
     let _workers = ["ann", "bob"].map(|name| worker_of(&grid, name).start());
     wait_until("all results", || grid.attempts(job).len() == 16);
     wait_for_confirmation(&grid, job, "8 units");
-    assert!(grid.gleaner("status 1").text().contains("results differ, first for unit"));
+    assert!(grid.gleaner("status 1").text().contains("server: disputed unit"));
     let _trusted = grid.worker(1);
     wait_until("the verdicts", || standing(&grid, "ann")["disagreed"] == 8);
     assert!(["ann", "bob"].iter().all(|name| standing(&grid, name)["state"] == "active"));
