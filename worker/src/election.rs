@@ -25,15 +25,21 @@ pub struct Elected {
 /// Gives `None` to the other copies, once the one that works has ended.
 pub fn elect(key: &str) -> io::Result<Option<Elected>> {
     let address = SocketAddr::from_abstract_name(&key[..key.floor_char_boundary(100)])?;
-    match UnixListener::bind_addr(&address) {
-        Ok(listener) => return Ok(Some(Elected { listener, others: Vec::new() })),
-        Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Err(error),
-        Err(_) => {}
-    }
-    if let Ok(mut stream) = UnixStream::connect_addr(&address) {
-        // However the connection ends, the work on this node is over.
-        let _ = stream.write_all(&std::process::id().to_le_bytes());
-        let _ = stream.read_to_end(&mut Vec::new());
+    let give_up = Instant::now() + STRAGGLING;
+    while Instant::now() < give_up {
+        match UnixListener::bind_addr(&address) {
+            Ok(listener) => return Ok(Some(Elected { listener, others: Vec::new() })),
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Err(error),
+            Err(_) => {}
+        }
+        if let Ok(mut stream) = UnixStream::connect_addr(&address) {
+            // However the connection ends, the work on this node is over.
+            let _ = stream.write_all(&std::process::id().to_le_bytes());
+            let _ = stream.read_to_end(&mut Vec::new());
+            break;
+        }
+        // The winner has the name, but does not listen yet.
+        std::thread::sleep(LOOK_EVERY);
     }
     Ok(None)
 }
@@ -68,5 +74,31 @@ impl Elected {
         let mut cores = CpuSet::new();
         (0..CpuSet::count()).try_for_each(|core| cores.set(core))?;
         Ok(sched_setaffinity(Pid::from_raw(0), &cores)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use gleaner_workunits::ids::random_hex;
+    use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+
+    use super::*;
+
+    #[test]
+    fn a_copy_that_comes_before_the_winner_listens_is_still_counted() {
+        let key = random_hex(8);
+        let winner =
+            socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::empty(), None).unwrap();
+        socket::bind(winner.as_raw_fd(), &UnixAddr::new_abstract(key.as_bytes()).unwrap()).unwrap();
+        let copy = std::thread::spawn(move || elect(&key).unwrap().is_none());
+        // Nothing shows that it has been refused. If it comes later, the test only proves less.
+        std::thread::sleep(5 * LOOK_EVERY);
+        socket::listen(&winner, Backlog::MAXCONN).unwrap();
+        let mut elected = Elected { listener: winner.into(), others: Vec::new() };
+        assert_eq!(elected.gather(2).unwrap(), 2);
+        drop(elected);
+        assert!(copy.join().unwrap());
     }
 }
