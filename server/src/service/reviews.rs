@@ -120,7 +120,11 @@ impl Service {
         }
         for (file, other) in files.iter().zip(other_files).filter(|(a, b)| a != b) {
             let is_its_match = (&file.path, file.executable) == (&other.path, other.executable);
-            let Some(tolerance) = spec.tolerance.filter(|_| is_its_match) else { return Ok(false) };
+            // Padding must not turn a result into a file that takes hours to read.
+            let is_about_as_long =
+                file.size.max(other.size) <= 16 * file.size.min(other.size) + 1024;
+            let tolerance = spec.tolerance.filter(|_| is_its_match && is_about_as_long);
+            let Some(tolerance) = tolerance else { return Ok(false) };
             let (a, b) =
                 (self.blobs.local(file.sha256).await?, self.blobs.local(other.sha256).await?);
             let covered = spawn_blocking(move || {

@@ -129,8 +129,14 @@ fn numbers_agree_within_a_tolerance_and_what_is_not_compared_is_not_shown() {
         row["state"] == "done" && row["stdout"] == "" && row["outputs"][0]["size"] == 5,
         "{row}"
     );
-    for more in ["", "tolerance = { absolute = 1e-9 }"] {
-        let job = submit("compute >out", more);
+    let padded = "compute | grep -q 9 && printf %9999s >out; echo 1 >>out";
+    let differing = [
+        ("compute >out", ""),
+        ("compute >out", "tolerance = { absolute = 1e-9 }"),
+        (padded, "tolerance = { absolute = 1 }"),
+    ];
+    for (script, more) in differing {
+        let job = submit(script, more);
         wait_until("both results", || grid.attempts(job).len() == 2);
         wait_for_confirmation(&grid, job, "1 unit");
     }

@@ -94,7 +94,10 @@ pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls:
             (Event::unstarted(lease.attempt, Ending::Failed { reason: error.0 }), Vec::new())
         }
     };
-    if let Some(End { ending: Ending::NodeFault { reason }, .. }) = &event.end {
+    if let Some(End { ending: Ending::NodeFault { reason }, .. }) = &event.end
+        && worker.confinement.is_some()
+    {
+        // Only this machine's owner can give its units more.
         tracing::warn!("job {} cannot run here: {reason}", assignment.job);
     }
     // A program counts as started only once its keeper has seen its last process go.
