@@ -49,7 +49,7 @@ pub enum Reply {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+pub(super) struct Header {
     message: Message,
     blobs: Vec<(Digest, u64)>,
 }

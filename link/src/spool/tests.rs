@@ -73,3 +73,12 @@ fn a_sweep_leaves_only_what_the_living_need_and_what_the_server_lacks() {
     assert_eq!((left("alive"), spool.blob(shared).exists()), ([2, 1, 2], true));
     assert_eq!((left("none"), spool.list().unwrap().len()), ([1, 0, 0], 1));
 }
+
+#[test]
+fn released_messages_read_back_equal() {
+    use gleaner_golden::{assert_reads_back, round_trip};
+    assert_reads_back(
+        "spool.json",
+        &[("parcel or request", round_trip::<parcel::Header>), ("reply", round_trip::<Reply>)],
+    );
+}

@@ -63,7 +63,7 @@ impl Record {
     }
 }
 
-type Stamps = BTreeMap<InnerPath, (u64, i64, i64)>;
+pub type Stamps = BTreeMap<InnerPath, (u64, i64, i64)>;
 
 #[derive(Debug, Clone)]
 pub struct Folder(pub PathBuf);

@@ -16,6 +16,7 @@ use gleaner_workunits::{Invalid, invalid, template};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+pub use self::folder::{Record, Stamps};
 pub use self::script::{Script, Supervision};
 pub(crate) use self::steward::Steward;
 

@@ -12,6 +12,8 @@ mod columns;
 mod deletion;
 mod events;
 mod gates;
+#[cfg(test)]
+mod golden;
 mod jobs;
 mod loads;
 mod outlooks;

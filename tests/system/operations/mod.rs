@@ -2,6 +2,7 @@
 
 mod backup;
 mod chaos;
+mod golden;
 mod hard_places;
 mod meddler;
 mod replicas;

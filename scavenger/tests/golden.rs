@@ -1,0 +1,31 @@
+//! The files that each release's scavenger wrote, or that people wrote for it, still open whole.
+
+use gleaner_golden::{assert_reads_back, files, round_trip};
+use gleaner_link::boinc::{Orders, Standing};
+use gleaner_scavenger::config::Config;
+use gleaner_scavenger::{lock, mpi, state};
+use gleaner_workunits::toml_file;
+
+#[test]
+fn released_state_folders_read_back_equal() {
+    assert_reads_back(
+        "scavenger.json",
+        &[
+            ("state.json", round_trip::<state::Record>),
+            ("lock/N/holder", round_trip::<lock::Holder>),
+            ("mpi/JOB/record.json", round_trip::<mpi::Record>),
+            ("mpi/JOB/sent.json", round_trip::<mpi::Stamps>),
+            ("boinc/N/standing.json", round_trip::<Standing>),
+            ("boinc/N/lent-TAG/orders.json", round_trip::<Orders>),
+        ],
+    );
+}
+
+/// An unknown key is an error.
+#[test]
+fn released_keys_are_known() {
+    for file in files("scavenger.toml") {
+        let site = toml_file::read(&file.with_file_name("site.toml")).unwrap();
+        Config::load_within(&file, site).unwrap();
+    }
+}

@@ -1,0 +1,45 @@
+//! The columns that hold JSON or fixed words read back as each release wrote them.
+
+use gleaner_golden::{assert_reads_back, round_trip};
+use gleaner_link::accounts::Role;
+use gleaner_link::cluster::{Profile, Restraint};
+use gleaner_link::jobs::{Added, EventKind, Notification};
+use gleaner_link::outlook::{Outlook, PastLoad};
+use gleaner_workunits::files::StoredFile;
+use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::lifecycle::{JobState, SaveOrder, Unit, UnitState};
+
+use crate::model;
+use crate::rules::share::Share;
+
+#[test]
+fn released_columns_read_back_equal() {
+    assert_reads_back(
+        "database.json",
+        &[
+            ("accounts.restraint", round_trip::<Restraint>),
+            ("accounts.role", round_trip::<Role>),
+            ("additions.added", round_trip::<Added>),
+            ("attempts.outcome", round_trip::<model::Outcome>),
+            ("attempts.resumed_from", round_trip::<SaveOrder>),
+            ("blob_uses.purpose", round_trip::<model::BlobPurpose>),
+            ("cluster_reports.profile", round_trip::<Profile>),
+            ("deliveries.body", round_trip::<Notification>),
+            ("events.kind", round_trip::<EventKind>),
+            ("job_specs.spec", round_trip::<JobSpec>),
+            ("jobs.layout", round_trip::<model::Layout>),
+            ("jobs.progress", round_trip::<model::Progress>),
+            ("jobs.state", round_trip::<JobState>),
+            ("loads.load", round_trip::<PastLoad>),
+            ("outlooks.outlook", round_trip::<Outlook>),
+            ("projects.share", round_trip::<Share>),
+            ("sheet_rows.file", round_trip::<StoredFile>),
+            ("tokens.purpose", round_trip::<model::TokenPurpose>),
+            ("units.life", round_trip::<Unit>),
+            ("units.state", round_trip::<UnitState>),
+            ("units.tally", round_trip::<model::Tally>),
+            ("workers.machine", round_trip::<model::Machine>),
+            ("workers.state", round_trip::<model::WorkerState>),
+        ],
+    );
+}
