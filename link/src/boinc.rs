@@ -3,9 +3,8 @@
 //! A loan is a folder `lent-TAG`, which only the scavenger makes and removes. A node claims it by
 //! making a folder inside, which even on NFS only one can do, and only while the loan stands.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Span;

@@ -10,8 +10,7 @@ use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::{Object, Params};
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
-use utoipa::IntoParams;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::mpi::Whereabouts;
 

@@ -26,8 +26,7 @@ use std::path::Path;
 
 use gleaner_workunits::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
-use utoipa::IntoParams;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 pub use crate::link::Link;
 

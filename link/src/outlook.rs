@@ -5,8 +5,7 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use gleaner_workunits::states;
 use serde::{Deserialize, Serialize};
-use utoipa::IntoParams;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use crate::cluster::{ByState, NodeState, Profile, Restraint};
 

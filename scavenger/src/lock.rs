@@ -4,10 +4,9 @@
 //! the next folder, which only one process can do, even on NFS. The holder keeps a counter moving
 //! in its folder; a lock whose counter has stopped is stale.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use gleaner_link::durable;
 use gleaner_link::pulse::Pulse;

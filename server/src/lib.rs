@@ -21,12 +21,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::{Listener, ListenerExt};
+use axum_server::accept::NoDelayAcceptor;
+use axum_server::tls_rustls::RustlsAcceptor;
 use gleaner_link::accounts::Role;
 use gleaner_link::durable;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 pub use crate::backup::{Backup, back_up};
@@ -34,7 +36,6 @@ use crate::blobs::Blobs;
 pub use crate::error::Error;
 use crate::service::Service;
 use crate::store::Store;
-use crate::tls::Door;
 pub use crate::tls::TlsFiles;
 
 pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
@@ -83,7 +84,8 @@ pub fn routes() -> Vec<String> {
 /// A server that has its port and its data, and does not yet answer.
 pub struct Server {
     service: Arc<Service>,
-    door: Door,
+    listener: TcpListener,
+    tls: Option<RustlsAcceptor>,
     _folder_lock: File,
 }
 
@@ -93,7 +95,9 @@ impl Server {
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
-        let door = Door::open(listen, options.tls.clone()).await?;
+        let tls = options.tls.clone().map(TlsFiles::acceptor).transpose()?;
+        let listener = TcpListener::bind(listen).await;
+        let listener = listener.map_err(|error| invalid!("cannot listen on {listen}: {error}"))?;
         let folder_lock = lock_folder(data, *on_shared_disk)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let blobs = Blobs::at(&data.join(BLOBS), options.blobs.as_deref())?;
@@ -108,7 +112,7 @@ impl Server {
             None => Store::sqlite(&data.join(DATABASE), *on_shared_disk).await?,
         };
         let service = Arc::new(Service::open(store, blobs, options).await?);
-        let server = Self { service, door, _folder_lock: folder_lock };
+        let server = Self { service, listener, tls, _folder_lock: folder_lock };
         server.keep_token(ADMIN.parse()?, Role::Admin, &admin_token_file(data)).await?;
         Ok(server)
     }
@@ -128,11 +132,11 @@ impl Server {
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.door.local_addr()
+        self.listener.local_addr()
     }
 
     pub fn url(&self) -> io::Result<String> {
-        Ok(format!("{}://{}", if self.door.has_tls() { "https" } else { "http" }, self.address()?))
+        Ok(format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address()?))
     }
 
     /// Takes back every lease, for a caller who knows that no earlier worker is still alive.
@@ -145,18 +149,22 @@ impl Server {
     }
 
     pub async fn serve(self, shutdown: CancellationToken) -> Result<(), Error> {
-        let Self { service, door, _folder_lock } = self;
-        let routes = web::routes(&service, door.has_tls()).nest(api::ROOT, api::routes(&service));
+        let Self { service, listener, tls, _folder_lock } = self;
+        let routes = web::routes(&service, tls.is_some()).nest(api::ROOT, api::routes(&service));
         let routes =
             routes.layer(axum::middleware::map_response(web::harden)).with_state(service.clone());
-        // Only a tapped listener passes on its callers' addresses.
-        let serving = axum::serve(
-            door.tap_io(|_| ()),
-            routes.into_make_service_with_connect_info::<SocketAddr>(),
-        )
-        .with_graceful_shutdown(shutdown.clone().cancelled_owned());
+        let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
+        let handle = axum_server::Handle::<SocketAddr>::new();
+        let http = axum_server::Server::from_listener(listener).http1_only().handle(handle.clone());
+        let serving = async {
+            match tls {
+                Some(tls) => http.acceptor(tls.acceptor(NoDelayAcceptor)).serve(routes).await,
+                None => http.acceptor(NoDelayAcceptor).serve(routes).await,
+            }
+        };
         let closing = async {
             shutdown.cancelled().await;
+            handle.graceful_shutdown(None);
             service.end_long_polls();
             tokio::time::sleep(SHUTDOWN_GRACE).await;
         };

@@ -1,26 +1,19 @@
-//! The listening socket, with TLS if the server has a certificate.
+//! The server's certificate. A renewed one is taken up with no restart.
 
-use std::io;
-use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::SystemTime;
 
-use axum::serve::Listener;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use gleaner_link::client::cryptography;
 use gleaner_workunits::{Invalid, invalid};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
-use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
-use tokio_util::either::Either;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-const MOST_HANDSHAKES: usize = 1024;
+type ChangedAt = [Option<SystemTime>; 2];
 
 /// Both are PEM.
 #[derive(Debug, Clone)]
@@ -31,11 +24,11 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
-    fn changed_at(&self) -> [Option<SystemTime>; 2] {
+    fn changed_at(&self) -> ChangedAt {
         [&self.certificate, &self.key].map(|file| file.metadata().ok()?.modified().ok())
     }
 
-    fn read(&self) -> Result<TlsAcceptor, Invalid> {
+    fn read(&self) -> Result<Arc<CertifiedKey>, Invalid> {
         let (certificate, key) = (self.certificate.display(), self.key.display());
         let chain: Vec<_> = CertificateDer::pem_file_iter(&self.certificate)
             .and_then(Iterator::collect)
@@ -45,85 +38,38 @@ impl TlsFiles {
         }
         let secret = PrivateKeyDer::from_pem_file(&self.key)
             .map_err(|error| invalid!("cannot read an unencrypted PEM key from {key}: {error}"))?;
+        let both = CertifiedKey::from_der(chain, secret, &cryptography());
+        both.map(Arc::new)
+            .map_err(|error| invalid!("{key} does not go with {certificate}: {error}"))
+    }
+
+    pub(crate) fn acceptor(self) -> Result<RustlsAcceptor, Invalid> {
+        let latest = Mutex::new((self.changed_at(), self.read()?));
         let config = ServerConfig::builder_with_provider(cryptography().into())
             .with_safe_default_protocol_versions()
-            .and_then(|config| config.with_no_client_auth().with_single_cert(chain, secret));
-        Ok(Arc::new(
-            config.map_err(|error| invalid!("{key} does not go with {certificate}: {error}"))?,
-        )
-        .into())
+            .map_err(|error| invalid!("cannot set up TLS: {error}"))?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(Certificate { files: self, latest }));
+        Ok(RustlsAcceptor::new(RustlsConfig::from_config(config.into())))
     }
 }
 
-struct Tls {
+#[derive(Debug)]
+struct Certificate {
     files: TlsFiles,
-    read_at: [Option<SystemTime>; 2],
-    acceptor: TlsAcceptor,
+    latest: Mutex<(ChangedAt, Arc<CertifiedKey>)>,
 }
 
-impl Tls {
-    /// A renewed certificate is taken up with no restart.
-    fn acceptor(&mut self) -> TlsAcceptor {
+impl ResolvesServerCert for Certificate {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        let (read_at, key) = &mut *self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let changed_at = self.files.changed_at();
-        if std::mem::replace(&mut self.read_at, changed_at) != changed_at {
+        if std::mem::replace(read_at, changed_at) != changed_at {
             match self.files.read() {
-                Ok(renewed) => self.acceptor = renewed,
+                Ok(renewed) => *key = renewed,
                 Err(error) => tracing::warn!("the earlier certificate stays in use: {error}"),
             }
         }
-        self.acceptor.clone()
-    }
-}
-
-pub struct Door {
-    socket: TcpListener,
-    tls: Option<Tls>,
-    /// They go on side by side, so that a slow client holds up no other.
-    handshakes: JoinSet<io::Result<(TlsStream<TcpStream>, SocketAddr)>>,
-}
-
-impl Door {
-    pub async fn open(address: &str, files: Option<TlsFiles>) -> Result<Self, Invalid> {
-        let read = |files: TlsFiles| {
-            Ok::<_, Invalid>(Tls { read_at: files.changed_at(), acceptor: files.read()?, files })
-        };
-        let tls = files.map(read).transpose()?;
-        let socket = TcpListener::bind(address)
-            .await
-            .map_err(|error| invalid!("cannot listen on {address}: {error}"))?;
-        Ok(Self { socket, tls, handshakes: JoinSet::new() })
-    }
-
-    pub fn has_tls(&self) -> bool {
-        self.tls.is_some()
-    }
-}
-
-impl Listener for Door {
-    type Io = Either<TcpStream, TlsStream<TcpStream>>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let has_room = self.handshakes.len() < MOST_HANDSHAKES;
-            let (stream, peer) = tokio::select! {
-                caller = Listener::accept(&mut self.socket), if has_room => caller,
-                Some(handshake) = self.handshakes.join_next() => match handshake {
-                    Ok(Ok((stream, peer))) => return (Either::Right(stream), peer),
-                    _ => continue,
-                },
-            };
-            let _ = stream.set_nodelay(true);
-            let Some(acceptor) = self.tls.as_mut().map(Tls::acceptor) else {
-                return (Either::Left(stream), peer);
-            };
-            self.handshakes.spawn(async move {
-                Ok((timeout(HANDSHAKE_TIME, acceptor.accept(stream)).await??, peer))
-            });
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+        Some(key.clone())
     }
 }

@@ -6,7 +6,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gleaner_workunits::quantity::Size;
-use nix::unistd::{Pid, SysconfVar, sysconf};
+use nix::unistd::Pid;
+use procfs::process::Process;
 
 use crate::keeper::Family;
 use crate::lock;
@@ -35,10 +36,8 @@ impl Census {
 
 /// Less the pages of mapped files, which the system can drop.
 fn resident(pid: Pid) -> Option<u64> {
-    let statm = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
-    let mut pages = statm.split(' ').skip(1).map(|count| count.parse::<u64>().ok());
-    let page = sysconf(SysconfVar::PAGE_SIZE).ok()??.unsigned_abs();
-    Some(pages.next()??.saturating_sub(pages.next()??) * page)
+    let pages = Process::new(pid.as_raw()).ok()?.statm().ok()?;
+    Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
 }
 
 /// Old kernels give only the sum with mapped files, and only mapping by mapping.

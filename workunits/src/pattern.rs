@@ -1,10 +1,9 @@
 //! Finds the files that `files`, `outputs` and `checkpoint.files` name.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::{fmt, io};
 
 use globset::{GlobBuilder, GlobMatcher};
 use utoipa::ToSchema;

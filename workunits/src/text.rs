@@ -140,7 +140,10 @@ pub fn guess(mut bytes: impl BufRead) -> io::Result<Guess> {
 }
 
 pub fn unreadable(error: io::Error) -> Invalid {
-    invalid!("cannot read it: {error}")
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => invalid!("the compressed file is cut off"),
+        _ => invalid!("cannot read it: {error}"),
+    }
 }
 
 /// A file's bytes, unpacked if it is gzip.

@@ -1,9 +1,8 @@
 //! What the clients' folders say. For BOINC this takes the place of the server's answer.
 
 use std::collections::HashSet;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use gleaner_link::boinc::{Folder, Orders, Standing};
 use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};

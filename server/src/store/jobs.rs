@@ -1,7 +1,6 @@
 //! Jobs and their counters.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use gleaner_link::jobs::JobFilter;
 use gleaner_workunits::digest::Digest;
@@ -13,29 +12,14 @@ use super::{Db, Row, query};
 use crate::error::{Error, Result};
 use crate::model::{Account, Job};
 
-const CACHED_SPECS: usize = 1024;
+pub const CACHED_SPECS: usize = 1024;
 /// The most jobs that compete for workers at one time. Others follow as these run out.
 const COMPETING_JOBS: i64 = 10_000;
 /// The same for MPI jobs and clusters.
 const PLACED_JOBS: i64 = 500;
 
 /// Parsed specs by their digest, which unlike a job's id can never come to mean another spec.
-#[derive(Default)]
-pub struct SpecCache(Mutex<HashMap<Digest, Arc<JobSpec>>>);
-
-impl SpecCache {
-    fn entries(&self) -> MutexGuard<'_, HashMap<Digest, Arc<JobSpec>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn insert(&self, digest: Digest, spec: Arc<JobSpec>) {
-        let mut entries = self.entries();
-        if entries.len() >= CACHED_SPECS {
-            entries.clear();
-        }
-        entries.insert(digest, spec);
-    }
-}
+pub type SpecCache = quick_cache::sync::Cache<Digest, Arc<JobSpec>>;
 
 impl Db {
     pub async fn add_job(
@@ -177,8 +161,8 @@ impl Db {
     }
 
     async fn spec(&mut self, job: JobId, digest: Digest) -> Result<Arc<JobSpec>> {
-        if let Some(spec) = self.specs.entries().get(&digest) {
-            return Ok(spec.clone());
+        if let Some(spec) = self.specs.get(&digest) {
+            return Ok(spec);
         }
         let select = query("SELECT spec FROM job_specs WHERE job_id = $1").bind(job.0);
         let spec: Arc<JobSpec> = select.fetch_one(self).await?.json("spec")?;

@@ -81,7 +81,7 @@ impl Store {
     }
 
     fn start(pools: Pools) -> Self {
-        let specs = Arc::<SpecCache>::default();
+        let specs = Arc::new(SpecCache::new(jobs::CACHED_SPECS));
         Self { writer: Writer::start(pools.writer.clone(), specs.clone()), pools, specs }
     }
 

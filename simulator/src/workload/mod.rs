@@ -4,17 +4,15 @@ mod sacct;
 mod swf;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
+use gleaner_workunits::quantity::Size;
+use gleaner_workunits::text::{Encoding, Lines};
 use gleaner_workunits::{Invalid, invalid};
 
 use crate::Seconds;
 
-const MAX_LINE_BYTES: usize = 64 << 10;
+const LONGEST_LINE: Size = Size(16 << 20);
 const MAX_RECORDS: usize = 20_000_000;
 const YEAR: i64 = 365 * 24 * 3600;
 /// Covers Unix times as well as times from the log's start.
@@ -79,7 +77,7 @@ struct Record<'a> {
 
 /// What a log says of its machine.
 #[derive(Debug, Clone, Copy, Default)]
-struct Size {
+struct MachineSize {
     processors: Option<u32>,
     node_size: Option<u32>,
 }
@@ -87,7 +85,7 @@ struct Size {
 trait Format {
     /// `None` for a line that is not meant to be a job.
     fn record<'a>(&mut self, line: &'a str) -> Option<Result<Record<'a>, Flaw>>;
-    fn size(&mut self) -> Size;
+    fn size(&mut self) -> MachineSize;
 }
 
 impl Record<'_> {
@@ -112,24 +110,25 @@ impl Record<'_> {
 impl Workload {
     /// `processors` overrides the size that the log gives.
     pub fn open(path: &Path, processors: Option<u32>) -> Result<Self, Invalid> {
-        let file = File::open(path).map_err(unreadable);
-        file.and_then(|file| Self::read(file, processors)).map_err(|e| e.within(path.display()))
+        let lines = Lines::open(path, Encoding::UTF8, LONGEST_LINE);
+        lines.and_then(|lines| Self::read(lines, processors)).map_err(|e| e.within(path.display()))
     }
 
-    pub fn read(source: impl Read, processors: Option<u32>) -> Result<Self, Invalid> {
-        let mut text = text_of(source).map_err(unreadable)?;
+    fn read(mut lines: Lines, processors: Option<u32>) -> Result<Self, Invalid> {
         let (mut format, mut users) = (None::<Box<dyn Format>>, HashMap::<String, u32>::new());
         let (mut jobs, mut dropped) = (Vec::new(), BTreeMap::new());
-        while let Some(line) = next_line(&mut text).map_err(unreadable)? {
+        while let Some(line) = lines.read()? {
+            let line = line.trim_ascii();
             let format = match &mut format {
+                _ if line.is_empty() => continue,
                 Some(format) => format,
-                None if sacct::is_header(&line) => {
-                    format = Some(Box::new(sacct::Sacct::new(&line)?));
+                None if sacct::is_header(line) => {
+                    format = Some(Box::new(sacct::Sacct::new(line)?));
                     continue;
                 }
                 None => format.insert(Box::new(swf::Swf::default())),
             };
-            let Some(record) = format.record(&line) else { continue };
+            let Some(record) = format.record(line) else { continue };
             let job = record.and_then(|record| {
                 let new_user = users.len() as u32;
                 record.job(*users.entry(record.user.to_owned()).or_insert(new_user))
@@ -143,13 +142,17 @@ impl Workload {
             }
         }
         let size = format.ok_or_else(|| invalid!("the file is empty"))?.size();
-        Self::fitted(jobs, dropped, Size { processors: processors.or(size.processors), ..size })
+        Self::fitted(
+            jobs,
+            dropped,
+            MachineSize { processors: processors.or(size.processors), ..size },
+        )
     }
 
     fn fitted(
         mut jobs: Vec<Job>,
         mut dropped: BTreeMap<Flaw, usize>,
-        size: Size,
+        size: MachineSize,
     ) -> Result<Self, Invalid> {
         let (read, most) = (jobs.len(), size.processors.unwrap_or(u32::MAX));
         jobs.retain(|job| job.width <= most);
@@ -189,37 +192,6 @@ fn no_jobs(dropped: &BTreeMap<Flaw, usize>) -> Invalid {
         ),
         Some(_) => invalid!("none of its records can be used: {}", causes(dropped)),
     }
-}
-
-fn unreadable(error: io::Error) -> Invalid {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => invalid!("the compressed file is cut off"),
-        _ => invalid!("cannot read it: {error}"),
-    }
-}
-
-/// Unpacks gzip, and follows a byte-order mark.
-fn text_of<'a>(source: impl Read + 'a) -> io::Result<impl BufRead + 'a> {
-    let mut source = BufReader::new(source);
-    let plain: Box<dyn Read> = match source.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(source)),
-        _ => Box::new(source),
-    };
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(plain)))
-}
-
-/// The next line that is not blank, whether CR or LF ends it, and cut if it is very long.
-fn next_line(text: &mut impl BufRead) -> io::Result<Option<String>> {
-    let mut line = Vec::new();
-    for byte in text.bytes() {
-        match byte? {
-            b'\r' | b'\n' if !line.is_empty() => break,
-            byte if line.is_empty() && byte.is_ascii_whitespace() => {}
-            byte if line.len() < MAX_LINE_BYTES => line.push(byte),
-            _ => {}
-        }
-    }
-    Ok((!line.is_empty()).then(|| String::from_utf8_lossy(line.trim_ascii_end()).into_owned()))
 }
 
 #[cfg(test)]

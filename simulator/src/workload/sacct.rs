@@ -4,7 +4,7 @@ use chrono::NaiveDateTime;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid};
 
-use super::{Flaw, Format, MAX_RECORDS, Record, Size};
+use super::{Flaw, Format, MAX_RECORDS, MachineSize, Record};
 
 pub const COMMAND: &str = "sacct --allusers --allocations --parsable2 --starttime=now-90days \
                            --format=JobID,User,Submit,Start,End,Timelimit,NCPUS,NNodes";
@@ -88,14 +88,14 @@ impl Format for Sacct {
     }
 
     /// `sacct` does not tell the machine's size, so the most that was ever in use stands for it.
-    fn size(&mut self) -> Size {
+    fn size(&mut self) -> MachineSize {
         self.changes.sort_unstable();
         let busy = self.changes.iter().scan(0, |busy, (_, change)| {
             *busy += change;
             Some(*busy)
         });
         let processors = busy.max().and_then(|most| most.try_into().ok()).filter(|&most| most > 0);
-        Size { processors, node_size: self.node_size }
+        MachineSize { processors, node_size: self.node_size }
     }
 }
 

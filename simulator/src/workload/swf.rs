@@ -1,6 +1,6 @@
 //! The Standard Workload Format of the Parallel Workloads Archive.
 
-use super::{Flaw, Format, Record, Size};
+use super::{Flaw, Format, MachineSize, Record};
 
 // Places of fields, which the format itself numbers from 1.
 const NUMBER: usize = 0;
@@ -38,9 +38,9 @@ impl Format for Swf {
         }
     }
 
-    fn size(&mut self) -> Size {
+    fn size(&mut self) -> MachineSize {
         let node_size = self.processors.zip(self.nodes).map(|(cores, nodes)| cores / nodes);
-        Size { processors: self.processors, node_size }
+        MachineSize { processors: self.processors, node_size }
     }
 }
 

@@ -9,7 +9,9 @@ const SWF: &str = "; MaxProcs: 16 (4 a node)\n; MaxNodes: 4\n\
     2 10 -1 30.9 2 -1 -1 -1 -1 -1 1 9\n";
 
 fn read(text: impl AsRef<[u8]>) -> Result<Workload, Invalid> {
-    Workload::read(text.as_ref(), None)
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    Workload::open(file.path(), None)
 }
 
 fn gzip(text: &str) -> Vec<u8> {

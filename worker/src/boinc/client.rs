@@ -1,9 +1,8 @@
 //! Runs the stock client on a placeholder's node, in a data folder that the scavenger has lent.
 
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use gleaner_link::boinc::{Folder, Orders, Standing};
 use gleaner_link::durable;

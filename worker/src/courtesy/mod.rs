@@ -3,14 +3,13 @@
 mod rule;
 
 use std::convert::Infallible;
-use std::fs;
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use gleaner_workunits::times::Times;
 use nix::errno::Errno;
 use nix::libc;
-use nix::unistd::{Pid, getpid};
+use nix::unistd::getpid;
 use tokio::sync::watch;
 
 pub use self::rule::Stance;
@@ -59,15 +58,8 @@ fn numbers(text: &str) -> impl Iterator<Item = f64> {
     text.split_whitespace().map(|word| word.parse().unwrap_or_default())
 }
 
-/// With those of the children that it has reaped.
-fn ticks_of(pid: Pid) -> Option<f64> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    Some(numbers(String::from_utf8_lossy(&stat).rsplit_once(')')?.1).skip(11).take(4).sum())
-}
-
 fn ticks() -> Option<Ticks> {
-    let tree = Family::scan().below(getpid()).into_iter().chain([getpid()]);
-    let own: f64 = tree.filter_map(ticks_of).sum();
+    let own = Family::scan().clock_ticks(getpid()) as f64;
     let stat = fs::read_to_string("/proc/stat").ok()?;
     let times = Vec::from_iter(numbers(stat.lines().next()?).skip(1).take(8));
     let &[user, nice, system, ..] = &times[..] else { return None };

@@ -1,34 +1,17 @@
 //! The processes below this one, as `/proc` shows them.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpid};
+use procfs::process::{Process, all_processes};
 
 const ROUND: Duration = Duration::from_millis(2);
 const FREEZE_TIME: Duration = Duration::from_secs(1);
 const KILL_TIME: Duration = Duration::from_secs(1);
-
-/// The state letter and the parent in a `stat` file. The name before them may hold anything.
-fn parse_stat(stat: &[u8]) -> Option<(u8, Pid)> {
-    let after_name = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
-    let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
-    Some((fields.next()?.bytes().next()?, Pid::from_raw(fields.next()?.parse().ok()?)))
-}
-
-/// Each process or thread in a folder of `/proc`, with its state and parent.
-fn listed(folder: &Path) -> impl Iterator<Item = (Pid, u8, Pid)> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
-        let (state, parent) = parse_stat(&fs::read(entry.path().join("stat")).ok()?)?;
-        Some((pid, state, parent))
-    })
-}
 
 /// Each process's children, at one moment.
 #[derive(Debug)]
@@ -37,8 +20,8 @@ pub struct Family(HashMap<Pid, Vec<Pid>>);
 impl Family {
     pub fn scan() -> Self {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
-        for (pid, _, parent) in listed(Path::new("/proc")) {
-            children.entry(parent).or_default().push(pid);
+        for stat in all_processes().into_iter().flatten().flatten().flat_map(|it| it.stat()) {
+            children.entry(Pid::from_raw(stat.ppid)).or_default().push(Pid::from_raw(stat.pid));
         }
         Self(children)
     }
@@ -54,9 +37,16 @@ impl Family {
         tree.split_off(1)
     }
 
+    /// The processor time of `root` and all below it, with that of the children they have reaped.
+    pub fn clock_ticks(&self, root: Pid) -> u64 {
+        let tree = self.below(root).into_iter().chain([root]);
+        let stats = tree.flat_map(|pid| Process::new(pid.as_raw())?.stat());
+        stats.map(|it| it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs()).sum()
+    }
+
     /// How many there are, less those that only wait to be reaped.
     pub fn living_below(&self, root: Pid) -> usize {
-        let lives = |pid: &Pid| threads(*pid).any(|(_, state, _)| !b"ZX".contains(&state));
+        let lives = |pid: &Pid| states(*pid).any(|state| !"ZX".contains(state));
         self.below(root).into_iter().filter(lives).count()
     }
 }
@@ -83,12 +73,14 @@ pub fn signal(signal: Signal) {
     send(&everyone(), signal);
 }
 
-fn threads(pid: Pid) -> impl Iterator<Item = (Pid, u8, Pid)> {
-    listed(Path::new(&format!("/proc/{pid}/task")))
+/// The state letter of each of its threads.
+fn states(pid: Pid) -> impl Iterator<Item = char> {
+    let threads = Process::new(pid.as_raw()).and_then(|process| process.tasks());
+    threads.into_iter().flatten().flatten().flat_map(|thread| thread.stat()).map(|stat| stat.state)
 }
 
 fn is_still(pid: Pid) -> bool {
-    threads(pid).all(|(_, state, _)| b"TtZX".contains(&state))
+    states(pid).all(|state| "TtZX".contains(state))
 }
 
 pub fn all_still() -> bool {
@@ -125,16 +117,5 @@ pub fn kill_all_except(spared: &HashSet<Pid>) {
         for pid in orphans {
             let _ = waitpid(pid, Some(WaitPidFlag::WNOHANG));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_cannot_forge_the_parent() {
-        assert_eq!(parse_stat(b"7 (a) R 1 (\xff) S 42 7 7"), Some((b'S', Pid::from_raw(42))));
-        assert_eq!(parse_stat(b"7 (cut"), None);
     }
 }

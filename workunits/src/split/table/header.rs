@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 
 use super::cells::Record;
-use crate::params;
-use crate::{Invalid, invalid};
+use crate::{Invalid, invalid, params};
 
 /// In the order in which they win a tie.
 pub const SEPARATORS: [char; 4] = ['\t', ';', ',', ' '];
