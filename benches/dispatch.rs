@@ -11,7 +11,7 @@ mod support;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use gleaner_link::work::Event;
+use gleaner_protocol::work::Event;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -80,7 +80,7 @@ fn units() {
     }
 }
 
-fn finished(lease: &gleaner_link::work::Lease) -> Event {
+fn finished(lease: &gleaner_protocol::work::Lease) -> Event {
     FakeWorker::ended(lease, Ending::Finished { outputs: Vec::new() }, Span::from_millis(1))
 }
 

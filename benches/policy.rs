@@ -7,7 +7,7 @@ use gleaner_adapters::{
     Capacity, Node, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
     Snapshot, WaitingJob,
 };
-use gleaner_link::cluster::Demand;
+use gleaner_protocol::cluster::Demand;
 use gleaner_scavenger::outlook::outlook;
 use gleaner_scavenger::policy::{self, Memory, Now, Settings};
 use rand::rngs::Xoshiro256PlusPlus;

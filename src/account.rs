@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use gleaner_link::accounts::Role;
-use gleaner_link::client::{Client, ServerUrl};
-use gleaner_link::{Token, durable};
+use gleaner_protocol::Token;
+use gleaner_protocol::accounts::Role;
 use gleaner_scavenger::config::xdg_folder;
-use gleaner_workunits::toml_file;
+use gleaner_transport::client::{Client, ServerUrl, read_token};
+use gleaner_workunits::{durable, toml_file};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -82,7 +82,7 @@ fn token_from_input() -> Result<Token> {
 pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
     let LoginArguments { url, token_file } = arguments;
     let token = match token_file {
-        Some(file) => Token::read(&file)?,
+        Some(file) => read_token(&file)?,
         None => token_from_environment()?.map_or_else(token_from_input, Ok)?,
     };
     let identity = Client::new(url.clone(), token.clone())?.identity().await?;
@@ -99,7 +99,7 @@ pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
 }
 
 pub async fn reach(LoginArguments { url, token_file }: LoginArguments) -> Result<()> {
-    let token = token_file.as_deref().map(Token::read).transpose()?;
+    let token = token_file.as_deref().map(read_token).transpose()?;
     Ok(client_with(Some(url), token)?.identity().await.map(drop)?)
 }
 

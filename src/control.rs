@@ -1,7 +1,7 @@
 //! Commands that change a job: `pause`, `resume`, `cancel`, `close`, `retry`, `rerun` and `delete`.
 
 use anyhow::Result;
-use gleaner_link::jobs::Action;
+use gleaner_protocol::jobs::Action;
 use gleaner_workunits::ids::{JobId, random_hex};
 use serde_json::json;
 

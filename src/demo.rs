@@ -5,14 +5,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gleaner_link::client::Client;
-use gleaner_link::jobs::{AttemptLog, AttemptsQuery};
-use gleaner_link::{Token, durable};
+use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery};
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::watch::Scavenger;
 use gleaner_server::admin_token_file;
 use gleaner_simulator::live::{LiveCluster, OwnerJob, Tally};
+use gleaner_transport::client::{Client, read_token};
+use gleaner_workunits::durable;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::job::{Checkpointing, JobSpec};
 use gleaner_workunits::lifecycle::JobState;
@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::server::Ready;
 use crate::terminal::{self, Printer, say};
-use crate::{Outcome, logs, progress, results};
+use crate::{Outcome, progress};
 
 /// The hidden command that the demo's units run, so that it needs no second binary.
 pub const PROGRAM: &str = "count-latin-squares";
@@ -96,7 +96,7 @@ async fn start_server(binary: &Path, data: &Path) -> Result<(Child, Client)> {
     let mut lines = BufReader::new(server.stdout.take().context("no pipe")?).lines();
     let line = timeout(TIME_LIMIT, lines.next_line()).await??;
     let Ready { url } = serde_json::from_str(&line.context("the server did not start")?)?;
-    Ok((server, Client::new(url.parse()?, Token::read(&admin_token_file(data))?)?))
+    Ok((server, Client::new(url.parse()?, read_token(&admin_token_file(data))?)?))
 }
 
 /// `None` if the user interrupted it.
@@ -120,8 +120,12 @@ async fn play(
 
     let follow = async {
         let _then_quit = quit.drop_guard_ref();
-        let waited =
-            quit.run_until_cancelled(timeout(TIME_LIMIT, progress::wait(client, job))).await;
+        let waited = quit
+            .run_until_cancelled(timeout(
+                TIME_LIMIT,
+                client.follow(job, |_| false, progress::bar()),
+            ))
+            .await;
         terminal::log_warnings_only();
         (waited, cluster.tally())
     };
@@ -167,9 +171,9 @@ async fn summarise(client: &Client, job: JobId, tally: Tally) -> Result<Summary>
     let mut kept = 0.0;
     let add = |attempt: &AttemptLog| {
         kept += attempt.kept_seconds;
-        Ok(())
+        anyhow::Ok(())
     };
-    logs::each_attempt(client, job, &mut AttemptsQuery::default(), add).await?;
+    client.each_attempt(job, &mut AttemptsQuery::default(), add).await?;
     let tenths = |value: f64| (value * 10.0).round() / 10.0;
     let mut summary = Summary {
         yields: tally.yields,
@@ -177,14 +181,15 @@ async fn summarise(client: &Client, job: JobId, tally: Tally) -> Result<Summary>
         held_max_s: tenths(tally.longest_hold.as_secs_f64()),
         ..Summary::default()
     };
-    results::each_page(client, job, async |rows| {
-        for row in rows {
-            summary.answer += row.stdout.trim().parse::<u64>()?;
-            summary.units += 1;
-            summary.resumes += row.resumes;
-        }
-        Ok(())
-    })
-    .await?;
+    client
+        .each_result(job, async |rows| {
+            for row in rows {
+                summary.answer += row.stdout.trim().parse::<u64>()?;
+                summary.units += 1;
+                summary.resumes += row.resumes;
+            }
+            anyhow::Ok(())
+        })
+        .await?;
     Ok(summary)
 }

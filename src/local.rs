@@ -10,12 +10,13 @@ use std::pin::pin;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use gleaner_link::client::Client;
-use gleaner_link::jobs::{Action, JobStatus};
-use gleaner_link::{Link, Token, durable};
+use gleaner_protocol::jobs::{Action, JobStatus};
 use gleaner_scavenger::lock;
 use gleaner_server::{Options, Server, admin_token_file};
+use gleaner_transport::Link;
+use gleaner_transport::client::{Client, read_token};
 use gleaner_worker::{Cause, Departure, Settings};
+use gleaner_workunits::durable;
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
@@ -122,7 +123,7 @@ async fn run_with(
         Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
     }
     let url = server.url()?.parse()?;
-    let client = Client::new(url, Token::read(&admin_token_file(&state))?)?;
+    let client = Client::new(url, read_token(&admin_token_file(&state))?)?;
     let shutdown = CancellationToken::new();
     let serving = tokio::spawn(server.serve(shutdown.clone()));
 
@@ -166,9 +167,7 @@ async fn run_with(
         _ => say!("it was interrupted; the same command continues it"),
     }
     match engine {
-        Engine::Cluster(it) if arguments.installed && progress::has_halted(&status) => {
-            it.uninstall()?
-        }
+        Engine::Cluster(it) if arguments.installed && status.has_halted() => it.uninstall()?,
         _ => {}
     }
     Ok(outcome)
@@ -261,7 +260,7 @@ async fn compute(
     tokio::pin!(worker);
     tokio::select! {
         left = &mut worker => drop(left?),
-        followed = progress::wait_until(client, job, is_stuck) => {
+        followed = client.follow(job, is_stuck, progress::bar()) => {
             departure.begin(Cause::NoWork);
             worker.await?;
             followed?;

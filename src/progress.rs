@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gleaner_link::client::{self, Client};
-use gleaner_link::jobs::{Failure, JobEvent, JobStatus, UnitCounts};
-use gleaner_link::mpi::Whereabouts;
+use gleaner_protocol::jobs::{Failure, JobEvent, JobStatus, UnitCounts};
+use gleaner_protocol::mpi::Whereabouts;
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::quantity::Span;
@@ -14,9 +14,6 @@ use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use crate::Outcome;
 use crate::terminal::{self, BARS, Printer, one_line, say};
 
-/// How long a command that follows a job waits for a server that has gone away.
-pub const DOWNTIME: Duration = Duration::from_secs(3600);
-const REFRESH: Span = Span::from_secs(1);
 /// A reason for waiting is shown once it has held for this many refreshes.
 const STEADY: u32 = 3;
 const BAR_STEPS: u64 = 10_000;
@@ -91,13 +88,10 @@ pub async fn list(client: &Client, printer: Printer) -> Result<()> {
     Ok(printer.result(&jobs, terminal::headed(heading, rows))?)
 }
 
-pub async fn wait(client: &Client, job: JobId) -> Result<JobStatus> {
-    wait_until(client, job, |_| false).await
-}
-
 /// As a command: Ctrl-C ends the waiting, and not the job.
 pub async fn follow(client: &Client, job: JobId, printer: Printer) -> Result<Outcome> {
-    match terminal::interruption()?.run_until_cancelled(wait(client, job)).await {
+    match terminal::interruption()?.run_until_cancelled(client.follow(job, |_| false, bar())).await
+    {
         Some(status) => conclude(&status?, printer),
         None => {
             say!("job {job} goes on; use `gleaner wait {job}` or `gleaner cancel {job}`");
@@ -106,35 +100,22 @@ pub async fn follow(client: &Client, job: JobId, printer: Printer) -> Result<Out
     }
 }
 
-/// Whether nothing more will come of it without a word from its user.
-pub fn has_halted(status: &JobStatus) -> bool {
-    status.state.is_over() || status.paused_itself
-}
-
-/// Follows a job until it has halted, or `enough` says so.
-pub async fn wait_until(
-    client: &Client,
-    job: JobId,
-    enough: impl Fn(&JobStatus) -> bool,
-) -> Result<JobStatus> {
-    let mut status = client.status(job, None).await?;
-    let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
+/// Shows each status of a job on a bar, which goes when this is dropped.
+pub fn bar() -> impl FnMut(&JobStatus) {
+    let style = ProgressStyle::with_template("{wide_bar} {msg}");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = BARS.add(ProgressBar::new(BAR_STEPS).with_style(style));
-    let (bar, start) =
-        (bar.with_finish(ProgressFinish::AndClear), (Instant::now(), status.clone()));
-
-    let mut steady_for = 0;
-    while !has_halted(&status) && !enough(&status) {
-        let news = client::persist(DOWNTIME, || client.status(job, Some(REFRESH))).await?;
-        steady_for = if gist(&news) == gist(&status) { steady_for + 1 } else { 1 };
-        status = news;
+    let (bar, began) = (bar.with_finish(ProgressFinish::AndClear), Instant::now());
+    let (mut first, mut reasons, mut steady_for) = (None, String::new(), 0);
+    move |status| {
+        let is_steady = std::mem::replace(&mut reasons, gist(status)) == reasons;
+        steady_for = if is_steady { steady_for + 1 } else { 0 };
         if steady_for == STEADY {
             status.waiting_reasons.iter().for_each(|reason| say!("waiting: {reason}"));
         }
         bar.set_position((status.progress * BAR_STEPS as f64) as u64);
-        bar.set_message(pace(&start.1, &status, start.0.elapsed()));
+        bar.set_message(pace(first.get_or_insert_with(|| status.clone()), status, began.elapsed()));
     }
-    Ok(status)
 }
 
 /// The counts, and the rate and time left as the last `time` shows them.

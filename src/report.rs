@@ -3,7 +3,7 @@
 use anyhow::Result;
 use chrono::NaiveDate;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use gleaner_link::usage::{self, Grouping, Usage, UsageQuery};
+use gleaner_protocol::usage::{self, Grouping, Usage, UsageQuery};
 use gleaner_workunits::ids::Name;
 
 use crate::account;

@@ -1,16 +1,11 @@
 //! `gleaner results`: the table, and the output files.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
-use gleaner_link::client::{self, Client, PATIENCE};
-use gleaner_link::durable;
-use gleaner_link::jobs::{JobStatus, Order, ResultsQuery, UnitResult};
-use gleaner_workunits::digest;
-use gleaner_workunits::files::StoredFile;
+use gleaner_protocol::jobs::{JobStatus, UnitResult};
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::JobId;
 
 use crate::account;
@@ -92,47 +87,12 @@ pub async fn export(
                 Format::Jsonl => text.extend((serde_json::to_string(row)? + "\n").bytes()),
                 Format::Json => array.item(row, &mut text)?,
             }
-            let Some(out) = &selection.out else { continue };
-            for file in &row.outputs {
-                let path = out.join(row.index.to_string()).join(&file.path);
-                let downloaded = download(client, file, &path).await;
-                downloaded.with_context(|| format!("cannot download {}", path.display()))?;
+            if let Some(out) = &selection.out {
+                client.save_outputs(row, out).await?;
             }
         }
-        Ok(write(&text)?)
+        anyhow::Ok(write(&text)?)
     };
-    each_page(client, *id, write_page).await?;
+    client.each_result(*id, write_page).await?;
     Ok(write(if selection.format == Format::Json { array.end() } else { b"" })?)
-}
-
-/// In index order.
-pub async fn each_page(
-    client: &Client,
-    job: JobId,
-    mut visit: impl AsyncFnMut(Vec<UnitResult>) -> Result<()>,
-) -> Result<()> {
-    let mut query = ResultsQuery { order: Order::Index, ..ResultsQuery::default() };
-    loop {
-        let page = client::persist(PATIENCE, || client.results(job, &query)).await?;
-        if page.items.is_empty() {
-            return Ok(());
-        }
-        visit(page.items).await?;
-        query.after = Some(page.cursor);
-    }
-}
-
-/// The file appears whole or not at all. One that is there already is not fetched again.
-async fn download(client: &Client, file: &StoredFile, path: &Path) -> Result<()> {
-    if File::open(path).and_then(digest::measure).is_ok_and(|(found, _)| found == file.sha256) {
-        return Ok(());
-    }
-    let partial = path.with_file_name(format!("{}{}", durable::UNPUBLISHED, file.sha256));
-    fs::create_dir_all(path.with_file_name(""))?;
-    client::persist(PATIENCE, || client.download(file.sha256, &partial)).await?;
-    if file.executable {
-        let mode = fs::metadata(&partial)?.permissions().mode();
-        fs::set_permissions(&partial, PermissionsExt::from_mode(mode | (mode & 0o444) >> 2))?;
-    }
-    Ok(fs::rename(partial, path)?)
 }

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
-use gleaner_link::client::Client;
-use gleaner_link::jobs::JobStatus;
+use gleaner_protocol::jobs::JobStatus;
 use gleaner_scavenger::config::{Config, Link};
 use gleaner_scavenger::crontab;
 use gleaner_server::Server;
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::{JobId, Name};
 use tokio_util::sync::CancellationToken;
 
@@ -44,7 +44,7 @@ impl Scavenging {
 
     /// Whether the time was up before the job was over or anybody stopped the run.
     pub fn goes_on(&self, status: &JobStatus) -> bool {
-        !progress::has_halted(status) && !self.quit.is_cancelled()
+        !status.has_halted() && !self.quit.is_cancelled()
     }
 
     /// Returns when the job is over and the nodes are given back, or the run's time is up.
@@ -66,7 +66,7 @@ impl Scavenging {
         tokio::pin!(watch);
         tokio::select! {
             watched = &mut watch => watched?,
-            followed = progress::wait(client, job) => {
+            followed = client.follow(job, |_| false, progress::bar()) => {
                 over.cancel();
                 watch.await?;
                 followed?;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gleaner_link::client::Client;
-use gleaner_link::jobs::Submitted;
+use gleaner_protocol::jobs::Submitted;
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::{Name, random_hex};
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::packing::Packed;

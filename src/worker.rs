@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gleaner_link::boinc::Folder;
-use gleaner_link::client::ServerUrl;
-use gleaner_link::spool::Mailbox;
-use gleaner_link::{Link, Token};
 use gleaner_scavenger::placeholder::PROVIDES_VARIABLE;
 use gleaner_scavenger::state::StateFolder;
+use gleaner_transport::Link;
+use gleaner_transport::client::{ServerUrl, read_token};
+use gleaner_transport::spool::Mailbox;
+use gleaner_worker::boinc::folder::Folder;
 use gleaner_worker::confinement::Wishes;
 use gleaner_worker::courtesy::{self, Manners};
 use gleaner_worker::election::{self, Elected};
@@ -242,7 +242,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         }
         _ => Link::Direct(account::client_with(
             server,
-            token_file.as_deref().map(Token::read).transpose()?,
+            token_file.as_deref().map(read_token).transpose()?,
         )?),
     };
     gleaner_worker::run(settings, link, departure).await?;

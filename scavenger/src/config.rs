@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use gleaner_adapters::command::Commands;
 use gleaner_adapters::{Abilities, System};
-use gleaner_link::Token;
-use gleaner_link::client::{Client, ServerUrl};
+use gleaner_transport::client::{Client, ServerUrl, read_token};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::platform::{Platform, Provision};
 use gleaner_workunits::quantity::Span;
@@ -308,7 +307,7 @@ impl Config {
 
     pub fn client(&self) -> Result<Client, Error> {
         let (server, token_file) = self.access()?;
-        Ok(Client::new(server.clone(), Token::read(token_file)?)?)
+        Ok(Client::new(server.clone(), read_token(token_file)?)?)
     }
 
     pub fn is_for_boinc_alone(&self) -> bool {

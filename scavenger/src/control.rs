@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, PlaceholderState};
-use gleaner_link::cluster::{
+use gleaner_protocol::cluster::{
     ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase, WaitingUnits,
 };
-use gleaner_link::outlook::Reading;
+use gleaner_protocol::outlook::Reading;
 use gleaner_workunits::invalid;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;

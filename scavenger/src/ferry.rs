@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gleaner_link::client::{Client, Error};
-use gleaner_link::cluster::{ClusterReport, PlaceholderPhase};
-use gleaner_link::durable;
-use gleaner_link::spool::{self, Message, Parcel, Reply, Spool};
-use gleaner_link::work::{Batch, LeaseReply, LeaseRequest};
+use gleaner_protocol::cluster::{ClusterReport, PlaceholderPhase};
+use gleaner_protocol::work::{Batch, LeaseReply, LeaseRequest};
+use gleaner_transport::blocking;
+use gleaner_transport::client::{Client, Error};
+use gleaner_transport::spool::{self, Message, Parcel, Reply, Spool};
 use gleaner_workunits::digest::Digest;
+use gleaner_workunits::durable;
 use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::quantity::Span;
 use tokio::sync::{Mutex, OnceCell, watch};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 const AT_ONCE: usize = 16;
@@ -45,12 +46,6 @@ pub struct Ferry {
     setbacks: Arc<watch::Sender<HashMap<PathBuf, Setback>>>,
 }
 
-async fn on_files<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    spawn_blocking(work).await?
-}
-
 /// A placeholder's parcels go one by one and in order. Requests wait for nothing.
 fn lane(path: &Path) -> PathBuf {
     match spool::placeholder_of(path).filter(|_| !spool::is_request(path)) {
@@ -67,7 +62,7 @@ impl Ferry {
 
     async fn list(&self) -> io::Result<Vec<PathBuf>> {
         let spool = self.spool.clone();
-        on_files(move || spool.list()).await
+        blocking(move || spool.list()).await
     }
 
     /// The placeholders that have files on their way to the server.
@@ -108,7 +103,7 @@ impl Ferry {
             }
             if busy.is_empty() && swept.elapsed() > SWEEP_EVERY {
                 let (spool, known) = (self.spool.clone(), report.borrow().placeholders.clone());
-                let _ = on_files(move || spool.sweep(|tag| known.contains_key(tag))).await;
+                let _ = blocking(move || spool.sweep(|tag| known.contains_key(tag))).await;
                 swept = Instant::now();
             }
             // With more to carry than fits, the next run starts as soon as there is room.
@@ -160,7 +155,7 @@ impl Ferry {
     /// Removes the file only once the server has committed what it holds.
     async fn carry(&self, path: &Path, is_live: bool) -> Result<(), Error> {
         let file = path.to_owned();
-        let Parcel { message, blobs } = on_files(move || Parcel::open(&file)).await?;
+        let Parcel { message, blobs } = blocking(move || Parcel::open(&file)).await?;
         let identify = async || self.client.identity().await.map(|it| it.installation);
         let reply = if message.sender().installation
             != *self.installation.get_or_try_init(identify).await?
@@ -192,7 +187,7 @@ impl Ferry {
             reply => (reply?, None),
         };
         let stays = refusal.is_some();
-        let finish = on_files(move || {
+        let finish = blocking(move || {
             is_awaited.then(|| spool.answer(&path, &reply)).transpose()?;
             if stays { Ok(()) } else { durable::remove(&path) }
         });
@@ -206,7 +201,7 @@ impl Ferry {
             self.client.lease(&LeaseRequest { wait: Span::ZERO, ..request.clone() }).await?;
         let needed: HashSet<Digest> = leases.batches.iter().flat_map(Batch::blobs).collect();
         let (spool, tag, digests) = (self.spool.clone(), tag.to_owned(), needed.clone());
-        on_files(move || spool.keep_blobs(&tag, &digests)).await?;
+        blocking(move || spool.keep_blobs(&tag, &digests)).await?;
         let mut missing = Vec::new();
         for digest in needed {
             match self.fetch(digest).await {

@@ -2,7 +2,7 @@
 
 use gleaner_adapters::command::Commands;
 use gleaner_adapters::{Settings, System};
-use gleaner_link::client::ServerUrl;
+use gleaner_transport::client::ServerUrl;
 use gleaner_workunits::invalid;
 use serde::Serialize;
 

@@ -5,9 +5,9 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gleaner_link::client::{self, Client};
-use gleaner_link::cluster::{ClusterReport, Demand, Payload, PlaceholderPhase};
-use gleaner_link::outlook::Outlook;
+use gleaner_protocol::cluster::{ClusterReport, Demand, Payload, PlaceholderPhase};
+use gleaner_protocol::outlook::Outlook;
+use gleaner_transport::client::{self, Client};
 use gleaner_workunits::ids::Name;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};

@@ -26,7 +26,7 @@ use std::io;
 use std::path::PathBuf;
 
 use gleaner_adapters::{BatchSystem, Settings};
-use gleaner_link::client;
+use gleaner_transport::client;
 use gleaner_workunits::Invalid;
 
 use crate::config::Config;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use gleaner_link::durable;
-use gleaner_link::pulse::Pulse;
+use gleaner_transport::heartbeat::HeartbeatWatch;
+use gleaner_workunits::durable;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -109,7 +109,7 @@ impl Lock {
     pub async fn acquire(root: &Path) -> io::Result<Option<Self>> {
         durable::private_folder(root)?;
         let (first, _) = current(root)?;
-        let mut pulse = Pulse::new(Instant::now());
+        let mut heartbeat = HeartbeatWatch::new(Instant::now());
         loop {
             let (number, holder) = current(root)?;
             let free = match &holder {
@@ -118,7 +118,7 @@ impl Lock {
                 None => number == 0,
             };
             let reading = (number, holder.map(|holder| holder.counter));
-            if (free || pulse.silence(Some(reading), Instant::now()) >= STALE)
+            if (free || heartbeat.silence(Some(reading), Instant::now()) >= STALE)
                 && let Some(lock) = Self::take(root, number + 1, State::Held)?
             {
                 return Ok(Some(lock));

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gleaner_adapters::{Condition, Obstacle, Queue, Snapshot};
-use gleaner_link::cluster::{Demand, Payload};
-use gleaner_link::outlook::Reading;
+use gleaner_protocol::cluster::{Demand, Payload};
+use gleaner_protocol::outlook::Reading;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::{Decision, Now};

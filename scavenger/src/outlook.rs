@@ -6,8 +6,8 @@ use std::time::Duration;
 use gleaner_adapters::{
     Capacity, Node, Obstacle, Partition, PoolId, Queue, RunningJob, Snapshot, WaitingJob,
 };
-use gleaner_link::cluster::NodeState;
-use gleaner_link::outlook::{Booking, Load, NodeGroup, Outlook, Prospect};
+use gleaner_protocol::cluster::NodeState;
+use gleaner_protocol::outlook::{Booking, Load, NodeGroup, Outlook, Prospect};
 use gleaner_workunits::quantity::Span;
 
 use crate::mpi;

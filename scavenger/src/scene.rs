@@ -8,7 +8,7 @@ use gleaner_adapters::{
     Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
     RunningJob, Snapshot, WaitingJob,
 };
-use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
 
 use crate::policy::{self, Action, Decision, Deed, Memory, Now, Settings};
 

@@ -9,11 +9,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::NAME_PREFIX;
-use gleaner_link::cluster::{Profile, Restraint};
-use gleaner_link::durable;
-use gleaner_link::outlook::PastDecision;
-use gleaner_link::spool::Spool;
+use gleaner_protocol::cluster::{Profile, Restraint};
+use gleaner_protocol::outlook::PastDecision;
+use gleaner_transport::spool::Spool;
 use gleaner_workunits::digest::Digest;
+use gleaner_workunits::durable;
 use gleaner_workunits::ids::random_hex;
 use serde::{Deserialize, Serialize};
 

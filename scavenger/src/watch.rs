@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, Queue, Snapshot};
-use gleaner_link::cluster::{ClusterReport, Payload, Profile};
-use gleaner_link::outlook::Outlook;
+use gleaner_protocol::cluster::{ClusterReport, Payload, Profile};
+use gleaner_protocol::outlook::Outlook;
 use gleaner_workunits::ids::InstallationId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;

@@ -1,9 +1,9 @@
 //! The files that each release's scavenger wrote, or that people wrote for it, still open whole.
 
 use gleaner_golden::{assert_reads_back, files, round_trip};
-use gleaner_link::boinc::{Orders, Standing};
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::{lock, mpi, state};
+use gleaner_worker::boinc::folder::{Orders, Standing};
 use gleaner_workunits::toml_file;
 
 #[test]

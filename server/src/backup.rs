@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use gleaner_link::durable;
 use gleaner_workunits::digest::Digest;
-use gleaner_workunits::invalid;
+use gleaner_workunits::{durable, invalid};
 use serde::Serialize;
 
 use crate::blobs::Blobs;

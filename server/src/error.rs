@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use gleaner_link::Problem;
+use gleaner_protocol::Problem;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::{Invalid, bundle};
 

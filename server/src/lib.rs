@@ -13,6 +13,7 @@ mod service;
 mod store;
 mod tls;
 mod web;
+mod webhook;
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -23,11 +24,10 @@ use std::time::Duration;
 
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::RustlsAcceptor;
-use gleaner_link::accounts::Role;
-use gleaner_link::durable;
+use gleaner_protocol::accounts::Role;
 use gleaner_workunits::ids::Name;
-use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{durable, invalid};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 

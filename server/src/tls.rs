@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
-use gleaner_link::client::cryptography;
+use gleaner_transport::client::cryptography;
 use gleaner_workunits::{Invalid, invalid};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;

@@ -1,9 +1,9 @@
 //! `gleaner cluster`.
 
 use anyhow::Result;
-use gleaner_link::client::Client;
-use gleaner_link::cluster::{ByState, Restraint};
-use gleaner_link::outlook::ClusterStatus;
+use gleaner_protocol::cluster::{ByState, Restraint};
+use gleaner_protocol::outlook::ClusterStatus;
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::Name;
 
 use super::hand_over;

@@ -7,7 +7,7 @@ mod user;
 mod volunteer;
 
 use anyhow::Result;
-use gleaner_link::accounts::Credentials;
+use gleaner_protocol::accounts::Credentials;
 use gleaner_workunits::ids::Name;
 
 use crate::account;

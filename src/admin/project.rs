@@ -1,8 +1,8 @@
 //! `gleaner project`.
 
 use anyhow::Result;
-use gleaner_link::client::Client;
-use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
+use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Size;
 

@@ -1,8 +1,8 @@
 //! `gleaner token`.
 
 use anyhow::Result;
-use gleaner_link::accounts::{NewToken, TokenStatus};
-use gleaner_link::client::Client;
+use gleaner_protocol::accounts::{NewToken, TokenStatus};
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Span;
 use serde_json::json;

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use gleaner_link::accounts::{NewPassword, NewUser, Role, User, UserChange};
-use gleaner_link::client::Client;
+use gleaner_protocol::accounts::{NewPassword, NewUser, Role, User, UserChange};
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::Name;
 use serde_json::json;
 

@@ -1,8 +1,8 @@
 //! `gleaner volunteer`.
 
 use anyhow::Result;
-use gleaner_link::client::Client;
-use gleaner_link::volunteers::{VolunteerChange, VolunteerStatus};
+use gleaner_protocol::volunteers::{VolunteerChange, VolunteerStatus};
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::Name;
 
 use super::hand_over;

@@ -4,7 +4,7 @@ mod description;
 mod here;
 
 use anyhow::{Result, ensure};
-use gleaner_link::mpi::{Estimate, Question, Verdict};
+use gleaner_protocol::mpi::{Estimate, Question, Verdict};
 use gleaner_workunits::ids::{JobId, Name, random_hex};
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::mpi::MpiRequest;

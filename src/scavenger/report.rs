@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use gleaner_link::cluster::NodeState;
-use gleaner_link::outlook::Reading;
+use gleaner_protocol::cluster::NodeState;
+use gleaner_protocol::outlook::Reading;
 use gleaner_scavenger::control::{Plan, Status};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::counted;

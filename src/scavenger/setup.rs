@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use gleaner_adapters::System;
-use gleaner_link::client::ServerUrl;
-use gleaner_link::durable;
 use gleaner_scavenger::check::{self, Finding, Verdict};
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::crontab::{self, Entry, Table, Task};
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::{batch_system, capture, control, init};
+use gleaner_transport::client::ServerUrl;
+use gleaner_workunits::durable;
 use gleaner_workunits::resources::counted;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! The server's promises to workers, tried with messages that repeat, come late or overreach.
 
-use gleaner_link::client::Error;
-use gleaner_link::jobs::Action;
+use gleaner_protocol::jobs::Action;
+use gleaner_transport::client::Error;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::{InstallationId, JobId};

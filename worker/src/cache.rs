@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gleaner_link::{Link, client, durable};
+use gleaner_transport::{Link, blocking, client};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::quantity::Size;
 use gleaner_workunits::split::cubes::CNF_FILE;
-use gleaner_workunits::{bundle, cnf, script};
+use gleaner_workunits::{bundle, cnf, durable, script};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
 use walkdir::WalkDir;
 
-use crate::{blocking, lock};
+use crate::lock;
 
 /// Beyond this, or beyond `MAX_BUNDLES`, the bundles that were used longest ago make room.
 const MAX_SIZE: Size = Size::gibibytes(16);
@@ -25,7 +25,7 @@ const MAX_BUNDLES: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn fetch(link: &Link, blob: Digest, path: &Path) -> Result<(), client::Error> {
-    let download = || client::persist(PATIENCE, || link.download(blob, path));
+    let download = || client::retry(PATIENCE, || link.download(blob, path));
     match download().await {
         // Once more, in case it was damaged on the way and not on the server.
         Err(client::Error::Damaged(_)) => download().await,

@@ -3,14 +3,15 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use gleaner_link::client::{self, BlobSource};
-use gleaner_link::spool::Spool;
-use gleaner_link::work::Report;
+use gleaner_protocol::work::Report;
+use gleaner_transport::blocking;
+use gleaner_transport::client::{self, BlobSource};
+use gleaner_transport::spool::Spool;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::Worker;
 use crate::departure::{Cause, Leave};
 use crate::outbox::Entry;
-use crate::{Worker, blocking};
 
 /// Lets the results of very short units gather, so that they share a request.
 const PACE: Duration = Duration::from_millis(10);
@@ -88,7 +89,7 @@ async fn report(worker: &Worker) -> Infallible {
         let mut batch = timeout(heartbeat, batch).await.unwrap_or_default();
         keep_smallest(&mut batch);
         let (report, blobs) = (report_of(worker, &batch, false), blobs_of(&batch));
-        match client::persist(Duration::MAX, || worker.link.report(&report, &blobs)).await {
+        match client::retry(Duration::MAX, || worker.link.report(&report, &blobs)).await {
             Ok(receipt) => {
                 worker.outbox.delivered(&batch);
                 heartbeat = receipt.heartbeat.duration().max(least);
@@ -108,7 +109,7 @@ async fn upload(worker: &Worker) -> Infallible {
     let Some(client) = worker.link.direct() else { return std::future::pending().await };
     loop {
         let blob = worker.outbox.claim_blob().await;
-        let failure = match client::persist(Duration::MAX, || client.upload(&blob.source)).await {
+        let failure = match client::retry(Duration::MAX, || client.upload(&blob.source)).await {
             Ok(()) => None,
             // The file is not at fault, and stays for the spool.
             Err(error @ client::Error::Refused { status: 401, .. }) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use gleaner_link::pulse::Pulse;
+use gleaner_transport::heartbeat::HeartbeatWatch;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -118,12 +118,12 @@ impl Departure {
     pub(crate) async fn watch(self, placeholder: Placeholder) {
         let orphaned = async {
             let period = placeholder.heartbeat_timeout / HEARTBEAT_READINGS;
-            let mut pulse = Pulse::new(std::time::Instant::now());
+            let mut heartbeat = HeartbeatWatch::new(std::time::Instant::now());
             loop {
                 // A shared file system that hangs must not keep the worker here.
                 let reading = timeout(period, tokio::fs::read(&placeholder.heartbeat)).await;
                 let reading = reading.ok().and_then(Result::ok);
-                if pulse.silence(reading, std::time::Instant::now())
+                if heartbeat.silence(reading, std::time::Instant::now())
                     >= placeholder.heartbeat_timeout
                 {
                     return;

@@ -6,8 +6,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gleaner_link::client;
-use gleaner_link::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer, Receipt};
+use gleaner_protocol::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer, Receipt};
+use gleaner_transport::client;
 use gleaner_workunits::ids::{AttemptId, JobId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::platform::Platform;

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use gleaner_link::Token;
+use gleaner_protocol::Token;
 
 /// A program that saw these would take itself for the placeholder: MPI would try to spread over it.
 const HIDDEN_PREFIXES: [&str; 18] = [

@@ -26,11 +26,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gleaner_link::Link;
-use gleaner_link::accounts::Role;
-use gleaner_link::client::{self, Client};
-use gleaner_link::spool::Spool;
-use gleaner_link::work::{Sender, TimeOffer};
+use gleaner_protocol::accounts::Role;
+use gleaner_protocol::work::{Sender, TimeOffer};
+use gleaner_transport::Link;
+use gleaner_transport::client::{self, Client};
+use gleaner_transport::spool::Spool;
 use gleaner_workunits::ids::{Name, WorkerId};
 use gleaner_workunits::platform::Provision;
 use tokio::sync::watch;
@@ -150,7 +150,7 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
     // A person would rather hear at once that the address is wrong.
     let patience = Duration::from_secs(if settings.placeholder.is_some() { 30 } else { 0 });
     let (installation, role) = tokio::select! {
-        found = client::persist(patience, || link.introduce()) => found?,
+        found = client::retry(patience, || link.introduce()) => found?,
         leave = departure.begun() => return Ok(leave.cause),
     };
     let sender = Sender {
@@ -208,11 +208,4 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
 /// For locks that guard plain data, which a panic elsewhere leaves usable.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Runs file work off the runtime's threads.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
-) -> std::io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

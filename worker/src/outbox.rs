@@ -4,8 +4,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use gleaner_link::client::BlobSource;
-use gleaner_link::work::{Event, Receipt};
+use gleaner_protocol::work::{Event, Receipt};
+use gleaner_transport::client::BlobSource;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::AttemptId;
 use gleaner_workunits::lifecycle::Ending;
@@ -222,7 +222,7 @@ impl Outbox {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_link::work::Save;
+    use gleaner_protocol::work::Save;
     use gleaner_workunits::files::StoredFile;
 
     use super::*;

@@ -5,6 +5,7 @@
 pub mod bundle;
 pub mod cnf;
 pub mod digest;
+pub mod durable;
 pub mod files;
 pub mod ids;
 pub mod job;

@@ -1,5 +1,6 @@
 //! BOINC as work for idle nodes: the `[boinc]` section, and the clients' data folders.
 
+mod addresses;
 #[cfg(test)]
 mod sharing;
 mod survey;
@@ -7,8 +8,8 @@ mod survey;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gleaner_link::Token;
-use gleaner_link::boinc::{self, Orders, Proxy};
+use gleaner_protocol::Token;
+use gleaner_worker::boinc::folder::{self, Orders, Proxy};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid};
 use serde::Deserialize;
@@ -66,7 +67,8 @@ impl Settings {
     pub(crate) fn check(&self) -> Result<(), Invalid> {
         let mut urls = Vec::new();
         for project in &self.projects {
-            let url = boinc::master_url(&project.url).map_err(|it| it.within("boinc.projects"))?;
+            let url =
+                addresses::master_url(&project.url).map_err(|it| it.within("boinc.projects"))?;
             if urls.contains(&url) {
                 return Err(invalid!("boinc.projects: {url} is there twice"));
             }
@@ -89,14 +91,15 @@ impl Settings {
     }
 
     fn proxy(&self) -> Result<Option<Proxy>, Invalid> {
-        let read = |text: &str| text.parse().map_err(|it: Invalid| it.within("boinc.proxy"));
+        let read = |text: &str| addresses::proxy(text).map_err(|it| it.within("boinc.proxy"));
         self.proxy.as_deref().map(read).transpose()
     }
 
     /// Reads the keys.
     pub fn orders(&self) -> Result<Orders, Invalid> {
-        let project =
-            |it: &Project| Ok(boinc::Project { url: boinc::master_url(&it.url)?, key: it.key()? });
+        let project = |it: &Project| {
+            Ok(folder::Project { url: addresses::master_url(&it.url)?, key: it.key()? })
+        };
         Ok(Orders {
             client: self.client.clone(),
             projects: self.projects.iter().map(project).collect::<Result<_, Invalid>>()?,

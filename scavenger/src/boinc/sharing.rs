@@ -1,6 +1,6 @@
 //! How the policy shares nodes between BOINC and units.
 
-use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
 
 use super::Survey;
 use crate::policy::Deed;

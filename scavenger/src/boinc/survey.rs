@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use gleaner_link::boinc::{Folder, Orders, Standing};
-use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
+use gleaner_worker::boinc::folder::{Folder, Orders, Standing};
 
 use crate::policy::Memory;
 
@@ -105,7 +105,7 @@ impl Survey {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_link::boinc::Tasks;
+    use gleaner_worker::boinc::folder::Tasks;
 
     use super::*;
 

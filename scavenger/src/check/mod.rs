@@ -7,9 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use gleaner_adapters::{Abilities, Queue, Snapshot, System};
-use gleaner_link::PROTOCOL;
-use gleaner_link::accounts::Role;
-use gleaner_link::client::Client;
+use gleaner_protocol::PROTOCOL;
+use gleaner_protocol::accounts::Role;
+use gleaner_transport::client::Client;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, PlaceholderState, Snapshot};
-use gleaner_link::cluster::Demand;
+use gleaner_protocol::cluster::Demand;
 use tokio::time::{Instant, sleep};
 
 use super::Finding;

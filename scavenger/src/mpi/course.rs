@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_link::work::{End, Event};
+use gleaner_protocol::work::{End, Event};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::mpi::Mpi;
 use gleaner_workunits::quantity::Span;

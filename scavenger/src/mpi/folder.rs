@@ -15,13 +15,12 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gleaner_link::durable;
-use gleaner_link::mpi::Order;
+use gleaner_protocol::mpi::Order;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest, StoredFile};
 use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
 use gleaner_workunits::pattern::{Kind, Pattern};
-use gleaner_workunits::{bundle, invalid, script};
+use gleaner_workunits::{bundle, durable, invalid, script};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 

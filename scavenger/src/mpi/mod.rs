@@ -8,7 +8,7 @@ mod steward;
 use std::time::Duration;
 
 use gleaner_adapters::{MpiJob, System};
-use gleaner_link::mpi::Terms;
+use gleaner_protocol::mpi::Terms;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::mpi::{Family, Mpi, PLAIN_LAUNCHERS};
 use gleaner_workunits::quantity::Size;

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, OwnJob};
-use gleaner_link::client::{self, BlobSource, Client};
-use gleaner_link::mpi::{News, Order, Round};
-use gleaner_link::work::{End, Event, Save};
+use gleaner_protocol::mpi::{News, Order, Round};
+use gleaner_protocol::work::{End, Event, Save};
+use gleaner_transport::client::{self, BlobSource, Client};
 use gleaner_workunits::ids::{AttemptId, InstallationId, JobId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::mpi::Mpi;

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use gleaner_link::cluster::{Payload, WaitingUnits};
+use gleaner_protocol::cluster::{Payload, WaitingUnits};
 use serde::{Deserialize, Serialize};
 
 use super::memory::{Memory, Own, Phase, Trouble};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_adapters::{NodeId, Placeholder, PlaceholderState};
-use gleaner_link::cluster::Demand;
+use gleaner_protocol::cluster::Demand;
 
 use super::claims::Claims;
 use super::cluster::{Cluster, Usage};

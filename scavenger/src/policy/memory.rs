@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_adapters::{Placeholder, PlaceholderState, Snapshot};
-use gleaner_link::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::{Queue, Snapshot};
-use gleaner_link::cluster::{Demand, Payload, Restraint};
+use gleaner_protocol::cluster::{Demand, Payload, Restraint};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::times::Times;
 use serde::{Deserialize, Serialize};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gleaner_adapters::{Capacity, Condition, Partition, PlaceholderState, Snapshot};
-use gleaner_link::cluster::{NodeState, Profile};
+use gleaner_protocol::cluster::{NodeState, Profile};
 use gleaner_workunits::quantity::Size;
 use gleaner_workunits::resources::Resources;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use gleaner_adapters::{Capacity, Condition, NodeId, Room};
-use gleaner_link::cluster::{Demand, Payload, WaitingUnits};
+use gleaner_protocol::cluster::{Demand, Payload, WaitingUnits};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::{Resources, counted};
 

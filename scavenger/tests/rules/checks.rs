@@ -6,7 +6,7 @@ use std::time::Duration;
 use gleaner_adapters::{
     NodeId, Obstacle, Placeholder, PlaceholderState, Queue, Snapshot, WaitingJob,
 };
-use gleaner_link::cluster::Demand;
+use gleaner_protocol::cluster::Demand;
 use gleaner_scavenger::policy::{Action, Deed, Settings};
 
 use crate::world::{CORES, World};

@@ -6,7 +6,7 @@ use gleaner_adapters::{
     Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue,
     Request, RunningJob, Snapshot, WaitingJob,
 };
-use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
 use gleaner_scavenger::policy::Memory;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};

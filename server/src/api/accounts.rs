@@ -2,10 +2,10 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use gleaner_link::accounts::{
+use gleaner_protocol::accounts::{
     Credentials, Identity, LoginLink, NewPassword, NewToken, NewUser, TokenStatus, User, UserChange,
 };
-use gleaner_link::jobs::{Page, PageQuery};
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_workunits::ids::Name;
 use utoipa_axum::routes;
 

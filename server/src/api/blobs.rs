@@ -5,7 +5,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use gleaner_link::{Piece, UploadProgress};
+use gleaner_protocol::{Piece, UploadProgress};
 use gleaner_workunits::digest::Digest;
 use utoipa_axum::routes;
 

@@ -4,7 +4,7 @@ use axum::body::Bytes;
 use axum::extract::{self, FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
-use gleaner_link::{IDEMPOTENCY_HEADER, Token};
+use gleaner_protocol::{IDEMPOTENCY_HEADER, Token};
 use gleaner_workunits::quantity::Size;
 use gleaner_workunits::{invalid, toml_file};
 use serde::de::DeserializeOwned;

@@ -1,13 +1,13 @@
 //! Projects, clusters, volunteers, reports and the event log.
 
 use axum::Json;
-use gleaner_link::accounts::{Credentials, NewCluster};
-use gleaner_link::cluster::Restraint;
-use gleaner_link::jobs::{JobEvent, Page, PageQuery};
-use gleaner_link::outlook::{ClusterStatus, LoadsQuery, PastLoad};
-use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
-use gleaner_link::usage::{Usage, UsageQuery};
-use gleaner_link::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
+use gleaner_protocol::accounts::{Credentials, NewCluster};
+use gleaner_protocol::cluster::Restraint;
+use gleaner_protocol::jobs::{JobEvent, Page, PageQuery};
+use gleaner_protocol::outlook::{ClusterStatus, LoadsQuery, PastLoad};
+use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
+use gleaner_protocol::usage::{Usage, UsageQuery};
+use gleaner_protocol::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
 use gleaner_workunits::ids::Name;
 use utoipa_axum::routes;
 

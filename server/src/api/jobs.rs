@@ -2,12 +2,12 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use gleaner_link::jobs::{
+use gleaner_protocol::jobs::{
     Action, Added, AttemptLog, AttemptsQuery, JobEvent, JobFilter, JobStatus, NewUnits, Page,
     PageQuery, ResultsQuery, StatusQuery, Submitted, UnitResult,
 };
-use gleaner_link::mpi::{Estimate, Question};
-use gleaner_link::units::{Cause, Tile, UnitStatus};
+use gleaner_protocol::mpi::{Estimate, Question};
+use gleaner_protocol::units::{Cause, Tile, UnitStatus};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::job::{Job, JobSpec};

@@ -4,11 +4,11 @@ use axum::Json;
 use axum::extract::{DefaultBodyLimit, Request};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use gleaner_link::cluster::{ClusterReport, Demand};
-use gleaner_link::mpi::{Order, Round};
-use gleaner_link::outlook::Outlook;
-use gleaner_link::work::{LeaseReply, LeaseRequest, Receipt, Report};
-use gleaner_link::{PROTOCOL, PROTOCOL_HEADER};
+use gleaner_protocol::cluster::{ClusterReport, Demand};
+use gleaner_protocol::mpi::{Order, Round};
+use gleaner_protocol::outlook::Outlook;
+use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
+use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER};
 use utoipa_axum::routes;
 
 use super::extract::Body;

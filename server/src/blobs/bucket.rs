@@ -35,7 +35,7 @@ impl Bucket {
             .strip_prefix("s3://")
             .ok_or_else(|| invalid!("the blobs' address must be like s3://BUCKET/FOLDER"))?;
         let (bucket, folder) = place.split_once('/').unwrap_or((place, ""));
-        let _ = gleaner_link::client::cryptography().install_default();
+        let _ = gleaner_transport::client::cryptography().install_default();
         let retry = RetryConfig {
             max_retries: 3,
             retry_timeout: Duration::from_secs(20),

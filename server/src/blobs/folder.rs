@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::body::Bytes;
-use gleaner_link::durable;
+use gleaner_workunits::durable;
 use tempfile::NamedTempFile;
 use tokio::io::AsyncSeekExt;
 use tokio_util::io::ReaderStream;

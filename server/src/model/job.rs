@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use gleaner_link::jobs::{Columns, EventKind, UnitCounts};
-use gleaner_link::mpi::Whereabouts;
-use gleaner_link::work::COMPLETE;
+use gleaner_protocol::jobs::{Columns, EventKind, UnitCounts};
+use gleaner_protocol::mpi::Whereabouts;
+use gleaner_protocol::work::COMPLETE;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};

@@ -4,10 +4,10 @@ mod job;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use gleaner_link::accounts::Role;
-use gleaner_link::cluster::{Profile, Restraint};
-use gleaner_link::outlook::ClusterState;
-use gleaner_link::work::{End, Sender};
+use gleaner_protocol::accounts::Role;
+use gleaner_protocol::cluster::{Profile, Restraint};
+use gleaner_protocol::outlook::ClusterState;
+use gleaner_protocol::work::{End, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId, WorkerId};
 use gleaner_workunits::is_default;
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use gleaner_link::jobs::Failure;
-use gleaner_link::units::Cause;
+use gleaner_protocol::jobs::Failure;
+use gleaner_protocol::units::Cause;
 use gleaner_workunits::output::Output;
 
 const UNITS_NAMED: usize = 8;

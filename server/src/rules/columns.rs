@@ -1,6 +1,6 @@
 //! The columns of a job's results, which grow as units are added and as results come.
 
-use gleaner_link::jobs::{Columns, NewUnit};
+use gleaner_protocol::jobs::{Columns, NewUnit};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::output::Output;
 use gleaner_workunits::params::{self, Object};

@@ -1,6 +1,6 @@
 //! What a user's word does to a job.
 
-use gleaner_link::jobs::{Action, EventKind};
+use gleaner_protocol::jobs::{Action, EventKind};
 use gleaner_workunits::lifecycle::JobState;
 
 use crate::model::{Gate, Pause, Progress};

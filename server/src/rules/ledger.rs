@@ -1,6 +1,6 @@
 //! Keeps an attempt, its unit and its job's counters in step.
 
-use gleaner_link::work::{COMPLETE, End, Save};
+use gleaner_protocol::work::{COMPLETE, End, Save};
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::VolunteerId;
 use gleaner_workunits::job::JobSpec;

@@ -1,6 +1,6 @@
 //! A cluster's load over time. Old stretches are merged, so that the history stays small.
 
-use gleaner_link::outlook::{Load, PastLoad};
+use gleaner_protocol::outlook::{Load, PastLoad};
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;

@@ -1,6 +1,6 @@
 //! Which changes of a job's state go into its log, and which call its webhook.
 
-use gleaner_link::jobs::EventKind;
+use gleaner_protocol::jobs::EventKind;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::resources::counted;
 

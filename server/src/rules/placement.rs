@@ -1,7 +1,7 @@
 //! Which cluster can start an MPI job first.
 
-use gleaner_link::mpi::{Estimate, Terms, Verdict};
-use gleaner_link::outlook::{Outlook, Prospect};
+use gleaner_protocol::mpi::{Estimate, Terms, Verdict};
+use gleaner_protocol::outlook::{Outlook, Prospect};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::job::Needs;
 use gleaner_workunits::mpi::Mpi;
@@ -148,7 +148,7 @@ pub fn obstacles(estimates: &[Estimate]) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_link::cluster::Profile;
+    use gleaner_protocol::cluster::Profile;
     use gleaner_workunits::mpi::Family;
     use gleaner_workunits::resources::Resources;
 

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use gleaner_link::volunteers::VolunteerState;
-use gleaner_link::work::End;
+use gleaner_protocol::volunteers::VolunteerState;
+use gleaner_protocol::work::End;
 use gleaner_workunits::ids::{Name, VolunteerId};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Ending, Finding};

@@ -1,6 +1,6 @@
 //! Who may do what.
 
-use gleaner_link::accounts::Role;
+use gleaner_protocol::accounts::Role;
 use gleaner_workunits::ids::Name;
 
 use crate::error::{Error, Result};

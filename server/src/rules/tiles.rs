@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_link::jobs::UnitCounts;
+use gleaner_protocol::jobs::UnitCounts;
 use gleaner_workunits::lifecycle::UnitState;
 use serde::{Deserialize, Serialize};
 

@@ -162,7 +162,7 @@ fn misfit(spec: &JobSpec, cluster: &Cluster) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_link::cluster::Profile;
+    use gleaner_protocol::cluster::Profile;
     use gleaner_workunits::quantity::Span;
     use gleaner_workunits::resources::Resources;
 

@@ -1,9 +1,9 @@
 //! Clusters: what their scavengers see, and what operators ask of them.
 
-use gleaner_link::accounts::{Credentials, Role};
-use gleaner_link::cluster::Restraint;
-use gleaner_link::jobs::{EventKind, Page, PageQuery};
-use gleaner_link::outlook::{ClusterStatus, Outlook, PastLoad};
+use gleaner_protocol::accounts::{Credentials, Role};
+use gleaner_protocol::cluster::Restraint;
+use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::outlook::{ClusterStatus, Outlook, PastLoad};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::invalid;
 use gleaner_workunits::resources::counted;

@@ -1,6 +1,6 @@
 //! Pausing, resuming, cancelling, closing, retrying and deleting jobs.
 
-use gleaner_link::jobs::{Action, EventKind, JobStatus};
+use gleaner_protocol::jobs::{Action, EventKind, JobStatus};
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_link::cluster::{
+use gleaner_protocol::cluster::{
     ClusterReport, Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits,
 };
 use gleaner_workunits::ids::Name;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::{TryStreamExt, stream};
-use gleaner_link::jobs::{Columns, Order, UnitResult};
+use gleaner_protocol::jobs::{Columns, Order, UnitResult};
 use gleaner_workunits::digest::{Digest, Hasher};
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::JobId;

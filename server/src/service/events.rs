@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use gleaner_link::jobs::{EventKind, JobEvent, Notification, Page, PageQuery};
-use gleaner_link::webhook;
+use gleaner_protocol::jobs::{EventKind, JobEvent, Notification, Page, PageQuery};
 use gleaner_workunits::ids::JobId;
 use tokio::time::timeout;
 
@@ -14,6 +13,7 @@ use crate::model::{Account, Job, now};
 use crate::rules::milestones;
 use crate::rules::rights::{Rank, Right};
 use crate::store::{Db, Delivery};
+use crate::webhook;
 
 /// The actor of what nobody asked for.
 pub const SERVER: &str = "server";

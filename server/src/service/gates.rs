@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::time::Duration;
 
-use gleaner_link::jobs::{EventKind, Order, UnitResult};
+use gleaner_protocol::jobs::{EventKind, Order, UnitResult};
 use gleaner_workunits::bundle::Packer;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::JobId;

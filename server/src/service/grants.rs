@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use gleaner_link::work::{Batch, Lease, LeaseRequest};
+use gleaner_protocol::work::{Batch, Lease, LeaseRequest};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::quantity::Span;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use gleaner_link::work::{Batch, LeaseReply, LeaseRequest, Offer, Sender};
+use gleaner_protocol::work::{Batch, LeaseReply, LeaseRequest, Offer, Sender};
 use gleaner_workunits::ids::{AttemptId, JobId, Name};
 use gleaner_workunits::lifecycle::Ending;
 use tokio::sync::watch;

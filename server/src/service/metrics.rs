@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use gleaner_link::cluster::ByState;
-use gleaner_link::jobs::{JobFilter, PageQuery, UnitCounts};
+use gleaner_protocol::cluster::ByState;
+use gleaner_protocol::jobs::{JobFilter, PageQuery, UnitCounts};
 
 use super::Service;
 use crate::error::Result;

@@ -32,7 +32,7 @@ mod volunteers;
 
 use std::sync::{Arc, Mutex};
 
-use gleaner_link::jobs::{Page, PageQuery};
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_workunits::ids::{InstallationId, JobId, Name};
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Span;

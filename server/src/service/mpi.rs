@@ -1,8 +1,8 @@
 //! MPI jobs. A job belongs to no cluster until one picks it up, so it needs no moving before then.
 
-use gleaner_link::jobs::EventKind;
-use gleaner_link::mpi::{Estimate, News, Order, Question, Round, Verdict, Whereabouts};
-use gleaner_link::work::Sender;
+use gleaner_protocol::jobs::EventKind;
+use gleaner_protocol::mpi::{Estimate, News, Order, Question, Round, Verdict, Whereabouts};
+use gleaner_protocol::work::Sender;
 use gleaner_workunits::ids::{JobId, Name, UnitIndex, WorkerId};
 use gleaner_workunits::invalid;
 use gleaner_workunits::job::{JobSpec, Needs};

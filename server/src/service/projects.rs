@@ -1,7 +1,7 @@
 //! Projects: their weights, their quotas, and what the public sees of them.
 
-use gleaner_link::jobs::{EventKind, JobFilter, Page, PageQuery};
-use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
+use gleaner_protocol::jobs::{EventKind, JobFilter, Page, PageQuery};
+use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::invalid;
 use gleaner_workunits::quantity::Size;

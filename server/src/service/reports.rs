@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use gleaner_link::work::{Event, Receipt, Report, Sender};
+use gleaner_protocol::work::{Event, Receipt, Report, Sender};
 use gleaner_workunits::files::{MAX_FILES, Manifest};
 use gleaner_workunits::ids::AttemptId;
 use gleaner_workunits::lifecycle::Ending;

@@ -1,6 +1,6 @@
 //! Results and logs, a page at a time.
 
-use gleaner_link::jobs::{
+use gleaner_protocol::jobs::{
     AttemptLog, AttemptsQuery, Order, Page, ResultsQuery, Selection, UnitResult,
 };
 use gleaner_workunits::ids::{JobId, UnitIndex};

@@ -6,9 +6,9 @@ use std::fs::File;
 use std::io::BufReader;
 use std::time::Duration;
 
-use gleaner_link::jobs::EventKind;
-use gleaner_link::volunteers::VolunteerState;
-use gleaner_link::work::End;
+use gleaner_protocol::jobs::EventKind;
+use gleaner_protocol::volunteers::VolunteerState;
+use gleaner_protocol::work::End;
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::job::{JobSpec, Tolerance};

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use gleaner_link::jobs::{Added, NewUnits};
+use gleaner_protocol::jobs::{Added, NewUnits};
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::files::{InnerPath, StoredFile};
 use gleaner_workunits::ids::{JobId, UnitIndex};

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, hash_map};
 
 use futures_util::future::BoxFuture;
-use gleaner_link::work::Sender;
+use gleaner_protocol::work::Sender;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, WorkerId};
 use gleaner_workunits::lifecycle::{Ending, Unit, UnitState};
 use gleaner_workunits::quantity::Span;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use gleaner_link::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
-use gleaner_link::mpi::{Verdict, Whereabouts};
+use gleaner_protocol::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
+use gleaner_protocol::mpi::{Verdict, Whereabouts};
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;

@@ -5,9 +5,8 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gleaner_link::accounts::Role;
-use gleaner_link::jobs::{Columns, EventKind, Submitted};
-use gleaner_link::webhook;
+use gleaner_protocol::accounts::Role;
+use gleaner_protocol::jobs::{Columns, EventKind, Submitted};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::job::{JobFile, JobSpec};
@@ -25,6 +24,7 @@ use crate::model::{Account, BlobPurpose, Job, Layout, Progress, millis, now};
 use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting;
 use crate::store::Db;
+use crate::webhook;
 
 /// Who asks for a job. The same `key` gives the same job again.
 #[derive(Clone)]

@@ -1,8 +1,8 @@
 //! The tokens of the API.
 
-use gleaner_link::accounts::{Credentials, Identity, NewToken, Role, TokenStatus};
-use gleaner_link::jobs::{EventKind, Page, PageQuery};
-use gleaner_link::{PROTOCOL, Token};
+use gleaner_protocol::accounts::{Credentials, Identity, NewToken, Role, TokenStatus};
+use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::{PROTOCOL, Token};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::invalid;
 

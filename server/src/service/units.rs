@@ -1,8 +1,8 @@
 //! A job's units at a glance, its failures, and one unit.
 
-use gleaner_link::jobs::{Order, Page, PageQuery};
-use gleaner_link::units::{Cause, SavedCheckpoint, Tile, UnitStatus};
-use gleaner_link::work::COMPLETE;
+use gleaner_protocol::jobs::{Order, Page, PageQuery};
+use gleaner_protocol::units::{Cause, SavedCheckpoint, Tile, UnitStatus};
+use gleaner_protocol::work::COMPLETE;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::lifecycle::Checkpoint;
 

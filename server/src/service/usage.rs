@@ -1,8 +1,8 @@
 //! Core-hours for a period.
 
 use chrono::{NaiveDate, NaiveTime};
-use gleaner_link::jobs::{Page, PageQuery};
-use gleaner_link::usage::{Usage, UsageQuery};
+use gleaner_protocol::jobs::{Page, PageQuery};
+use gleaner_protocol::usage::{Usage, UsageQuery};
 use gleaner_workunits::invalid;
 
 use super::{Service, page_of};

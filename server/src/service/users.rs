@@ -1,7 +1,7 @@
 //! Users, their roles and their projects.
 
-use gleaner_link::accounts::{Credentials, NewUser, Role, User, UserChange};
-use gleaner_link::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::accounts::{Credentials, NewUser, Role, User, UserChange};
+use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::invalid;
 

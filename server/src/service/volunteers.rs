@@ -1,8 +1,8 @@
 //! Volunteers' accounts and their credit.
 
-use gleaner_link::accounts::{Credentials, Role};
-use gleaner_link::jobs::{EventKind, Page, PageQuery};
-use gleaner_link::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
+use gleaner_protocol::accounts::{Credentials, Role};
+use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
 use gleaner_workunits::ids::{Name, VolunteerId};
 
 use super::{Service, page_of, tokens};

@@ -1,6 +1,6 @@
 //! The installation, and its accounts.
 
-use gleaner_link::accounts::{Role, User};
+use gleaner_protocol::accounts::{Role, User};
 use gleaner_workunits::ids::{InstallationId, Name};
 
 use super::columns::Columns;

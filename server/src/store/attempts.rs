@@ -1,6 +1,6 @@
 //! Attempts, with their outcomes and output.
 
-use gleaner_link::jobs::Selection;
+use gleaner_protocol::jobs::Selection;
 use gleaner_workunits::ids::{AttemptId, JobId, UnitIndex, WorkerId};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::output::{Output, Streams};

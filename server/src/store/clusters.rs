@@ -1,6 +1,6 @@
 //! What scavengers report, and where jobs cannot start.
 
-use gleaner_link::cluster::{ClusterReport, Restraint};
+use gleaner_protocol::cluster::{ClusterReport, Restraint};
 use gleaner_workunits::ids::JobId;
 
 use super::columns::{Columns, json};

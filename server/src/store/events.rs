@@ -1,6 +1,6 @@
 //! Each job's log of events, and the webhook calls that are still to be made.
 
-use gleaner_link::jobs::{EventKind, JobEvent, Notification};
+use gleaner_protocol::jobs::{EventKind, JobEvent, Notification};
 use gleaner_workunits::ids::JobId;
 
 use super::columns::{Columns, json, word};

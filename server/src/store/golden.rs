@@ -1,10 +1,10 @@
 //! The columns that hold JSON or fixed words read back as each release wrote them.
 
 use gleaner_golden::{assert_reads_back, round_trip};
-use gleaner_link::accounts::Role;
-use gleaner_link::cluster::{Profile, Restraint};
-use gleaner_link::jobs::{Added, EventKind, Notification};
-use gleaner_link::outlook::{Outlook, PastLoad};
+use gleaner_protocol::accounts::Role;
+use gleaner_protocol::cluster::{Profile, Restraint};
+use gleaner_protocol::jobs::{Added, EventKind, Notification};
+use gleaner_protocol::outlook::{Outlook, PastLoad};
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{JobState, SaveOrder, Unit, UnitState};

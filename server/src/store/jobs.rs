@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gleaner_link::jobs::JobFilter;
+use gleaner_protocol::jobs::JobFilter;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;

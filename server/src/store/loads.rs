@@ -1,6 +1,6 @@
 //! Each cluster's load over time. Times here are Unix time in seconds, as in `PastLoad`.
 
-use gleaner_link::outlook::PastLoad;
+use gleaner_protocol::outlook::PastLoad;
 
 use super::columns::{Columns, json};
 use super::{Db, Row, query};

@@ -1,6 +1,6 @@
 //! Each cluster's latest outlook.
 
-use gleaner_link::outlook::Outlook;
+use gleaner_protocol::outlook::Outlook;
 
 use super::columns::{Columns, json};
 use super::{Db, Row, query};

@@ -1,6 +1,6 @@
 //! Projects and their shares.
 
-use gleaner_link::projects::Quota;
+use gleaner_protocol::projects::Quota;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Size;
 

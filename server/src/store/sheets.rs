@@ -1,7 +1,7 @@
 //! Sheets: the units that are stored one by one. A sheet is filled before its job exists, so that a
 //! long table neither holds up other writes nor shows as half a job.
 
-use gleaner_link::jobs::Added;
+use gleaner_protocol::jobs::Added;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 

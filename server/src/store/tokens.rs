@@ -1,7 +1,7 @@
 //! Tokens, login links and sessions, which are kept only as hashes.
 
-use gleaner_link::Token;
-use gleaner_link::accounts::TokenStatus;
+use gleaner_protocol::Token;
+use gleaner_protocol::accounts::TokenStatus;
 use gleaner_workunits::digest::Digest;
 
 use super::accounts::{account, accounts};

@@ -1,6 +1,6 @@
 //! Units and their results.
 
-use gleaner_link::jobs::Order;
+use gleaner_protocol::jobs::Order;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;

@@ -1,6 +1,6 @@
 //! Core time by day, project, user and cluster.
 
-use gleaner_link::usage::{Grouping, Usage};
+use gleaner_protocol::usage::{Grouping, Usage};
 
 use super::columns::Columns;
 use super::{Db, Row, query};

@@ -105,7 +105,7 @@ impl Db {
 #[cfg(test)]
 mod tests {
     use futures_util::future::join_all;
-    use gleaner_link::accounts::Role;
+    use gleaner_protocol::accounts::Role;
 
     use crate::error::Error;
     use crate::store::Store;

@@ -3,10 +3,10 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::accounts::{NewUser, Role, User, UserChange};
-use gleaner_link::jobs::{JobEvent, Page, PageQuery};
-use gleaner_link::outlook::ClusterStatus;
-use gleaner_link::projects::{NewProject, ProjectChange, ProjectStatus};
+use gleaner_protocol::accounts::{NewUser, Role, User, UserChange};
+use gleaner_protocol::jobs::{JobEvent, Page, PageQuery};
+use gleaner_protocol::outlook::ClusterStatus;
+use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_workunits::ids::Name;
 
 use super::form::{Form, Posted};

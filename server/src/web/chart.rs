@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use gleaner_link::outlook::{Booking, PastLoad};
+use gleaner_protocol::outlook::{Booking, PastLoad};
 
 use super::show;
 use crate::rules::loads;

@@ -2,8 +2,8 @@
 
 use askama::Template;
 use axum::response::Response;
-use gleaner_link::cluster::{NodeState, Restraint};
-use gleaner_link::outlook::{Booking, ClusterState, ClusterStatus, Outlook};
+use gleaner_protocol::cluster::{NodeState, Restraint};
+use gleaner_protocol::outlook::{Booking, ClusterState, ClusterStatus, Outlook};
 use gleaner_workunits::ids::Name;
 use serde::Deserialize;
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::jobs::{
+use gleaner_protocol::jobs::{
     Action, JobStatus, Order, Page, PageQuery, ResultsQuery, UnitCounts, UnitResult,
 };
-use gleaner_link::units::{Cause, Tile};
+use gleaner_protocol::units::{Cause, Tile};
 use gleaner_workunits::ids::{JobId, UnitIndex, random_hex};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;

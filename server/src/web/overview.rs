@@ -3,10 +3,10 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::cluster::ByState;
-use gleaner_link::jobs::{JobFilter, JobStatus, Page, PageQuery};
-use gleaner_link::outlook::ClusterStatus;
-use gleaner_link::projects::ProjectStatus;
+use gleaner_protocol::cluster::ByState;
+use gleaner_protocol::jobs::{JobFilter, JobStatus, Page, PageQuery};
+use gleaner_protocol::outlook::ClusterStatus;
+use gleaner_protocol::projects::ProjectStatus;
 use gleaner_workunits::ids::{JobId, Name};
 
 use super::show::{self, Part};

@@ -4,8 +4,8 @@ use askama::Template;
 use axum::extract::RawQuery;
 use axum::response::Response;
 use chrono::NaiveDate;
-use gleaner_link::jobs::PageQuery;
-use gleaner_link::usage::{self, Grouping, Usage, UsageQuery};
+use gleaner_protocol::jobs::PageQuery;
+use gleaner_protocol::usage::{self, Grouping, Usage, UsageQuery};
 use gleaner_workunits::invalid;
 
 use super::form::Form;

@@ -3,8 +3,8 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::Token;
-use gleaner_link::accounts::NewPassword;
+use gleaner_protocol::Token;
+use gleaner_protocol::accounts::NewPassword;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Span;
 use serde::Deserialize;

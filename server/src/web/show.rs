@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::fmt::Display;
 
 use chrono::DateTime;
-use gleaner_link::jobs::UnitCounts;
+use gleaner_protocol::jobs::UnitCounts;
 use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::resources;
 

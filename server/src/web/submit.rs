@@ -6,7 +6,7 @@ use askama::Template;
 use axum::extract::Multipart;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::jobs::{PageQuery, Submitted};
+use gleaner_protocol::jobs::{PageQuery, Submitted};
 use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::ids::{Name, random_hex};
 use gleaner_workunits::job::{Checkpointing, JobFile, Needs};

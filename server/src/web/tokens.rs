@@ -3,8 +3,8 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::accounts::{Credentials, NewToken, Role, TokenStatus};
-use gleaner_link::jobs::{Page, PageQuery};
+use gleaner_protocol::accounts::{Credentials, NewToken, Role, TokenStatus};
+use gleaner_protocol::jobs::{Page, PageQuery};
 
 use super::form::{Form, Posted};
 use super::show;

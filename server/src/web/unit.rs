@@ -3,8 +3,8 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_link::jobs::{AttemptLog, AttemptsQuery, JobStatus};
-use gleaner_link::units::UnitStatus;
+use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, JobStatus};
+use gleaner_protocol::units::UnitStatus;
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;

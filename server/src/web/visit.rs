@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Redirect, Response};
-use gleaner_link::{Problem, Token};
+use gleaner_protocol::{Problem, Token};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::quantity::Span;
 

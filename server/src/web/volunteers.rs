@@ -2,9 +2,9 @@
 
 use askama::Template;
 use axum::response::Response;
-use gleaner_link::accounts::Role;
-use gleaner_link::jobs::{Page, PageQuery};
-use gleaner_link::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
+use gleaner_protocol::accounts::Role;
+use gleaner_protocol::jobs::{Page, PageQuery};
+use gleaner_protocol::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
 use gleaner_workunits::ids::Name;
 
 use super::form::{Form, Posted};

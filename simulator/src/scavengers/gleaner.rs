@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta};
-use gleaner_link::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
 use gleaner_scavenger::policy::{self, Deed, Memory, Now, Settings};
 use gleaner_workunits::quantity::Span;
 

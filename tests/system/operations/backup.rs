@@ -92,7 +92,7 @@ async fn the_store_shrinks_by_itself_and_keeps_an_upload_in_flight() {
     let mut streams = Streams::default();
     streams.stdout.head = vec![b'x'; 20_000];
     let events = worker.next_leases(1000, None).await.into_iter().map(|(_, lease)| {
-        gleaner_link::work::Event {
+        gleaner_protocol::work::Event {
             streams: Some(streams.clone()),
             ..FakeWorker::ended(&lease, Ending::Finished { outputs: Vec::new() }, Span::ZERO)
         }

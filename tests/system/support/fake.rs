@@ -1,8 +1,8 @@
 //! A worker that runs nothing, and says what a test wants it to.
 
-use gleaner_link::Token;
-use gleaner_link::client::{Client, Error};
-use gleaner_link::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sender, TimeOffer};
+use gleaner_protocol::Token;
+use gleaner_protocol::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sender, TimeOffer};
+use gleaner_transport::client::{Client, Error};
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::{JobId, WorkerId};
 use gleaner_workunits::lifecycle::Ending;

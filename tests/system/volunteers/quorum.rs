@@ -1,5 +1,5 @@
-use gleaner_link::client::BlobSource;
-use gleaner_link::work::{Event, Lease, Save};
+use gleaner_protocol::work::{Event, Lease, Save};
+use gleaner_transport::client::BlobSource;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::lifecycle::Ending;

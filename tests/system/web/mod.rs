@@ -22,7 +22,7 @@ pub struct Visitor {
 }
 
 pub fn http() -> reqwest::blocking::ClientBuilder {
-    let _ = gleaner_link::client::cryptography().install_default();
+    let _ = gleaner_transport::client::cryptography().install_default();
     Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gleaner_link::{PROTOCOL, PROTOCOL_HEADER};
+use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER};
 use gleaner_workunits::digest::Digest;
 use reqwest::blocking::Response;
 

@@ -6,22 +6,22 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gleaner_link::client::{self, BlobSource};
-use gleaner_link::durable;
+use gleaner_transport::blocking;
+use gleaner_transport::client::{self, BlobSource};
 use gleaner_workunits::files::{MAX_FILES, Manifest, StoredFile};
 use gleaner_workunits::ids::AttemptId;
 use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Found, Kind, Pattern};
 use gleaner_workunits::split::cubes::CUBE;
-use gleaner_workunits::{Invalid, digest, invalid};
+use gleaner_workunits::{Invalid, digest, durable, invalid};
 use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
 use super::Assignment;
 use crate::boinc::app::{self, Given};
 use crate::outbox::Staged;
-use crate::{Worker, blocking, cache, scratch};
+use crate::{Worker, cache, scratch};
 
 const PROGRESS_BYTES: u64 = 256;
 

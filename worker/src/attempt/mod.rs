@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gleaner_link::work::{COMPLETE, End, Event, Lease, Save};
+use gleaner_protocol::work::{COMPLETE, End, Event, Lease, Save};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::Manifest;
 use gleaner_workunits::ids::JobId;

@@ -4,7 +4,8 @@
 use std::io;
 use std::time::Duration;
 
-use gleaner_link::work::Event;
+use gleaner_protocol::work::Event;
+use gleaner_transport::blocking;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::quantity::Size;
@@ -14,7 +15,7 @@ use super::{Attempt, HOLD};
 use crate::boinc::app::App;
 use crate::courtesy::{self, Stance};
 use crate::keeper::{Keeper, Launch, Notice, Order, Remains};
-use crate::{blocking, memory};
+use crate::memory;
 
 /// A unit that ends sooner reports its start with its end.
 const FIRST_PEEK: Duration = Duration::from_millis(200);

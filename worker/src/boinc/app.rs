@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use gleaner_link::durable;
+use gleaner_workunits::durable;
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::output::{Capture, Output, STDERR_END};
 use tokio::time::Instant;

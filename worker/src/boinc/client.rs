@@ -4,17 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use gleaner_link::boinc::{Folder, Orders, Standing};
-use gleaner_link::durable;
+use gleaner_transport::blocking;
+use gleaner_workunits::durable;
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::job::{SignalTarget, StopSignal};
 use gleaner_workunits::output::Streams;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{element, settings};
+use crate::boinc::folder::{Folder, Orders, Standing};
 use crate::keeper::{Family, Keeper, Keepers, Launch, Notice, Order, Remains};
 use crate::scratch::Scratch;
-use crate::{CLEAN_UP, Cause, Departure, Error, Placeholder, Settings, blocking, environment};
+use crate::{CLEAN_UP, Cause, Departure, Error, Placeholder, Settings, environment};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const STOP_ROUND: Duration = Duration::from_millis(100);

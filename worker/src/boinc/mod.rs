@@ -3,6 +3,7 @@
 
 pub(crate) mod app;
 pub mod client;
+pub mod folder;
 mod settings;
 
 /// The text of an element. BOINC's files only look like XML, and its own reader does no more.

@@ -1,8 +1,7 @@
 //! The files that the stock client reads, and the one that says how it is doing.
 
-use gleaner_link::boinc::{Orders, Project, Proxy, Tasks};
-
 use super::{elements, number};
+use crate::boinc::folder::{Orders, Project, Proxy, Tasks};
 
 /// Without `--allow_multiple_clients` a project may take a new folder for an old host with the
 /// same name, and write off that host's tasks. With no control socket, nobody else can steer it.
@@ -89,7 +88,7 @@ pub fn tasks(state: &str) -> Tasks {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_link::Token;
+    use gleaner_protocol::Token;
 
     use super::*;
 

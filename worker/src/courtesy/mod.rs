@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use gleaner_transport::blocking;
 use gleaner_workunits::times::Times;
 use nix::errno::Errno;
 use nix::libc;
@@ -14,7 +15,6 @@ use tokio::sync::watch;
 
 pub use self::rule::Stance;
 use self::rule::{Memory, Reading};
-use crate::blocking;
 use crate::keeper::Family;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);

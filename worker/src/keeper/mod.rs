@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
+use gleaner_transport::blocking;
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{ChildStdin, ChildStdout, Command};
@@ -23,7 +24,7 @@ use tokio::sync::watch;
 pub use self::process::keep;
 pub(crate) use self::protocol::{Exit, Launch, Notice, Order, Remains};
 pub(crate) use self::tree::Family;
-use crate::{blocking, lock, scratch};
+use crate::{lock, scratch};
 
 /// The hidden subcommand that calls [`keep`].
 pub const SUBCOMMAND: &str = "keep-units";

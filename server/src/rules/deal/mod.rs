@@ -5,7 +5,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use gleaner_link::work::{Load, MAX_LEASES, Offer};
+use gleaner_protocol::work::{Load, MAX_LEASES, Offer};
 use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;

@@ -1,4 +1,4 @@
-use gleaner_link::work::TimeOffer;
+use gleaner_protocol::work::TimeOffer;
 
 use super::*;
 use crate::rules::share::Share;

@@ -21,14 +21,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use gleaner_protocol::work::Report;
 use gleaner_workunits::digest::Digest;
+use gleaner_workunits::durable::{self, UNPUBLISHED};
 use gleaner_workunits::ids::{Name, random_hex};
 
 pub use self::mailbox::Mailbox;
 pub use self::parcel::{Message, Parcel, Reply};
 use crate::client::BlobSource;
-use crate::durable::{self, UNPUBLISHED};
-use crate::work::Report;
 
 const PARCEL: &str = "parcel";
 const REQUEST: &str = "request";

@@ -2,13 +2,21 @@
 
 mod administration;
 mod jobs;
+mod results;
 mod transfer;
 
 use std::fmt;
 use std::future::Future;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use gleaner_protocol::cluster::{ClusterReport, Demand};
+use gleaner_protocol::jobs::{Page, PageQuery};
+use gleaner_protocol::mpi::{Estimate, Order, Question, Round};
+use gleaner_protocol::outlook::Outlook;
+use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
+use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
 use gleaner_workunits::{Invalid, invalid, serde_as_text};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use rustls::crypto::CryptoProvider;
@@ -17,15 +25,11 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 pub use self::transfer::BlobSource;
-use crate::cluster::{ClusterReport, Demand};
-use crate::jobs::{Page, PageQuery};
-use crate::mpi::{Estimate, Order, Question, Round};
-use crate::outlook::Outlook;
-use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
-use crate::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
 
 /// How long a transfer that has begun waits for a server that has gone away.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The same for a caller who follows a job.
+pub const DOWNTIME: Duration = Duration::from_secs(3600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// For requests with large bodies, and for the longest pause in a download.
@@ -44,6 +48,8 @@ pub enum Error {
     Spool(String),
     #[error("{0}")]
     Damaged(String),
+    #[error("cannot download {0}: {1}")]
+    Download(PathBuf, Box<Self>),
     #[error(transparent)]
     Local(#[from] std::io::Error),
 }
@@ -54,7 +60,7 @@ impl Error {
         match self {
             Self::Unreachable { .. } | Self::Garbled { .. } | Self::Spool(_) => true,
             Self::Refused { status, .. } => matches!(status, 408 | 429 | 500..),
-            Self::Damaged(_) | Self::Local(_) => false,
+            Self::Damaged(_) | Self::Download(..) | Self::Local(_) => false,
         }
     }
 
@@ -90,12 +96,18 @@ impl fmt::Display for ServerUrl {
 
 serde_as_text!(ServerUrl, "the server's address");
 
+pub fn read_token(path: &Path) -> Result<Token, Invalid> {
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| invalid!("cannot read the token file {}: {error}", path.display()))?;
+    Token::new(&text).map_err(|error| error.within(path.display()))
+}
+
 pub fn cryptography() -> CryptoProvider {
     #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
     rustls::crypto::ring::default_provider()
 }
 
-pub(crate) fn http_for(address: &str) -> reqwest::Result<reqwest::Client> {
+pub fn http_for(address: &str) -> reqwest::Result<reqwest::Client> {
     // Fails only if a provider is installed already.
     let _ = cryptography().install_default();
     let mut builder = reqwest::Client::builder()
@@ -249,7 +261,7 @@ impl Client {
     }
 }
 
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }
 
@@ -264,7 +276,7 @@ fn unreachable(url: &ServerUrl, error: &(dyn std::error::Error + 'static)) -> Er
 }
 
 /// Repeats a call while it fails for a passing reason, for at most `patience`.
-pub async fn persist<T, F>(patience: Duration, mut call: impl FnMut() -> F) -> Result<T, Error>
+pub async fn retry<T, F>(patience: Duration, mut call: impl FnMut() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
+use gleaner_transport::client;
 use gleaner_workunits::{Invalid, invalid};
 use reqwest::Url;
 use serde::Serialize;
-
-use crate::client;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 

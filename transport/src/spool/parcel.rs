@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report, Sender};
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::Name;
 use serde::{Deserialize, Serialize};
 
 use super::frame;
 use crate::client::BlobSource;
-use crate::work::{LeaseReply, LeaseRequest, Receipt, Report, Sender};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

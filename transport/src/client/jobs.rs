@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
+use gleaner_protocol::IDEMPOTENCY_HEADER;
+use gleaner_protocol::jobs::{
+    Action, AttemptLog, AttemptsQuery, JobStatus, Order, Page, ResultsQuery, StatusQuery,
+    Submitted, UnitResult,
+};
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::quantity::Span;
 use reqwest::{Method, RequestBuilder};
 
-use super::{BlobSource, Client, Error, PATIENCE, persist};
-use crate::IDEMPOTENCY_HEADER;
-use crate::jobs::{
-    Action, AttemptLog, AttemptsQuery, JobStatus, Order, Page, ResultsQuery, StatusQuery,
-    Submitted, UnitResult,
-};
+use super::{BlobSource, Client, Error, PATIENCE, retry};
 
 /// For calls in which the server goes through all of a job's files or units before it answers.
 const LABOUR_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
@@ -38,9 +38,9 @@ impl Client {
         self.identity().await?;
         for (digest, size, path) in packed.blobs() {
             let source = BlobSource { digest, size, path: path.to_owned(), offset: 0 };
-            persist(PATIENCE, || self.upload(&source)).await?;
+            retry(PATIENCE, || self.upload(&source)).await?;
         }
-        persist(PATIENCE, || self.submit(&packed.spec, key)).await
+        retry(PATIENCE, || self.submit(&packed.spec, key)).await
     }
 
     pub async fn rerun(&self, job: JobId, key: &str) -> Result<Submitted, Error> {

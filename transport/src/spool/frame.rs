@@ -6,10 +6,9 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use gleaner_workunits::digest::Digest;
+use gleaner_workunits::durable;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::durable;
 
 const MAGIC: &str = "gleaner-parcel";
 const VERSION: &str = "1";

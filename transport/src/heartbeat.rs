@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 #[derive(Debug)]
-pub struct Pulse<T> {
+pub struct HeartbeatWatch<T> {
     last: Option<T>,
     changed: Instant,
 }
 
-impl<T: PartialEq> Pulse<T> {
+impl<T: PartialEq> HeartbeatWatch<T> {
     pub fn new(now: Instant) -> Self {
         Self { last: None, changed: now }
     }
@@ -29,12 +29,12 @@ mod tests {
     #[test]
     fn only_a_new_value_ends_the_silence() {
         let start = Instant::now();
-        let mut pulse = Pulse::new(start);
+        let mut heartbeat = HeartbeatWatch::new(start);
         let readings = [Some(1), Some(1), None, Some(1), Some(2)];
         let silences: Vec<u64> = (0..)
             .zip(readings)
             .map(|(second, value)| {
-                pulse.silence(value, start + Duration::from_secs(second)).as_secs()
+                heartbeat.silence(value, start + Duration::from_secs(second)).as_secs()
             })
             .collect();
         assert_eq!(silences, [0, 1, 2, 3, 0]);

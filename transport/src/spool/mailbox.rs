@@ -2,20 +2,19 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_workunits::digest::{self, Digest};
+use gleaner_workunits::durable;
 use gleaner_workunits::ids::{InstallationId, random_hex};
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{Message, Parcel, REQUEST, Reply, Spool, frame};
+use crate::blocking;
 use crate::client::{BlobSource, Error};
-use crate::durable;
-use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
 
 const FIRST_LOOK: Duration = Duration::from_millis(150);
 const RAREST_LOOKS: Duration = Duration::from_secs(2);
@@ -28,12 +27,6 @@ pub struct Mailbox {
     pub installation: InstallationId,
     /// Blobs that will not come.
     missing: Arc<Mutex<HashSet<Digest>>>,
-}
-
-async fn on_files<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    spawn_blocking(work).await?
 }
 
 /// Opening a folder makes NFS forget that a file was not in it.
@@ -73,7 +66,7 @@ impl Mailbox {
             return Err(Error::Damaged(format!("the server cannot give the blob {digest}")));
         }
         let (source, target) = (self.spool.blob(digest), File::create(path)?);
-        let copy = on_files(move || {
+        let copy = blocking(move || {
             refresh(&source);
             File::open(source).ok().map(|file| digest::copy(file, target, || false)).transpose()
         });
@@ -87,7 +80,7 @@ impl Mailbox {
         let request =
             self.spool.folder.join(format!("{}+{}.{REQUEST}", message.tag(), random_hex(8)));
         let (path, reply) = (request.clone(), self.spool.reply_to(&request));
-        let written = on_files(move || Parcel::write(&path, message, &blobs, || false)).await;
+        let written = blocking(move || Parcel::write(&path, message, &blobs, || false)).await;
         written.map_err(|error| Error::Spool(format!("cannot write to it: {error}")))?;
 
         let (mut pause, mut last_seen) = (FIRST_LOOK, Instant::now());
@@ -95,7 +88,7 @@ impl Mailbox {
             sleep(pause).await;
             pause = RAREST_LOOKS.min(pause * 5 / 4);
             let (request, reply): (PathBuf, PathBuf) = (request.clone(), reply.clone());
-            let look = on_files(move || {
+            let look = blocking(move || {
                 refresh(&reply);
                 let answer =
                     frame::read::<Reply>(&reply).ok().inspect(|_| drop(durable::remove(&reply)));

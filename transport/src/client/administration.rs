@@ -1,18 +1,18 @@
 //! The calls about users, tokens, projects, clusters and volunteers.
 
+use gleaner_protocol::accounts::{
+    Credentials, Identity, LoginLink, NewCluster, NewPassword, NewToken, NewUser, TokenStatus,
+    User, UserChange,
+};
+use gleaner_protocol::cluster::Restraint;
+use gleaner_protocol::outlook::ClusterStatus;
+use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
+use gleaner_protocol::usage::{Usage, UsageQuery};
+use gleaner_protocol::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
 use gleaner_workunits::ids::Name;
 use reqwest::Method;
 
 use super::{Client, Error};
-use crate::accounts::{
-    Credentials, Identity, LoginLink, NewCluster, NewPassword, NewToken, NewUser, TokenStatus,
-    User, UserChange,
-};
-use crate::cluster::Restraint;
-use crate::outlook::ClusterStatus;
-use crate::projects::{NewProject, ProjectChange, ProjectStatus};
-use crate::usage::{Usage, UsageQuery};
-use crate::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
 
 impl Client {
     pub async fn identity(&self) -> Result<Identity, Error> {

@@ -1,7 +1,7 @@
+use gleaner_protocol::work::Sender;
 use gleaner_workunits::ids::{InstallationId, WorkerId};
 
 use super::*;
-use crate::work::Sender;
 
 fn spool_with_a_parcel(folder: &Path, abandon: bool) -> (Spool, Report, io::Result<()>) {
     let sender = Sender {

@@ -1,34 +1,25 @@
-//! What travels between Gleaner's parts: messages, the HTTP client and the spool.
+//! The messages between Gleaner's parts and of its HTTP API, as plain data.
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 pub mod accounts;
-pub mod boinc;
-pub mod client;
 pub mod cluster;
-pub mod durable;
 pub mod jobs;
-mod link;
 pub mod mpi;
 pub mod outlook;
 pub mod projects;
-pub mod pulse;
-pub mod spool;
 mod table;
+pub mod transcript;
 pub mod units;
 pub mod usage;
 pub mod volunteers;
-pub mod webhook;
 pub mod work;
 
 use std::fmt;
-use std::path::Path;
 
 use gleaner_workunits::{Invalid, invalid};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-
-pub use crate::link::Link;
 
 /// The version of the messages of workers and scavengers.
 pub const PROTOCOL: u32 = 1;
@@ -53,12 +44,6 @@ impl Token {
 
     pub fn random() -> Self {
         Self(format!("gl_{}", gleaner_workunits::ids::random_hex(24)))
-    }
-
-    pub fn read(path: &Path) -> Result<Self, Invalid> {
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| invalid!("cannot read the token file {}: {error}", path.display()))?;
-        Self::new(&text).map_err(|error| error.within(path.display()))
     }
 
     pub fn expose(&self) -> &str {

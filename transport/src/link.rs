@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use gleaner_protocol::accounts::Role;
+use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::InstallationId;
 
-use crate::accounts::Role;
 use crate::client::{BlobSource, Client, Error};
 use crate::spool::Mailbox;
-use crate::work::{LeaseReply, LeaseRequest, Receipt, Report};
 
 #[derive(Debug, Clone)]
 pub enum Link {

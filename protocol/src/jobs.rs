@@ -107,6 +107,13 @@ pub struct JobStatus {
     pub events: Vec<JobEvent>,
 }
 
+impl JobStatus {
+    /// Whether nothing more will come of it without a word from its user.
+    pub fn has_halted(&self) -> bool {
+        self.state.is_over() || self.paused_itself
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct JobEvent {
     /// Unix time.

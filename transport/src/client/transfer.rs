@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gleaner_protocol::{Piece, UploadProgress};
 use gleaner_workunits::digest::{self, Digest};
 use reqwest::{Method, StatusCode, header};
 use tokio::io::AsyncWriteExt;
@@ -13,7 +14,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{Client, Error, TRANSFER_TIMEOUT, unreachable};
-use crate::{Piece, UploadProgress};
 
 /// Up to this size, sending a blob costs less than asking whether the server has it.
 const SMALL: u64 = 64 << 10;
