@@ -3,13 +3,13 @@
 
 use std::time::{Duration, Instant};
 
-use gleaner_adapters::{
+use gleaner_policy::outlook::outlook;
+use gleaner_policy::snapshot::{
     Capacity, Node, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
     Snapshot, WaitingJob,
 };
+use gleaner_policy::{Memory, Now, Settings};
 use gleaner_protocol::cluster::Demand;
-use gleaner_scavenger::outlook::outlook;
-use gleaner_scavenger::policy::{self, Memory, Now, Settings};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -100,17 +100,15 @@ fn main() {
     ];
     println!("{NODES} nodes and {WAITING} waiting jobs; the median of {ROUNDS}.");
     println!("{:28}decision    outlook", "waiting jobs");
-    let (demand, settings) = (Demand::plenty(), Settings { max_jobs: 400, ..Settings::default() });
+    let (demand, settings) =
+        (Demand::plenty(), Settings { max_jobs: 400, ..Settings::default() });
     let now = Now { clock: Duration::ZERO, local: Default::default() };
     for (name, pools, request) in queues {
         let snapshot = cluster(pools, request);
         let decision = median_ms(|| {
-            policy::decide(&snapshot, Some(&demand), &settings, Memory::default(), now)
+            gleaner_policy::decide(&snapshot, Some(&demand), &settings, Memory::default(), now)
         });
-        println!(
-            "{name:28}{decision:5.1} ms   {:5.1} ms",
-            median_ms(|| outlook(&snapshot, &Default::default()))
-        );
+        println!("{name:28}{decision:5.1} ms   {:5.1} ms", median_ms(|| outlook(&snapshot, None)));
     }
     println!("the process, with its snapshots, used {} MiB at most", peak_mib());
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use gleaner_scavenger::policy::{DEFAULT_CAUTION, MAX_CAUTION};
+use gleaner_policy::{DEFAULT_CAUTION, MAX_CAUTION};
 use gleaner_simulator::figures::{Figures, WaitChange};
 use gleaner_simulator::replay::{Conditions, Policy, Sight, jittered, replay};
 use gleaner_simulator::scheduler::{Backfill, Priority, Scheduler};

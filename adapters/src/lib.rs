@@ -8,7 +8,6 @@ mod mpi;
 mod pbs;
 mod settings;
 mod slurm;
-mod snapshot;
 mod suppz;
 mod system;
 
@@ -16,10 +15,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use async_trait::async_trait;
+use gleaner_policy::snapshot::{Capacity, Snapshot};
 
 pub use crate::mpi::{MpiJob, OwnJob};
 pub use crate::settings::Settings;
-pub use crate::snapshot::*;
 pub use crate::system::System;
 
 /// Starts the name of every Gleaner's placeholders.

@@ -4,10 +4,10 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use gleaner_policy::snapshot::{Condition, Node, NodeId, Partition, Placeholder, PlaceholderState};
+
 use crate::command::Commands;
-use crate::{
-    Condition, Error, NAME_PREFIX, Node, NodeId, Partition, Placeholder, PlaceholderState,
-};
+use crate::{Error, NAME_PREFIX};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Settings {

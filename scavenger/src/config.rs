@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use gleaner_adapters::command::Commands;
 use gleaner_adapters::{Abilities, System};
+use gleaner_policy::{Budget, Settings, Window};
 use gleaner_transport::client::{Client, ServerUrl, read_token};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::platform::{Platform, Provision};
@@ -16,7 +17,6 @@ use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::placeholder::text_of;
-use crate::policy::{self, Budget, Settings, Window};
 use crate::state::StateFolder;
 use crate::{Error, boinc, mpi};
 
@@ -86,7 +86,7 @@ fn seconds<const COUNT: u64>() -> Span {
 }
 
 fn default_caution() -> u8 {
-    policy::DEFAULT_CAUTION
+    gleaner_policy::DEFAULT_CAUTION
 }
 
 fn default_max_jobs() -> u32 {
@@ -257,15 +257,17 @@ impl Config {
         let known = [self.scheduler.commands(), self.scheduler.optional_commands()].concat();
         if let Some(name) = self.commands.keys().find(|name| !known.contains(&name.as_str())) {
             Err(invalid!("commands: `{name}` is not one of: {}", known.join(", ")))
-        } else if self.caution > policy::MAX_CAUTION {
-            Err(invalid!("`caution` goes from 0 to {}", policy::MAX_CAUTION))
+        } else if self.caution > gleaner_policy::MAX_CAUTION {
+            Err(invalid!("`caution` goes from 0 to {}", gleaner_policy::MAX_CAUTION))
         } else if poll < Span::from_millis(200) {
             Err(invalid!("`poll` must be at least 200ms"))
         } else if heartbeat_timeout.duration() < poll.duration() * 3 {
             Err(invalid!(
                 "`heartbeat_timeout` ({heartbeat_timeout}) must be at least three times `poll` ({poll})"
             ))
-        } else if policy::whole_minutes(placeholder_time.duration()) < self.margin() + start_up {
+        } else if gleaner_policy::whole_minutes(placeholder_time.duration())
+            < self.margin() + start_up
+        {
             Err(invalid!(
                 "`placeholder_time` ({placeholder_time}) leaves no time to work: it is cut to whole \
                  minutes, and must cover `grace` ({grace}) and {} more",

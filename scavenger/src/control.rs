@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gleaner_adapters::{BatchSystem, PlaceholderState};
+use gleaner_adapters::BatchSystem;
+use gleaner_policy::snapshot::PlaceholderState;
+use gleaner_policy::{Action, Memory};
 use gleaner_protocol::cluster::{
     ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase, WaitingUnits,
 };
@@ -17,7 +19,6 @@ use crate::boinc::Survey;
 use crate::config::Config;
 use crate::ferry::Ferry;
 use crate::lock::{self, Lock};
-use crate::policy::{self, Action, Memory};
 use crate::state::{self, Note, StateFolder};
 use crate::{Error, about, liaison, placeholder, watch};
 
@@ -50,8 +51,8 @@ pub async fn plan(
     let (settings, now) = (config.policy(folder, batch.abilities()), watch::now(record.clock()));
     let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
     let demand = Demand { waiting: vec![WaitingUnits::any(payload)], ..Demand::default() };
-    let decision = policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
-    let nodes = snapshot.nodes.iter().zip(policy::node_states(&snapshot));
+    let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
+    let nodes = snapshot.nodes.iter().zip(gleaner_policy::node_states(&snapshot));
     let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
     Ok(Plan { nodes, actions: decision.actions, hindrance: decision.hindrance })
 }

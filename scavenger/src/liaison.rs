@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gleaner_policy::Memory;
 use gleaner_protocol::cluster::{ClusterReport, Demand, Payload, PlaceholderPhase};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_transport::client::{self, Client};
@@ -17,7 +18,6 @@ use crate::boinc::{self, Survey};
 use crate::config::{Config, Link};
 use crate::ferry::Ferry;
 use crate::mpi::Steward;
-use crate::policy::{self, Memory};
 use crate::state::StateFolder;
 
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
@@ -47,7 +47,7 @@ impl Liaison {
         config: &Config,
     ) -> Self {
         let (report, reports) = watch::channel(report);
-        let (answers, answer) = watch::channel(Err(policy::NO_ANSWER.to_owned()));
+        let (answers, answer) = watch::channel(Err(gleaner_policy::NO_ANSWER.to_owned()));
         let ((outlook, outlooks), (surveys, survey)) = (watch::channel(None), watch::channel(None));
         let (mut tasks, period) = (JoinSet::new(), config.poll.duration().min(LONGEST_SILENCE));
         if let Some(boinc) = config.boinc.clone() {
@@ -86,9 +86,9 @@ impl Liaison {
                 placeholders.remove(tag);
             }
         }
-        let is_early = answer.as_ref().is_err_and(|error| error == policy::NO_ANSWER);
+        let is_early = answer.as_ref().is_err_and(|error| error == gleaner_policy::NO_ANSWER);
         if let Some(survey) = self.survey.borrow().as_ref().filter(|_| !is_early) {
-            survey.join(demand.get_or_insert_default(), memory);
+            memory.add_boinc(demand.get_or_insert_default(), |tag| survey.work_of(tag));
         }
         demand
     }
@@ -174,7 +174,8 @@ impl Reporter {
             let report = reports.borrow_and_update().clone();
             let answer = self.send(report).await.map_err(|error| error.to_string());
             // With BOINC to run, no reason for taking no nodes would say so.
-            let was_fine = answers.borrow().as_ref().err().is_none_or(|it| it == policy::NO_ANSWER);
+            let was_fine =
+                answers.borrow().as_ref().err().is_none_or(|it| it == gleaner_policy::NO_ANSWER);
             if let Some(error) = answer.as_ref().err().filter(|_| was_fine && self.has_boinc) {
                 tracing::warn!("only BOINC gets nodes: {error}");
             }

@@ -1,4 +1,4 @@
-//! Takes a cluster's idle nodes and gives them back. [`policy`] decides; the rest observes and acts.
+//! Takes a cluster's idle nodes and gives them back. The policy decides; this observes and acts.
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
@@ -12,13 +12,8 @@ mod ferry;
 pub mod init;
 mod liaison;
 pub mod lock;
-pub mod meter;
 pub mod mpi;
-pub mod outlook;
 pub mod placeholder;
-pub mod policy;
-#[cfg(test)]
-mod scene;
 pub mod state;
 pub mod watch;
 

@@ -6,7 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gleaner_adapters::{Abilities, Capacity, Launch, NAME_PREFIX, Submission};
+use gleaner_adapters::{Abilities, Launch, NAME_PREFIX, Submission};
+use gleaner_policy::snapshot::Capacity;
 use gleaner_workunits::ids::InstallationId;
 use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::{Invalid, invalid};

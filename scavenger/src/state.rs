@@ -9,6 +9,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::NAME_PREFIX;
+use gleaner_policy::Memory;
+use gleaner_policy::meter::Meter;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::PastDecision;
 use gleaner_transport::spool::Spool;
@@ -17,8 +19,6 @@ use gleaner_workunits::durable;
 use gleaner_workunits::ids::random_hex;
 use serde::{Deserialize, Serialize};
 
-use crate::meter::Meter;
-use crate::policy::Memory;
 use crate::{Error, about, host};
 
 const FORMAT: u32 = 1;

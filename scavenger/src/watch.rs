@@ -4,7 +4,10 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gleaner_adapters::{BatchSystem, Queue, Snapshot};
+use gleaner_adapters::BatchSystem;
+use gleaner_policy::outlook::outlook;
+use gleaner_policy::snapshot::{Queue, Snapshot};
+use gleaner_policy::{Action, Decision, Deed, Now};
 use gleaner_protocol::cluster::{ClusterReport, Payload, Profile};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_workunits::ids::InstallationId;
@@ -15,9 +18,7 @@ use crate::boinc::Survey;
 use crate::config::Config;
 use crate::liaison::Liaison;
 use crate::lock::{self, Lock};
-use crate::outlook::outlook;
 use crate::placeholder::{self, Order, Template};
-use crate::policy::{self, Action, Decision, Deed, Now};
 use crate::state::{Note, Record, StateFolder};
 use crate::{Error, about, control};
 
@@ -194,7 +195,7 @@ impl Watch<'_> {
         let (demand, now) = (demand.as_ref(), now(clock));
         self.record.restraint = answer.as_ref().map_or(self.record.restraint, |it| it.restraint);
         settings.restrain(self.record.restraint);
-        let decision = policy::decide(&snapshot, demand, &settings, memory, now);
+        let decision = gleaner_policy::decide(&snapshot, demand, &settings, memory, now);
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
             let meter = &mut self.record.meter;
@@ -218,7 +219,7 @@ impl Watch<'_> {
         if !sees {
             self.record.profile.hindrance = hindrance;
         } else {
-            self.record.profile = policy::profile(&snapshot, &settings, hindrance);
+            self.record.profile = gleaner_policy::profile(&snapshot, &settings, hindrance);
             if let Err(error) = self.scavenger.folder.beat(clock) {
                 tracing::error!("cannot write the heartbeat, so the workers will leave: {error}");
             }
@@ -232,7 +233,8 @@ impl Watch<'_> {
             .send_if_modified(|earlier| std::mem::replace(earlier, report.clone()) != report);
         if sees {
             let (decisions, measured) = (self.record.decisions(), self.record.meter.total());
-            let seen = outlook(&snapshot, &self.scavenger.config.mpi);
+            let mpi = &self.scavenger.config.mpi;
+            let seen = outlook(&snapshot, (!mpi.users.is_empty()).then_some(&mpi.partitions));
             self.liaison.show(Outlook { decisions, measured, ..seen }, began);
         }
         if self.polls.is_multiple_of(TIDY_EVERY) {
@@ -258,12 +260,12 @@ impl Watch<'_> {
         let trouble = self.record.memory.trouble.as_ref();
         let last_words = trouble.and_then(|trouble| self.scavenger.folder.last_words(&trouble.tag));
         let hindrance = hindrance.map(|hindrance| match (server_error, last_words) {
-            (Some(error), _) if hindrance == policy::NO_ANSWER => error,
+            (Some(error), _) if hindrance == gleaner_policy::NO_ANSWER => error,
             (_, Some(words)) if !off => format!("{hindrance} ({words})"),
             _ => hindrance,
         });
         let news = hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance);
-        if let Some(news) = news.filter(|news| !news.starts_with(policy::NO_IDLE_NODE)) {
+        if let Some(news) = news.filter(|news| !news.starts_with(gleaner_policy::NO_IDLE_NODE)) {
             tracing::info!("taking no nodes: {news}");
         }
         hindrance

@@ -1,6 +1,6 @@
 //! Replays a workload with a scavenger on the cluster.
 
-use gleaner_scavenger::policy;
+use gleaner_policy;
 use gleaner_workunits::{Invalid, invalid};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -69,7 +69,7 @@ impl Conditions {
             start_up: 5,
             leave: 5,
             placeholder_time: 1800,
-            caution: policy::DEFAULT_CAUTION,
+            caution: gleaner_policy::DEFAULT_CAUTION,
             max_jobs: None,
             max_nodes: None,
             keep_free: 0,

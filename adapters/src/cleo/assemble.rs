@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
+use gleaner_policy::snapshot::{
+    Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId,
+    Queue, Request, Room, RunningJob, Snapshot, WaitingJob,
+};
+
 use super::listing::{CleoQueue, Values};
 use crate::settings::{Offered, guess_nodes, open_partitions};
-use crate::{
-    Capacity, Condition, Error, NAME_PREFIX, Node, NodeId, Obstacle, Partition, Placeholder,
-    PlaceholderState, PoolId, Queue, Request, Room, RunningJob, Settings, Snapshot, WaitingJob,
-};
+use crate::{Error, NAME_PREFIX, Settings};
 
 /// The stock scheduler lets a job into a hole only with 300 s to spare.
 const HOLE_MARGIN: Duration = Duration::from_secs(315);

@@ -9,12 +9,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use gleaner_policy::snapshot::Snapshot;
+
 use self::listing::CleoQueue;
 use crate::command::Call;
 use crate::settings::{split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission,
-    async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, async_trait,
 };
 
 /// 0 would give the default, which is the highest.

@@ -4,15 +4,17 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
+use gleaner_policy::snapshot::{
+    Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId, Queue,
+    Request, RunningJob, Snapshot, WaitingJob,
+};
+
 use super::hosts::Host;
 use super::jobs::Job;
 use super::maui::{Row, Showq};
 use super::records::{self, Record, array_of, short_id};
 use crate::settings::{Offered, open_partitions};
-use crate::{
-    Capacity, Error, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId,
-    Queue, Request, RunningJob, Settings, Snapshot, WaitingJob,
-};
+use crate::{Error, Settings};
 
 /// Allows for the scheduler's own rounding, and for the clocks' difference.
 const HOLE_MARGIN: Duration = Duration::from_secs(30);

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use gleaner_policy::snapshot::{Capacity, Condition};
+
 use super::records::{self, Record, short_id};
-use crate::{Capacity, Condition, Error};
+use crate::Error;
 
 const ORDINARY: [&str; 4] = ["free", "job-busy", "job-exclusive", "job-sharing"];
 /// States in which an owner's job may soon get it all the same.

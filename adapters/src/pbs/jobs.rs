@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use gleaner_policy::snapshot::{Capacity, Obstacle, Request};
+
 use super::records::{self, Record};
-use crate::{Capacity, Obstacle, Request};
 
 /// Parts of the scheduler's comments that no yield can change.
 const BEYOND_HELP: [&str; 5] = [

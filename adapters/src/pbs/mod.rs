@@ -14,13 +14,15 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use gleaner_policy::snapshot::Snapshot;
+
 use self::assemble::Observed;
 use self::jobs::Job;
 use self::records::{Record, array_of, short_id};
 use crate::command::{Call, Commands};
 use crate::settings::{split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission, System,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, System,
     async_trait,
 };
 

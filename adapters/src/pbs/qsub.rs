@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use gleaner_policy::snapshot::Capacity;
+
 use super::Dialect;
 use crate::command::quote;
 use crate::mpi::directives;
-use crate::{Capacity, Error, MpiJob, Settings, Submission};
+use crate::{Error, MpiJob, Settings, Submission};
 
 /// It counts only where the site lets users' priorities count, but it also marks a placeholder.
 const LOWEST_PRIORITY: &str = "-1024";

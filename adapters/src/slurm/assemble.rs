@@ -4,15 +4,17 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use gleaner_policy::snapshot::{
+    Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId,
+    Queue, Request, RunningJob, Snapshot, WaitingJob,
+};
+
 use super::jobs::{JobRow, JobState};
 use super::nodes::{NodeRow, PartitionRow};
 use super::reasons::{self, Shared};
 use super::text;
 use crate::settings::{Offered, open_partitions};
-use crate::{
-    Capacity, Condition, Error, NAME_PREFIX, Node, NodeId, Obstacle, Partition, Placeholder,
-    PlaceholderState, PoolId, Queue, Request, RunningJob, Settings, Snapshot, WaitingJob,
-};
+use crate::{Error, NAME_PREFIX, Settings};
 
 /// Backfill works in whole minutes.
 const HOLE_MARGIN: Duration = Duration::from_secs(60);

@@ -16,6 +16,8 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use gleaner_policy::snapshot::Snapshot;
+
 use self::assemble::{Observed, Site};
 use self::backlog::{Backlog, Sdiag};
 use self::jobs::{JobRow, JobState};
@@ -23,8 +25,7 @@ use self::reservations::Reservation;
 use crate::command::quote;
 use crate::settings::{minutes, split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission,
-    async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, async_trait,
 };
 
 /// Without the first, `squeue` silently cuts an array's list of tasks short.

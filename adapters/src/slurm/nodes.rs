@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use gleaner_policy::snapshot::{Capacity, Condition};
+
 use super::text;
-use crate::{Capacity, Condition, Error};
+use crate::Error;
 
 pub const FORMAT: &str = "--Format=NodeList:|,Partition:|,Available:|,StateComplete:|,CPUsState:|,\
                           Memory:|,AllocMem:|,Time:|,OverSubscribe:|,Gres:|,GresUsed:|,Features:";

@@ -1,6 +1,6 @@
 //! Whether giving nodes back could help a job, going by the reason that Slurm shows.
 
-use crate::Obstacle;
+use gleaner_policy::snapshot::Obstacle;
 
 /// Beginnings of the reasons that no yield can change.
 const BEYOND_HELP: [&str; 21] = [

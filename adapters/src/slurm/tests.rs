@@ -1,10 +1,10 @@
 //! The captures are the output of Slurm 22.05 on the test bed, in the adapter's own formats.
 
+use gleaner_policy::snapshot::{Condition, Obstacle, PlaceholderState, Queue, WaitingJob};
 use proptest::prelude::*;
 use regex::bytes::Regex;
 
 use super::*;
-use crate::{Condition, Obstacle, PlaceholderState, Queue, WaitingJob};
 
 const SINFO: &[u8] = include_bytes!("captures/sinfo.txt");
 const SQUEUE: &[u8] = include_bytes!("captures/squeue.txt");

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use super::text::{Pult, Row};
-use crate::settings::guess_nodes;
-use crate::{
+use gleaner_policy::snapshot::{
     Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue,
-    Request, Room, RunningJob, Settings, Snapshot, WaitingJob,
+    Request, Room, RunningJob, Snapshot, WaitingJob,
 };
+
+use super::text::{Pult, Row};
+use crate::Settings;
+use crate::settings::guess_nodes;
 
 /// Placeholders wait at normal priority here.
 const MOST_WAITING: u32 = 4;

@@ -8,14 +8,14 @@ mod text;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gleaner_policy::snapshot::Snapshot;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use self::assemble::{DEFAULT_SYSTEM, Observed};
 use crate::settings::{minutes, split_script};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Snapshot, Submission,
-    async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, async_trait,
 };
 
 /// `mcancel` returns only when its job has gone, and no poll may wait for that.

@@ -1,4 +1,4 @@
-use gleaner_adapters::{PlaceholderState, Room};
+use gleaner_policy::snapshot::{PlaceholderState, Room};
 
 use super::*;
 

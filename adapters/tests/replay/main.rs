@@ -11,7 +11,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gleaner_adapters::command::Commands;
-use gleaner_adapters::{Condition, Error, Obstacle, Queue, Settings, Snapshot, System, WaitingJob};
+use gleaner_adapters::{Error, Settings, System};
+use gleaner_policy::snapshot::{Condition, Obstacle, Queue, Snapshot, WaitingJob};
 use proptest::prelude::*;
 
 /// Every command is this script. It prints the file that its name and arguments name, or else the
@@ -143,7 +144,7 @@ fn idle(snapshot: &Snapshot) -> Vec<&str> {
     let started = snapshot
         .placeholders
         .iter()
-        .filter(|own| own.state != gleaner_adapters::PlaceholderState::Waiting);
+        .filter(|own| own.state != gleaner_policy::snapshot::PlaceholderState::Waiting);
     let ours: Vec<usize> = started.flat_map(|own| own.nodes.clone()).collect();
     let nodes = snapshot.nodes.iter().enumerate();
     let idle = nodes.filter(|(id, node)| {

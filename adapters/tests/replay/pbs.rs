@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use gleaner_adapters::{Capacity, PlaceholderState, Request};
+use gleaner_policy::snapshot::{Capacity, PlaceholderState, Request};
 use serde_json::Value;
 
 use super::*;
@@ -59,7 +59,7 @@ fn every_captured_state_gives_its_truth() {
                 let used = truth["cpus_used"].as_object().unwrap().iter();
                 let used = used.filter(|(vnode, _)| vnode.starts_with(&node.name));
                 let used = used.map(|(_, cores)| cores.as_u64().unwrap() as u32).sum();
-                let is_ours = |own: &gleaner_adapters::Placeholder| {
+                let is_ours = |own: &gleaner_policy::snapshot::Placeholder| {
                     own.nodes == [id] && own.state == PlaceholderState::Running
                 };
                 // An exclusive job has its whole host, whatever it was assigned.
@@ -206,7 +206,8 @@ fn output_from_real_sites_is_read() {
 
     let grid =
         torque().with("pbsnodes -a", read("torque/grid-site-pbsnodes-a.txt")).poll().unwrap();
-    let sum = |part: fn(&gleaner_adapters::Node) -> u32| grid.nodes.iter().map(part).sum::<u32>();
+    let sum =
+        |part: fn(&gleaner_policy::snapshot::Node) -> u32| grid.nodes.iter().map(part).sum::<u32>();
     assert_eq!(
         (grid.nodes.len(), sum(|it| it.capacity.cores), sum(|it| it.used.cores)),
         (62, 592, 542)

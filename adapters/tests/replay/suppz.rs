@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-use gleaner_adapters::{MpiJob, PlaceholderState};
+use gleaner_adapters::MpiJob;
+use gleaner_policy::snapshot::PlaceholderState;
 
 use super::*;
 

@@ -1,8 +1,6 @@
 //! BOINC as work for idle nodes: the `[boinc]` section, and the clients' data folders.
 
 mod addresses;
-#[cfg(test)]
-mod sharing;
 mod survey;
 
 use std::fs;

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
+use gleaner_policy::Memory;
+use gleaner_protocol::cluster::{PlaceholderPhase, PlaceholderWork};
 use gleaner_worker::boinc::folder::{Folder, Orders, Standing};
-
-use crate::policy::Memory;
+use gleaner_workunits::ids::Name;
 
 #[derive(Debug, Clone, Default)]
 pub struct Survey {
@@ -47,23 +47,15 @@ impl Survey {
         self.folders.iter().map(|it| it.standing.cpu.millis()).fold(0, u64::saturating_add)
     }
 
-    /// Adds BOINC's endless work, and how its placeholders are doing.
-    pub fn join(&self, demand: &mut Demand, memory: &Memory) {
-        if !memory.is_boinc_paused() {
-            demand.waiting.push(WaitingUnits::any(Payload::Boinc));
-        }
-        for (tag, phase) in memory.phases_of(Payload::Boinc) {
-            let Ok(tag) = tag.parse() else { continue };
-            let all = self.folders.iter().map(|it| &it.standing);
-            let own = Vec::from_iter(all.filter(|it| it.tag.as_ref() == Some(&tag)));
-            let work = PlaceholderWork {
-                arrived: !own.is_empty(),
-                worked: own.iter().any(|it| it.worked),
-                units: own.iter().map(|it| it.tasks.held).fold(0, u32::saturating_add),
-                settled: phase != PlaceholderPhase::Live,
-                ..PlaceholderWork::default()
-            };
-            demand.placeholders.insert(tag, work);
+    /// How a placeholder's clients are doing.
+    pub fn work_of(&self, tag: &Name) -> PlaceholderWork {
+        let all = self.folders.iter().map(|it| &it.standing);
+        let own = Vec::from_iter(all.filter(|it| it.tag.as_ref() == Some(tag)));
+        PlaceholderWork {
+            arrived: !own.is_empty(),
+            worked: own.iter().any(|it| it.worked),
+            units: own.iter().map(|it| it.tasks.held).fold(0, u32::saturating_add),
+            ..PlaceholderWork::default()
         }
     }
 

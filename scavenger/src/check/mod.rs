@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use gleaner_adapters::{Abilities, Queue, Snapshot, System};
+use gleaner_adapters::{Abilities, System};
+use gleaner_policy::snapshot::{Queue, Snapshot};
 use gleaner_protocol::PROTOCOL;
 use gleaner_protocol::accounts::Role;
 use gleaner_transport::client::Client;

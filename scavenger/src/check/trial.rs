@@ -3,14 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gleaner_adapters::{BatchSystem, PlaceholderState, Snapshot};
+use gleaner_adapters::BatchSystem;
+use gleaner_policy::snapshot::{PlaceholderState, Snapshot};
+use gleaner_policy::{Deed, Memory, Settings};
 use gleaner_protocol::cluster::Demand;
 use tokio::time::{Instant, sleep};
 
 use super::Finding;
 use crate::config::{Config, Link};
 use crate::placeholder::{Order, quote, text_of};
-use crate::policy::{self, Deed, Memory, Settings};
 use crate::state::StateFolder;
 use crate::{Error, batch_system, watch};
 
@@ -83,7 +84,8 @@ async fn submit(
     let max_nodes = Some(usual.max_nodes.unwrap_or(1).min(1));
     let settings = Settings { placeholder_time: TIME_LIMIT, max_nodes, budget: None, ..usual };
     let (memory, now) = (folder.record().memory, watch::now(Memory::default().clock()));
-    let decision = policy::decide(&snapshot, Some(&Demand::plenty()), &settings, memory, now);
+    let decision =
+        gleaner_policy::decide(&snapshot, Some(&Demand::plenty()), &settings, memory, now);
     for action in &decision.actions {
         let Deed::Submit { tag, nodes, partition, time, .. } = &action.deed else { continue };
         let each =
@@ -95,7 +97,7 @@ async fn submit(
             .await?;
         return Ok(Ok(tag.clone()));
     }
-    Ok(Err(decision.hindrance.unwrap_or_else(|| policy::NO_IDLE_NODE.to_owned())))
+    Ok(Err(decision.hindrance.unwrap_or_else(|| gleaner_policy::NO_IDLE_NODE.to_owned())))
 }
 
 /// Each step prints its name, its exit status and its last words.

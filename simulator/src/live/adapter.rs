@@ -4,9 +4,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use gleaner_adapters::{
-    Abilities, BatchSystem, Capacity, Error, Launch, MpiJob, Node, Obstacle, OwnJob, Partition,
-    Placeholder, PlaceholderState, Queue, Request, RunningJob, Snapshot, Submission, WaitingJob,
-    async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Submission, async_trait,
+};
+use gleaner_policy::snapshot::{
+    Capacity, Node, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
+    Snapshot, WaitingJob,
 };
 
 use super::{Job, LiveCluster, Order, Payload, Signal, node_name};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use gleaner_adapters::NodeId;
+use gleaner_policy::snapshot::NodeId;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gleaner_adapters::NodeId;
+use gleaner_policy::snapshot::NodeId;
 pub use nix::sys::signal::Signal;
 
 use self::job::Live;

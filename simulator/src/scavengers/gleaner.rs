@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta};
+use gleaner_policy::{Deed, Memory, Now, Settings};
 use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
-use gleaner_scavenger::policy::{self, Deed, Memory, Now, Settings};
 use gleaner_workunits::quantity::Span;
 
 use super::Scavenger;
@@ -93,7 +93,7 @@ impl Scavenger for Gleaner<'_> {
         let local = DateTime::UNIX_EPOCH.naive_utc() + TimeDelta::from_std(clock).ok()?;
         let (snapshot, memory) = (&self.view.snapshot, std::mem::take(&mut self.memory));
         let (demand, now) = (Some(&self.demand), Now { clock, local });
-        let decision = policy::decide(snapshot, demand, &self.settings, memory, now);
+        let decision = gleaner_policy::decide(snapshot, demand, &self.settings, memory, now);
 
         (self.last_poll, self.pace) =
             (machine.now, decision.pace(Duration::from_secs(poll)).as_secs());

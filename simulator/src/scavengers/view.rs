@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use gleaner_adapters::{
+use gleaner_policy::snapshot::{
     Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
     RunningJob, Snapshot, WaitingJob,
 };

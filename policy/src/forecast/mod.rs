@@ -13,13 +13,12 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
-use gleaner_adapters::{Capacity, NodeId, Obstacle, PoolId, Request, RunningJob, WaitingJob};
-
 use self::placement::{Placement, place};
 pub use self::promise::Promise;
 use self::promise::Stage;
 pub use self::reservation::{Reservation, book};
-use super::cluster::{Cluster, Usage};
+use crate::cluster::{Cluster, Usage};
+use crate::snapshot::{Capacity, NodeId, Obstacle, PoolId, Request, RunningJob, WaitingJob};
 
 pub const NEVER: Duration = Duration::MAX;
 const MAX_RESERVATIONS: usize = 8;

@@ -10,8 +10,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use chrono::{NaiveDate, Timelike};
-use gleaner_adapters::{Queue, Snapshot};
-use gleaner_scavenger::policy::{self, Action, Budget, Deed, Memory, Now, Period, Settings};
+use gleaner_policy::snapshot::{Queue, Snapshot};
+use gleaner_policy::{Action, Budget, Deed, Memory, Now, Period, Settings};
 use gleaner_workunits::toml_file;
 use rand::RngExt;
 
@@ -90,8 +90,13 @@ impl Run {
         let demand = (!self.fault()).then(|| self.world.demand(&self.memory));
         let midnight = NaiveDate::from_ymd_opt(2026, 1, 1).unwrap().and_hms_opt(0, 0, 0).unwrap();
         let now = Now { clock: self.world.clock, local: midnight + self.world.clock };
-        let decision =
-            policy::decide(&snapshot, demand.as_ref(), &self.settings, self.memory.clone(), now);
+        let decision = gleaner_policy::decide(
+            &snapshot,
+            demand.as_ref(),
+            &self.settings,
+            self.memory.clone(),
+            now,
+        );
 
         self.actions.clone_from(&decision.actions);
         let is_blind = matches!(snapshot.queue, Queue::Unknown(_));

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gleaner_adapters::{Capacity, Condition, Partition, PlaceholderState, Snapshot};
 use gleaner_protocol::cluster::{NodeState, Profile};
 use gleaner_workunits::quantity::Size;
 use gleaner_workunits::resources::Resources;
 
-use super::{Settings, whole_minutes};
+use crate::snapshot::{Capacity, Condition, Partition, PlaceholderState, Snapshot};
+use crate::{Settings, whole_minutes};
 
 pub fn resources(capacity: Capacity) -> Resources {
     let Capacity { cores, memory_mib, gpus } = capacity;

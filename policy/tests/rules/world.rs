@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use gleaner_adapters::{
+use gleaner_policy::Memory;
+use gleaner_policy::snapshot::{
     Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue,
     Request, RunningJob, Snapshot, WaitingJob,
 };
 use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
-use gleaner_scavenger::policy::Memory;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 

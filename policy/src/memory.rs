@@ -4,16 +4,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gleaner_adapters::{Placeholder, PlaceholderState, Snapshot};
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-use super::boinc::{FIRST_BOINC_PAUSE, Shares};
-use super::budget::Spending;
-use super::claims::Expectations;
-use super::profile::resources;
-use super::{Now, Settings, growing};
+use crate::boinc::{FIRST_BOINC_PAUSE, Shares};
+use crate::budget::Spending;
+use crate::claims::Expectations;
+use crate::profile::resources;
+use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
+use crate::{Now, Settings, growing};
 
 /// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
 /// a pass of Slurm's backfill, which is the only way in while an owner job waits.
@@ -30,23 +30,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 #[serde(default)]
 pub struct Memory {
     serial: u32,
-    pub(super) failed_polls: u32,
+    pub(crate) failed_polls: u32,
     clock: Duration,
     /// By tag.
-    pub(super) placeholders: BTreeMap<String, Own>,
-    pub(super) expectations: Expectations,
+    pub(crate) placeholders: BTreeMap<String, Own>,
+    pub(crate) expectations: Expectations,
     /// At the last poll.
     owners_waited: bool,
     /// Nodes on which placeholders came to nothing.
-    pub(super) node_pauses: BTreeMap<String, Pause>,
-    pub(super) pause: Pause,
+    pub(crate) node_pauses: BTreeMap<String, Pause>,
+    pub(crate) pause: Pause,
     /// BOINC projects often have no tasks, which must not hold up units.
-    pub(super) boinc_pause: Pause,
+    pub(crate) boinc_pause: Pause,
     /// When a client last got no task on each node.
-    pub(super) boinc_misses: BTreeMap<String, Duration>,
+    pub(crate) boinc_misses: BTreeMap<String, Duration>,
     /// Paces the ending of BOINC placeholders, until units get to work in their place.
-    pub(super) room_pause: Pause,
-    pub(super) shares: Shares,
+    pub(crate) room_pause: Pause,
+    pub(crate) shares: Shares,
     pub trouble: Option<Trouble>,
     pub spending: Spending,
 }
@@ -69,7 +69,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    pub(super) fn strike(&mut self, first: Duration, now: Duration) {
+    pub(crate) fn strike(&mut self, first: Duration, now: Duration) {
         let until = now + growing(first, self.strikes, LONGEST_PAUSE);
         *self = Self { strikes: self.strikes.saturating_add(1), since: now, until, ..*self };
     }
@@ -167,7 +167,7 @@ impl Own {
     }
 
     /// It may yet turn out to have died at its start. BOINC has its own way with those.
-    pub(super) fn is_unproven(&self) -> bool {
+    pub(crate) fn is_unproven(&self) -> bool {
         self.payload == Payload::Units && !self.worked && !self.given_back
     }
 
@@ -192,7 +192,7 @@ impl Memory {
     }
 
     /// Some placeholders have ended, and the server is yet to say whether they did any work.
-    pub(super) fn has_suspects(&self) -> bool {
+    pub(crate) fn has_suspects(&self) -> bool {
         self.placeholders.values().any(|own| own.phase == Phase::Gone && own.is_unproven())
     }
 
@@ -220,7 +220,7 @@ impl Memory {
     }
 
     /// Gives the new placeholder's tag.
-    pub(super) fn add(&mut self, own: Own, prefix: &str) -> String {
+    pub(crate) fn add(&mut self, own: Own, prefix: &str) -> String {
         self.serial = self.serial.wrapping_add(1);
         let tag = format!("{prefix}{:x}", self.serial);
         self.placeholders.insert(tag.clone(), own);
@@ -246,7 +246,7 @@ impl Memory {
     }
 
     /// Charges the time since the last poll to the budget.
-    pub(super) fn pass_time(&mut self, settings: &Settings, now: Now) {
+    pub(crate) fn pass_time(&mut self, settings: &Settings, now: Now) {
         let passed = now.clock.saturating_sub(std::mem::replace(&mut self.clock, now.clock));
         let mut core_seconds = 0.0;
         self.shares.decay(passed);
@@ -261,7 +261,7 @@ impl Memory {
         self.spending.add(core_seconds, settings.budget, now.local.date());
     }
 
-    pub(super) fn observe(
+    pub(crate) fn observe(
         &mut self,
         snapshot: &Snapshot,
         demand: Option<&Demand>,
@@ -342,7 +342,7 @@ impl Memory {
         }
     }
 
-    pub(super) fn pause_nodes(&mut self, nodes: &[String], is_fault: bool, now: Duration) {
+    pub(crate) fn pause_nodes(&mut self, nodes: &[String], is_fault: bool, now: Duration) {
         for node in nodes {
             let pause = self.node_pauses.entry(node.clone()).or_default();
             pause.strike(FIRST_NODE_PAUSE, now);
@@ -350,7 +350,7 @@ impl Memory {
         }
     }
 
-    pub(super) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
+    pub(crate) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
         let is_for_units = own.payload == Payload::Units;
         if is_for_units {
             self.pause_nodes(&own.nodes, true, now);
@@ -373,7 +373,7 @@ impl Memory {
     }
 
     /// Every instant at which something remembered runs out.
-    pub(super) fn alarms(&self) -> impl Iterator<Item = Duration> {
+    pub(crate) fn alarms(&self) -> impl Iterator<Item = Duration> {
         let placeholders = self.placeholders.values().filter_map(|own| match own.phase {
             Phase::Submitted | Phase::Waiting => Some(own.since + WAITING_TIME),
             Phase::Running if !own.worked => Some(own.since + ARRIVAL_TIME),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::growing;
+use crate::growing;
 
 const LONGEST_SHELVING: Duration = Duration::from_secs(3600);
 

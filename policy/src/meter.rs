@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gleaner_adapters::{Condition, Obstacle, Queue, Snapshot};
 use gleaner_protocol::cluster::{Demand, Payload};
 use gleaner_protocol::outlook::Reading;
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Decision, Now};
+use crate::snapshot::{Condition, Obstacle, Queue, Snapshot};
+use crate::{Decision, Now};
 
 const MONTHS_KEPT: usize = 36;
 /// Nothing is known of a longer time between two polls.

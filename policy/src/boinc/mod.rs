@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
-use gleaner_protocol::cluster::{Payload, WaitingUnits};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
+use gleaner_workunits::ids::Name;
 use serde::{Deserialize, Serialize};
 
-use super::memory::{Memory, Own, Phase, Trouble};
-use super::take::{may_use, time_for};
-use super::{Action, MINUTE, Settings, give_back};
+use crate::memory::{Memory, Own, Phase, Trouble};
+use crate::take::{may_use, time_for};
+use crate::{Action, MINUTE, Settings, give_back};
 
 pub const FIRST_BOINC_PAUSE: Duration = MINUTE;
 const HALF_LIFE: Duration = Duration::from_secs(12 * 3600);
@@ -47,8 +48,21 @@ impl Memory {
         self.clock() < self.boinc_pause.until
     }
 
+    /// Adds BOINC's endless work, and how its placeholders are doing.
+    pub fn add_boinc(&self, demand: &mut Demand, work_of: impl Fn(&Name) -> PlaceholderWork) {
+        if !self.is_boinc_paused() {
+            demand.waiting.push(WaitingUnits::any(Payload::Boinc));
+        }
+        for (tag, phase) in self.phases_of(Payload::Boinc) {
+            let Ok(tag) = tag.parse() else { continue };
+            let work =
+                PlaceholderWork { settled: phase != PlaceholderPhase::Live, ..work_of(&tag) };
+            demand.placeholders.insert(tag, work);
+        }
+    }
+
     /// How many tasks to suppose that BOINC has. After a client got none, one node finds out.
-    pub(super) fn boinc_tasks(&self) -> u64 {
+    pub(crate) fn boinc_tasks(&self) -> u64 {
         let got_none = |own: &Own| own.phase == Phase::Gone && !own.worked && !own.given_back;
         let mut clients = self.placeholders.values().filter(|own| own.payload == Payload::Boinc);
         match self.boinc_pause.strikes {
@@ -59,7 +73,7 @@ impl Memory {
     }
 
     /// The one that finds out, if one must. The node may have been at fault, so they take turns.
-    pub(super) fn boinc_probe<'a>(&self, idle: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    pub(crate) fn boinc_probe<'a>(&self, idle: impl Iterator<Item = &'a str>) -> Option<&'a str> {
         let in_doubt = idle.filter(|_| self.boinc_pause.strikes > 0);
         in_doubt.min_by_key(|node| self.boinc_misses.get(*node))
     }
@@ -103,3 +117,6 @@ pub fn make_room(
     memory.room_pause.strike(MINUTE, now);
     give_back::end(own, tag, "units wait, and BOINC has had its share".into(), settings, now)
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gleaner_adapters::{
+use gleaner_policy::snapshot::{
     NodeId, Obstacle, Placeholder, PlaceholderState, Queue, Snapshot, WaitingJob,
 };
+use gleaner_policy::{Action, Deed, Settings};
 use gleaner_protocol::cluster::Demand;
-use gleaner_scavenger::policy::{Action, Deed, Settings};
 
 use crate::world::{CORES, World};
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use gleaner_adapters::{Capacity, NodeId, Request, WaitingJob};
+use crate::snapshot::{Capacity, NodeId, Request, WaitingJob};
 
 /// The nodes of a job, with what it takes of each.
 pub type Placement = Vec<(NodeId, Capacity)>;

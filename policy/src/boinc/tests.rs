@@ -2,8 +2,7 @@
 
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
 
-use super::Survey;
-use crate::policy::Deed;
+use crate::Deed;
 use crate::scene::Scene;
 
 /// Polls every 10 s, and counts the placeholders that were submitted for units and for BOINC.
@@ -13,7 +12,7 @@ fn submissions(scene: &mut Scene, has_units: bool, is_dry: bool, minutes: u64) -
     for _ in 0..minutes * 6 {
         scene.demand.waiting = if has_units { Demand::plenty().waiting } else { Vec::new() };
         let known = scene.demand.placeholders.clone();
-        Survey::default().join(&mut scene.demand, &scene.memory);
+        scene.memory.add_boinc(&mut scene.demand, |_| Default::default());
         if !is_dry {
             scene.demand.placeholders = known;
         }
@@ -72,7 +71,7 @@ fn nodes_take_turns_to_ask_for_tasks() {
     let (mut scene, mut asked) = (Scene::new(3), Vec::new());
     for _ in 0..200 {
         scene.demand.waiting.clear();
-        Survey::default().join(&mut scene.demand, &scene.memory);
+        scene.memory.add_boinc(&mut scene.demand, |_| Default::default());
         for action in scene.decide().actions {
             let Deed::Submit { tag, nodes, .. } = action.deed else { continue };
             scene.memory.submitted(&tag);

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::ledger::Ledger;
 use self::ledger::{Hold, Kind, Moment, Running};
-use super::{DEFAULT_CAUTION, whole_minutes};
+use crate::{DEFAULT_CAUTION, whole_minutes};
 
 /// Bound the work of one decision.
 const MAX_ENDINGS: usize = 48;

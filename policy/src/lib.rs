@@ -2,6 +2,8 @@
 //!
 //! [`decide`] brings its memory up to date, forecasts the schedule that the cluster would follow
 //! with no placeholders, gives back what is in the way of it, and takes what it leaves idle.
+//!
+//! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 mod boinc;
 mod budget;
@@ -12,14 +14,18 @@ mod forecast;
 mod give_back;
 mod guard;
 mod memory;
+pub mod meter;
+pub mod outlook;
 mod profile;
+#[cfg(test)]
+mod scene;
+pub mod snapshot;
 mod take;
 mod widths;
 
 use std::time::Duration;
 
 use chrono::NaiveDateTime;
-use gleaner_adapters::{Queue, Snapshot};
 use gleaner_protocol::cluster::{Demand, Payload, Restraint};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::times::Times;
@@ -30,6 +36,7 @@ use self::claims::{Claims, Listed};
 use self::cluster::Cluster;
 pub use self::memory::{Memory, Trouble};
 pub use self::profile::{node_states, profile, resources};
+use crate::snapshot::{Queue, Snapshot};
 
 pub const DEFAULT_CAUTION: u8 = 5;
 pub const MAX_CAUTION: u8 = 10;

@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gleaner_adapters::{
-    Capacity, Node, Obstacle, Partition, PoolId, Queue, RunningJob, Snapshot, WaitingJob,
-};
 use gleaner_protocol::cluster::NodeState;
 use gleaner_protocol::outlook::{Booking, Load, NodeGroup, Outlook, Prospect};
 use gleaner_workunits::quantity::Span;
 
-use crate::mpi;
-use crate::policy::{node_states, resources};
+use crate::snapshot::{
+    Capacity, Node, Obstacle, Partition, PoolId, Queue, RunningJob, Snapshot, WaitingJob,
+};
+use crate::{node_states, resources};
 
 /// How many waiting jobs get a place in the schedule.
 const DEPTH: usize = 200;
 const NEVER: u64 = u64::MAX;
 
-pub fn outlook(snapshot: &Snapshot, mpi: &mpi::Settings) -> Outlook {
+/// `mpi_partitions`: those that MPI jobs may go to, where empty means all. Absent if none may come.
+pub fn outlook(snapshot: &Snapshot, mpi_partitions: Option<&[String]>) -> Outlook {
     let (states, mut groups) = (node_states(snapshot), BTreeMap::<_, Vec<String>>::new());
     for (node, &state) in snapshot.nodes.iter().zip(&states) {
         groups.entry((state, node.capacity)).or_default().push(node.name.clone());
@@ -46,12 +46,11 @@ pub fn outlook(snapshot: &Snapshot, mpi: &mpi::Settings) -> Outlook {
         Queue::Unknown(_) => {}
     }
     let is_offered = |(it, _): &&(Partition, bool)| {
-        mpi.partitions.is_empty() || mpi.partitions.contains(&it.name)
+        mpi_partitions.is_some_and(|names| names.is_empty() || names.contains(&it.name))
     };
-    let offered =
-        snapshot.open_partitions.iter().filter(is_offered).filter(|_| !mpi.users.is_empty());
+    let offered = snapshot.open_partitions.iter().filter(is_offered);
     let partitions = offered.map(|(partition, is_default)| Prospect {
-        is_default: *is_default || !mpi.partitions.is_empty(),
+        is_default: *is_default || mpi_partitions != Some(&[]),
         free_cores: calendar.as_ref().map(|it| it.free_cores(partition.pool)).unwrap_or_default(),
         ..prospect(snapshot, &states, partition)
     });
@@ -187,13 +186,13 @@ fn roughly(time: Duration) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_adapters::Request;
+    use crate::snapshot::Request;
 
     use super::*;
     use crate::scene::Scene;
 
     fn starts(scene: &Scene) -> Vec<(String, u64)> {
-        let schedule = outlook(&scene.snapshot, &Default::default()).schedule.unwrap().into_iter();
+        let schedule = outlook(&scene.snapshot, None).schedule.unwrap().into_iter();
         schedule.filter_map(|at| Some((at.job?, at.starts_in.millis() / 60_000))).collect()
     }
 
@@ -226,8 +225,7 @@ mod tests {
         scene.waits("array", 1, 5).copies = 3;
         scene.waits("held", 1, 5).obstacle = Obstacle::Other;
         scene.waits("small", 1, 5).request = Request::cores(2);
-        let Load { cores, waiting_jobs, waiting_cores } =
-            outlook(&scene.snapshot, &Default::default()).load;
+        let Load { cores, waiting_jobs, waiting_cores } = outlook(&scene.snapshot, None).load;
         assert_eq!((cores.owner, cores.idle, waiting_jobs, waiting_cores), (1, 11, 4, Some(14)));
     }
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use gleaner_adapters::{Condition, NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{Cluster, Usage};
-use super::doubt::Doubt;
-use super::forecast::{Forecast, Promise, Reservation, book};
-use super::guard::{self, Guard, Ledger, Stakes};
-use super::{Settings, widths};
+use crate::cluster::{Cluster, Usage};
+use crate::doubt::Doubt;
+use crate::forecast::{Forecast, Promise, Reservation, book};
+use crate::guard::{self, Guard, Ledger, Stakes};
+use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
+use crate::{Settings, widths};
 
 /// With a counted queue, the first step yields one part in this many, and each step doubles.
 const FIRST_STEP: usize = 8;

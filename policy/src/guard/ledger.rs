@@ -2,10 +2,9 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use gleaner_adapters::{PoolId, WaitingJob};
-
-use crate::policy::cluster::Cluster;
-use crate::policy::forecast::{Forecast, ends_in, limit_of};
+use crate::cluster::Cluster;
+use crate::forecast::{Forecast, ends_in, limit_of};
+use crate::snapshot::{PoolId, WaitingJob};
 
 /// How many kinds of waiting job are played. Schedulers too look only so deep.
 const DEPTH: usize = 200;

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gleaner_adapters::{NodeId, Placeholder, PlaceholderState};
 use gleaner_protocol::cluster::Demand;
 
-use super::claims::Claims;
-use super::cluster::{Cluster, Usage};
-use super::memory::{ARRIVAL_TIME, Memory, Own, Phase, WAITING_TIME};
-use super::{Action, Deed, Settings};
+use crate::claims::Claims;
+use crate::cluster::{Cluster, Usage};
+use crate::memory::{ARRIVAL_TIME, Memory, Own, Phase, WAITING_TIME};
+use crate::snapshot::{NodeId, Placeholder, PlaceholderState};
+use crate::{Action, Deed, Settings};
 
 /// The placeholders to end, by tag, each with its reason.
 type Reasons<'a> = BTreeMap<&'a str, String>;

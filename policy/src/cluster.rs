@@ -3,11 +3,10 @@
 use std::cell::OnceCell;
 use std::time::Duration;
 
-use gleaner_adapters::{
+use crate::memory::Memory;
+use crate::snapshot::{
     Capacity, Condition, NodeId, Placeholder, PlaceholderState, PoolId, Snapshot,
 };
-
-use super::memory::Memory;
 
 /// Who is on a node. Owner jobs are taken to get nodes in this order, as the cheapest come first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use gleaner_adapters::{Capacity, NodeId, PoolId, RunningJob, WaitingJob};
-
 use super::{ends_in, limit_of};
-use crate::policy::cluster::Cluster;
+use crate::cluster::Cluster;
+use crate::snapshot::{Capacity, NodeId, PoolId, RunningJob, WaitingJob};
 
 /// It is a promise of enough nodes, not of certain ones: a later job may outlast it on any of
 /// them, as long as enough remain.

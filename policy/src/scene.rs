@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use chrono::NaiveDate;
-use gleaner_adapters::{
+use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+
+use crate::snapshot::{
     Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
     RunningJob, Snapshot, WaitingJob,
 };
-use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
-
-use crate::policy::{self, Action, Decision, Deed, Memory, Now, Settings};
+use crate::{Action, Decision, Deed, Memory, Now, Settings, decide};
 
 const CORES: u32 = 4;
 
@@ -100,8 +100,7 @@ impl Scene {
 
     pub fn decide(&mut self) -> Decision {
         let (now, memory) = (self.now(), std::mem::take(&mut self.memory));
-        let decision =
-            policy::decide(&self.snapshot, Some(&self.demand), &self.settings, memory, now);
+        let decision = decide(&self.snapshot, Some(&self.demand), &self.settings, memory, now);
         self.memory = decision.memory.clone();
         decision
     }

@@ -3,17 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use gleaner_adapters::{Capacity, Condition, NodeId, Room};
 use gleaner_protocol::cluster::{Demand, Payload, WaitingUnits};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::{Resources, counted};
 
-use super::boinc::{self, Shares};
-use super::claims::Claims;
-use super::cluster::{Cluster, Usage};
-use super::memory::{Memory, Own, Phase};
-use super::profile::{longest_placeholder, resources};
-use super::{Action, Deed, MINUTE, NO_ANSWER, NO_IDLE_NODE, Settings, whole_minutes, widths};
+use crate::boinc::{self, Shares};
+use crate::claims::Claims;
+use crate::cluster::{Cluster, Usage};
+use crate::memory::{Memory, Own, Phase};
+use crate::profile::{longest_placeholder, resources};
+use crate::snapshot::{Capacity, Condition, NodeId, Room};
+use crate::{Action, Deed, MINUTE, NO_ANSWER, NO_IDLE_NODE, Settings, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
 pub const MAX_WAITING: usize = 32;

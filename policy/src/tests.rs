@@ -1,10 +1,10 @@
 //! Each rule by example. `tests/rules` checks them all on random clusters.
 
-use gleaner_adapters::{Condition, Obstacle, Queue};
 use gleaner_workunits::quantity::Span;
 
 use super::*;
 use crate::scene::{Scene, minutes};
+use crate::snapshot::{Condition, Obstacle, Queue};
 
 fn full(nodes: usize) -> Scene {
     let mut scene = Scene::new(nodes);
