@@ -9,7 +9,7 @@ use gleaner_policy::snapshot::{
     Snapshot, WaitingJob,
 };
 use gleaner_policy::{Memory, Now, Settings};
-use gleaner_protocol::cluster::Demand;
+use gleaner_protocol::cluster::{Demand, Payload};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -101,7 +101,7 @@ fn main() {
     println!("{NODES} nodes and {WAITING} waiting jobs; the median of {ROUNDS}.");
     println!("{:28}decision    outlook", "waiting jobs");
     let (demand, settings) =
-        (Demand::plenty(), Settings { max_jobs: 400, ..Settings::default() });
+        (Demand::plenty(Payload::Units), Settings { max_jobs: 400, ..Settings::default() });
     let now = Now { clock: Duration::ZERO, local: Default::default() };
     for (name, pools, request) in queues {
         let snapshot = cluster(pools, request);

@@ -11,7 +11,7 @@ use crate::doubt::Doubt;
 use crate::forecast::{Forecast, Promise, Reservation, book};
 use crate::guard::{self, Guard, Ledger, Stakes};
 use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
-use crate::{Settings, widths};
+use crate::{Hindrance, Settings, widths};
 
 /// With a counted queue, the first step yields one part in this many, and each step doubles.
 const FIRST_STEP: usize = 8;
@@ -42,7 +42,7 @@ impl std::fmt::Display for Claim<'_> {
                 write!(f, "job {job} could otherwise lose its turn to a later job")
             }
             Self::TooLong(job) => write!(f, "it runs so long that job {job} could lose its turn"),
-            Self::Hidden => f.write_str("an owner job waits, and its size is hidden"),
+            Self::Hidden => Hindrance::HiddenJobWaits.fmt(f),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! A snapshot arranged by node, for the policy's questions.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::memory::Memory;
+use crate::placeholder::Own;
 use crate::snapshot::{
     Capacity, Condition, NodeId, Placeholder, PlaceholderState, PoolId, Snapshot,
 };
@@ -35,12 +36,12 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(snapshot: &'a Snapshot, memory: &Memory) -> Self {
+    pub fn new(snapshot: &'a Snapshot, tracked: &BTreeMap<String, Own>) -> Self {
         let by_use = |used: Capacity| if used.cores > 0 { Usage::Owned } else { Usage::Idle };
         let mut usage: Vec<Usage> = snapshot.nodes.iter().map(|node| by_use(node.used)).collect();
         let mut held = Vec::new();
         for placeholder in &snapshot.placeholders {
-            let own = memory.placeholders.get(&placeholder.tag).filter(|own| !own.given_back);
+            let own = tracked.get(&placeholder.tag).filter(|own| !own.given_back);
             let mark = match (placeholder.state, own) {
                 (PlaceholderState::Waiting, _) => Usage::Wanted,
                 (PlaceholderState::Running, Some(own)) => {

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::backoff::growing;
 use crate::forecast::{Forecast, NEVER};
-use crate::growing;
 
 /// Covers a scheduler that acts every 30 s, as Slurm's backfill does.
 pub const TRIAL_TIME: Duration = Duration::from_secs(40);

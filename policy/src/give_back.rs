@@ -7,7 +7,8 @@ use gleaner_protocol::cluster::Demand;
 
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
-use crate::memory::{ARRIVAL_TIME, Memory, Own, Phase, WAITING_TIME};
+use crate::memory::{ARRIVAL_TIME, Memory, WAITING_TIME};
+use crate::placeholder::{Own, Phase};
 use crate::snapshot::{NodeId, Placeholder, PlaceholderState};
 use crate::{Action, Deed, Settings};
 

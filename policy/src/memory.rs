@@ -4,16 +4,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-use crate::boinc::{FIRST_BOINC_PAUSE, Shares};
+use crate::backoff::{LONGEST_PAUSE, Pause};
 use crate::budget::Spending;
 use crate::claims::Expectations;
-use crate::profile::resources;
-use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
-use crate::{Now, Settings, growing};
+use crate::placeholder::{Own, Phase};
+use crate::shares::Shares;
+use crate::snapshot::Snapshot;
+use crate::{Now, Settings};
 
 /// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
 /// a pass of Slurm's backfill, which is the only way in while an owner job waits.
@@ -23,8 +24,8 @@ pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
 /// How long an ended placeholder is kept for a server that does not answer.
 const SETTLING_TIME: Duration = Duration::from_secs(3600);
 const FIRST_NODE_PAUSE: Duration = Duration::from_secs(15);
+pub const FIRST_BOINC_PAUSE: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -57,124 +58,6 @@ pub struct Trouble {
     /// The placeholder whose log may tell more.
     pub tag: String,
     pub cause: String,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pause {
-    pub strikes: u32,
-    since: Duration,
-    pub until: Duration,
-    /// A placeholder failed there, and did not merely wait in vain.
-    pub is_fault: bool,
-}
-
-impl Pause {
-    pub(crate) fn strike(&mut self, first: Duration, now: Duration) {
-        let until = now + growing(first, self.strikes, LONGEST_PAUSE);
-        *self = Self { strikes: self.strikes.saturating_add(1), since: now, until, ..*self };
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Own {
-    /// Absent until a poll has shown it.
-    pub job: Option<String>,
-    #[serde(default)]
-    pub payload: Payload,
-    pub nodes: Vec<String>,
-    /// Of each node.
-    pub each: Resources,
-    pub time_left: Duration,
-    pub phase: Phase,
-    /// When it entered its phase.
-    pub since: Duration,
-    pub submitted: Duration,
-    /// Its submission has not been confirmed, and may yet turn out to have worked.
-    in_doubt: bool,
-    pub given_back: bool,
-    /// It has been asked to leave, and is cancelled then.
-    pub cancel_at: Option<Duration>,
-    /// The server has given it a unit.
-    pub worked: bool,
-    /// What the server says of it at this poll.
-    #[serde(skip)]
-    pub work: Option<PlaceholderWork>,
-    /// This poll shows it.
-    #[serde(skip)]
-    shown: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Submitted,
-    Waiting,
-    Running,
-    Leaving,
-    Gone,
-}
-
-impl Own {
-    pub fn new(nodes: Vec<String>, each: Resources, time_left: Duration, now: Duration) -> Self {
-        let (phase, since, submitted) = (Phase::Submitted, now, now);
-        Self {
-            job: None,
-            payload: Payload::Units,
-            nodes,
-            each,
-            time_left,
-            phase,
-            since,
-            submitted,
-            in_doubt: true,
-            given_back: false,
-            cancel_at: None,
-            worked: false,
-            work: None,
-            shown: false,
-        }
-    }
-
-    pub fn cores(&self) -> f64 {
-        f64::from(self.each.cores) * self.nodes.len() as f64
-    }
-
-    /// Gives the core time that it has used with no poll there to see it.
-    fn see(&mut self, placeholder: &Placeholder, snapshot: &Snapshot, now: Duration) -> f64 {
-        let mut nodes = placeholder.nodes.iter().map(|&node| &snapshot.nodes[node]).peekable();
-        let had_started = matches!(self.phase, Phase::Running | Phase::Leaving);
-        // Not every system gives a job the nodes that it asked for.
-        if let Some(first) = nodes.peek().filter(|_| !had_started || self.nodes.is_empty()) {
-            self.each = resources(first.capacity);
-            self.nodes = nodes.map(|node| node.name.clone()).collect();
-        }
-        let unseen = self.time_left.saturating_sub(placeholder.time_left).as_secs_f64();
-        self.job.get_or_insert_default().clone_from(&placeholder.id);
-        (self.time_left, self.in_doubt, self.shown) = (placeholder.time_left, false, true);
-        let phase = match placeholder.state {
-            PlaceholderState::Waiting => Phase::Waiting,
-            PlaceholderState::Running => Phase::Running,
-            PlaceholderState::Leaving => Phase::Leaving,
-        };
-        self.enter(phase, now);
-        if had_started { 0.0 } else { unseen * self.cores() }
-    }
-
-    fn enter(&mut self, phase: Phase, now: Duration) {
-        if self.phase != phase {
-            (self.phase, self.since) = (phase, now);
-        }
-    }
-
-    /// It may yet turn out to have died at its start. BOINC has its own way with those.
-    pub(crate) fn is_unproven(&self) -> bool {
-        self.payload == Payload::Units && !self.worked && !self.given_back
-    }
-
-    /// It has its nodes or is meant to get them.
-    pub fn is_live(&self) -> bool {
-        !self.given_back && matches!(self.phase, Phase::Submitted | Phase::Waiting | Phase::Running)
-    }
 }
 
 impl Memory {
@@ -313,14 +196,16 @@ impl Memory {
                 for node in &own.nodes {
                     self.node_pauses.remove(node);
                 }
-                // BOINC's work shows that submissions succeed, but not that workers do.
-                let units_wait = demand.is_none_or(|demand| demand.has_work(Payload::Units));
-                if own.payload == Payload::Units || !(self.pause.is_fault && units_wait) {
-                    self.pause = Pause::default();
-                }
                 match own.payload {
-                    Payload::Units => self.room_pause = Pause::default(),
-                    Payload::Boinc => (self.boinc_pause, self.boinc_misses) = Default::default(),
+                    Payload::Units => (self.pause, self.room_pause) = Default::default(),
+                    Payload::Boinc => {
+                        (self.boinc_pause, self.boinc_misses) = Default::default();
+                        // Its work shows that submissions succeed, but not that workers do.
+                        let units_wait = demand.is_none_or(|it| it.has_work(Payload::Units));
+                        if !(self.pause.is_fault && units_wait) {
+                            self.pause = Pause::default();
+                        }
+                    }
                 }
                 self.trouble.take_if(|_| self.pause.strikes == 0);
             }
@@ -351,19 +236,22 @@ impl Memory {
     }
 
     pub(crate) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
-        let is_for_units = own.payload == Payload::Units;
-        if is_for_units {
-            self.pause_nodes(&own.nodes, true, now);
-        } else {
-            self.boinc_misses.extend(own.nodes.iter().map(|node| (node.clone(), now)));
-        }
-        // Those that fail together count once, and one bad node does not stop the others.
         let works = |it: &Own| it.payload == Payload::Units && it.is_live() && it.worked;
-        let (pause, first, kind) = match is_for_units {
-            true if self.placeholders.values().any(works) => return,
-            true => (&mut self.pause, FIRST_PAUSE, "placeholder"),
-            false => (&mut self.boinc_pause, FIRST_BOINC_PAUSE, "BOINC client"),
+        let (pause, first, kind) = match own.payload {
+            Payload::Units => {
+                self.pause_nodes(&own.nodes, true, now);
+                // One bad node does not stop the others.
+                if self.placeholders.values().any(works) {
+                    return;
+                }
+                (&mut self.pause, FIRST_PAUSE, "placeholder")
+            }
+            Payload::Boinc => {
+                self.boinc_misses.extend(own.nodes.iter().map(|node| (node.clone(), now)));
+                (&mut self.boinc_pause, FIRST_BOINC_PAUSE, "BOINC client")
+            }
         };
+        // Those that fail together count once.
         if pause.strikes == 0 || own.submitted > pause.since {
             pause.strike(first, now);
             pause.is_fault = true;

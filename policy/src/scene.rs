@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use chrono::NaiveDate;
-use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 
 use crate::snapshot::{
     Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
@@ -38,7 +38,7 @@ impl Scene {
             ..Snapshot::unknown(String::new())
         };
         let (settings, memory, clock) = Default::default();
-        Self { snapshot, demand: Demand::plenty(), settings, memory, clock }
+        Self { snapshot, demand: Demand::plenty(Payload::Units), settings, memory, clock }
     }
 
     pub fn jobs(&mut self) -> (&mut Vec<RunningJob>, &mut Vec<WaitingJob>) {

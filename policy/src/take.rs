@@ -1,19 +1,21 @@
 //! Which idle nodes to take, and for how long.
 
+use std::cmp::min_by_key;
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{Demand, Payload, WaitingUnits};
 use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::{Resources, counted};
+use gleaner_workunits::resources::Resources;
 
-use crate::boinc::{self, Shares};
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
-use crate::memory::{Memory, Own, Phase};
+use crate::memory::Memory;
+use crate::placeholder::{Own, Phase};
 use crate::profile::{longest_placeholder, resources};
+use crate::shares::Shares;
 use crate::snapshot::{Capacity, Condition, NodeId, Room};
-use crate::{Action, Deed, MINUTE, NO_ANSWER, NO_IDLE_NODE, Settings, whole_minutes, widths};
+use crate::{Action, Deed, Hindrance, MINUTE, Settings, give_back, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
 pub const MAX_WAITING: usize = 32;
@@ -23,7 +25,7 @@ const PROBES: usize = 1;
 #[derive(Default)]
 pub struct Taken {
     pub actions: Vec<Action>,
-    pub hindrance: Option<String>,
+    pub hindrance: Option<Hindrance>,
 }
 
 /// Nodes that are alike in all this can share a placeholder.
@@ -68,12 +70,14 @@ pub fn actions<'a>(
     memory: &mut Memory,
 ) -> Taken {
     let nothing = |hindrance| Taken { hindrance, ..Taken::default() };
-    let trouble = memory.trouble.as_ref().map(|trouble| format!("backing off: {}", trouble.cause));
+    let trouble =
+        memory.trouble.as_ref().map(|trouble| Hindrance::BackingOff(trouble.cause.clone()));
     let demand = match (&settings.off, demand) {
-        (Some(off), _) => return nothing(Some(off.clone())),
-        (None, None) => return nothing(Some(NO_ANSWER.into())),
+        (Some(off), _) => return nothing(Some(Hindrance::Off(off.clone()))),
+        (None, None) => return nothing(Some(Hindrance::NoAnswer)),
         (None, Some(demand)) if demand.waiting.is_empty() => {
-            return nothing(demand.notice.clone().or(trouble.filter(|_| memory.is_boinc_paused())));
+            let notice = demand.notice.clone().map(Hindrance::Notice);
+            return nothing(notice.or(trouble.filter(|_| memory.is_boinc_paused())));
         }
         _ if memory.clock() < memory.pause.until => return nothing(trouble),
         (None, Some(demand)) => demand,
@@ -115,12 +119,7 @@ pub fn actions<'a>(
     }
     let mut actions = submissions(cluster, groups, allowed.jobs, settings, memory);
     if actions.is_empty() {
-        actions.extend(boinc::make_room(
-            &taker.unserved,
-            (taker.shares, demand.weight),
-            settings,
-            memory,
-        ));
+        actions.extend(make_room(&taker.unserved, (taker.shares, demand.weight), settings, memory));
     }
 
     let hindrance = if taker.unserved.iter().all(|units| units.count == 0) || !actions.is_empty() {
@@ -130,11 +129,11 @@ pub fn actions<'a>(
     } else if allowed.nodes == 0 {
         Some(limit_reached)
     } else if paused > 0 {
-        Some(format!("placeholders came to nothing on {}", counted(paused, "idle node")))
+        Some(Hindrance::NodesFailed(paused))
     } else if idle.iter().all(|&node| taker.affordable(node) < MINUTE) {
-        Some("the budget is spent".into())
+        Some(Hindrance::BudgetIsSpent)
     } else {
-        Some("no waiting unit fits an idle node for as long as it is idle".into())
+        Some(Hindrance::NoUnitFits)
     };
     Taken { actions, hindrance: trouble.or(hindrance) }
 }
@@ -151,7 +150,7 @@ fn allowance(
     limit: usize,
     room: Room,
     settings: &Settings,
-) -> (Allowance, String) {
+) -> (Allowance, Hindrance) {
     let all = || memory.placeholders.values().filter(|own| own.phase != Phase::Gone);
     let held: usize = all().map(|own| own.nodes.len()).sum();
     let waiting =
@@ -166,14 +165,14 @@ fn allowance(
     let jobs_left = (max_jobs as usize).saturating_sub(all().count());
     let queue_room = room.waiting.map_or(MAX_WAITING, |room| room as usize).saturating_sub(waiting);
     let unless_spent = |jobs: usize| if jobs == 0 { 0 } else { usize::MAX };
-    let limits = [
-        (limit.saturating_sub(held), format!("the limit of {} is reached", counted(limit, "node"))),
-        (idle.saturating_sub(keep_free as usize), format!("`keep_free` is {keep_free}")),
-        (unless_spent(jobs_left), format!("the limit of {} is reached", counted(max_jobs, "job"))),
-        (unless_spent(queue_room), "the queue has no room for more placeholders".to_owned()),
-        (probes, "placeholders have ended with no work done, so one is tried at a time".to_owned()),
+    let [first, others @ ..] = [
+        (limit.saturating_sub(held), Hindrance::NodeLimit(limit)),
+        (idle.saturating_sub(keep_free as usize), Hindrance::KeepFree(keep_free)),
+        (unless_spent(jobs_left), Hindrance::JobLimit(max_jobs)),
+        (unless_spent(queue_room), Hindrance::QueueIsFull),
+        (probes, Hindrance::Probing),
     ];
-    let (nodes, reason) = limits.into_iter().min_by_key(|(nodes, _)| *nodes).unwrap_or_default();
+    let (nodes, reason) = others.into_iter().fold(first, |a, b| min_by_key(a, b, |it| it.0));
     // Where jobs are scarce, half are saved for the nodes that come free next.
     let jobs = if jobs_left >= nodes { jobs_left } else { jobs_left.div_ceil(2) };
     (Allowance { nodes, jobs: jobs.min(queue_room) }, reason)
@@ -209,6 +208,36 @@ fn submissions(
         nodes_left -= nodes.len();
     }
     actions
+}
+
+/// Ends a BOINC placeholder whose node, if it were idle, would go to waiting units. `shares`
+/// count the time that placeholders have left.
+fn make_room(
+    unserved: &[WaitingUnits],
+    (shares, units_weight): (Shares, f64),
+    settings: &Settings,
+    memory: &mut Memory,
+) -> Option<Action> {
+    let now = memory.clock();
+    let is_beyond_its_share = |own: &Own| {
+        let mut shares = shares;
+        shares.charge(Payload::Boinc, -own.time_left.as_secs_f64() * own.cores());
+        shares.order(units_weight, settings.boinc_weight)[0] == Payload::Units
+    };
+    let could_use = |own: &Own, units: &WaitingUnits| {
+        let is_in_time = time_for(units, settings.max_placeholder_time, settings) <= own.time_left;
+        let fits = own.each.fits(units.need) > 0 && own.nodes.iter().all(|it| may_use(units, it));
+        units.payload == Payload::Units && units.count > 0 && is_in_time && fits
+    };
+    let may_end = now >= memory.room_pause.until && memory.pause.strikes == 0;
+    let (tag, own) = memory.placeholders.iter_mut().find(|(_, own)| {
+        (own.payload, own.phase, own.given_back) == (Payload::Boinc, Phase::Running, false)
+            && may_end
+            && is_beyond_its_share(own)
+            && unserved.iter().any(|units| could_use(own, units))
+    })?;
+    memory.room_pause.strike(MINUTE, now);
+    give_back::end(own, tag, "units wait, and BOINC has had its share".into(), settings, now)
 }
 
 impl Terms<'_> {
@@ -247,19 +276,15 @@ impl<'a> Taker<'a, '_> {
         (idle, paused)
     }
 
-    fn why_none_is_idle(&self, memory: &Memory) -> String {
+    fn why_none_is_idle(&self, memory: &Memory) -> Hindrance {
         let idle =
             self.cluster.spare.iter().filter(|&&node| self.cluster.usage[node] == Usage::Idle);
         let mut kept_free = idle.filter(|&&node| !self.claims.is_for_a_job(node));
-        match kept_free.find_map(|&node| self.claims.now[node]) {
-            Some(claim) => format!("the idle nodes are left free: {claim}"),
-            None if self.units_weight > 0.0
-                && memory.phases_of(Payload::Boinc).next().is_some() =>
-            {
-                format!("{NO_IDLE_NODE}, and BOINC holds some")
-            }
-            None => NO_IDLE_NODE.to_owned(),
+        if let Some(claim) = kept_free.find_map(|&node| self.claims.now[node]) {
+            return Hindrance::LeftFree(claim.to_string());
         }
+        let has_boinc = memory.phases_of(Payload::Boinc).next().is_some();
+        Hindrance::NoIdleNode { boinc_holds_some: has_boinc && self.units_weight > 0.0 }
     }
 
     fn affordable(&self, node: NodeId) -> Duration {
@@ -355,7 +380,7 @@ impl<'a> Taker<'a, '_> {
     }
 }
 
-pub fn may_use(units: &WaitingUnits, node: &str) -> bool {
+fn may_use(units: &WaitingUnits, node: &str) -> bool {
     // A host may know itself by a longer name than the batch system does.
     !units.avoid.iter().any(|avoided| avoided.split('.').next() == node.split('.').next())
 }

@@ -177,7 +177,7 @@ fn placeholders_never_promise_more_than_the_budget() {
     scene.poll();
     assert_eq!(lengths(&scene), [15, 30]);
     scene.pass(1800);
-    assert_eq!(scene.decide().hindrance.unwrap(), "the budget is spent");
+    assert_eq!(scene.decide().hindrance, Some(Hindrance::BudgetIsSpent));
     scene.pass(12 * 3600);
     assert_ne!(scene.poll(), []);
 }

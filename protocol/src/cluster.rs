@@ -148,8 +148,8 @@ impl WaitingUnits {
 }
 
 impl Demand {
-    pub fn plenty() -> Self {
-        Self { waiting: vec![WaitingUnits::any(Payload::Units)], ..Self::default() }
+    pub fn plenty(payload: Payload) -> Self {
+        Self { waiting: vec![WaitingUnits::any(payload)], ..Self::default() }
     }
 
     pub fn has_work(&self, payload: Payload) -> bool {

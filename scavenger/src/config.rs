@@ -321,6 +321,10 @@ impl Config {
         (!self.is_for_boinc_alone()).then(|| self.client()).transpose()
     }
 
+    pub fn check_boinc_keys(&self) -> Result<(), Invalid> {
+        self.boinc.iter().try_for_each(|boinc| boinc.orders().map(drop))
+    }
+
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.boinc.iter().flat_map(|boinc| &boinc.projects).map(|project| &project.key_file)
     }

@@ -7,7 +7,7 @@ use gleaner_adapters::BatchSystem;
 use gleaner_policy::snapshot::PlaceholderState;
 use gleaner_policy::{Action, Memory};
 use gleaner_protocol::cluster::{
-    ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase, WaitingUnits,
+    ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase,
 };
 use gleaner_protocol::outlook::Reading;
 use gleaner_workunits::invalid;
@@ -46,15 +46,19 @@ pub async fn plan(
     config: &Config,
     folder: &StateFolder,
 ) -> Result<Plan, Error> {
-    config.boinc.iter().try_for_each(|boinc| boinc.orders().map(drop))?;
+    config.check_boinc_keys()?;
     let (snapshot, record) = (batch.poll().await?, folder.record());
     let (settings, now) = (config.policy(folder, batch.abilities()), watch::now(record.clock()));
     let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
-    let demand = Demand { waiting: vec![WaitingUnits::any(payload)], ..Demand::default() };
+    let demand = Demand::plenty(payload);
     let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
     let nodes = snapshot.nodes.iter().zip(gleaner_policy::node_states(&snapshot));
     let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
-    Ok(Plan { nodes, actions: decision.actions, hindrance: decision.hindrance })
+    Ok(Plan {
+        nodes,
+        actions: decision.actions,
+        hindrance: decision.hindrance.map(|it| it.to_string()),
+    })
 }
 
 #[derive(Debug, Serialize)]

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_policy::Memory;
-use gleaner_protocol::cluster::{ClusterReport, Demand, Payload, PlaceholderPhase};
+use gleaner_protocol::cluster::{ClusterReport, Demand, PlaceholderPhase};
 use gleaner_protocol::outlook::Outlook;
+use gleaner_transport::blocking;
 use gleaner_transport::client::{self, Client};
 use gleaner_workunits::ids::Name;
 use tokio::sync::watch;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::boinc::{self, Survey};
@@ -27,8 +28,19 @@ const OUTLOOK_LIFE: Duration = Duration::from_secs(240);
 /// How long after a placeholder's end its last parcels may become visible.
 const LATENESS: Duration = Duration::from_secs(30);
 
-/// The server's latest answer, or why there is none.
-pub type Answer = Result<Demand, String>;
+/// The server's latest answer.
+#[derive(Debug, Clone)]
+pub enum Answer {
+    NotYet,
+    Failed(String),
+    Given(Demand),
+}
+
+impl Answer {
+    pub fn demand(&self) -> Option<&Demand> {
+        if let Self::Given(demand) = self { Some(demand) } else { None }
+    }
+}
 
 pub struct Liaison {
     pub report: watch::Sender<ClusterReport>,
@@ -47,14 +59,14 @@ impl Liaison {
         config: &Config,
     ) -> Self {
         let (report, reports) = watch::channel(report);
-        let (answers, answer) = watch::channel(Err(gleaner_policy::NO_ANSWER.to_owned()));
+        let (answers, answer) = watch::channel(Answer::NotYet);
         let ((outlook, outlooks), (surveys, survey)) = (watch::channel(None), watch::channel(None));
         let (mut tasks, period) = (JoinSet::new(), config.poll.duration().min(LONGEST_SILENCE));
         if let Some(boinc) = config.boinc.clone() {
             tasks.spawn(keep_surveying(boinc, folder.boinc(), surveys, period));
         }
         let Some(client) = client else {
-            answers.send_modify(|answer| *answer = Ok(Demand::default()));
+            answers.send_modify(|answer| *answer = Answer::Given(Demand::default()));
             return Self { report, answer, survey, outlook, _tasks: tasks };
         };
         let ferry = Ferry::new(client.clone(), folder.spool());
@@ -79,14 +91,7 @@ impl Liaison {
     /// All the work that there is. BOINC goes on while the server is away, but does not get ahead
     /// of its first answer.
     pub fn demand(&self, answer: &Answer, memory: &Memory) -> Option<Demand> {
-        let mut demand = answer.as_ref().ok().cloned();
-        if let Some(Demand { placeholders, .. }) = &mut demand {
-            // The server takes them for workers that have never come.
-            for (tag, _) in memory.phases_of(Payload::Boinc) {
-                placeholders.remove(tag);
-            }
-        }
-        let is_early = answer.as_ref().is_err_and(|error| error == gleaner_policy::NO_ANSWER);
+        let (mut demand, is_early) = (answer.demand().cloned(), matches!(answer, Answer::NotYet));
         if let Some(survey) = self.survey.borrow().as_ref().filter(|_| !is_early) {
             memory.add_boinc(demand.get_or_insert_default(), |tag| survey.work_of(tag));
         }
@@ -113,9 +118,10 @@ async fn keep_surveying(
     let mut complaint = None;
     loop {
         let (settings, root, began) = (settings.clone(), root.clone(), Instant::now());
-        let survey =
-            spawn_blocking(move || settings.orders().map_err(Into::into).and(Survey::take(&root)));
-        let survey = survey.await.unwrap_or_else(|error| Err(error.into()));
+        let survey = blocking(move || {
+            settings.orders().map_err(Into::into).and_then(|_| Survey::take(&root))
+        });
+        let survey = survey.await;
         let problem = survey.as_ref().err().map(ToString::to_string);
         if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
             tracing::error!("taking no nodes for BOINC: {problem}");
@@ -174,12 +180,11 @@ impl Reporter {
             let report = reports.borrow_and_update().clone();
             let answer = self.send(report).await.map_err(|error| error.to_string());
             // With BOINC to run, no reason for taking no nodes would say so.
-            let was_fine =
-                answers.borrow().as_ref().err().is_none_or(|it| it == gleaner_policy::NO_ANSWER);
+            let was_fine = !matches!(*answers.borrow(), Answer::Failed(_));
             if let Some(error) = answer.as_ref().err().filter(|_| was_fine && self.has_boinc) {
                 tracing::warn!("only BOINC gets nodes: {error}");
             }
-            answers.send_modify(|earlier| *earlier = answer);
+            answers.send_replace(answer.map_or_else(Answer::Failed, Answer::Given));
             if let Ok(Err(_)) = timeout(period, reports.changed()).await {
                 return std::future::pending().await;
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gleaner_adapters::BatchSystem;
 use gleaner_policy::outlook::outlook;
 use gleaner_policy::snapshot::{Queue, Snapshot};
-use gleaner_policy::{Action, Decision, Deed, Now};
+use gleaner_policy::{Action, Decision, Deed, Hindrance, Now};
 use gleaner_protocol::cluster::{ClusterReport, Payload, Profile};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_workunits::ids::InstallationId;
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::boinc::Survey;
 use crate::config::Config;
-use crate::liaison::Liaison;
+use crate::liaison::{Answer, Liaison};
 use crate::lock::{self, Lock};
 use crate::placeholder::{self, Order, Template};
 use crate::state::{Note, Record, StateFolder};
@@ -122,8 +122,10 @@ async fn keep_ticking(lock: &std::sync::Mutex<Lock>) -> Infallible {
 }
 
 fn cluster_report(Scavenger { config, folder, .. }: &Scavenger, record: &Record) -> ClusterReport {
-    let placeholders =
-        record.memory.phases().filter_map(|(tag, phase)| Some((tag.parse().ok()?, phase)));
+    let placeholders = record
+        .memory
+        .phases_of(Payload::Units)
+        .filter_map(|(tag, phase)| Some((tag.parse().ok()?, phase)));
     let mpi = config.mpi.terms(config.scheduler, config.off(folder).is_some());
     ClusterReport {
         projects: config.projects.clone(),
@@ -150,9 +152,7 @@ impl Watch<'_> {
         while with(lock, |lock| lock.is_held()).unwrap_or(true) {
             let (soonest, latest) = self.poll().await;
             let answer = &mut self.liaison.answer;
-            let has_work = |answer: &crate::liaison::Answer| {
-                answer.as_ref().is_ok_and(|demand| !demand.waiting.is_empty())
-            };
+            let has_work = |it: &Answer| it.demand().is_some_and(|it| !it.waiting.is_empty());
             let had_work = has_work(&answer.borrow());
             let work_appears = async {
                 sleep_until(soonest).await;
@@ -193,14 +193,14 @@ impl Watch<'_> {
         let memory = std::mem::take(&mut self.record.memory);
         let demand = self.liaison.demand(&answer, &memory);
         let (demand, now) = (demand.as_ref(), now(clock));
-        self.record.restraint = answer.as_ref().map_or(self.record.restraint, |it| it.restraint);
+        self.record.restraint = answer.demand().map_or(self.record.restraint, |it| it.restraint);
         settings.restrain(self.record.restraint);
         let decision = gleaner_policy::decide(&snapshot, demand, &settings, memory, now);
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
             let meter = &mut self.record.meter;
             meter.observe(&snapshot, demand, &decision, now);
-            if let Some(answer) = answer.as_ref().ok().filter(|_| config.server.is_some()) {
+            if let Some(answer) = answer.demand().filter(|_| config.server.is_some()) {
                 meter.count_kept(Payload::Units, answer.kept_core_ms, now);
             }
             if let Some(survey) = &*self.liaison.survey.borrow() {
@@ -215,7 +215,7 @@ impl Watch<'_> {
         // Owners first: this needs no new file, so a full disk cannot hold it up.
         self.give_back(&actions).await;
         let installation = demand.and_then(|demand| demand.installation);
-        let hindrance = self.explain(hindrance, answer.err(), settings.off.is_some());
+        let hindrance = self.explain(hindrance, &answer);
         if !sees {
             self.record.profile.hindrance = hindrance;
         } else {
@@ -251,24 +251,19 @@ impl Watch<'_> {
     }
 
     /// Adds what only the loop knows to the policy's reason, and logs it when it changes.
-    fn explain(
-        &self,
-        hindrance: Option<String>,
-        server_error: Option<String>,
-        off: bool,
-    ) -> Option<String> {
-        let trouble = self.record.memory.trouble.as_ref();
+    fn explain(&self, hindrance: Option<Hindrance>, answer: &Answer) -> Option<String> {
+        let (hindrance, trouble) = (hindrance?, self.record.memory.trouble.as_ref());
         let last_words = trouble.and_then(|trouble| self.scavenger.folder.last_words(&trouble.tag));
-        let hindrance = hindrance.map(|hindrance| match (server_error, last_words) {
-            (Some(error), _) if hindrance == gleaner_policy::NO_ANSWER => error,
-            (_, Some(words)) if !off => format!("{hindrance} ({words})"),
-            _ => hindrance,
-        });
-        let news = hindrance.as_ref().filter(|_| hindrance != self.record.profile.hindrance);
-        if let Some(news) = news.filter(|news| !news.starts_with(gleaner_policy::NO_IDLE_NODE)) {
-            tracing::info!("taking no nodes: {news}");
+        let text = match (&hindrance, answer, last_words) {
+            (Hindrance::NoAnswer, Answer::Failed(error), _) => error.clone(),
+            (Hindrance::Off(_), ..) | (.., None) => hindrance.to_string(),
+            (.., Some(words)) => format!("{hindrance} ({words})"),
+        };
+        let is_news = self.record.profile.hindrance.as_ref() != Some(&text);
+        if is_news && !matches!(hindrance, Hindrance::NoIdleNode { .. }) {
+            tracing::info!("taking no nodes: {text}");
         }
-        hindrance
+        Some(text)
     }
 
     fn note(&mut self, action: &Action) {

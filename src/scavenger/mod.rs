@@ -133,7 +133,7 @@ pub async fn watch(
     let mut config = load()?;
     // A missing token or key is reported before any folder is made.
     if config.any_client()?.is_none() {
-        config.boinc.iter().try_for_each(|boinc| boinc.orders().map(drop))?;
+        config.check_boinc_keys()?;
     }
     let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
     terminal::log_also_to(folder.clone());

@@ -1,47 +1,10 @@
-//! How the grid's units and BOINC share the nodes: as projects do on the server, the one that has
-//! had least for its weight goes first.
-
-use std::time::Duration;
+//! BOINC as endless work that fits anywhere, with a back-off of its own.
 
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
 use gleaner_workunits::ids::Name;
-use serde::{Deserialize, Serialize};
 
-use crate::memory::{Memory, Own, Phase, Trouble};
-use crate::take::{may_use, time_for};
-use crate::{Action, MINUTE, Settings, give_back};
-
-pub const FIRST_BOINC_PAUSE: Duration = MINUTE;
-const HALF_LIFE: Duration = Duration::from_secs(12 * 3600);
-
-/// In core-seconds.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Shares {
-    units: f64,
-    boinc: f64,
-}
-
-impl Shares {
-    pub fn charge(&mut self, payload: Payload, core_seconds: f64) {
-        match payload {
-            Payload::Units => self.units += core_seconds,
-            Payload::Boinc => self.boinc += core_seconds,
-        }
-    }
-
-    pub fn decay(&mut self, time: Duration) {
-        let left = 0.5f64.powf(time.div_duration_f64(HALF_LIFE));
-        (self.units, self.boinc) = (self.units * left, self.boinc * left);
-    }
-
-    /// Who gets the next node, if it can use it.
-    pub fn order(&self, units_weight: f64, boinc_weight: f64) -> [Payload; 2] {
-        match self.units * boinc_weight <= self.boinc * units_weight {
-            true => [Payload::Units, Payload::Boinc],
-            false => [Payload::Boinc, Payload::Units],
-        }
-    }
-}
+use crate::memory::{FIRST_BOINC_PAUSE, Memory, Trouble};
+use crate::placeholder::{Own, Phase};
 
 impl Memory {
     pub fn is_boinc_paused(&self) -> bool {
@@ -86,36 +49,6 @@ impl Memory {
             self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
         }
     }
-}
-
-/// Ends a BOINC placeholder whose node, if it were idle, would go to waiting units. `shares`
-/// count the time that placeholders have left.
-pub fn make_room(
-    unserved: &[WaitingUnits],
-    (shares, units_weight): (Shares, f64),
-    settings: &Settings,
-    memory: &mut Memory,
-) -> Option<Action> {
-    let now = memory.clock();
-    let is_beyond_its_share = |own: &Own| {
-        let mut shares = shares;
-        shares.charge(Payload::Boinc, -own.time_left.as_secs_f64() * own.cores());
-        shares.order(units_weight, settings.boinc_weight)[0] == Payload::Units
-    };
-    let could_use = |own: &Own, units: &WaitingUnits| {
-        let is_in_time = time_for(units, settings.max_placeholder_time, settings) <= own.time_left;
-        let fits = own.each.fits(units.need) > 0 && own.nodes.iter().all(|it| may_use(units, it));
-        units.payload == Payload::Units && units.count > 0 && is_in_time && fits
-    };
-    let may_end = now >= memory.room_pause.until && memory.pause.strikes == 0;
-    let (tag, own) = memory.placeholders.iter_mut().find(|(_, own)| {
-        (own.payload, own.phase, own.given_back) == (Payload::Boinc, Phase::Running, false)
-            && may_end
-            && is_beyond_its_share(own)
-            && unserved.iter().any(|units| could_use(own, units))
-    })?;
-    memory.room_pause.strike(MINUTE, now);
-    give_back::end(own, tag, "units wait, and BOINC has had its share".into(), settings, now)
 }
 
 #[cfg(test)]

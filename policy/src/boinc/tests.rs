@@ -10,7 +10,8 @@ use crate::scene::Scene;
 fn submissions(scene: &mut Scene, has_units: bool, is_dry: bool, minutes: u64) -> [usize; 2] {
     let mut counts = [0; 2];
     for _ in 0..minutes * 6 {
-        scene.demand.waiting = if has_units { Demand::plenty().waiting } else { Vec::new() };
+        scene.demand.waiting =
+            if has_units { Demand::plenty(Payload::Units).waiting } else { Vec::new() };
         let known = scene.demand.placeholders.clone();
         scene.memory.add_boinc(&mut scene.demand, |_| Default::default());
         if !is_dry {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::growing;
+use crate::backoff::growing;
 
 const LONGEST_SHELVING: Duration = Duration::from_secs(3600);
 

@@ -7,7 +7,7 @@ use gleaner_policy::snapshot::{
     Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue,
     Request, RunningJob, Snapshot, WaitingJob,
 };
-use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -217,7 +217,7 @@ impl World {
                 PlaceholderWork { arrived: worked, worked, units, settled, ..Default::default() };
             Some((tag.parse().ok()?, work))
         };
-        let demand = if self.has_work { Demand::plenty() } else { Demand::default() };
+        let demand = if self.has_work { Demand::plenty(Payload::Units) } else { Demand::default() };
         Demand { placeholders: memory.phases().filter_map(work).collect(), ..demand }
     }
 }

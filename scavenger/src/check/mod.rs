@@ -104,13 +104,13 @@ fn commands(config: &Config, file: &Path) -> Finding {
 }
 
 pub fn boinc_keys(config: &Config) -> Vec<Finding> {
-    match config.boinc.as_ref().map(|boinc| boinc.orders()) {
-        Some(Err(error)) => {
+    match config.check_boinc_keys() {
+        Err(error) => {
             let fix =
                 "put the weak account key from the project's account page into its `key_file`";
             vec![Finding::failure("BOINC key", error.0, fix)]
         }
-        _ => config.key_files().filter_map(|file| privacy("BOINC key", file)).collect(),
+        Ok(()) => config.key_files().filter_map(|file| privacy("BOINC key", file)).collect(),
     }
 }
 

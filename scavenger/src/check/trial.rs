@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use gleaner_adapters::BatchSystem;
 use gleaner_policy::snapshot::{PlaceholderState, Snapshot};
-use gleaner_policy::{Deed, Memory, Settings};
-use gleaner_protocol::cluster::Demand;
+use gleaner_policy::{Deed, Hindrance, Memory, Settings};
+use gleaner_protocol::cluster::{Demand, Payload};
 use tokio::time::{Instant, sleep};
 
 use super::Finding;
@@ -78,14 +78,19 @@ async fn submit(
     folder: &StateFolder,
     binary: &Path,
     tries_route: bool,
-) -> Result<Result<String, String>, Error> {
+) -> Result<Result<String, Hindrance>, Error> {
     let snapshot: Snapshot = batch.poll().await?;
     let usual = config.policy(folder, batch.abilities());
     let max_nodes = Some(usual.max_nodes.unwrap_or(1).min(1));
     let settings = Settings { placeholder_time: TIME_LIMIT, max_nodes, budget: None, ..usual };
     let (memory, now) = (folder.record().memory, watch::now(Memory::default().clock()));
-    let decision =
-        gleaner_policy::decide(&snapshot, Some(&Demand::plenty()), &settings, memory, now);
+    let decision = gleaner_policy::decide(
+        &snapshot,
+        Some(&Demand::plenty(Payload::Units)),
+        &settings,
+        memory,
+        now,
+    );
     for action in &decision.actions {
         let Deed::Submit { tag, nodes, partition, time, .. } = &action.deed else { continue };
         let each =
@@ -97,7 +102,7 @@ async fn submit(
             .await?;
         return Ok(Ok(tag.clone()));
     }
-    Ok(Err(decision.hindrance.unwrap_or_else(|| gleaner_policy::NO_IDLE_NODE.to_owned())))
+    Ok(Err(decision.hindrance.unwrap_or(Hindrance::NoIdleNode { boinc_holds_some: false })))
 }
 
 /// Each step prints its name, its exit status and its last words.

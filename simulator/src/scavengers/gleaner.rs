@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta};
 use gleaner_policy::{Deed, Memory, Now, Settings};
-use gleaner_protocol::cluster::{Demand, PlaceholderPhase, PlaceholderWork};
+use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 use gleaner_workunits::quantity::Span;
 
 use super::Scavenger;
@@ -40,7 +40,7 @@ impl<'a> Gleaner<'a> {
             ..Settings::default()
         };
         let (memory, view) = (Memory::default(), View::new(processors, node_size, sight));
-        let demand = Demand::plenty();
+        let demand = Demand::plenty(Payload::Units);
         Self { conditions, settings, memory, view, demand, last_poll: 0, pace: poll }
     }
 

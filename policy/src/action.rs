@@ -1,0 +1,114 @@
+//! What the policy wants done, and why it takes no more.
+
+use std::fmt;
+
+use gleaner_protocol::cluster::Payload;
+use gleaner_workunits::quantity::Span;
+use gleaner_workunits::resources::counted;
+use serde::Serialize;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Action {
+    #[serde(flatten)]
+    pub deed: Deed,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Deed {
+    /// Cancels a placeholder that has not started.
+    Withdraw {
+        job: String,
+        nodes: Vec<String>,
+    },
+    /// Ends a running placeholder.
+    Yield {
+        job: String,
+        /// The tag of a placeholder that is only asked to leave, and not yet cancelled.
+        #[serde(skip)]
+        asked: Option<String>,
+        nodes: Vec<String>,
+    },
+    Submit {
+        tag: String,
+        nodes: Vec<String>,
+        partition: String,
+        time: Span,
+        payload: Payload,
+    },
+}
+
+impl fmt::Display for Deed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Withdraw { job, nodes } => {
+                write!(f, "withdraw from {} (job {job})", nodes.join(","))
+            }
+            Self::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(",")),
+            Self::Submit { nodes, time, payload, .. } => {
+                let purpose = if *payload == Payload::Boinc { " of BOINC" } else { "" };
+                write!(f, "take {} for {time}{purpose}", nodes.join(","))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.deed, self.reason)
+    }
+}
+
+/// Why no more nodes are taken.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Hindrance {
+    Off(String),
+    /// Why the queue cannot be seen.
+    Blind(String),
+    NoAnswer,
+    /// What the server finds wrong with the scavenger's settings.
+    Notice(String),
+    BackingOff(String),
+    /// The scavenger has all that there is.
+    NoIdleNode {
+        boinc_holds_some: bool,
+    },
+    /// The claim on the idle nodes.
+    LeftFree(String),
+    HiddenJobWaits,
+    NodeLimit(usize),
+    JobLimit(u32),
+    KeepFree(u32),
+    QueueIsFull,
+    Probing,
+    NodesFailed(usize),
+    BudgetIsSpent,
+    NoUnitFits,
+}
+
+impl fmt::Display for Hindrance {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let words: &str = match self {
+            Self::Off(words) | Self::Notice(words) => words,
+            Self::Blind(cause) => &format!("the queue cannot be seen: {cause}"),
+            Self::NoAnswer => "the server has not answered",
+            Self::BackingOff(cause) => &format!("backing off: {cause}"),
+            Self::NoIdleNode { boinc_holds_some: false } => "no node is idle",
+            Self::NoIdleNode { boinc_holds_some: true } => "no node is idle, and BOINC holds some",
+            Self::LeftFree(claim) => &format!("the idle nodes are left free: {claim}"),
+            Self::HiddenJobWaits => "an owner job waits, and its size is hidden",
+            Self::NodeLimit(n) => &format!("the limit of {} is reached", counted(*n, "node")),
+            Self::JobLimit(n) => &format!("the limit of {} is reached", counted(*n, "job")),
+            Self::KeepFree(n) => &format!("`keep_free` is {n}"),
+            Self::QueueIsFull => "the queue has no room for more placeholders",
+            Self::Probing => "placeholders have ended with no work done, so one is tried at a time",
+            Self::NodesFailed(n) => {
+                &format!("placeholders came to nothing on {}", counted(*n, "idle node"))
+            }
+            Self::BudgetIsSpent => "the budget is spent",
+            Self::NoUnitFits => "no waiting unit fits an idle node for as long as it is idle",
+        };
+        f.write_str(words)
+    }
+}

@@ -1,0 +1,112 @@
+//! One of the scavenger's own placeholders, followed from its submission until it is gone.
+
+use std::time::Duration;
+
+use gleaner_protocol::cluster::{Payload, PlaceholderWork};
+use gleaner_workunits::resources::Resources;
+use serde::{Deserialize, Serialize};
+
+use crate::profile::resources;
+use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Own {
+    /// Absent until a poll has shown it.
+    pub job: Option<String>,
+    #[serde(default)]
+    pub payload: Payload,
+    pub nodes: Vec<String>,
+    /// Of each node.
+    pub each: Resources,
+    pub time_left: Duration,
+    pub phase: Phase,
+    /// When it entered its phase.
+    pub since: Duration,
+    pub submitted: Duration,
+    /// Its submission has not been confirmed, and may yet turn out to have worked.
+    pub in_doubt: bool,
+    pub given_back: bool,
+    /// It has been asked to leave, and is cancelled then.
+    pub cancel_at: Option<Duration>,
+    /// The server has given it a unit.
+    pub worked: bool,
+    /// What the server says of it at this poll.
+    #[serde(skip)]
+    pub work: Option<PlaceholderWork>,
+    /// This poll shows it.
+    #[serde(skip)]
+    pub shown: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Submitted,
+    Waiting,
+    Running,
+    Leaving,
+    Gone,
+}
+
+impl Own {
+    pub fn new(nodes: Vec<String>, each: Resources, time_left: Duration, now: Duration) -> Self {
+        let (phase, since, submitted) = (Phase::Submitted, now, now);
+        Self {
+            job: None,
+            payload: Payload::Units,
+            nodes,
+            each,
+            time_left,
+            phase,
+            since,
+            submitted,
+            in_doubt: true,
+            given_back: false,
+            cancel_at: None,
+            worked: false,
+            work: None,
+            shown: false,
+        }
+    }
+
+    pub fn cores(&self) -> f64 {
+        f64::from(self.each.cores) * self.nodes.len() as f64
+    }
+
+    /// Gives the core time that it has used with no poll there to see it.
+    pub fn see(&mut self, placeholder: &Placeholder, snapshot: &Snapshot, now: Duration) -> f64 {
+        let mut nodes = placeholder.nodes.iter().map(|&node| &snapshot.nodes[node]).peekable();
+        let had_started = matches!(self.phase, Phase::Running | Phase::Leaving);
+        // Not every system gives a job the nodes that it asked for.
+        if let Some(first) = nodes.peek().filter(|_| !had_started || self.nodes.is_empty()) {
+            self.each = resources(first.capacity);
+            self.nodes = nodes.map(|node| node.name.clone()).collect();
+        }
+        let unseen = self.time_left.saturating_sub(placeholder.time_left).as_secs_f64();
+        self.job.get_or_insert_default().clone_from(&placeholder.id);
+        (self.time_left, self.in_doubt, self.shown) = (placeholder.time_left, false, true);
+        let phase = match placeholder.state {
+            PlaceholderState::Waiting => Phase::Waiting,
+            PlaceholderState::Running => Phase::Running,
+            PlaceholderState::Leaving => Phase::Leaving,
+        };
+        self.enter(phase, now);
+        if had_started { 0.0 } else { unseen * self.cores() }
+    }
+
+    pub fn enter(&mut self, phase: Phase, now: Duration) {
+        if self.phase != phase {
+            (self.phase, self.since) = (phase, now);
+        }
+    }
+
+    /// It may yet turn out to have died at its start. BOINC has its own way with those.
+    pub fn is_unproven(&self) -> bool {
+        self.payload == Payload::Units && !self.worked && !self.given_back
+    }
+
+    /// It has its nodes or is meant to get them.
+    pub fn is_live(&self) -> bool {
+        !self.given_back && matches!(self.phase, Phase::Submitted | Phase::Waiting | Phase::Running)
+    }
+}
