@@ -1,13 +1,10 @@
 //! `gleaner logs`.
 
-use std::io::Write;
-
 use anyhow::{Result, ensure};
-use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, Selection, UnitResult};
+use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, Selection};
 use gleaner_protocol::transcript::Transcript;
 use gleaner_transport::client::{self, Client, DOWNTIME};
 use gleaner_workunits::ids::{JobId, UnitIndex};
-use gleaner_workunits::lifecycle::UnitState;
 
 use crate::account;
 use crate::terminal::{self, JsonArray, Printer};
@@ -48,21 +45,6 @@ pub async fn run(&Arguments { job, unit, follow }: &Arguments, printer: Printer)
             unit_is_over = client::retry(DOWNTIME, || client.has_result(job, unit)).await?;
         }
     }
-}
-
-/// Writes the attempts of the units that failed.
-pub async fn write_failed(client: &Client, job: JobId, to: &mut impl Write) -> Result<()> {
-    let mut transcript = Transcript::default();
-    let write_page = async |rows: Vec<UnitResult>| {
-        for row in rows.iter().filter(|row| row.state == UnitState::Failed) {
-            let mut query = AttemptsQuery { unit: Some(row.index), ..AttemptsQuery::default() };
-            let write =
-                |attempt: &AttemptLog| anyhow::Ok(to.write_all(&transcript.news(attempt)?)?);
-            client.each_attempt(job, &mut query, write).await?;
-        }
-        Ok(())
-    };
-    client.each_result(job, write_page).await
 }
 
 async fn print_json(client: &Client, job: JobId, mut query: AttemptsQuery) -> Result<()> {

@@ -4,14 +4,13 @@ mod account;
 mod admin;
 mod control;
 mod demo;
-mod local;
 mod logs;
 mod manual;
 mod mpi;
 mod progress;
 mod report;
 mod results;
-mod scavenge;
+mod run;
 mod scavenger;
 mod server;
 mod simulate;
@@ -50,7 +49,7 @@ enum Command {
     /// Show the whole system on this machine, with a model cluster
     Demo(demo::Arguments),
     /// Run a job on this machine or on its cluster's idle nodes, with no server to set up
-    Run(local::Arguments),
+    Run(run::Arguments),
     /// Send a job to the server
     Submit(submit::Arguments),
     /// Submit ordinary MPI jobs
@@ -94,7 +93,7 @@ enum Command {
     TryConfinement,
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keeper,
-    #[command(name = demo::PROGRAM, hide = true)]
+    #[command(name = gleaner_local::demo::PROGRAM, hide = true)]
     DemoProgram(latin_squares::Arguments),
 }
 
@@ -120,7 +119,7 @@ fn main() -> ExitCode {
         Ok(Outcome::WorkFailed) => ExitCode::from(1),
         Err(error) if reader_has_gone(&error) => ExitCode::from(AS_IF_BY_SIGPIPE),
         Err(error) => {
-            say!("error: {error:#}");
+            say!("{}{error:#}", gleaner_scavenger::state::log::ERROR);
             ExitCode::from(2)
         }
     }
@@ -149,7 +148,7 @@ fn on_a_runtime(command: Command, printer: Printer) -> anyhow::Result<Outcome> {
 async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> {
     match command {
         Command::Demo(arguments) => return demo::run(&arguments, printer).await,
-        Command::Run(arguments) => return local::run(&arguments, printer).await,
+        Command::Run(arguments) => return run::run(arguments, printer).await,
         Command::Submit(arguments) => return submit::run(arguments, printer).await,
         Command::Wait { job } => return progress::follow(&account::client()?, job, printer).await,
         Command::Status { job: Some(job) } => {

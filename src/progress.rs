@@ -18,6 +18,22 @@ use crate::terminal::{self, BARS, Printer, one_line, say};
 const STEADY: u32 = 3;
 const BAR_STEPS: u64 = 10_000;
 
+pub struct Terminal;
+
+impl gleaner_local::Console for Terminal {
+    fn say(&self, message: &str) {
+        say!("{message}");
+    }
+
+    fn progress_bar(&self) -> Box<dyn FnMut(&JobStatus)> {
+        Box::new(bar())
+    }
+
+    fn log_warnings_only(&self) {
+        terminal::log_warnings_only();
+    }
+}
+
 fn summary(status: &JobStatus) -> String {
     let UnitCounts { total, waiting, running, done, failed, cancelled } = status.units;
     let others =
@@ -101,7 +117,7 @@ pub async fn follow(client: &Client, job: JobId, printer: Printer) -> Result<Out
 }
 
 /// Shows each status of a job on a bar, which goes when this is dropped.
-pub fn bar() -> impl FnMut(&JobStatus) {
+fn bar() -> impl FnMut(&JobStatus) {
     let style = ProgressStyle::with_template("{wide_bar} {msg}");
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = BARS.add(ProgressBar::new(BAR_STEPS).with_style(style));

@@ -10,7 +10,7 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::counted;
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::Outcome;
 use crate::terminal::{self, Printer, say};
@@ -71,12 +71,6 @@ pub struct Arguments {
     tied: bool,
 }
 
-/// What `--json` prints once the server is ready.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Ready {
-    pub url: String,
-}
-
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let Arguments {
         data,
@@ -127,7 +121,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
              unencrypted; use --tls-cert and --tls-key, or a proxy that adds TLS"
         );
     }
-    printer.result(&Ready { url }, "")?;
+    printer.result(&json!({ "url": url }), "")?;
     Ok(server.serve(shutdown).await?)
 }
 

@@ -2,10 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{LazyLock, OnceLock};
 
-use gleaner_scavenger::state::StateFolder;
 use indicatif::MultiProgress;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
@@ -18,7 +17,6 @@ use tracing_subscriber::registry::LookupSpan;
 
 /// Draws only on a terminal.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-static LOG_FOLDER: OnceLock<StateFolder> = OnceLock::new();
 static WARNINGS_ONLY: AtomicBool = AtomicBool::new(false);
 
 /// Like `eprintln!`, but above any progress bar, and with no panic when nobody listens.
@@ -152,10 +150,6 @@ pub fn log_warnings_only() {
     WARNINGS_ONLY.store(true, Ordering::Relaxed);
 }
 
-pub fn log_also_to(folder: StateFolder) {
-    LOG_FOLDER.get_or_init(|| folder);
-}
-
 struct LogLine;
 
 impl<S, N> FormatEvent<S, N> for LogLine
@@ -191,7 +185,7 @@ impl Write for LogSink {
             tell(&String::from_utf8_lossy(line));
         }
         // A full disk is no reason to stop watching over owners.
-        let _ = LOG_FOLDER.get().map(|folder| folder.append_to_log(line));
+        let _ = gleaner_scavenger::state::log::append(line);
         Ok(line.len())
     }
 

@@ -17,10 +17,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::boinc::Survey;
 use crate::config::Config;
-use crate::ferry::Ferry;
-use crate::lock::{self, Lock};
-use crate::state::{self, Note, StateFolder};
-use crate::{Error, about, liaison, placeholder, watch};
+use crate::run::server_sync;
+use crate::run::spool_relay::Ferry;
+use crate::state::lock::{self, Lock};
+use crate::state::{Note, StateFolder, log};
+use crate::{Error, about, placeholder, run};
 
 /// Beyond `grace`, how long placeholders get to leave the queue.
 const LEAVING_TIME: Duration = Duration::from_secs(60);
@@ -48,7 +49,7 @@ pub async fn plan(
 ) -> Result<Plan, Error> {
     config.check_boinc_keys()?;
     let (snapshot, record) = (batch.poll().await?, folder.record());
-    let (settings, now) = (config.policy(folder, batch.abilities()), watch::now(record.clock()));
+    let (settings, now) = (config.policy(folder, batch.abilities()), run::now(record.clock()));
     let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
     let demand = Demand::plenty(payload);
     let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
@@ -86,7 +87,7 @@ pub struct Status {
 
 pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
     let record = folder.record();
-    let survey = config.boinc.as_ref().map(|_| Survey::take(&folder.boinc())).transpose();
+    let survey = config.boinc.as_ref().map(|_| Survey::take(&folder.shared().boinc())).transpose();
     Ok(Status {
         stopped: folder.is_stopped(),
         running: lock::holder(&folder.lock()),
@@ -98,10 +99,13 @@ pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
         core_hours_budget: config.budget.map(|budget| budget.core_hours),
         measured: record.meter.total(),
         measured_by_month: record.meter.by_month(),
-        unsent_parcels: folder.spool().list().map_err(about(folder.root()))?.len(),
-        boinc_tasks: survey.map_err(about(folder.boinc()))?.as_ref().map(Survey::unfinished_tasks),
-        cron_error: state::last_line(&folder.cron_output())
-            .filter(|line| line.starts_with("error")),
+        unsent_parcels: folder.shared().spool().list().map_err(about(folder.root()))?.len(),
+        boinc_tasks: survey
+            .map_err(about(folder.shared().boinc()))?
+            .as_ref()
+            .map(Survey::unfinished_tasks),
+        cron_error: log::last_line(&folder.cron_output())
+            .filter(|line| line.starts_with(log::ERROR)),
         recent_actions: record.recent.iter().map(Note::to_string).collect(),
     })
 }
@@ -118,6 +122,7 @@ pub async fn give_all_back(
     config: &Config,
     folder: &StateFolder,
 ) -> Result<usize, Error> {
+    log::FILE.get_or_init(|| folder.log());
     let give_up = Instant::now() + config.grace.duration() + LEAVING_TIME;
     let cancel_at = Instant::now() + config.notice(batch.abilities()).unwrap_or_default();
     let mut ended = BTreeMap::new();
@@ -172,9 +177,9 @@ pub async fn give_all_back(
         ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
     let send = async {
         let client = config.client()?;
-        let ferry = Ferry::new(client.clone(), folder.spool());
+        let ferry = Ferry::new(client.clone(), folder.shared().spool());
         ferry.empty().await?;
-        liaison::vouch(&mut report, ferry.senders().await.map_err(about(folder.root()))?);
+        server_sync::vouch(&mut report, ferry.senders().await.map_err(about(folder.root()))?);
         Ok::<_, Error>(client.demand(&report).await?)
     };
     match timeout(FERRY_TIME, send).await {

@@ -3,19 +3,13 @@
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 pub mod boinc;
-pub mod capture;
-pub mod check;
 pub mod config;
 pub mod control;
-pub mod crontab;
-mod ferry;
-pub mod init;
-mod liaison;
-pub mod lock;
 pub mod mpi;
-pub mod placeholder;
+mod placeholder;
+pub mod run;
+pub mod setup;
 pub mod state;
-pub mod watch;
 
 use std::io;
 use std::path::PathBuf;
@@ -67,8 +61,4 @@ fn adapter_settings(config: &Config, folder: &StateFolder) -> Settings {
 fn user() -> String {
     let known = nix::unistd::User::from_uid(nix::unistd::getuid()).ok().flatten().map(|it| it.name);
     known.or_else(|| std::env::var("LOGNAME").ok()).unwrap_or_default()
-}
-
-pub fn host() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use gleaner_adapters::{Abilities, Launch, NAME_PREFIX, Submission};
 use gleaner_policy::snapshot::Capacity;
+use gleaner_worker::placeholder::PROVIDES_VARIABLE;
 use gleaner_workunits::ids::InstallationId;
 use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::{Invalid, invalid};
@@ -19,8 +20,6 @@ use crate::{Error, about};
 const PROLOGUE_OUTPUT: usize = 64 << 10;
 /// Cleo passes on the `HOME` of its own daemon.
 pub const OWN_HOME: &str = "[[ -O $HOME ]] || export HOME=$(unset HOME; echo ~)\n";
-/// Carries `[provides]` to the worker, out of sight of `ps`.
-pub const PROVIDES_VARIABLE: &str = "GLEANER_PROVIDES";
 
 pub fn quote(text: &str) -> Result<String, Invalid> {
     shlex::try_quote(text).map(String::from).map_err(|_| invalid!("{text:?} holds a NUL"))

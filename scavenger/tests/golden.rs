@@ -2,7 +2,8 @@
 
 use gleaner_golden::{assert_reads_back, files, round_trip};
 use gleaner_scavenger::config::Config;
-use gleaner_scavenger::{lock, mpi, state};
+use gleaner_scavenger::state::lock;
+use gleaner_scavenger::{mpi, state};
 use gleaner_worker::boinc::folder::{Orders, Standing};
 use gleaner_workunits::toml_file;
 

@@ -41,22 +41,21 @@ pub struct Shape {
     exclusive: bool,
     /// The partition or queue
     #[arg(long, value_name = "P")]
-    pub partition: Option<Name>,
+    partition: Option<Name>,
     /// The account to charge
     #[arg(long, value_name = "A")]
-    pub account: Option<Name>,
+    account: Option<Name>,
     /// What starts the ranks: openmpi, mpich, srun, serial, openmp, or one that the cluster names
     #[arg(long, value_name = "NAME", conflicts_with = "script")]
     launcher: Option<Name>,
     /// End it as hung when it has written nothing for this long
     #[arg(long, value_name = "T")]
-    pub pulse: Option<Span>,
+    pulse: Option<Span>,
 }
 
 pub struct Description {
     pub mpi: Mpi,
     pub command: Vec<String>,
-    pub name: Option<String>,
     pub env: BTreeMap<String, String>,
     pub script: Directives,
 }
@@ -99,7 +98,7 @@ impl Description {
             env.insert(name.to_owned(), value.to_owned());
         }
         let command = if shape.script.is_some() { script.interpreter.clone() } else { command };
-        Ok(Self { mpi, command, name: script.name.clone(), env, script })
+        Ok(Self { mpi, command, env, script })
     }
 
     /// Gives the directives that only the script's own system understands, if that is the `target`.

@@ -1,20 +1,24 @@
 //! `gleaner mpi`.
 
 mod description;
-mod here;
+
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use gleaner_adapters::System;
 use gleaner_protocol::mpi::{Estimate, Question, Verdict};
+use gleaner_scavenger::mpi::here::{LoginNode, Request};
 use gleaner_workunits::ids::{JobId, Name, random_hex};
 use gleaner_workunits::job::JobFile;
-use gleaner_workunits::mpi::MpiRequest;
+use gleaner_workunits::mpi::{Family, MpiRequest};
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::platform::Arch;
+use gleaner_workunits::range::Range;
 use serde_json::json;
 
 use self::description::{Description, Shape};
-use crate::terminal::{self, Printer};
+use crate::terminal::{self, Printer, say};
 use crate::{Outcome, account, submit};
 
 #[derive(Debug, clap::Subcommand)]
@@ -57,7 +61,7 @@ pub struct Arguments {
     #[command(flatten)]
     through: Through,
     #[command(flatten)]
-    here: here::Options,
+    here: Here,
     /// The program and its arguments
     #[arg(
         last = true,
@@ -100,6 +104,20 @@ struct Through {
     wait: bool,
 }
 
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "On a login node")]
+struct Here {
+    /// Submit it on this cluster, under your own account, from this folder
+    #[arg(long)]
+    here: bool,
+    /// slurm, pbs, torque, cleo or suppz [default: the one whose commands are here]
+    #[arg(long, value_name = "NAME", requires = "here", value_parser = crate::scavenger::system)]
+    scheduler: Option<System>,
+    /// Take [mpi] and [commands] from this scavenger's file [default: yours, if you have one]
+    #[arg(long, value_name = "FILE", requires = "here")]
+    config: Option<PathBuf>,
+}
+
 pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
     match command {
         Command::Estimate { shape, arch } => {
@@ -110,13 +128,38 @@ pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
             let description =
                 Description::read(&arguments.shape, arguments.command.clone(), &arguments.env)?;
             match arguments.here.here {
-                true => {
-                    here::submit(&arguments, description, printer).await.map(|()| Outcome::Success)
-                }
+                true => on_this_cluster(*arguments, description, printer).await,
                 false => through_the_server(*arguments, description, printer).await,
             }
         }
     }
+}
+
+async fn on_this_cluster(
+    Arguments { shape, name, after, restarts, dry_run, here, .. }: Arguments,
+    description: Description,
+    printer: Printer,
+) -> Result<Outcome> {
+    let mut node = LoginNode::find(here.scheduler, here.config).await?;
+    let family = node.admit(&description.mpi, &after, restarts)?;
+    if family == Family::Cleo && description.mpi.nodes.is_some() {
+        say!("warning: Cleo counts only processors, so --nodes is left out");
+    }
+    let (native, folder) = (description.carry_over_to(Some(family))?, &std::env::current_dir()?);
+    let Description { mpi, command, env, script } = description;
+    let (name, mpi, overrides_gpus) =
+        (name.or(script.name.clone()), Some(mpi), shape.gpus.is_some());
+    let spec =
+        JobFile { name, env, mpi, retries: restarts, ..JobFile::new(command, Range::single()) };
+    let (job, text) =
+        node.prepare(Request { spec, script, native, after, overrides_gpus, folder })?;
+    if dry_run {
+        printer.result(&json!({ "script": text }), &text)?;
+    } else {
+        let id = node.submit(&job, &text, folder).await?;
+        printer.result(&json!({ "batch_id": id }), &id)?;
+    }
+    Ok(Outcome::Success)
 }
 
 async fn through_the_server(
@@ -127,10 +170,10 @@ async fn through_the_server(
     let Through { files, outputs, project, cluster, arch, inputs_from, may_move, webhook, wait } =
         arguments.through;
     description.carry_over_to(None)?;
-    let Description { mut mpi, command, name, env, .. } = description;
+    let Description { mut mpi, command, env, script } = description;
     mpi.may_move = may_move;
     let after = arguments.after.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
-    let (name, restarts) = (arguments.name.or(name), arguments.restarts);
+    let (name, restarts) = (arguments.name.or(script.name), arguments.restarts);
     let request = MpiRequest {
         mpi,
         command,

@@ -4,19 +4,16 @@ mod report;
 mod setup;
 
 use std::path::PathBuf;
-use std::pin::pin;
 use std::time::Instant;
 
 use anyhow::Result;
 use gleaner_scavenger::config::Config;
+use gleaner_scavenger::setup::crontab;
 use gleaner_scavenger::state::StateFolder;
-use gleaner_scavenger::watch::Scavenger;
-use gleaner_scavenger::{batch_system, control, crontab};
-use gleaner_workunits::Invalid;
+use gleaner_scavenger::{batch_system, control, run};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::counted;
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
 
 use self::report::{Report, plan_text};
 pub use self::setup::system;
@@ -88,7 +85,7 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
         }
         Command::Run { duration } => {
             let end = duration.map(|time| Instant::now() + time.duration());
-            watch(&|| Config::load(&file), end, terminal::interruption()?).await?;
+            run::with_reloads(&|| Config::load(&file), end, terminal::interruption()?).await?;
         }
         Command::Install(arguments) => setup::install(arguments, &config, &file, printer).await?,
         Command::Uninstall => {
@@ -124,47 +121,12 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
     Ok(Outcome::Success)
 }
 
-/// Runs the scavenger until `end` or `quit`, with whatever settings `load` gives at the time.
-pub async fn watch(
-    load: &dyn Fn() -> Result<Config, Invalid>,
-    end: Option<Instant>,
-    quit: CancellationToken,
-) -> Result<()> {
-    let mut config = load()?;
-    // A missing token or key is reported before any folder is made.
-    if config.any_client()?.is_none() {
-        config.check_boinc_keys()?;
-    }
-    let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
-    terminal::log_also_to(folder.clone());
-    loop {
-        let superseded = CancellationToken::new();
-        let mut scavenger = Scavenger {
-            batch: batch_system(&config, &folder),
-            config: config.clone(),
-            folder: folder.clone(),
-            binary: binary.clone(),
-            superseded: superseded.clone(),
-        };
-        let time_left = end.map(|end| end.saturating_duration_since(Instant::now()));
-        let mut run = pin!(scavenger.run(time_left, quit.clone()));
-        config = tokio::select! {
-            ended = &mut run => return Ok(ended?),
-            changed = config.changed(load) => changed,
-        };
-        tracing::info!("its settings have changed, and it goes on with the new ones");
-        superseded.cancel();
-        run.await?;
-    }
-}
-
 async fn give_all_back(
     config: &Config,
     folder: &StateFolder,
     done: &str,
     printer: Printer,
 ) -> Result<()> {
-    terminal::log_also_to(folder.clone());
     let ended = control::give_all_back(&mut *batch_system(config, folder), config, folder).await?;
     let text = format!("{done}; ended {}", counted(ended, "placeholder"));
     Ok(printer.result(&json!({ "placeholders_ended": ended }), text)?)

@@ -5,20 +5,21 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use gleaner_adapters::System;
-use gleaner_scavenger::check::{self, Finding, Verdict};
 use gleaner_scavenger::config::Config;
-use gleaner_scavenger::crontab::{self, Entry, Table, Task};
+use gleaner_scavenger::setup;
+use gleaner_scavenger::setup::check::{self, Finding, Verdict};
+use gleaner_scavenger::setup::crontab::{Entry, Table, Task};
+use gleaner_scavenger::setup::{capture, init};
 use gleaner_scavenger::state::StateFolder;
-use gleaner_scavenger::{batch_system, capture, control, init};
 use gleaner_transport::client::ServerUrl;
 use gleaner_workunits::durable;
 use gleaner_workunits::resources::counted;
 use serde_json::json;
 
+use crate::Outcome;
 use crate::terminal::{Printer, say};
-use crate::{Outcome, local};
 
 #[derive(Debug, clap::Args)]
 pub struct InitArguments {
@@ -107,7 +108,6 @@ pub async fn check(config: &Config, file: &Path, printer: Printer) -> Result<Out
     Ok(if is_ok { Outcome::Success } else { Outcome::WorkFailed })
 }
 
-/// Tries the server or the job, and the batch system, first: cron would fail where nobody looks.
 pub async fn install(
     arguments: InstallArguments,
     config: &Config,
@@ -117,30 +117,16 @@ pub async fn install(
     let InstallArguments { via, run, out, scron_options } = arguments;
     let task = match run {
         Some(job) => {
-            local::read_for_a_cluster(&job, &out)?;
+            gleaner_local::RunFolder(out.clone()).read_job(&job)?;
             Task::Run { job: job.canonicalize()?, out: std::path::absolute(out)? }
         }
-        None => {
-            let mut findings = check::boinc_keys(config);
-            if !config.is_for_boinc_alone() {
-                findings.push(check::server(config).await);
-            }
-            if let Some(Finding { detail, fix: Some(fix), .. }) =
-                findings.into_iter().find(|finding| finding.verdict == Verdict::Failure)
-            {
-                bail!("{detail}; {fix}");
-            }
-            Task::Serve
-        }
+        None => Task::Serve,
     };
-    let folder = StateFolder::at(&config.state_dir);
-    control::plan(&mut *batch_system(config, &folder), config, &folder).await?;
-    let (binary, folder) = (std::env::current_exe()?, StateFolder::create(&config.state_dir)?);
-    ensure!(binary.exists(), "{} has been moved or replaced; run it again", binary.display());
-    let entry = Entry { table: via, task, binary, file: file.to_owned(), scron_options };
-    let line = crontab::install(&entry, config, &folder)?;
+    let (binary, file) = (std::env::current_exe()?, file.to_owned());
+    let line =
+        setup::install(&Entry { table: via, task, binary, file, scron_options }, config).await?;
     let mut text = format!("{} now keeps the scavenger running:\n{line}", via.name());
-    if folder.is_stopped() {
+    if StateFolder::at(&config.state_dir).is_stopped() {
         text += "\nit takes no nodes until `gleaner scavenger start`";
     }
     Ok(printer.result(&json!({ "line": line }), text)?)

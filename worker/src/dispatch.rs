@@ -17,13 +17,14 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
+use crate::Worker;
 use crate::attempt::{self, Assignment, Calls};
 use crate::courtesy::{self, Stance};
 use crate::departure::Cause;
 use crate::foresight::Foresight;
 use crate::grant::Grant;
+use crate::placeholder::Placeholder;
 use crate::slots::Slots;
-use crate::{Placeholder, Worker};
 
 const LONG_POLL: Span = Span::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);

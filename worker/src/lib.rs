@@ -10,27 +10,29 @@ mod courier;
 pub mod courtesy;
 mod departure;
 mod dispatch;
-pub mod election;
+mod election;
 mod environment;
 mod foresight;
 pub mod grant;
 pub mod keeper;
 mod memory;
 mod outbox;
+pub mod placeholder;
 mod provisions;
 mod scratch;
 mod slots;
+mod start;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_protocol::accounts::Role;
-use gleaner_protocol::work::{Sender, TimeOffer};
+use gleaner_protocol::work::Sender;
 use gleaner_transport::Link;
 use gleaner_transport::client::{self, Client};
-use gleaner_transport::spool::Spool;
 use gleaner_workunits::ids::{Name, WorkerId};
 use gleaner_workunits::platform::Provision;
 use tokio::sync::watch;
@@ -44,8 +46,10 @@ use crate::grant::Grant;
 use crate::keeper::Keepers;
 use crate::memory::Census;
 use crate::outbox::Outbox;
+use crate::placeholder::Placeholder;
 use crate::provisions::Provisions;
 use crate::scratch::Scratch;
+pub use crate::start::{Limits, Startup};
 
 /// How long after `grace` the worker may take to be gone.
 const CLEAN_UP: Duration = Duration::from_millis(1900);
@@ -69,6 +73,20 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Makes what any program needs to run here.
+    async fn set_up(
+        &self,
+        is_a_volunteers: bool,
+        environment: Vec<(OsString, OsString)>,
+    ) -> Result<(Scratch, Option<Confinement>, Keepers), Error> {
+        let scratch = Scratch::create(&self.scratch);
+        let scratch = scratch.map_err(|error| Error::Scratch(self.scratch.clone(), error))?;
+        let confinement =
+            self.confine(is_a_volunteers).inspect_err(|_| scratch::remove_tree(scratch.root()))?;
+        let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
+        Ok((scratch, confinement, keepers))
+    }
+
     /// A volunteer's units are confined wherever they can be.
     fn confine(&self, is_a_volunteers: bool) -> Result<Option<Confinement>, Error> {
         if !is_a_volunteers && !self.confinement.is_required {
@@ -88,32 +106,14 @@ impl Settings {
     }
 }
 
-#[derive(Debug, Clone)]
-pub struct Placeholder {
-    pub tag: Name,
-    /// When the worker must begin to leave.
-    pub deadline: Instant,
-    /// The working time of the cluster's longest placeholder.
-    pub longest: Duration,
-    pub spool: Spool,
-    /// The file with the scavenger's counter.
-    pub heartbeat: PathBuf,
-    pub heartbeat_timeout: Duration,
-    /// Where a cancel gives no time to save, the scavenger first writes `stop` here.
-    pub stop_file: Option<PathBuf>,
-}
-
-impl Placeholder {
-    fn time_offer(&self) -> TimeOffer {
-        let left = self.deadline.saturating_duration_since(Instant::now());
-        TimeOffer { left: left.into(), longest: self.longest.into() }
-    }
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Server(#[from] client::Error),
+    #[error(transparent)]
+    Start(std::io::Error),
+    #[error("cannot lower the worker's priority: {0}")]
+    Priority(std::io::Error),
     #[error("{0}")]
     TurnedAway(String),
     #[error("cannot use the scratch folder {0}: {1}")]
@@ -159,16 +159,12 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
         node: settings.node.clone(),
         placeholder: settings.placeholder.as_ref().map(|placeholder| placeholder.tag.clone()),
     };
-    let scratch = Scratch::create(&settings.scratch)
-        .map_err(|error| Error::Scratch(settings.scratch.clone(), error))?;
-    let confinement = settings
-        .confine(role == Role::Volunteer)
-        .inspect_err(|_| scratch::remove_tree(scratch.root()))?;
     let mut environment =
         environment::for_units(std::env::vars_os(), link.direct().map(Client::token));
     environment.retain(|(name, _)| role != Role::Volunteer || environment::is_for_strangers(name));
     let provisions = Provisions::new(settings.provides.clone(), environment.clone());
-    let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
+    let (scratch, confinement, keepers) =
+        settings.set_up(role == Role::Volunteer, environment).await?;
     let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
     tracing::info!("working on {} with {}", settings.node, settings.grant.resources());
 

@@ -96,6 +96,11 @@ pub struct Provision {
     pub env: std::collections::BTreeMap<String, String>,
 }
 
+/// This machine's name.
+pub fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

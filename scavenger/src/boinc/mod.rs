@@ -1,7 +1,7 @@
 //! BOINC as work for idle nodes: the `[boinc]` section, and the clients' data folders.
 
 mod addresses;
-mod survey;
+mod folders;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid};
 use serde::Deserialize;
 
-pub use self::survey::Survey;
+pub use self::folders::Survey;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -24,7 +24,7 @@ use gleaner_workunits::{bundle, durable, invalid, script};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::course::{Phase, Report, Traces};
+use super::lifecycle::{Phase, Report, Traces};
 
 const MAX_STATUS: u64 = 1 << 20;
 

@@ -1,9 +1,10 @@
 //! Ordinary MPI jobs: their scripts, and the care of those that come from the server.
 
-mod course;
 mod folder;
+pub mod here;
+mod lifecycle;
+mod runner;
 mod script;
-mod steward;
 
 use std::time::Duration;
 
@@ -17,8 +18,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 pub use self::folder::{Record, Stamps};
-pub use self::script::{Script, Supervision};
-pub(crate) use self::steward::Steward;
+pub(crate) use self::runner::Steward;
+use self::script::{Script, Supervision};
 
 const PLACEHOLDERS: [&str; 5] = ["ranks", "nodes", "ranks_per_node", "threads", "nodefile"];
 /// How often the steward looks, at the least.

@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{element, settings};
 use crate::boinc::folder::{Folder, Orders, Standing};
-use crate::keeper::{Family, Keeper, Keepers, Launch, Notice, Order, Remains};
-use crate::scratch::Scratch;
-use crate::{CLEAN_UP, Cause, Departure, Error, Placeholder, Settings, environment};
+use crate::keeper::{Family, Keeper, Launch, Notice, Order, Remains};
+use crate::placeholder::Placeholder;
+use crate::{CLEAN_UP, Cause, Departure, Error, Settings, environment};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const STOP_ROUND: Duration = Duration::from_millis(100);
@@ -41,11 +41,9 @@ pub async fn run(
         .confinement
         .readable
         .extend(orders.client.is_absolute().then(|| orders.client.clone()));
-    let confinement = settings.confine(false)?.map(|it| it.with_folders(&[&folder.data()]));
-    let scratch = Scratch::create(&settings.scratch)
-        .map_err(|error| Error::Scratch(settings.scratch.clone(), error))?;
     let environment = environment::for_units(std::env::vars_os(), None);
-    let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
+    let (_scratch, confinement, keepers) = settings.set_up(false, environment).await?;
+    let confinement = confinement.map(|it| it.with_folders(&[&folder.data()]));
     let keeper = keepers.take().await.map_err(Error::Keeper)?;
     tracing::info!("running BOINC on {} in {}", settings.node, folder.data().display());
 

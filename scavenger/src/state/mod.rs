@@ -1,9 +1,12 @@
 //! The state folder, which the login nodes and the compute nodes share.
 
+pub mod lock;
+pub mod log;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -13,16 +16,16 @@ use gleaner_policy::Memory;
 use gleaner_policy::meter::Meter;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::PastDecision;
-use gleaner_transport::spool::Spool;
+use gleaner_worker::placeholder::SharedFolder;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::durable;
 use gleaner_workunits::ids::random_hex;
+use gleaner_workunits::platform::host;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, about, host};
+use crate::{Error, about};
 
 const FORMAT: u32 = 1;
-const LOG_BYTES: u64 = 4 << 20;
 /// How many ended placeholders' logs are kept.
 const OLD_LOGS: usize = 50;
 
@@ -131,16 +134,8 @@ impl StateFolder {
         self.placeholders().join(format!("{tag}.log"))
     }
 
-    pub fn spool(&self) -> Spool {
-        Spool::new(self.root.join("spool"))
-    }
-
-    pub fn boinc(&self) -> PathBuf {
-        self.root.join("boinc")
-    }
-
-    pub fn heartbeat(&self) -> PathBuf {
-        self.root.join("heartbeat")
+    pub fn shared(&self) -> SharedFolder<'_> {
+        SharedFolder(&self.root)
     }
 
     pub(crate) fn lock(&self) -> PathBuf {
@@ -177,8 +172,11 @@ impl StateFolder {
     /// Written in place: NFS shows a changed file sooner than a replaced one, and a torn reading
     /// only looks like one more change.
     pub(crate) fn beat(&self, counter: Duration) -> io::Result<()> {
-        let mut file =
-            File::options().create(true).write(true).truncate(false).open(self.heartbeat())?;
+        let mut file = File::options()
+            .create(true)
+            .write(true)
+            .truncate(false)
+            .open(self.shared().heartbeat())?;
         file.write_all(format!("{:020}\n", counter.as_millis()).as_bytes())
     }
 
@@ -203,19 +201,9 @@ impl StateFolder {
         durable::write(&self.record_file(), serde_json::to_vec(record)?)
     }
 
-    /// Appends to the log, which keeps one older file.
-    pub fn append_to_log(&self, text: &[u8]) -> io::Result<()> {
-        let mut file = File::options().create(true).append(true).open(self.log())?;
-        file.write_all(text)?;
-        if file.metadata()?.len() > LOG_BYTES {
-            fs::rename(self.log(), self.log().with_extension("log.1"))?;
-        }
-        Ok(())
-    }
-
     /// The last words of a placeholder.
     pub(crate) fn last_words(&self, tag: &str) -> Option<String> {
-        last_line(&self.placeholder_log(tag))
+        log::last_line(&self.placeholder_log(tag))
     }
 
     /// Removes ended placeholders' files but for the latest logs, and drafts that a killed run left.
@@ -242,12 +230,4 @@ impl StateFolder {
             let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
         }
     }
-}
-
-pub fn last_line(path: &Path) -> Option<String> {
-    const TAIL: u64 = 500;
-    let (mut file, mut tail) = (File::open(path).ok()?, Vec::new());
-    file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(TAIL))).ok()?;
-    file.take(TAIL).read_to_end(&mut tail).ok()?;
-    Some(String::from_utf8_lossy(&tail).trim_end().lines().last()?.to_owned())
 }

@@ -9,11 +9,11 @@ use gleaner_policy::{Deed, Hindrance, Memory, Settings};
 use gleaner_protocol::cluster::{Demand, Payload};
 use tokio::time::{Instant, sleep};
 
-use super::Finding;
+use super::check::Finding;
 use crate::config::{Config, Link};
 use crate::placeholder::{Order, quote, text_of};
 use crate::state::StateFolder;
-use crate::{Error, batch_system, watch};
+use crate::{Error, batch_system, run};
 
 const TOPIC: &str = "placeholder";
 const TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -83,7 +83,7 @@ async fn submit(
     let usual = config.policy(folder, batch.abilities());
     let max_nodes = Some(usual.max_nodes.unwrap_or(1).min(1));
     let settings = Settings { placeholder_time: TIME_LIMIT, max_nodes, budget: None, ..usual };
-    let (memory, now) = (folder.record().memory, watch::now(Memory::default().clock()));
+    let (memory, now) = (folder.record().memory, run::now(Memory::default().clock()));
     let decision = gleaner_policy::decide(
         &snapshot,
         Some(&Demand::plenty(Payload::Units)),
@@ -229,7 +229,7 @@ fn findings(log: &str, config: &Config, binary: &Path) -> Vec<Finding> {
             let fix = "set `link = \"spool\"`, with which workers need no route and no token";
             Finding::failure(
                 "route",
-                format!("from {node}: {}", words.trim_start_matches("error: ")),
+                format!("from {node}: {}", words.trim_start_matches(crate::state::log::ERROR)),
                 fix,
             )
         }

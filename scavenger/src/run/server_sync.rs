@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::boinc::{self, Survey};
 use crate::config::{Config, Link};
-use crate::ferry::Ferry;
 use crate::mpi::Steward;
+use crate::run::spool_relay::Ferry;
 use crate::state::StateFolder;
 
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
@@ -63,13 +63,13 @@ impl Liaison {
         let ((outlook, outlooks), (surveys, survey)) = (watch::channel(None), watch::channel(None));
         let (mut tasks, period) = (JoinSet::new(), config.poll.duration().min(LONGEST_SILENCE));
         if let Some(boinc) = config.boinc.clone() {
-            tasks.spawn(keep_surveying(boinc, folder.boinc(), surveys, period));
+            tasks.spawn(keep_surveying(boinc, folder.shared().boinc(), surveys, period));
         }
         let Some(client) = client else {
             answers.send_modify(|answer| *answer = Answer::Given(Demand::default()));
             return Self { report, answer, survey, outlook, _tasks: tasks };
         };
-        let ferry = Ferry::new(client.clone(), folder.spool());
+        let ferry = Ferry::new(client.clone(), folder.shared().spool());
         let between_runs =
             Duration::from_millis(if config.link == Link::Spool { 300 } else { 1000 });
         tasks.spawn(ferry.clone().keep_running(reports.clone(), between_runs));

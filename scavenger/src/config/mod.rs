@@ -1,5 +1,7 @@
 //! The scavenger's file, and the limits that the site's own file puts on it.
 
+mod site;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,11 +18,12 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use self::site::SITE_FILE;
+pub use self::site::Site;
 use crate::placeholder::text_of;
 use crate::state::StateFolder;
 use crate::{Error, boinc, mpi};
 
-const SITE_FILE: &str = "/etc/gleaner/site.toml";
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
 const LEAVING_TIME: Duration = Duration::from_secs(5);
 /// Beyond `grace`: 2 s for the worker to go, and the time that it takes to see its stop file.
@@ -119,25 +122,6 @@ pub struct Submit {
     pub prologue: String,
 }
 
-/// What the cluster's administrator allows.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Site {
-    pub enabled: Option<bool>,
-    pub min_poll: Span,
-    pub max_nodes: Option<u32>,
-    pub partitions: Option<Vec<String>>,
-    /// These go before the user's.
-    pub commands: BTreeMap<String, PathBuf>,
-}
-
-impl Site {
-    pub fn load() -> Result<Self, Invalid> {
-        let file = Path::new(SITE_FILE);
-        if file.exists() { toml_file::read(file) } else { Ok(Self::default()) }
-    }
-}
-
 /// Written by hand so that a mistake inside the table keeps its own message.
 fn budget<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Budget>, D::Error> {
     struct Either;
@@ -221,26 +205,6 @@ impl Config {
             false => resolve(&config.state_dir),
         };
         Ok(config)
-    }
-
-    /// Waits until `load` gives other settings that can be used.
-    pub async fn changed(&self, load: impl Fn() -> Result<Self, Invalid>) -> Self {
-        let mut complaint = None;
-        loop {
-            tokio::time::sleep(self.poll.duration()).await;
-            let problem = match load() {
-                Ok(new) if new == *self => continue,
-                Ok(new) if new.state_dir != self.state_dir => "`state_dir` needs a new run".into(),
-                Ok(new) => match new.any_client() {
-                    Ok(_) => return new,
-                    Err(error) => error.to_string(),
-                },
-                Err(error) => error.0,
-            };
-            if complaint.replace(problem.clone()).as_ref() != Some(&problem) {
-                tracing::error!("it keeps its earlier settings: {problem}");
-            }
-        }
     }
 
     /// Checks the settings, and holds them to the site's.

@@ -18,8 +18,8 @@ use gleaner_workunits::{Invalid, invalid};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::course::{self, Phase, Sight, Step, abandoned};
 use super::folder::{Folder, Record};
+use super::lifecycle::{self, Phase, Sight, Step, abandoned};
 use super::{RAREST_ROUND, Script, Supervision, family};
 use crate::config::Config;
 use crate::state::StateFolder;
@@ -241,7 +241,7 @@ impl Steward {
             copies,
         };
         let given_up = || Phase::Returning(abandoned(String::new()));
-        match course::next(&record.phase, &sight, mpi) {
+        match lifecycle::next(&record.phase, &sight, mpi) {
             _ if record.is_dismissed && record.phase == Phase::Queued => {
                 self.enter(folder, record, given_up()).await
             }

@@ -6,13 +6,14 @@ use std::time::Instant;
 use anyhow::Result;
 use gleaner_protocol::jobs::JobStatus;
 use gleaner_scavenger::config::{Config, Link};
-use gleaner_scavenger::crontab;
+use gleaner_scavenger::run;
+use gleaner_scavenger::setup::crontab;
 use gleaner_server::Server;
 use gleaner_transport::client::Client;
 use gleaner_workunits::ids::{JobId, Name};
 use tokio_util::sync::CancellationToken;
 
-use crate::{progress, scavenger};
+use crate::Console;
 
 /// What the results name as their cluster.
 const CLUSTER: &str = "here";
@@ -48,7 +49,7 @@ impl Scavenging {
     }
 
     /// Returns when the job is over and the nodes are given back, or the run's time is up.
-    pub async fn compute(&self, client: &Client, job: JobId) -> Result<JobStatus> {
+    pub async fn compute(&self, client: &Client, job: JobId, console: &dyn Console) -> Result<()> {
         let load = || {
             let (server, token_file) = (Some(client.url().clone()), Some(self.token_file.clone()));
             let projects = vec![Name::default_project()];
@@ -62,17 +63,17 @@ impl Scavenging {
             })
         };
         let over = self.quit.child_token();
-        let watch = scavenger::watch(&load, self.end, over.clone());
+        let watch = run::with_reloads(&load, self.end, over.clone());
         tokio::pin!(watch);
         tokio::select! {
             watched = &mut watch => watched?,
-            followed = client.follow(job, |_| false, progress::bar()) => {
+            followed = client.follow(job, |_| false, console.progress_bar()) => {
                 over.cancel();
                 watch.await?;
                 followed?;
             }
         }
-        Ok(client.status(job, None).await?)
+        Ok(())
     }
 
     /// Removes the line that `scavenger install --run` added for a job that is now over.

@@ -10,10 +10,9 @@ use std::{fs, io};
 
 use gleaner_transport::heartbeat::HeartbeatWatch;
 use gleaner_workunits::durable;
+use gleaner_workunits::platform::host;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
-
-use crate::host;
 
 pub const TICK: Duration = Duration::from_secs(2);
 /// Shorter than a run from cron, so that each such run can take a stale lock over.

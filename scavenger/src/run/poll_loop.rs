@@ -1,26 +1,25 @@
 //! The loop: observe, decide, act.
 
-use std::convert::Infallible;
-use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use gleaner_adapters::BatchSystem;
 use gleaner_policy::outlook::outlook;
 use gleaner_policy::snapshot::{Queue, Snapshot};
 use gleaner_policy::{Action, Decision, Deed, Hindrance, Now};
 use gleaner_protocol::cluster::{ClusterReport, Payload, Profile};
 use gleaner_protocol::outlook::Outlook;
+use gleaner_transport::client::Client;
 use gleaner_workunits::ids::InstallationId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::{Scavenger, now, until, with};
 use crate::boinc::Survey;
-use crate::config::Config;
-use crate::liaison::{Answer, Liaison};
-use crate::lock::{self, Lock};
 use crate::placeholder::{self, Order, Template};
-use crate::state::{Note, Record, StateFolder};
-use crate::{Error, about, control};
+use crate::run::server_sync::{Answer, Liaison};
+use crate::state::lock::Lock;
+use crate::state::{Note, Record};
+use crate::{Error, about};
 
 const RECENT_ACTIONS: usize = 20;
 const TIDY_EVERY: u32 = 50;
@@ -29,96 +28,14 @@ const DUTY: u32 = 5;
 const FIRST_ANSWER: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-pub struct Scavenger {
-    pub config: Config,
-    pub folder: StateFolder,
-    pub batch: Box<dyn BatchSystem>,
-    /// The program that placeholders run.
-    pub binary: PathBuf,
-    /// Ends a run and leaves its placeholders, for one with new settings to follow.
-    pub superseded: CancellationToken,
-}
-
-struct Watch<'a> {
+pub struct Watch<'a> {
     scavenger: &'a mut Scavenger,
-    lock: &'a std::sync::Mutex<Lock>,
+    lock: &'a Mutex<Lock>,
     liaison: Liaison,
     record: Record,
     /// The reading of the scavenger's clock at an instant.
     clock: (Duration, Instant),
     polls: u32,
-}
-
-pub(crate) fn now(clock: Duration) -> Now {
-    Now { clock, local: chrono::Local::now().naive_local() }
-}
-
-fn with<T>(lock: &std::sync::Mutex<Lock>, action: impl FnOnce(&mut Lock) -> T) -> T {
-    action(&mut lock.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
-}
-
-impl Scavenger {
-    /// Watches for `duration`, or else until `quit`. At `quit` it gives everything back, since
-    /// nobody may come after it.
-    pub async fn run(
-        &mut self,
-        duration: Option<Duration>,
-        quit: CancellationToken,
-    ) -> Result<(), Error> {
-        let client = self.config.any_client()?;
-        let (end, lock_folder) =
-            (duration.map(|duration| Instant::now() + duration), self.folder.lock());
-        if let Some(holder) = lock::holder(&lock_folder).filter(|_| duration.is_none()) {
-            tracing::warn!("{holder} is running already; this one waits, and takes over from it");
-        }
-        let acquired = tokio::select! {
-            biased;
-            lock = Lock::acquire(&lock_folder) => lock.map_err(about(&lock_folder))?,
-            () = quit.cancelled() => return Ok(()),
-            () = until(end) => None,
-        };
-        let Some(lock) = acquired.map(std::sync::Mutex::new) else {
-            tracing::info!("another run had the lock, so this one did nothing");
-            return Ok(());
-        };
-
-        let record = self.folder.record();
-        let report = cluster_report(self, &record);
-        let liaison = Liaison::start(client, &self.folder, report, &self.config);
-        let clock = (record.clock(), Instant::now());
-        let mut watch = Watch { scavenger: self, lock: &lock, liaison, record, clock, polls: 0 };
-        // cron is never quite on time, so the run stays a little for the one that follows it.
-        let overtime = duration
-            .map_or(Duration::ZERO, |duration| (duration / 12).min(Duration::from_secs(10)));
-        let watching = async {
-            watch.run(end.map(|end| (end, end + overtime)), &quit).await;
-            drop(watch);
-        };
-        tokio::select! {
-            () = watching => {}
-            never = keep_ticking(&lock) => match never {},
-        }
-        with(&lock, Lock::release);
-        if quit.is_cancelled() {
-            control::give_all_back(&mut *self.batch, &self.config, &self.folder).await?;
-        }
-        Ok(())
-    }
-}
-
-async fn until(instant: Option<Instant>) {
-    match instant {
-        Some(instant) => sleep_until(instant).await,
-        None => std::future::pending().await,
-    }
-}
-
-async fn keep_ticking(lock: &std::sync::Mutex<Lock>) -> Infallible {
-    loop {
-        sleep(lock::TICK).await;
-        // If this keeps failing, another run takes over.
-        let _ = with(lock, Lock::tick);
-    }
 }
 
 fn cluster_report(Scavenger { config, folder, .. }: &Scavenger, record: &Record) -> ClusterReport {
@@ -134,9 +51,20 @@ fn cluster_report(Scavenger { config, folder, .. }: &Scavenger, record: &Record)
     }
 }
 
-impl Watch<'_> {
+impl<'a> Watch<'a> {
+    pub fn start(
+        scavenger: &'a mut Scavenger,
+        lock: &'a Mutex<Lock>,
+        client: Option<Client>,
+    ) -> Self {
+        let record = scavenger.folder.record();
+        let report = cluster_report(scavenger, &record);
+        let liaison = Liaison::start(client, &scavenger.folder, report, &scavenger.config);
+        Self { scavenger, lock, liaison, clock: (record.clock(), Instant::now()), record, polls: 0 }
+    }
+
     /// `ends`: when it may hand over, and when it must.
-    async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
+    pub async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
         let _ = timeout(FIRST_ANSWER, self.liaison.first_news()).await;
         let lock = self.lock;
         let handed_over = async {
@@ -364,7 +292,7 @@ impl Watch<'_> {
         let Some(boinc) = config.boinc.as_ref().filter(|_| payload == Payload::Boinc) else {
             return Ok(Vec::new());
         };
-        let (root, orders) = (folder.boinc(), boinc.orders()?);
+        let (root, orders) = (folder.shared().boinc(), boinc.orders()?);
         let taken = survey.take().map_or_else(|| Survey::take(&root), Ok).map_err(about(&root))?;
         let borrower = (order.tag, order.nodes.len());
         survey.insert(taken).lend(borrower, &orders, &self.record.memory).map_err(about(root))

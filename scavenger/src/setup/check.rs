@@ -1,7 +1,5 @@
 //! `scavenger check`: tries everything that the scavenger needs, and says how to mend what fails.
 
-mod trial;
-
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -14,9 +12,11 @@ use gleaner_transport::client::Client;
 use gleaner_workunits::resources::counted;
 use serde::Serialize;
 
+use super::trial;
 use crate::config::Config;
+use crate::setup::crontab;
 use crate::state::StateFolder;
-use crate::{Error, batch_system, crontab};
+use crate::{Error, batch_system};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -35,15 +35,23 @@ pub struct Finding {
 }
 
 impl Finding {
-    fn ok(topic: &'static str, detail: impl Into<String>) -> Self {
+    pub(super) fn ok(topic: &'static str, detail: impl Into<String>) -> Self {
         Self { topic, verdict: Verdict::Ok, detail: detail.into(), fix: None }
     }
 
-    fn warning(topic: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(super) fn warning(
+        topic: &'static str,
+        detail: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
         Self { verdict: Verdict::Warning, fix: Some(fix.into()), ..Self::ok(topic, detail) }
     }
 
-    fn failure(topic: &'static str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(super) fn failure(
+        topic: &'static str,
+        detail: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
         Self { verdict: Verdict::Failure, ..Self::warning(topic, detail, fix) }
     }
 }

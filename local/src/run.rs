@@ -1,0 +1,207 @@
+//! Runs one job with a server in this process, on this machine or on its cluster's idle nodes.
+
+use std::cell::Cell;
+use std::fs;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use gleaner_protocol::jobs::{Action, JobStatus};
+use gleaner_scavenger::state::lock;
+use gleaner_server::{Options, Server, admin_token_file};
+use gleaner_transport::Link;
+use gleaner_transport::client::{Client, read_token};
+use gleaner_worker::{Cause, Departure, Limits, Settings};
+use gleaner_workunits::durable;
+use gleaner_workunits::ids::JobId;
+use gleaner_workunits::packing::Packed;
+use gleaner_workunits::platform::{Platform, Provision};
+use gleaner_workunits::quantity::Span;
+use tokio_util::sync::CancellationToken;
+
+use crate::scavenge::Scavenging;
+use crate::{ADVICE, Console, RunFolder};
+
+pub struct Run<'a> {
+    pub job: PathBuf,
+    pub folder: RunFolder,
+    /// Its failed units run again.
+    pub retry: bool,
+    /// Only for a run from cron, which leaves its placeholders to the next.
+    pub duration: Option<Span>,
+    /// `scavenger install` added its line, which goes when the job is over.
+    pub is_installed: bool,
+    pub console: &'a dyn Console,
+}
+
+pub enum Ending {
+    /// Another run had the job until this one's time was up.
+    NoTurn,
+    InterruptedWhileWaiting,
+    TimeIsUp(JobStatus),
+    /// The job has halted, or the run was interrupted.
+    Ended(JobStatus),
+}
+
+/// Where the units run.
+enum Engine {
+    Here(Box<Settings>, Departure),
+    Cluster(Scavenging),
+}
+
+impl Run<'_> {
+    pub async fn on_this_machine(&self, limits: &Limits) -> Result<Ending> {
+        let (packed, mut settings) = (self.folder.read_job(&self.job)?, limits.settings());
+        let (needs, program) = (&packed.spec.needs, packed.spec.program());
+        let (need, here) = (needs.resources(), settings.grant.resources());
+        ensure!(here.fits(need) > 0, "a unit needs {need}, but only {here} can be used here");
+        if let Some(lack) = Platform::here(needs.provides.clone()).lack(needs) {
+            bail!("this machine cannot run the job: {lack}");
+        }
+        ensure!(!packed.program_is_absent(), "the program {program:?} is not installed here");
+        // Whoever runs it here has set up what it needs.
+        settings
+            .provides
+            .extend(needs.provides.iter().map(|it| (it.clone(), Provision::default())));
+        self.with(&Engine::Here(Box::new(settings), Departure::on_signals()?), &packed).await
+    }
+
+    /// `config` is the scavenger's file.
+    pub async fn on_idle_nodes(
+        &self,
+        config: Option<PathBuf>,
+        quit: CancellationToken,
+    ) -> Result<Ending> {
+        let (end, state) =
+            (self.duration.map(|time| Instant::now() + time.duration()), self.folder.state());
+        let engine = Engine::Cluster(Scavenging::new(config, &state, end, quit.clone())?);
+        let (packed, lock) = (self.folder.read_job(&self.job)?, state.join("lock"));
+        if let Some(holder) = lock::holder(&lock).filter(|_| end.is_none()) {
+            let news = "runs this job already; this one waits, and takes over from it";
+            self.console.say(&format!("{holder} {news}"));
+        }
+        let has_begun = Cell::new(false);
+        let work = async {
+            has_begun.set(true);
+            self.with(&engine, &packed).await
+        };
+        let mut held = pin!(lock::holding(&lock, end, work));
+        let held = match quit.run_until_cancelled(&mut held).await {
+            Some(held) => held,
+            None if has_begun.get() => held.await,
+            None => return Ok(Ending::InterruptedWhileWaiting),
+        };
+        held.with_context(|| format!("cannot hold {}", lock.display()))?
+            .unwrap_or(Ok(Ending::NoTurn))
+    }
+
+    async fn with(&self, engine: &Engine, packed: &Packed) -> Result<Ending> {
+        let (out, state) = (&self.folder.0, self.folder.state());
+        let is_new = !state.exists();
+        for warning in packed.survey.warnings.iter().chain(&packed.oversights) {
+            self.console.say(&format!("warning: {warning}"));
+        }
+        fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+        let on_shared_disk = matches!(engine, Engine::Cluster(_));
+        let server =
+            Server::open(&Options { on_shared_disk, ..Options::local(state.clone()) }).await?;
+        match engine {
+            Engine::Here(..) => server.dismiss_workers().await?,
+            Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
+        }
+        let client = Client::new(server.url()?.parse()?, read_token(&admin_token_file(&state))?)?;
+        let shutdown = CancellationToken::new();
+        let serving = tokio::spawn(server.serve(shutdown.clone()));
+        let ending = self.work(engine, packed, &client).await;
+        shutdown.cancel();
+        serving.await??;
+
+        let status = match ending? {
+            Ending::Ended(status) => status,
+            ending => return Ok(ending),
+        };
+        match (engine, status.set_aside.first()) {
+            (Engine::Here(..), Some(fault)) => {
+                if is_new && !self.folder.table().exists() {
+                    // Nothing is worth keeping, and the mended job would be refused as another one.
+                    let _ = fs::remove_dir_all(&state).and_then(|()| fs::remove_dir(out));
+                }
+                bail!("{}", fault.reason);
+            }
+            (Engine::Cluster(it), _) if self.is_installed && status.has_halted() => {
+                it.uninstall()?
+            }
+            _ => {}
+        }
+        Ok(Ending::Ended(status))
+    }
+
+    async fn work(&self, engine: &Engine, packed: &Packed, client: &Client) -> Result<Ending> {
+        let job = client.send_job(packed, "run").await?.id;
+        durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
+        self.take_up(client, job).await?;
+        match engine {
+            Engine::Here(settings, departure) => {
+                self.compute(client, job, settings, departure).await?
+            }
+            Engine::Cluster(scavenging) => scavenging.compute(client, job, self.console).await?,
+        }
+        let status = client.status(job, None).await?;
+        if matches!(engine, Engine::Cluster(it) if it.goes_on(&status)) {
+            return Ok(Ending::TimeIsUp(status));
+        }
+        if !is_stuck(&status) || status.units.done + status.units.failed > 0 {
+            self.folder.write_results(client, &status).await?;
+        }
+        if status.units.failed > 0 {
+            let log = self.folder.failed_log();
+            self.console.say(&format!("the output of the failed units is in {}", log.display()));
+        }
+        Ok(Ending::Ended(status))
+    }
+
+    /// Goes on from where an earlier run left the job.
+    async fn take_up(&self, client: &Client, job: JobId) -> Result<()> {
+        let mut status = client.status(job, None).await?;
+        if self.retry && status.stopped_by.is_none() {
+            status = client.act(job, Action::Retry).await?;
+        }
+        // A run from cron is no word from the user.
+        if status.paused_itself && self.duration.is_none() {
+            client.act(job, Action::Resume).await?;
+        }
+        if status.state.is_over() {
+            let out = self.folder.0.display();
+            self.console
+                .say(&format!("the run in {out} has ended already; to run the job anew, {ADVICE}"));
+        }
+        Ok(())
+    }
+
+    /// Returns when the job is over or stuck, or the worker has been stopped.
+    async fn compute(
+        &self,
+        client: &Client,
+        job: JobId,
+        settings: &Settings,
+        departure: &Departure,
+    ) -> Result<()> {
+        let link = Link::Direct(client.clone());
+        let mut worker = pin!(gleaner_worker::run(settings.clone(), link, departure.clone()));
+        tokio::select! {
+            left = &mut worker => drop(left?),
+            followed = client.follow(job, is_stuck, self.console.progress_bar()) => {
+                departure.begin(Cause::NoWork);
+                worker.await?;
+                followed?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The only machine has been set aside.
+fn is_stuck(status: &JobStatus) -> bool {
+    !status.set_aside.is_empty() && status.units.running == 0
+}

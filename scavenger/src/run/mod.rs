@@ -1,0 +1,156 @@
+//! A run of the scavenger: it takes the lock, polls until its time is up, and takes up new settings.
+
+mod poll_loop;
+pub(crate) mod server_sync;
+pub(crate) mod spool_relay;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use gleaner_adapters::BatchSystem;
+use gleaner_policy::Now;
+use gleaner_workunits::Invalid;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use self::poll_loop::Watch;
+use crate::config::Config;
+use crate::state::lock::{self, Lock};
+use crate::state::{StateFolder, log};
+use crate::{Error, about, batch_system, control};
+
+pub struct Scavenger {
+    pub config: Config,
+    pub folder: StateFolder,
+    pub batch: Box<dyn BatchSystem>,
+    /// The program that placeholders run.
+    pub binary: PathBuf,
+    /// Ends a run and leaves its placeholders, for one with new settings to follow.
+    pub superseded: CancellationToken,
+}
+
+/// Runs until `end` or `quit`, with whatever settings `load` gives at the time.
+pub async fn with_reloads(
+    load: &dyn Fn() -> Result<Config, Invalid>,
+    end: Option<std::time::Instant>,
+    quit: CancellationToken,
+) -> Result<(), Error> {
+    let mut config = load()?;
+    // A missing token or key is reported before any folder is made.
+    if config.any_client()?.is_none() {
+        config.check_boinc_keys()?;
+    }
+    let binary = std::env::current_exe().map_err(about("this program's path"))?;
+    let folder = StateFolder::create(&config.state_dir)?;
+    log::FILE.get_or_init(|| folder.log());
+    loop {
+        let superseded = CancellationToken::new();
+        let mut scavenger = Scavenger {
+            batch: batch_system(&config, &folder),
+            config: config.clone(),
+            folder: folder.clone(),
+            binary: binary.clone(),
+            superseded: superseded.clone(),
+        };
+        let time_left = end.map(|end| end.saturating_duration_since(std::time::Instant::now()));
+        let mut run = pin!(scavenger.run(time_left, quit.clone()));
+        config = tokio::select! {
+            ended = &mut run => return ended,
+            changed = changed(&config, load) => changed,
+        };
+        tracing::info!("its settings have changed, and it goes on with the new ones");
+        superseded.cancel();
+        run.await?;
+    }
+}
+
+/// Waits until `load` gives other settings that can be used.
+async fn changed(config: &Config, load: impl Fn() -> Result<Config, Invalid>) -> Config {
+    let mut complaint = None;
+    loop {
+        sleep(config.poll.duration()).await;
+        let problem = match load() {
+            Ok(new) if new == *config => continue,
+            Ok(new) if new.state_dir != config.state_dir => "`state_dir` needs a new run".into(),
+            Ok(new) => match new.any_client() {
+                Ok(_) => return new,
+                Err(error) => error.to_string(),
+            },
+            Err(error) => error.0,
+        };
+        if complaint.replace(problem.clone()).as_ref() != Some(&problem) {
+            tracing::error!("it keeps its earlier settings: {problem}");
+        }
+    }
+}
+
+impl Scavenger {
+    /// Watches for `duration`, or else until `quit`. At `quit` it gives everything back, since
+    /// nobody may come after it.
+    pub async fn run(
+        &mut self,
+        duration: Option<Duration>,
+        quit: CancellationToken,
+    ) -> Result<(), Error> {
+        let client = self.config.any_client()?;
+        let (end, lock_folder) =
+            (duration.map(|duration| Instant::now() + duration), self.folder.lock());
+        if let Some(holder) = lock::holder(&lock_folder).filter(|_| duration.is_none()) {
+            tracing::warn!("{holder} is running already; this one waits, and takes over from it");
+        }
+        let acquired = tokio::select! {
+            biased;
+            lock = Lock::acquire(&lock_folder) => lock.map_err(about(&lock_folder))?,
+            () = quit.cancelled() => return Ok(()),
+            () = until(end) => None,
+        };
+        let Some(lock) = acquired.map(Mutex::new) else {
+            tracing::info!("another run had the lock, so this one did nothing");
+            return Ok(());
+        };
+
+        let mut poll_loop = Watch::start(self, &lock, client);
+        // cron is never quite on time, so the run stays a little for the one that follows it.
+        let overtime = duration
+            .map_or(Duration::ZERO, |duration| (duration / 12).min(Duration::from_secs(10)));
+        let watching = async {
+            poll_loop.run(end.map(|end| (end, end + overtime)), &quit).await;
+            drop(poll_loop);
+        };
+        tokio::select! {
+            () = watching => {}
+            never = keep_ticking(&lock) => match never {},
+        }
+        with(&lock, Lock::release);
+        if quit.is_cancelled() {
+            control::give_all_back(&mut *self.batch, &self.config, &self.folder).await?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn now(clock: Duration) -> Now {
+    Now { clock, local: chrono::Local::now().naive_local() }
+}
+
+fn with<T>(lock: &Mutex<Lock>, action: impl FnOnce(&mut Lock) -> T) -> T {
+    action(&mut lock.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+async fn until(instant: Option<Instant>) {
+    match instant {
+        Some(instant) => sleep_until(instant).await,
+        None => std::future::pending().await,
+    }
+}
+
+async fn keep_ticking(lock: &Mutex<Lock>) -> Infallible {
+    loop {
+        sleep(lock::TICK).await;
+        // If this keeps failing, another run takes over.
+        let _ = with(lock, Lock::tick);
+    }
+}
