@@ -8,7 +8,7 @@ use gleaner_policy::snapshot::{
     Capacity, Node, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
     Snapshot, WaitingJob,
 };
-use gleaner_policy::{Memory, Now, Settings};
+use gleaner_policy::{Now, PolicyState, Settings};
 use gleaner_protocol::cluster::{Demand, Payload};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -106,7 +106,7 @@ fn main() {
     for (name, pools, request) in queues {
         let snapshot = cluster(pools, request);
         let decision = median_ms(|| {
-            gleaner_policy::decide(&snapshot, Some(&demand), &settings, Memory::default(), now)
+            gleaner_policy::decide(&snapshot, Some(&demand), &settings, PolicyState::default(), now)
         });
         println!("{name:28}{decision:5.1} ms   {:5.1} ms", median_ms(|| outlook(&snapshot, None)));
     }

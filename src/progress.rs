@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use gleaner_protocol::jobs::{Failure, JobEvent, JobStatus, UnitCounts};
-use gleaner_protocol::mpi::Whereabouts;
+use gleaner_protocol::mpi::MpiLocation;
 use gleaner_transport::client::Client;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
@@ -41,7 +41,7 @@ fn summary(status: &JobStatus) -> String {
     let others = others.iter().filter(|(count, _)| *count > 0);
     let others: String = others.map(|(count, state)| format!(", {count} {state}")).collect();
     let (JobStatus { id, state, .. }, name) = (status, one_line(&status.name));
-    if let Some(Whereabouts { cluster, batch_id, .. }) = &status.mpi {
+    if let Some(MpiLocation { cluster, batch_id, .. }) = &status.mpi {
         let place = cluster
             .iter()
             .map(|it| format!(" on {it}"))

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use gleaner_policy::{DEFAULT_CAUTION, MAX_CAUTION};
 use gleaner_simulator::figures::{Figures, WaitChange};
-use gleaner_simulator::replay::{Conditions, Policy, Sight, jittered, replay};
+use gleaner_simulator::replay::{Conditions, Policy, QueueVisibility, jittered, replay};
 use gleaner_simulator::scheduler::{Backfill, Priority, Scheduler};
 use gleaner_simulator::workload::{self, Workload};
 use gleaner_simulator::{Seconds, chart};
@@ -60,8 +60,8 @@ struct ClusterOptions {
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = seconds)]
     cycle: Seconds,
     /// What a poll shows of other users' jobs
-    #[arg(long, value_enum, default_value_t = Sight::Listed)]
-    queue: Sight,
+    #[arg(long, value_enum, default_value_t = QueueVisibility::Listed)]
+    queue: QueueVisibility,
 }
 
 #[derive(Debug, clap::Args)]
@@ -121,7 +121,7 @@ impl Arguments {
         Conditions {
             policy: scavenger.policy,
             scheduler: Scheduler { backfill, priority, cycle },
-            sight: cluster.queue,
+            visibility: cluster.queue,
             node_size: cluster.node_size.unwrap_or(workload.node_size),
             poll: scavenger.poll,
             start_up: scavenger.startup,
@@ -208,11 +208,12 @@ impl Report {
         let Figures { days, mean_wait_s, base_mean_wait_s, harvest_pct, held_mean_s, .. } = figures;
         let Scheduler { backfill, priority, cycle } = conditions.scheduler;
         let cycle = if cycle > 0 { format!(", a pass every {cycle} s") } else { String::new() };
-        let (backfill, priority, sight) = (name(backfill), name(priority), name(conditions.sight));
+        let (backfill, priority, visibility) =
+            (name(backfill), name(priority), name(conditions.visibility));
         let mut rows = vec![
             ("log", format!("{} over {days:.1} days", counted(figures.jobs, "job"))),
             ("machine", format!("{processors} processors, {node_size} in a node")),
-            ("scheduler", format!("{backfill}, priority by {priority}{cycle}, queue {sight}")),
+            ("scheduler", format!("{backfill}, priority by {priority}{cycle}, queue {visibility}")),
             ("policy", name(conditions.policy)),
         ];
         let idle = format!("{:.0} core-hours", figures.idle_core_hours);

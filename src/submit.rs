@@ -72,7 +72,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
         format!("{:?} is not installed here; units run only where it is", packed.spec.program())
     }));
     if dry_run {
-        terminal::warn(packed.survey.warnings.iter().chain(&oversights));
+        terminal::warn(packed.summary.warnings.iter().chain(&oversights));
         return rehearse(&packed, printer).map(|()| Outcome::Success);
     }
     let client = account::client()?;
@@ -81,16 +81,16 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
     announce(&client, submitted, wait, printer).await
 }
 
-fn rehearse(Packed { first, survey, .. }: &Packed, printer: Printer) -> Result<()> {
+fn rehearse(Packed { first, summary, .. }: &Packed, printer: Printer) -> Result<()> {
     let commands: Vec<&Vec<String>> = first.iter().map(|unit| &unit.command).collect();
     let line = |command: &&Vec<String>| shlex::try_join(command.iter().map(String::as_str));
     let mut lines = commands.iter().map(line).collect::<Result<Vec<_>, _>>()?;
-    lines.extend((survey.units > lines.len() as i64).then(|| "…".to_owned()));
-    if !survey.variables.is_empty() {
-        lines.push(format!("the cubes fix the variables {:?}", survey.variables));
+    lines.extend((summary.units > lines.len() as i64).then(|| "…".to_owned()));
+    if !summary.variables.is_empty() {
+        lines.push(format!("the cubes fix the variables {:?}", summary.variables));
     }
-    lines.push(counted(survey.units, "unit"));
-    let value = json!({ "units": survey.units, "params": survey.names, "commands": commands });
+    lines.push(counted(summary.units, "unit"));
+    let value = json!({ "units": summary.units, "params": summary.names, "commands": commands });
     Ok(printer.result(&value, lines.join("\n"))?)
 }
 

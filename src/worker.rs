@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gleaner_transport::client::{ServerUrl, read_token};
-use gleaner_worker::confinement::Wishes;
-use gleaner_worker::courtesy::Manners;
+use gleaner_worker::confinement::ConfinementSettings;
+use gleaner_worker::when_idle::IdleSettings;
 use gleaner_worker::{Limits, Startup, placeholder};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::{Size, Span};
@@ -69,10 +69,10 @@ struct OwnerOptions {
 }
 
 impl OwnerOptions {
-    fn manners(self) -> Option<Manners> {
+    fn idle_settings(self) -> Option<IdleSettings> {
         let Self { when_idle, busy_above, free_below, resume_after, window: windows } = self;
         let resume_after = resume_after.duration();
-        when_idle.then_some(Manners { busy_above, free_below, resume_after, windows })
+        when_idle.then_some(IdleSettings { busy_above, free_below, resume_after, windows })
     }
 }
 
@@ -103,10 +103,10 @@ impl Machine {
 pub async fn run(arguments: Arguments) -> Result<()> {
     let Arguments { machine, projects, server, token_file, provides, readable, .. } = arguments;
     let secrets = [token_file.clone(), account::login_file().ok()].into_iter().flatten().collect();
-    let confinement = Wishes { is_required: arguments.confine, readable, secrets };
-    let (limits, manners, options) =
-        (machine.limits(), arguments.owner.manners(), arguments.placeholder);
+    let confinement = ConfinementSettings { is_required: arguments.confine, readable, secrets };
+    let (limits, idle_settings, options) =
+        (machine.limits(), arguments.owner.idle_settings(), arguments.placeholder);
     let connect =
         || account::client_with(server, token_file.as_deref().map(read_token).transpose()?);
-    Startup { limits, projects, provides, confinement, manners, options }.run(connect).await
+    Startup { limits, projects, provides, confinement, idle_settings, options }.run(connect).await
 }

@@ -12,7 +12,7 @@ use gleaner_scavenger::state::lock;
 use gleaner_server::{Options, Server, admin_token_file};
 use gleaner_transport::Link;
 use gleaner_transport::client::{Client, read_token};
-use gleaner_worker::{Cause, Departure, Limits, Settings};
+use gleaner_worker::{Cause, Limits, Settings, Shutdown};
 use gleaner_workunits::durable;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::packing::Packed;
@@ -46,7 +46,7 @@ pub enum Ending {
 
 /// Where the units run.
 enum Engine {
-    Here(Box<Settings>, Departure),
+    Here(Box<Settings>, Shutdown),
     Cluster(Scavenging),
 }
 
@@ -54,7 +54,7 @@ impl Run<'_> {
     pub async fn on_this_machine(&self, limits: &Limits) -> Result<Ending> {
         let (packed, mut settings) = (self.folder.read_job(&self.job)?, limits.settings());
         let (needs, program) = (&packed.spec.needs, packed.spec.program());
-        let (need, here) = (needs.resources(), settings.grant.resources());
+        let (need, here) = (needs.resources(), settings.allocation.resources());
         ensure!(here.fits(need) > 0, "a unit needs {need}, but only {here} can be used here");
         if let Some(lack) = Platform::here(needs.provides.clone()).lack(needs) {
             bail!("this machine cannot run the job: {lack}");
@@ -64,7 +64,7 @@ impl Run<'_> {
         settings
             .provides
             .extend(needs.provides.iter().map(|it| (it.clone(), Provision::default())));
-        self.with(&Engine::Here(Box::new(settings), Departure::on_signals()?), &packed).await
+        self.with(&Engine::Here(Box::new(settings), Shutdown::on_signals()?), &packed).await
     }
 
     /// `config` is the scavenger's file.
@@ -99,7 +99,7 @@ impl Run<'_> {
     async fn with(&self, engine: &Engine, packed: &Packed) -> Result<Ending> {
         let (out, state) = (&self.folder.0, self.folder.state());
         let is_new = !state.exists();
-        for warning in packed.survey.warnings.iter().chain(&packed.oversights) {
+        for warning in packed.summary.warnings.iter().chain(&packed.oversights) {
             self.console.say(&format!("warning: {warning}"));
         }
         fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
@@ -142,8 +142,8 @@ impl Run<'_> {
         durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
         self.take_up(client, job).await?;
         match engine {
-            Engine::Here(settings, departure) => {
-                self.compute(client, job, settings, departure).await?
+            Engine::Here(settings, shutdown) => {
+                self.compute(client, job, settings, shutdown).await?
             }
             Engine::Cluster(scavenging) => scavenging.compute(client, job, self.console).await?,
         }
@@ -185,14 +185,14 @@ impl Run<'_> {
         client: &Client,
         job: JobId,
         settings: &Settings,
-        departure: &Departure,
+        shutdown: &Shutdown,
     ) -> Result<()> {
         let link = Link::Direct(client.clone());
-        let mut worker = pin!(gleaner_worker::run(settings.clone(), link, departure.clone()));
+        let mut worker = pin!(gleaner_worker::run(settings.clone(), link, shutdown.clone()));
         tokio::select! {
             left = &mut worker => drop(left?),
             followed = client.follow(job, is_stuck, self.console.progress_bar()) => {
-                departure.begin(Cause::NoWork);
+                shutdown.begin(Cause::NoWork);
                 worker.await?;
                 followed?;
             }

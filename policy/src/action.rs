@@ -10,13 +10,13 @@ use serde::Serialize;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Action {
     #[serde(flatten)]
-    pub deed: Deed,
+    pub kind: ActionKind,
     pub reason: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Deed {
+pub enum ActionKind {
     /// Cancels a placeholder that has not started.
     Withdraw {
         job: String,
@@ -39,7 +39,7 @@ pub enum Deed {
     },
 }
 
-impl fmt::Display for Deed {
+impl fmt::Display for ActionKind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Withdraw { job, nodes } => {
@@ -56,7 +56,7 @@ impl fmt::Display for Deed {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.deed, self.reason)
+        write!(f, "{}: {}", self.kind, self.reason)
     }
 }
 

@@ -4,21 +4,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pause {
-    pub strikes: u32,
+pub struct Backoff {
+    #[serde(rename = "strikes")]
+    pub failures: u32,
     pub since: Duration,
     pub until: Duration,
     /// A placeholder failed there, and did not merely wait in vain.
     pub is_fault: bool,
 }
 
-impl Pause {
-    pub fn strike(&mut self, first: Duration, now: Duration) {
-        let until = now + growing(first, self.strikes, LONGEST_PAUSE);
-        *self = Self { strikes: self.strikes.saturating_add(1), since: now, until, ..*self };
+impl Backoff {
+    pub fn grow(&mut self, first: Duration, now: Duration) {
+        let until = now + growing(first, self.failures, LONGEST_BACKOFF);
+        *self = Self { failures: self.failures.saturating_add(1), since: now, until, ..*self };
     }
 }
 

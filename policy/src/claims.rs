@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::{Cluster, Usage};
 use crate::doubt::Doubt;
 use crate::forecast::{Forecast, Promise, Reservation, book};
-use crate::guard::{self, Guard, Ledger, Stakes};
+use crate::guard::{self, Guard, PoolModel, Stakes};
 use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
 use crate::{Hindrance, Settings, widths};
 
@@ -47,10 +47,10 @@ impl std::fmt::Display for Claim<'_> {
     }
 }
 
-/// The part of the policy's memory that concerns owners' jobs.
+/// The part of the policy's state that concerns owners' jobs.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Expectations {
+pub struct ForecastState {
     /// By the waiting job's id.
     promises: BTreeMap<String, Promise>,
     /// When the forecast changes by itself.
@@ -69,7 +69,7 @@ struct StandingGuard {
     guard: Guard,
 }
 
-impl Expectations {
+impl ForecastState {
     pub fn alarms(&self) -> impl Iterator<Item = Duration> {
         let promises = self.promises.values().map(|promise| promise.until).chain(self.expires);
         promises.chain(self.guards.iter().map(|standing| standing.until)).chain(self.doubt.alarms())
@@ -111,16 +111,16 @@ pub struct Listed<'a, 's> {
 
 impl<'a> Claims<'a> {
     /// Nobody knows what the waiting jobs need, so placeholders go in fast-growing steps.
-    pub fn counted(cluster: &Cluster<'a>, somebody_waits: bool, memory: &mut Expectations) -> Self {
+    pub fn counted(cluster: &Cluster<'a>, somebody_waits: bool, state: &mut ForecastState) -> Self {
         let mut claims = Self { now: vec![None; cluster.usage.len()], ..Self::default() };
         if !somebody_waits {
-            *memory = Expectations::default();
+            *state = ForecastState::default();
             return claims;
         }
         let widths: Vec<usize> = cluster.held.iter().map(|held| held.nodes.len()).collect();
         let held_nodes: usize = widths.iter().sum();
-        let step = (2 * memory.step).max(held_nodes.div_ceil(FIRST_STEP)).min(held_nodes);
-        *memory = Expectations { step, ..Expectations::default() };
+        let step = (2 * state.step).max(held_nodes.div_ceil(FIRST_STEP)).min(held_nodes);
+        *state = ForecastState { step, ..ForecastState::default() };
         let yielded = widths::covering(&widths, step).into_iter().map(|place| cluster.held[place]);
         let unheld = cluster.spare.iter().filter(|&&node| cluster.usage[node] != Usage::Held);
         claims.claim(yielded.flat_map(|held| &held.nodes).chain(unheld).copied(), Claim::Hidden);
@@ -130,15 +130,15 @@ impl<'a> Claims<'a> {
     pub fn listed(
         cluster: &Cluster<'a>,
         listed: Listed<'a, '_>,
-        memory: &mut Expectations,
+        state: &mut ForecastState,
     ) -> Self {
-        let mut claims = Self::foreseen(cluster, listed, memory);
+        let mut claims = Self::foreseen(cluster, listed, state);
         // The forecast takes nodes one by one, but a wide placeholder goes whole.
         let needed = cluster.held.iter().map(|held| claims.claimed(held)).sum();
         if claims.cost(cluster) > needed {
             let widths: Vec<usize> = cluster.held.iter().map(|held| held.nodes.len()).collect();
             let thriftier = cluster.yielding_first(&widths::covering(&widths, needed));
-            let thriftier = Self::foreseen(&thriftier, listed, memory);
+            let thriftier = Self::foreseen(&thriftier, listed, state);
             if thriftier.cost(cluster) < claims.cost(cluster) {
                 claims = thriftier;
             }
@@ -147,23 +147,23 @@ impl<'a> Claims<'a> {
         claims
     }
 
-    fn foreseen(cluster: &Cluster<'a>, listed: Listed<'a, '_>, memory: &mut Expectations) -> Self {
+    fn foreseen(cluster: &Cluster<'a>, listed: Listed<'a, '_>, state: &mut ForecastState) -> Self {
         let Listed { jobs, settings, now, .. } = listed;
-        let forecast = Forecast::new(cluster, jobs, &memory.promises, settings.patience, now);
-        memory.doubt.observe(&forecast, settings.margin, now);
+        let forecast = Forecast::new(cluster, jobs, &state.promises, settings.patience, now);
+        state.doubt.observe(&forecast, settings.margin, now);
 
         let mut claims = Self { now: vec![None; cluster.usage.len()], ..Self::default() };
         claims.make_way(cluster, &forecast);
-        if memory.doubt.is_on_trial(now) {
+        if state.doubt.is_on_trial(now) {
             claims.make_way_on_trial(cluster, &forecast);
         }
-        let earlier = std::mem::take(&mut memory.guards);
+        let earlier = std::mem::take(&mut state.guards);
         for due in forecast.reservations.iter().filter(|_| settings.caution > 0) {
-            let in_doubt = memory.doubt.distrusts();
-            memory.guards.extend(claims.guard(cluster, &forecast, due, listed, in_doubt, &earlier));
+            let in_doubt = state.doubt.distrusts();
+            state.guards.extend(claims.guard(cluster, &forecast, due, listed, in_doubt, &earlier));
         }
-        memory.expires = forecast.steady_for(cluster).and_then(|time| now.checked_add(time));
-        (memory.promises, memory.step) = (forecast.promises, 0);
+        state.expires = forecast.steady_for(cluster).and_then(|time| now.checked_add(time));
+        (state.promises, state.step) = (forecast.promises, 0);
         Self { reservations: forecast.reservations, ..claims }
     }
 
@@ -245,17 +245,17 @@ impl<'a> Claims<'a> {
         let vacant: Vec<NodeId> = vacant.filter(could_be_ours).collect();
         let cores: u64 = vacant.iter().map(|&node| u64::from(cluster.capacity(node).cores)).sum();
         let node_cores = cores.checked_div(vacant.len() as u64)?.max(1);
-        let ledger = Ledger::new(cluster, forecast, pool, node_cores);
+        let model = PoolModel::new(cluster, forecast, pool, node_cores);
         let (nodes, overhead, caution) = (vacant.len(), settings.overhead(), settings.caution);
         let stakes = Stakes { nodes, node_cores, length, overhead, caution, in_doubt };
 
         let mut hasher = DefaultHasher::new();
-        (ledger.fingerprint(), stakes).hash(&mut hasher);
+        (model.fingerprint(), stakes).hash(&mut hasher);
         let fingerprint = hasher.finish();
         let stands =
             |standing: &&StandingGuard| standing.fingerprint == fingerprint && now < standing.until;
         let standing = earlier.iter().find(stands).copied().unwrap_or_else(|| {
-            let guard = guard::choose(&ledger, stakes);
+            let guard = guard::choose(&model, stakes);
             StandingGuard { fingerprint, until: now + guard.good_for, guard }
         });
         let Guard { keep, longest, .. } = standing.guard;

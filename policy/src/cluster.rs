@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::placeholder::Own;
+use crate::placeholder::TrackedPlaceholder;
 use crate::snapshot::{
     Capacity, Condition, NodeId, Placeholder, PlaceholderState, PoolId, Snapshot,
 };
@@ -36,7 +36,7 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(snapshot: &'a Snapshot, tracked: &BTreeMap<String, Own>) -> Self {
+    pub fn new(snapshot: &'a Snapshot, tracked: &BTreeMap<String, TrackedPlaceholder>) -> Self {
         let by_use = |used: Capacity| if used.cores > 0 { Usage::Owned } else { Usage::Idle };
         let mut usage: Vec<Usage> = snapshot.nodes.iter().map(|node| by_use(node.used)).collect();
         let mut held = Vec::new();

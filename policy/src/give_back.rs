@@ -7,10 +7,10 @@ use gleaner_protocol::cluster::Demand;
 
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
-use crate::memory::{ARRIVAL_TIME, Memory, WAITING_TIME};
-use crate::placeholder::{Own, Phase};
+use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::snapshot::{NodeId, Placeholder, PlaceholderState};
-use crate::{Action, Deed, Settings};
+use crate::state::{ARRIVAL_TIME, PolicyState, WAITING_TIME};
+use crate::{Action, ActionKind, Settings};
 
 /// The placeholders to end, by tag, each with its reason.
 type Reasons<'a> = BTreeMap<&'a str, String>;
@@ -21,17 +21,17 @@ pub fn actions(
     limit: usize,
     demand: Option<&Demand>,
     settings: &Settings,
-    memory: &mut Memory,
+    state: &mut PolicyState,
 ) -> Vec<Action> {
     let placeholders = cluster.snapshot.placeholders.iter();
     let mut reasons = Reasons::new();
     for placeholder in placeholders.filter(|own| own.state != PlaceholderState::Leaving) {
         let reason = (settings.off.clone())
-            .or_else(|| useless(&placeholder.tag, demand, memory))
+            .or_else(|| useless(&placeholder.tag, demand, state))
             .or_else(|| in_the_way(placeholder, cluster, claims));
         reasons.extend(reason.map(|reason| (placeholder.tag.as_str(), reason)));
     }
-    keep_within_limits((cluster, claims), limit, settings, memory, &mut reasons);
+    keep_within_limits((cluster, claims), limit, settings, state, &mut reasons);
 
     if claims.awaits_our_nodes {
         for placeholder in cluster.waiting() {
@@ -40,27 +40,27 @@ pub fn actions(
                 .or_insert_with(|| "it could take a node that is being given back".into());
         }
     }
-    let now = memory.clock();
+    let now = state.clock();
     let ended = reasons.into_iter().filter_map(|(tag, reason)| {
-        end(memory.placeholders.get_mut(tag)?, tag, reason, settings, now)
+        end(state.placeholders.get_mut(tag)?, tag, reason, settings, now)
     });
     withdrawals_first(ended.collect())
 }
 
-/// From memory alone. Those past their time limit are left out: their ids may be others' by now.
-pub fn everything(memory: &mut Memory, reason: &str, settings: &Settings) -> Vec<Action> {
-    let is_held = |own: &Own| {
+/// From the state alone. Those past their time limit are left out: their ids may be others' by now.
+pub fn everything(state: &mut PolicyState, reason: &str, settings: &Settings) -> Vec<Action> {
+    let is_held = |own: &TrackedPlaceholder| {
         matches!(own.phase, Phase::Waiting | Phase::Running) && !own.time_left.is_zero()
     };
-    let now = memory.clock();
-    let held = memory.placeholders.iter_mut().filter(|(_, own)| is_held(own));
+    let now = state.clock();
+    let held = state.placeholders.iter_mut().filter(|(_, own)| is_held(own));
     withdrawals_first(
         held.filter_map(|(tag, own)| end(own, tag, reason.into(), settings, now)).collect(),
     )
 }
 
 pub fn end(
-    own: &mut Own,
+    own: &mut TrackedPlaceholder,
     tag: &str,
     reason: String,
     settings: &Settings,
@@ -68,20 +68,20 @@ pub fn end(
 ) -> Option<Action> {
     let (job, nodes) = (own.job.clone()?, own.nodes.clone());
     let is_first = !std::mem::replace(&mut own.given_back, true);
-    let deed = match settings.notice {
-        _ if own.phase == Phase::Waiting => Deed::Withdraw { job, nodes },
+    let kind = match settings.notice {
+        _ if own.phase == Phase::Waiting => ActionKind::Withdraw { job, nodes },
         Some(notice) if is_first => {
             own.cancel_at = Some(now + notice);
-            Deed::Yield { job, asked: Some(tag.to_owned()), nodes }
+            ActionKind::Yield { job, asked: Some(tag.to_owned()), nodes }
         }
         _ if own.cancel_at.is_some_and(|deadline| now < deadline) => return None,
-        _ => Deed::Yield { job, asked: None, nodes },
+        _ => ActionKind::Yield { job, asked: None, nodes },
     };
-    Some(Action { deed, reason })
+    Some(Action { kind, reason })
 }
 
 fn withdrawals_first(mut actions: Vec<Action>) -> Vec<Action> {
-    actions.sort_by_key(|action| !matches!(action.deed, Deed::Withdraw { .. }));
+    actions.sort_by_key(|action| !matches!(action.kind, ActionKind::Withdraw { .. }));
     actions
 }
 
@@ -98,8 +98,8 @@ fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> 
     })
 }
 
-fn useless(tag: &str, demand: Option<&Demand>, memory: &mut Memory) -> Option<String> {
-    let (own, now) = (memory.placeholders.get(tag)?, memory.clock());
+fn useless(tag: &str, demand: Option<&Demand>, state: &mut PolicyState) -> Option<String> {
+    let (own, now) = (state.placeholders.get(tag)?, state.clock());
     let nothing_waits = demand.is_some_and(|demand| !demand.has_work(own.payload));
     let never_arrived = own.work.is_some_and(|work| !work.arrived) && !own.worked;
     Some(if own.given_back {
@@ -107,10 +107,10 @@ fn useless(tag: &str, demand: Option<&Demand>, memory: &mut Memory) -> Option<St
     } else if nothing_waits && own.work.is_some_and(|work| work.units == 0) {
         "there is no work for it".into()
     } else if own.phase == Phase::Waiting && now >= own.since + WAITING_TIME {
-        memory.pause_nodes(&own.nodes.clone(), false, now);
+        state.back_off_from(&own.nodes.clone(), false, now);
         "the scheduler has not started it".into()
     } else if never_arrived && now >= own.since + ARRIVAL_TIME {
-        memory.came_to_nothing(tag, &own.clone(), "never reached the server", now);
+        state.came_to_nothing(tag, &own.clone(), "never reached the server", now);
         "its worker has not reached the server".into()
     } else {
         return None;
@@ -122,7 +122,7 @@ fn keep_within_limits<'a>(
     (cluster, claims): (&Cluster<'a>, &Claims),
     limit: usize,
     settings: &Settings,
-    memory: &Memory,
+    state: &PolicyState,
     reasons: &mut Reasons<'a>,
 ) {
     let (going, kept): (Vec<&Placeholder>, Vec<_>) = cluster
@@ -140,7 +140,7 @@ fn keep_within_limits<'a>(
     let mut free = free.take(settings.keep_free as usize).count();
     let (mut jobs, mut nodes) = (kept.len(), kept.iter().map(|own| own.nodes.len()).sum::<usize>());
     for placeholder in kept {
-        let reason = if memory.spending.core_seconds_left(settings.budget) <= 0.0 {
+        let reason = if state.spending.core_seconds_left(settings.budget) <= 0.0 {
             "the budget is spent".to_owned()
         } else if nodes > limit {
             format!("the limit is now {limit} nodes")

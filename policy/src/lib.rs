@@ -1,6 +1,6 @@
 //! The policy: a pure function from what a poll shows to what to do about it.
 //!
-//! [`decide`] brings its memory up to date, forecasts the schedule that the cluster would follow
+//! [`decide`] brings its state up to date, forecasts the schedule that the cluster would follow
 //! with no placeholders, gives back what is in the way of it, and takes what it leaves idle.
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
@@ -15,7 +15,6 @@ mod doubt;
 mod forecast;
 mod give_back;
 mod guard;
-mod memory;
 pub mod meter;
 pub mod outlook;
 mod placeholder;
@@ -25,6 +24,7 @@ mod scene;
 mod settings;
 mod shares;
 pub mod snapshot;
+mod state;
 mod take;
 mod widths;
 
@@ -33,13 +33,13 @@ use std::time::Duration;
 use chrono::NaiveDateTime;
 use gleaner_protocol::cluster::Demand;
 
-pub use self::action::{Action, Deed, Hindrance};
+pub use self::action::{Action, ActionKind, Hindrance};
 pub use self::budget::{Budget, Period};
 use self::claims::{Claims, Listed};
 use self::cluster::Cluster;
-pub use self::memory::{Memory, Trouble};
 pub use self::profile::{node_states, profile, resources};
 pub use self::settings::{DEFAULT_CAUTION, MAX_CAUTION, Settings, Window};
+pub use self::state::{LastFailure, PolicyState};
 use crate::snapshot::{Queue, Snapshot};
 
 const IDLE_SLOWDOWN: u32 = 4;
@@ -63,7 +63,7 @@ pub struct Decision {
     pub held_jobs: Vec<String>,
     /// The owner jobs that do not start although their nodes are free.
     pub stuck_jobs: Vec<String>,
-    pub memory: Memory,
+    pub state: PolicyState,
     /// The next reading of the clock at which the same input could give another answer.
     pub next: Option<Duration>,
 }
@@ -71,7 +71,7 @@ pub struct Decision {
 impl Decision {
     /// The time between polls. They are rarer while no owner can be waiting for placeholders.
     pub fn pace(&self, poll: Duration) -> Duration {
-        if self.memory.holds_nodes() || self.memory.has_suspects() {
+        if self.state.holds_nodes() || self.state.has_suspects() {
             poll
         } else {
             poll * IDLE_SLOWDOWN
@@ -84,32 +84,32 @@ pub fn decide(
     snapshot: &Snapshot,
     demand: Option<&Demand>,
     settings: &Settings,
-    mut memory: Memory,
+    mut state: PolicyState,
     now: Now,
 ) -> Decision {
-    memory.pass_time(settings, now);
+    state.pass_time(settings, now);
     if let Queue::Unknown(cause) = &snapshot.queue {
-        return blind(cause, settings, memory, now);
+        return blind(cause, settings, state, now);
     }
-    memory.observe(snapshot, demand, settings, now.clock);
+    state.observe(snapshot, demand, settings, now.clock);
 
-    let cluster = Cluster::new(snapshot, &memory.placeholders);
+    let cluster = Cluster::new(snapshot, &state.placeholders);
     let claims = match &snapshot.queue {
         Queue::Listed { running, waiting } => {
             let length = usual_length(&cluster, demand, settings);
             let listed = Listed { jobs: (running, waiting), settings, length, now: now.clock };
-            Claims::listed(&cluster, listed, &mut memory.expectations)
+            Claims::listed(&cluster, listed, &mut state.forecast)
         }
-        queue => Claims::counted(&cluster, queue.has_waiting(), &mut memory.expectations),
+        queue => Claims::counted(&cluster, queue.has_waiting(), &mut state.forecast),
     };
     let owned = |jobs: &[&str]| jobs.iter().map(|&job| job.to_owned()).collect();
     let (held_jobs, stuck_jobs) = (owned(&claims.held_jobs), owned(&claims.stuck_jobs));
     let limit = settings.node_limit(now.local);
-    let mut actions = give_back::actions((&cluster, &claims), limit, demand, settings, &mut memory);
+    let mut actions = give_back::actions((&cluster, &claims), limit, demand, settings, &mut state);
     let mut hindrance = settings.off.clone().map(Hindrance::Off);
     // A waiting placeholder could be started on the very node that is being given back.
     if !claims.awaits_our_nodes {
-        let taken = take::actions((&cluster, claims), limit, demand, settings, &mut memory);
+        let taken = take::actions((&cluster, claims), limit, demand, settings, &mut state);
         actions.extend(taken.actions);
         hindrance = taken.hindrance;
     } else if let Queue::Counted { .. } = snapshot.queue {
@@ -120,16 +120,16 @@ pub fn decide(
     let next_minute = by_the_calendar.then(|| {
         now.clock + MINUTE - Duration::from_secs(chrono::Timelike::second(&now.local).into())
     });
-    let next = memory.alarms().chain(next_minute).filter(|&alarm| alarm > now.clock).min();
-    Decision { actions, hindrance, held_jobs, stuck_jobs, memory, next }
+    let next = state.alarms().chain(next_minute).filter(|&alarm| alarm > now.clock).min();
+    Decision { actions, hindrance, held_jobs, stuck_jobs, state, next }
 }
 
 /// When it cannot see, it takes nothing, and soon gives back what it holds.
-fn blind(cause: &str, settings: &Settings, mut memory: Memory, now: Now) -> Decision {
-    memory.failed_polls = memory.failed_polls.saturating_add(1);
+fn blind(cause: &str, settings: &Settings, mut state: PolicyState, now: Now) -> Decision {
+    state.failed_polls = state.failed_polls.saturating_add(1);
     let reason = Hindrance::Blind(cause.to_owned());
-    let actions = match memory.failed_polls >= BLIND_POLLS {
-        true => give_back::everything(&mut memory, &reason.to_string(), settings),
+    let actions = match state.failed_polls >= BLIND_POLLS {
+        true => give_back::everything(&mut state, &reason.to_string(), settings),
         false => Vec::new(),
     };
     Decision {
@@ -137,7 +137,7 @@ fn blind(cause: &str, settings: &Settings, mut memory: Memory, now: Now) -> Deci
         hindrance: Some(reason),
         held_jobs: Vec::new(),
         stuck_jobs: Vec::new(),
-        memory,
+        state,
         next: Some(now.clock),
     }
 }

@@ -55,7 +55,7 @@ impl Meter {
         let counts = self.months.entry(month(now)).or_default();
 
         let has_work = demand.is_some_and(|demand| !demand.waiting.is_empty());
-        let wanted = has_work || decision.memory.holds_nodes();
+        let wanted = has_work || decision.state.holds_nodes();
         let idle =
             std::mem::replace(&mut self.idle_cores, if wanted { idle_cores(snapshot) } else { 0 });
         counts.idle_core_seconds += idle as f64 * watched.unwrap_or_default().as_secs_f64();

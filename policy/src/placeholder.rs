@@ -10,7 +10,7 @@ use crate::profile::resources;
 use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Own {
+pub struct TrackedPlaceholder {
     /// Absent until a poll has shown it.
     pub job: Option<String>,
     #[serde(default)]
@@ -48,7 +48,7 @@ pub enum Phase {
     Gone,
 }
 
-impl Own {
+impl TrackedPlaceholder {
     pub fn new(nodes: Vec<String>, each: Resources, time_left: Duration, now: Duration) -> Self {
         let (phase, since, submitted) = (Phase::Submitted, now, now);
         Self {

@@ -10,7 +10,7 @@ use crate::snapshot::{
     Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
     RunningJob, Snapshot, WaitingJob,
 };
-use crate::{Action, Decision, Deed, Memory, Now, Settings, decide};
+use crate::{Action, ActionKind, Decision, Now, PolicyState, Settings, decide};
 
 const CORES: u32 = 4;
 
@@ -18,7 +18,7 @@ pub struct Scene {
     pub snapshot: Snapshot,
     pub demand: Demand,
     pub settings: Settings,
-    pub memory: Memory,
+    pub state: PolicyState,
     clock: Duration,
 }
 
@@ -37,8 +37,8 @@ impl Scene {
             queue: Queue::Listed { running: Vec::new(), waiting: Vec::new() },
             ..Snapshot::unknown(String::new())
         };
-        let (settings, memory, clock) = Default::default();
-        Self { snapshot, demand: Demand::plenty(Payload::Units), settings, memory, clock }
+        let (settings, state, clock) = Default::default();
+        Self { snapshot, demand: Demand::plenty(Payload::Units), settings, state, clock }
     }
 
     pub fn jobs(&mut self) -> (&mut Vec<RunningJob>, &mut Vec<WaitingJob>) {
@@ -99,21 +99,21 @@ impl Scene {
     }
 
     pub fn decide(&mut self) -> Decision {
-        let (now, memory) = (self.now(), std::mem::take(&mut self.memory));
-        let decision = decide(&self.snapshot, Some(&self.demand), &self.settings, memory, now);
-        self.memory = decision.memory.clone();
+        let (now, state) = (self.now(), std::mem::take(&mut self.state));
+        let decision = decide(&self.snapshot, Some(&self.demand), &self.settings, state, now);
+        self.state = decision.state.clone();
         decision
     }
 
     /// Placeholders start, get work and leave at once.
     pub fn obey(&mut self, actions: &[Action]) {
         for action in actions {
-            match action.deed.clone() {
-                Deed::Withdraw { job, .. } | Deed::Yield { job, .. } => {
+            match action.kind.clone() {
+                ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
                     self.snapshot.placeholders.retain(|placeholder| placeholder.id != job);
                 }
-                Deed::Submit { tag, nodes, time, .. } => {
-                    self.memory.submitted(&tag);
+                ActionKind::Submit { tag, nodes, time, .. } => {
+                    self.state.submitted(&tag);
                     let work = PlaceholderWork {
                         arrived: true,
                         worked: true,
@@ -134,7 +134,7 @@ impl Scene {
                 }
             }
         }
-        for (tag, phase) in self.memory.phases() {
+        for (tag, phase) in self.state.phases() {
             let work = self.demand.placeholders.entry(tag.parse().unwrap()).or_default();
             work.settled = phase != PlaceholderPhase::Live;
         }

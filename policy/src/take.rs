@@ -10,12 +10,12 @@ use gleaner_workunits::resources::Resources;
 
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
-use crate::memory::Memory;
-use crate::placeholder::{Own, Phase};
+use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::profile::{longest_placeholder, resources};
 use crate::shares::Shares;
 use crate::snapshot::{Capacity, Condition, NodeId, Room};
-use crate::{Action, Deed, Hindrance, MINUTE, Settings, give_back, whole_minutes, widths};
+use crate::state::PolicyState;
+use crate::{Action, ActionKind, Hindrance, MINUTE, Settings, give_back, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
 pub const MAX_WAITING: usize = 32;
@@ -30,7 +30,7 @@ pub struct Taken {
 
 /// Nodes that are alike in all this can share a placeholder.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Terms<'a> {
+struct Shape<'a> {
     payload: Payload,
     partition: usize,
     capacity: Capacity,
@@ -67,35 +67,37 @@ pub fn actions<'a>(
     limit: usize,
     demand: Option<&Demand>,
     settings: &Settings,
-    memory: &mut Memory,
+    state: &mut PolicyState,
 ) -> Taken {
     let nothing = |hindrance| Taken { hindrance, ..Taken::default() };
-    let trouble =
-        memory.trouble.as_ref().map(|trouble| Hindrance::BackingOff(trouble.cause.clone()));
+    let last_failure = state
+        .last_failure
+        .as_ref()
+        .map(|last_failure| Hindrance::BackingOff(last_failure.cause.clone()));
     let demand = match (&settings.off, demand) {
         (Some(off), _) => return nothing(Some(Hindrance::Off(off.clone()))),
         (None, None) => return nothing(Some(Hindrance::NoAnswer)),
         (None, Some(demand)) if demand.waiting.is_empty() => {
             let notice = demand.notice.clone().map(Hindrance::Notice);
-            return nothing(notice.or(trouble.filter(|_| memory.is_boinc_paused())));
+            return nothing(notice.or(last_failure.filter(|_| state.is_boinc_backing_off())));
         }
-        _ if memory.clock() < memory.pause.until => return nothing(trouble),
+        _ if state.clock() < state.backoff.until => return nothing(last_failure),
         (None, Some(demand)) => demand,
     };
 
-    let live = || memory.placeholders.values().filter(|own| own.is_live());
+    let live = || state.placeholders.values().filter(|own| own.is_live());
     let mut taker = Taker {
         cluster,
         claims,
         settings,
         unserved: demand.waiting.clone(),
-        core_seconds_left: memory.spending.core_seconds_left(settings.budget),
-        shares: memory.shares,
+        core_seconds_left: state.spending.core_seconds_left(settings.budget),
+        shares: state.shares,
         units_weight: demand.weight,
         boinc_probe: None,
     };
     for tasks in taker.unserved.iter_mut().filter(|it| it.payload == Payload::Boinc) {
-        tasks.count = memory.boinc_tasks();
+        tasks.count = state.boinc_tasks();
     }
     for own in live() {
         taker.promise(own.payload, own.time_left.as_secs_f64() * own.cores());
@@ -104,28 +106,28 @@ pub fn actions<'a>(
         }
     }
 
-    let (idle, paused) = taker.idle_nodes(memory);
-    taker.boinc_probe = memory.boinc_probe(idle.iter().map(|&node| cluster.name(node)));
+    let (idle, paused) = taker.idle_nodes(state);
+    taker.boinc_probe = state.boinc_probe(idle.iter().map(|&node| cluster.name(node)));
     let (allowed, limit_reached) =
-        allowance(memory, idle.len() + paused, limit, cluster.snapshot.room, settings);
-    let (mut groups, mut nodes_left) = (BTreeMap::<Terms, Vec<NodeId>>::new(), allowed.nodes);
+        allowance(state, idle.len() + paused, limit, cluster.snapshot.room, settings);
+    let (mut groups, mut nodes_left) = (BTreeMap::<Shape, Vec<NodeId>>::new(), allowed.nodes);
     for &node in &idle {
         if nodes_left > 0
-            && let Some(terms) = taker.take(node, memory)
+            && let Some(shape) = taker.take(node, state)
         {
-            groups.entry(terms).or_default().push(node);
+            groups.entry(shape).or_default().push(node);
             nodes_left -= 1;
         }
     }
-    let mut actions = submissions(cluster, groups, allowed.jobs, settings, memory);
+    let mut actions = submissions(cluster, groups, allowed.jobs, settings, state);
     if actions.is_empty() {
-        actions.extend(make_room(&taker.unserved, (taker.shares, demand.weight), settings, memory));
+        actions.extend(make_room(&taker.unserved, (taker.shares, demand.weight), settings, state));
     }
 
     let hindrance = if taker.unserved.iter().all(|units| units.count == 0) || !actions.is_empty() {
         None
     } else if idle.len() + paused == 0 {
-        Some(taker.why_none_is_idle(memory))
+        Some(taker.why_none_is_idle(state))
     } else if allowed.nodes == 0 {
         Some(limit_reached)
     } else if paused > 0 {
@@ -135,7 +137,7 @@ pub fn actions<'a>(
     } else {
         Some(Hindrance::NoUnitFits)
     };
-    Taken { actions, hindrance: trouble.or(hindrance) }
+    Taken { actions, hindrance: last_failure.or(hindrance) }
 }
 
 struct Allowance {
@@ -145,19 +147,19 @@ struct Allowance {
 
 /// What may be added now, and the limit that allows the fewest nodes.
 fn allowance(
-    memory: &Memory,
+    state: &PolicyState,
     idle: usize,
     limit: usize,
     room: Room,
     settings: &Settings,
 ) -> (Allowance, Hindrance) {
-    let all = || memory.placeholders.values().filter(|own| own.phase != Phase::Gone);
+    let all = || state.placeholders.values().filter(|own| own.phase != Phase::Gone);
     let held: usize = all().map(|own| own.nodes.len()).sum();
     let waiting =
         all().filter(|own| matches!(own.phase, Phase::Submitted | Phase::Waiting)).count();
     // One that has ended counts until the server has said whether it worked.
-    let unproven = || memory.placeholders.values().filter(|own| own.is_unproven());
-    let on_trial = memory.pause.strikes > 0 || memory.has_suspects();
+    let unproven = || state.placeholders.values().filter(|own| own.is_unproven());
+    let on_trial = state.backoff.failures > 0 || state.has_suspects();
     let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
 
     let Settings { max_jobs, keep_free, .. } = *settings;
@@ -181,28 +183,29 @@ fn allowance(
 /// Shares the jobs out among the groups, the largest first.
 fn submissions(
     cluster: &Cluster,
-    groups: BTreeMap<Terms, Vec<NodeId>>,
+    groups: BTreeMap<Shape, Vec<NodeId>>,
     mut jobs: usize,
     settings: &Settings,
-    memory: &mut Memory,
+    state: &mut PolicyState,
 ) -> Vec<Action> {
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|(_, nodes)| std::cmp::Reverse(nodes.len()));
     groups.truncate(jobs);
     let mut nodes_left: usize = groups.iter().map(|(_, nodes)| nodes.len()).sum();
     let mut actions = Vec::new();
-    for (later_groups, (terms, nodes)) in (0..groups.len()).rev().zip(groups) {
+    for (later_groups, (shape, nodes)) in (0..groups.len()).rev().zip(groups) {
         let share = (jobs * nodes.len()).div_ceil(nodes_left).min(jobs - later_groups);
         let mut names = nodes.iter().map(|&node| cluster.name(node).to_owned());
         for width in widths::mix(nodes.len(), share) {
             let nodes: Vec<String> = names.by_ref().take(width).collect();
-            let Terms { payload, capacity, time, .. } = terms;
-            let mut own = Own::new(nodes.clone(), resources(capacity), time, memory.clock());
+            let Shape { payload, capacity, time, .. } = shape;
+            let mut own =
+                TrackedPlaceholder::new(nodes.clone(), resources(capacity), time, state.clock());
             own.payload = payload;
-            let tag = memory.add(own, &settings.tag_prefix);
-            let partition = cluster.snapshot.partitions[terms.partition].name.clone();
-            let deed = Deed::Submit { tag, nodes, partition, time: time.into(), payload };
-            actions.push(Action { deed, reason: terms.reason() });
+            let tag = state.add(own, &settings.tag_prefix);
+            let partition = cluster.snapshot.partitions[shape.partition].name.clone();
+            let kind = ActionKind::Submit { tag, nodes, partition, time: time.into(), payload };
+            actions.push(Action { kind, reason: shape.reason() });
             jobs -= 1;
         }
         nodes_left -= nodes.len();
@@ -216,31 +219,31 @@ fn make_room(
     unserved: &[WaitingUnits],
     (shares, units_weight): (Shares, f64),
     settings: &Settings,
-    memory: &mut Memory,
+    state: &mut PolicyState,
 ) -> Option<Action> {
-    let now = memory.clock();
-    let is_beyond_its_share = |own: &Own| {
+    let now = state.clock();
+    let is_beyond_its_share = |own: &TrackedPlaceholder| {
         let mut shares = shares;
         shares.charge(Payload::Boinc, -own.time_left.as_secs_f64() * own.cores());
         shares.order(units_weight, settings.boinc_weight)[0] == Payload::Units
     };
-    let could_use = |own: &Own, units: &WaitingUnits| {
+    let could_use = |own: &TrackedPlaceholder, units: &WaitingUnits| {
         let is_in_time = time_for(units, settings.max_placeholder_time, settings) <= own.time_left;
         let fits = own.each.fits(units.need) > 0 && own.nodes.iter().all(|it| may_use(units, it));
         units.payload == Payload::Units && units.count > 0 && is_in_time && fits
     };
-    let may_end = now >= memory.room_pause.until && memory.pause.strikes == 0;
-    let (tag, own) = memory.placeholders.iter_mut().find(|(_, own)| {
+    let may_end = now >= state.room_backoff.until && state.backoff.failures == 0;
+    let (tag, own) = state.placeholders.iter_mut().find(|(_, own)| {
         (own.payload, own.phase, own.given_back) == (Payload::Boinc, Phase::Running, false)
             && may_end
             && is_beyond_its_share(own)
             && unserved.iter().any(|units| could_use(own, units))
     })?;
-    memory.room_pause.strike(MINUTE, now);
+    state.room_backoff.grow(MINUTE, now);
     give_back::end(own, tag, "units wait, and BOINC has had its share".into(), settings, now)
 }
 
-impl Terms<'_> {
+impl Shape<'_> {
     fn reason(&self) -> String {
         match self.cut_by {
             None => "it is idle and no waiting job needs it".to_owned(),
@@ -255,9 +258,9 @@ impl Terms<'_> {
 
 impl<'a> Taker<'a, '_> {
     /// Those that may be taken, the ones that have not failed first; and how many more are paused.
-    fn idle_nodes(&self, memory: &Memory) -> (Vec<NodeId>, usize) {
+    fn idle_nodes(&self, state: &PolicyState) -> (Vec<NodeId>, usize) {
         let cluster = self.cluster;
-        let unseen = memory.placeholders.values().filter(|own| own.phase == Phase::Submitted);
+        let unseen = state.placeholders.values().filter(|own| own.phase == Phase::Submitted);
         let asked_for: HashSet<&str> =
             unseen.flat_map(|own| &own.nodes).map(String::as_str).collect();
         let mut idle = cluster.spare.clone();
@@ -268,22 +271,22 @@ impl<'a> Taker<'a, '_> {
                 && cluster.is_usable(node)
                 && !asked_for.contains(cluster.name(node))
         });
-        let (count, pause) =
-            (idle.len(), |node: NodeId| memory.node_pauses.get(cluster.name(node)));
-        idle.retain(|&node| pause(node).is_none_or(|pause| memory.clock() >= pause.until));
-        idle.sort_by_key(|&node| pause(node).map(|pause| pause.strikes));
+        let (count, backoff) =
+            (idle.len(), |node: NodeId| state.node_backoffs.get(cluster.name(node)));
+        idle.retain(|&node| backoff(node).is_none_or(|backoff| state.clock() >= backoff.until));
+        idle.sort_by_key(|&node| backoff(node).map(|backoff| backoff.failures));
         let paused = count - idle.len();
         (idle, paused)
     }
 
-    fn why_none_is_idle(&self, memory: &Memory) -> Hindrance {
+    fn why_none_is_idle(&self, state: &PolicyState) -> Hindrance {
         let idle =
             self.cluster.spare.iter().filter(|&&node| self.cluster.usage[node] == Usage::Idle);
         let mut kept_free = idle.filter(|&&node| !self.claims.is_for_a_job(node));
         if let Some(claim) = kept_free.find_map(|&node| self.claims.now[node]) {
             return Hindrance::LeftFree(claim.to_string());
         }
-        let has_boinc = memory.phases_of(Payload::Boinc).next().is_some();
+        let has_boinc = state.phases_of(Payload::Boinc).next().is_some();
         Hindrance::NoIdleNode { boinc_holds_some: has_boinc && self.units_weight > 0.0 }
     }
 
@@ -312,15 +315,20 @@ impl<'a> Taker<'a, '_> {
         self.shares.charge(payload, core_seconds);
     }
 
-    fn take(&mut self, node: NodeId, memory: &Memory) -> Option<Terms<'a>> {
+    fn take(&mut self, node: NodeId, state: &PolicyState) -> Option<Shape<'a>> {
         let order = self.shares.order(self.units_weight, self.settings.boinc_weight);
         let is_for_boinc = self.boinc_probe.is_none_or(|probe| probe == self.cluster.name(node));
         let mut order = order.into_iter().filter(|&it| it == Payload::Units || is_for_boinc);
-        order.find_map(|payload| self.take_for(payload, node, memory))
+        order.find_map(|payload| self.take_for(payload, node, state))
     }
 
     /// In the first partition where some waiting units could use the node.
-    fn take_for(&mut self, payload: Payload, node: NodeId, memory: &Memory) -> Option<Terms<'a>> {
+    fn take_for(
+        &mut self,
+        payload: Payload,
+        node: NodeId,
+        state: &PolicyState,
+    ) -> Option<Shape<'a>> {
         self.unserved.iter().find(|units| units.payload == payload && units.count > 0)?;
         let (cluster, settings) = (self.cluster, self.settings);
         let (name, capacity) = (cluster.name(node), cluster.capacity(node));
@@ -333,8 +341,9 @@ impl<'a> Taker<'a, '_> {
                 units.payload == payload && time_for(units, longest, settings) <= time
             });
             self.promise(payload, time.as_secs_f64() * f64::from(capacity.cores));
-            let suspect = memory.node_pauses.get(name).filter(|pause| pause.is_fault).map(|_| node);
-            return Some(Terms { payload, partition, capacity, time, cut_by, suspect });
+            let suspect =
+                state.node_backoffs.get(name).filter(|backoff| backoff.is_fault).map(|_| node);
+            return Some(Shape { payload, partition, capacity, time, cut_by, suspect });
         }
         None
     }

@@ -9,7 +9,7 @@ use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::mpi::Terms;
+use crate::mpi::MpiAdmission;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterReport {
@@ -33,7 +33,7 @@ pub struct Profile {
     /// Its placeholders die, or it cannot see the queue.
     pub is_backing_off: bool,
     /// Absent if it takes no MPI jobs.
-    pub mpi: Option<Terms>,
+    pub mpi: Option<MpiAdmission>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]

@@ -12,7 +12,7 @@ use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::mpi::Whereabouts;
+use crate::mpi::MpiLocation;
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
@@ -102,7 +102,7 @@ pub struct JobStatus {
     /// Some of the nodes that get none of its units for now.
     pub set_aside: Vec<SetAsideNode>,
     /// Absent for a job of units.
-    pub mpi: Option<Whereabouts>,
+    pub mpi: Option<MpiLocation>,
     /// The latest, oldest first. A list of jobs leaves them out.
     pub events: Vec<JobEvent>,
 }
@@ -244,7 +244,7 @@ pub struct ResultsQuery {
     pub after: Option<String>,
     #[serde(default)]
     #[param(inline, required = false)]
-    pub order: Order,
+    pub order: ResultOrder,
     /// How long the server may wait for a row before it gives an empty page.
     pub wait: Option<Span>,
     /// The most rows in the page, up to the default of 1000.
@@ -254,7 +254,8 @@ pub struct ResultsQuery {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Order {
+#[schema(as = Order)]
+pub enum ResultOrder {
     #[default]
     Commit,
     Index,

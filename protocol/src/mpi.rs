@@ -6,7 +6,7 @@ use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::Manifest;
 use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name};
 use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::mpi::{Family, Mpi};
+use gleaner_workunits::mpi::{Mpi, SchedulerFamily};
 use gleaner_workunits::platform::Arch;
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid};
@@ -17,9 +17,10 @@ use crate::work::Event;
 
 /// The terms on which a cluster takes MPI jobs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Terms {
+#[schema(as = Terms)]
+pub struct MpiAdmission {
     pub users: Vec<Name>,
-    pub family: Family,
+    pub family: SchedulerFamily,
     pub launchers: Vec<Name>,
     /// The scavenger's login name, and the account that its jobs are charged to.
     pub login: String,
@@ -28,7 +29,7 @@ pub struct Terms {
     pub is_off: bool,
 }
 
-impl Terms {
+impl MpiAdmission {
     /// The server asks this to choose a cluster, and the scavenger again before it submits.
     pub fn admit(&self, user: &Name, mpi: &Mpi) -> Result<(), Invalid> {
         if !self.users.contains(user) {
@@ -56,7 +57,7 @@ pub struct News {
 
 /// One start of a job. Each answer lists all that the cluster should have; the others are to go.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Order {
+pub struct MpiAssignment {
     pub job: JobId,
     pub attempt: AttemptId,
     pub user: Name,
@@ -73,7 +74,8 @@ pub struct Order {
 /// The body of `POST /mpi/estimates`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Question {
+#[schema(as = Question)]
+pub struct EstimateRequest {
     pub mpi: Mpi,
     pub arch: Option<Arch>,
 }
@@ -81,7 +83,7 @@ pub struct Question {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Estimate {
     pub cluster: Name,
-    pub verdict: Verdict,
+    pub verdict: Feasibility,
     /// Absent unless it can be foreseen.
     pub starts_in: Option<Span>,
     pub partition: Option<String>,
@@ -94,7 +96,8 @@ pub struct Estimate {
 /// The best first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+#[schema(as = Verdict)]
+pub enum Feasibility {
     Fits,
     /// Its scavenger is silent or stopped.
     Away,
@@ -104,7 +107,8 @@ pub enum Verdict {
 /// Where an MPI job is.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
-pub struct Whereabouts {
+#[schema(as = Whereabouts)]
+pub struct MpiLocation {
     pub cluster: Option<Name>,
     pub batch_id: Option<String>,
     pub started: bool,

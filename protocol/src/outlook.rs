@@ -102,11 +102,11 @@ impl Outlook {
         fn partitions(outlook: &Outlook) -> impl Iterator<Item = impl PartialEq> {
             outlook.partitions.iter().map(|it| (&it.name, it.is_default, it.max_time))
         }
-        fn deeds(outlook: &Outlook) -> impl Iterator<Item = &String> {
+        fn actions(outlook: &Outlook) -> impl Iterator<Item = &String> {
             outlook.decisions.iter().map(|decision| &decision.action)
         }
         self.load != earlier.load
-            || deeds(self).ne(deeds(earlier))
+            || actions(self).ne(actions(earlier))
             || partitions(self).ne(partitions(earlier))
             || self.nodes != earlier.nodes
             || waiting(self).ne(waiting(earlier))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gleaner_adapters::BatchSystem;
 use gleaner_policy::snapshot::PlaceholderState;
-use gleaner_policy::{Action, Memory};
+use gleaner_policy::{Action, PolicyState};
 use gleaner_protocol::cluster::{
     ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase,
 };
@@ -15,17 +15,17 @@ use gleaner_workunits::resources::counted;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::boinc::Survey;
+use crate::boinc::BoincFolders;
 use crate::config::Config;
 use crate::run::server_sync;
-use crate::run::spool_relay::Ferry;
+use crate::run::spool_relay::SpoolRelay;
 use crate::state::lock::{self, Lock};
 use crate::state::{Note, StateFolder, log};
 use crate::{Error, about, placeholder, run};
 
 /// Beyond `grace`, how long placeholders get to leave the queue.
 const LEAVING_TIME: Duration = Duration::from_secs(60);
-const FERRY_TIME: Duration = Duration::from_secs(60);
+const RELAY_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
@@ -48,11 +48,11 @@ pub async fn plan(
     folder: &StateFolder,
 ) -> Result<Plan, Error> {
     config.check_boinc_keys()?;
-    let (snapshot, record) = (batch.poll().await?, folder.record());
-    let (settings, now) = (config.policy(folder, batch.abilities()), run::now(record.clock()));
+    let (snapshot, saved) = (batch.poll().await?, folder.load());
+    let (settings, now) = (config.policy(folder, batch.abilities()), run::now(saved.clock()));
     let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
     let demand = Demand::plenty(payload);
-    let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, record.memory, now);
+    let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, saved.policy, now);
     let nodes = snapshot.nodes.iter().zip(gleaner_policy::node_states(&snapshot));
     let nodes = nodes.map(|(node, state)| PlannedNode { name: node.name.clone(), state }).collect();
     Ok(Plan {
@@ -86,27 +86,28 @@ pub struct Status {
 }
 
 pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
-    let record = folder.record();
-    let survey = config.boinc.as_ref().map(|_| Survey::take(&folder.shared().boinc())).transpose();
+    let saved = folder.load();
+    let boinc_folders =
+        config.boinc.as_ref().map(|_| BoincFolders::read(&folder.shared().boinc())).transpose();
     Ok(Status {
         stopped: folder.is_stopped(),
         running: lock::holder(&folder.lock()),
-        seconds_since_poll: record.age().map(|age| age.as_secs()),
-        nodes: record.profile.nodes,
-        hindrance: record.profile.hindrance,
-        period: record.memory.spending.period,
-        core_hours_spent: record.memory.spending.core_seconds / 3600.0,
+        seconds_since_poll: saved.age().map(|age| age.as_secs()),
+        nodes: saved.profile.nodes,
+        hindrance: saved.profile.hindrance,
+        period: saved.policy.spending.period,
+        core_hours_spent: saved.policy.spending.core_seconds / 3600.0,
         core_hours_budget: config.budget.map(|budget| budget.core_hours),
-        measured: record.meter.total(),
-        measured_by_month: record.meter.by_month(),
+        measured: saved.meter.total(),
+        measured_by_month: saved.meter.by_month(),
         unsent_parcels: folder.shared().spool().list().map_err(about(folder.root()))?.len(),
-        boinc_tasks: survey
+        boinc_tasks: boinc_folders
             .map_err(about(folder.shared().boinc()))?
             .as_ref()
-            .map(Survey::unfinished_tasks),
+            .map(BoincFolders::unfinished_tasks),
         cron_error: log::last_line(&folder.cron_output())
             .filter(|line| line.starts_with(log::ERROR)),
-        recent_actions: record.recent.iter().map(Note::to_string).collect(),
+        recent_actions: saved.recent.iter().map(Note::to_string).collect(),
     })
 }
 
@@ -165,11 +166,11 @@ pub async fn give_all_back(
             counted(count, "placeholder")
         );
     }
-    folder.tidy(&Memory::default());
+    folder.tidy(&PolicyState::default());
     if config.server.is_none() {
         return Ok(count);
     }
-    let mut profile = folder.record().profile;
+    let mut profile = folder.load().profile;
     profile.nodes.idle += std::mem::take(&mut profile.nodes.placeholder);
     profile.hindrance = Some("the scavenger is stopped".into());
     profile.platform = config.platform();
@@ -177,12 +178,12 @@ pub async fn give_all_back(
         ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
     let send = async {
         let client = config.client()?;
-        let ferry = Ferry::new(client.clone(), folder.shared().spool());
-        ferry.empty().await?;
-        server_sync::vouch(&mut report, ferry.senders().await.map_err(about(folder.root()))?);
+        let relay = SpoolRelay::new(client.clone(), folder.shared().spool());
+        relay.empty().await?;
+        server_sync::keep_leases(&mut report, relay.senders().await.map_err(about(folder.root()))?);
         Ok::<_, Error>(client.demand(&report).await?)
     };
-    match timeout(FERRY_TIME, send).await {
+    match timeout(RELAY_TIME, send).await {
         Ok(Ok(_)) => {}
         Ok(Err(error)) => {
             tracing::warn!("what the workers left stays in the spool for the next run: {error}")

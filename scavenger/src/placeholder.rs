@@ -40,7 +40,7 @@ pub struct Template<'a> {
     pub installation: Option<InstallationId>,
 }
 
-pub struct Order<'a> {
+pub struct PlaceholderSpec<'a> {
     pub tag: &'a str,
     pub nodes: &'a [String],
     pub each: Capacity,
@@ -48,7 +48,7 @@ pub struct Order<'a> {
     pub time: Duration,
 }
 
-impl Order<'_> {
+impl PlaceholderSpec<'_> {
     /// Writes its files. The script runs `command` after the user's prologue.
     pub fn prepare(
         &self,
@@ -92,13 +92,17 @@ pub fn ask_to_stop(folder: &StateFolder, tag: &str) -> io::Result<()> {
 impl Template<'_> {
     /// It names the token's file and never holds the token: some systems show scripts to every user.
     /// With `boinc_folders` it runs BOINC in place of units.
-    pub fn worker_command(&self, order: &Order, boinc_folders: &[u32]) -> Result<String, Invalid> {
+    pub fn worker_command(
+        &self,
+        spec: &PlaceholderSpec,
+        boinc_folders: &[u32],
+    ) -> Result<String, Invalid> {
         let Self { config, folder, abilities, longest, .. } = *self;
         let mut options = vec![
-            ("placeholder", order.tag.to_owned()),
+            ("placeholder", spec.tag.to_owned()),
             ("state-dir", text_of(folder.root())?.to_owned()),
             ("grace", config.grace.to_string()),
-            ("work-for", Span::from(order.time.saturating_sub(config.margin())).to_string()),
+            ("work-for", Span::from(spec.time.saturating_sub(config.margin())).to_string()),
             ("longest", longest.to_string()),
             ("heartbeat-timeout", config.heartbeat_timeout.to_string()),
         ];
@@ -115,16 +119,16 @@ impl Template<'_> {
         for (name, path) in paths.filter(|_| config.confine) {
             options.push((name, text_of(path)?.to_owned()));
         }
-        if order.each.memory_mib > 0 {
-            options.push(("memory", Size::mebibytes(order.each.memory_mib).to_string()));
+        if spec.each.memory_mib > 0 {
+            options.push(("memory", Size::mebibytes(spec.each.memory_mib).to_string()));
         }
         if let Some(scratch) = &config.scratch {
             options.push(("scratch", text_of(scratch)?.to_owned()));
         }
         if !abilities.cancels_gently {
-            options.push(("stop-file", text_of(&stop_file(folder, order.tag))?.to_owned()));
+            options.push(("stop-file", text_of(&stop_file(folder, spec.tag))?.to_owned()));
         }
-        let cores = order.each.cores.to_string();
+        let cores = spec.each.cores.to_string();
         match abilities.launch {
             Launch::Once if abilities.cancels_gently => {}
             Launch::Once => options.push(("cores", cores)),

@@ -4,7 +4,7 @@ use gleaner_golden::{assert_reads_back, files, round_trip};
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::state::lock;
 use gleaner_scavenger::{mpi, state};
-use gleaner_worker::boinc::folder::{Orders, Standing};
+use gleaner_worker::boinc::folder::{ClientConfig, ClientStatus};
 use gleaner_workunits::toml_file;
 
 #[test]
@@ -12,12 +12,12 @@ fn released_state_folders_read_back_equal() {
     assert_reads_back(
         "scavenger.json",
         &[
-            ("state.json", round_trip::<state::Record>),
+            ("state.json", round_trip::<state::SavedState>),
             ("lock/N/holder", round_trip::<lock::Holder>),
-            ("mpi/JOB/record.json", round_trip::<mpi::Record>),
+            ("mpi/JOB/record.json", round_trip::<mpi::MpiJobRecord>),
             ("mpi/JOB/sent.json", round_trip::<mpi::Stamps>),
-            ("boinc/N/standing.json", round_trip::<Standing>),
-            ("boinc/N/lent-TAG/orders.json", round_trip::<Orders>),
+            ("boinc/N/standing.json", round_trip::<ClientStatus>),
+            ("boinc/N/lent-TAG/orders.json", round_trip::<ClientConfig>),
         ],
     );
 }

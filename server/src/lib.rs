@@ -171,11 +171,11 @@ impl Server {
         tokio::select! {
             outcome = serving => outcome?,
             () = service.expire_leases() => {}
-            () = service.keep_gates() => {}
+            () = service.keep_releasing() => {}
             () = service.keep_reviewing() => {}
             () = service.keep_sweeping() => {}
             () = service.keep_calling_webhooks() => {}
-            () = service.keep_sharing_hints() => {}
+            () = service.keep_sharing_wakeups() => {}
             () = closing => {}
         }
         let _ = tokio::time::timeout(SHUTDOWN_GRACE, service.close()).await;

@@ -11,17 +11,17 @@ use crate::workload::{Job, Workload};
 
 /// A place in [`Workload::jobs`].
 pub type JobId = usize;
-pub type PilotId = u64;
+pub type PlaceholderId = u64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Who {
     Owner(JobId),
-    Pilot(PilotId),
+    Placeholder(PlaceholderId),
 }
 
 /// What a scavenger submits.
 #[derive(Debug, Clone, Copy)]
-pub struct Order {
+pub struct PlaceholderSpec {
     pub ask: Ask,
     /// When it ends by itself, from its start.
     pub runs: Seconds,
@@ -32,8 +32,8 @@ pub struct Order {
 
 /// A placeholder, as the cluster sees it.
 #[derive(Debug, Clone, Copy)]
-pub struct Pilot {
-    pub order: Order,
+pub struct ModelPlaceholder {
+    pub spec: PlaceholderSpec,
     /// From when to when it runs. Absent while it waits.
     pub run: Option<(Seconds, Seconds)>,
     pub is_leaving: bool,
@@ -49,10 +49,10 @@ pub struct Machine<'a> {
     queue: VecDeque<(Who, Ask)>,
     low_queue: VecDeque<(Who, Ask)>,
     /// The widths of what runs, by time limit.
-    owners: BTreeMap<(Seconds, JobId), u32>,
-    placeholders: BTreeMap<(Seconds, PilotId), u32>,
-    pub pilots: BTreeMap<PilotId, Pilot>,
-    serial: PilotId,
+    owner_limits: BTreeMap<(Seconds, JobId), u32>,
+    placeholder_limits: BTreeMap<(Seconds, PlaceholderId), u32>,
+    pub placeholders: BTreeMap<PlaceholderId, ModelPlaceholder>,
+    serial: PlaceholderId,
     endings: BTreeSet<(Seconds, Who)>,
     usage: Usage,
     /// Absent while a pass could start nothing.
@@ -77,9 +77,9 @@ impl<'a> Machine<'a> {
             arrived: 0,
             queue: VecDeque::new(),
             low_queue: VecDeque::new(),
-            owners: BTreeMap::new(),
+            owner_limits: BTreeMap::new(),
+            placeholder_limits: BTreeMap::new(),
             placeholders: BTreeMap::new(),
-            pilots: BTreeMap::new(),
             serial: 0,
             endings: BTreeSet::new(),
             usage: Usage::default(),
@@ -142,22 +142,22 @@ impl<'a> Machine<'a> {
     /// What would start now, if `more` stood at the very end of the queue.
     pub fn pass(&self, more: impl Iterator<Item = (Who, Ask)>) -> Vec<Who> {
         let queue = self.in_order().chain(self.low_queue.iter().copied()).chain(more);
-        let running = merge(releases(&self.owners), releases(&self.placeholders));
+        let running = merge(releases(&self.owner_limits), releases(&self.placeholder_limits));
         scheduler::pass(self.scheduler.backfill, self.now, self.free, running, queue)
     }
 
     /// Notes the jobs that would start now if there were no placeholders.
     fn note_chances(&mut self) {
-        if self.pilots.is_empty() {
+        if self.placeholders.is_empty() {
             self.holds_up = false;
             return;
         }
         let owners = self.in_order().filter_map(|(who, ask)| match who {
             Who::Owner(job) => Some((job, ask)),
-            Who::Pilot(_) => None,
+            Who::Placeholder(_) => None,
         });
         let (backfill, room) = (self.scheduler.backfill, self.free + self.level.gleaned as u32);
-        let due = scheduler::pass(backfill, self.now, room, releases(&self.owners), owners);
+        let due = scheduler::pass(backfill, self.now, room, releases(&self.owner_limits), owners);
         self.holds_up = !due.is_empty();
         due.into_iter().for_each(|job| self.tally.had_a_chance(job, self.now));
     }
@@ -173,7 +173,7 @@ impl<'a> Machine<'a> {
             Priority::Size => ranked(&|_, ask| -f64::from(ask.width)),
             Priority::FairShare => ranked(&|who, _| match who {
                 Who::Owner(job) => self.usage.rank(self.jobs[job].user),
-                Who::Pilot(_) => f64::INFINITY,
+                Who::Placeholder(_) => f64::INFINITY,
             }),
         }
     }
@@ -192,18 +192,18 @@ impl<'a> Machine<'a> {
                 self.free -= width;
                 self.level.waiting -= u64::from(width);
                 self.level.owned += u64::from(width);
-                self.owners.insert((now + limit, id), width);
+                self.owner_limits.insert((now + limit, id), width);
                 self.endings.insert((now + run, who));
                 self.tally.starts[id] = now;
             }
-            Who::Pilot(id) => {
-                let Some(pilot) = self.pilots.get_mut(&id) else { return };
-                let Order { ask, runs, is_low_priority, .. } = pilot.order;
-                pilot.run = Some((now, now + runs));
+            Who::Placeholder(id) => {
+                let Some(model) = self.placeholders.get_mut(&id) else { return };
+                let PlaceholderSpec { ask, runs, is_low_priority, .. } = model.spec;
+                model.run = Some((now, now + runs));
                 self.dequeue(who, is_low_priority);
                 self.free -= ask.width;
                 self.level.gleaned += u64::from(ask.width);
-                self.placeholders.insert((now + ask.limit, id), ask.width);
+                self.placeholder_limits.insert((now + ask.limit, id), ask.width);
                 self.endings.insert((now + runs, who));
             }
         }
@@ -215,28 +215,30 @@ impl<'a> Machine<'a> {
                 let Job { run, limit, width, user, .. } = self.jobs[id];
                 self.free += width;
                 self.level.owned -= u64::from(width);
-                self.owners.remove(&(self.tally.starts[id] + limit, id));
+                self.owner_limits.remove(&(self.tally.starts[id] + limit, id));
                 self.usage.charge(user, run * u64::from(width), self.now);
             }
-            Who::Pilot(id) => {
-                let Some(pilot) = self.pilots.remove(&id) else { return };
-                let (Some((began, ends)), Order { ask, overhead, .. }) = (pilot.run, pilot.order)
+            Who::Placeholder(id) => {
+                let Some(model) = self.placeholders.remove(&id) else { return };
+                let (Some((began, ends)), PlaceholderSpec { ask, overhead, .. }) =
+                    (model.run, model.spec)
                 else {
-                    return self.dequeue(who, pilot.order.is_low_priority);
+                    return self.dequeue(who, model.spec.is_low_priority);
                 };
                 self.free += ask.width;
                 self.level.gleaned -= u64::from(ask.width);
-                self.placeholders.remove(&(began + ask.limit, id));
+                self.placeholder_limits.remove(&(began + ask.limit, id));
                 self.tally.keep(began + overhead.0..ends.saturating_sub(overhead.1), ask.width);
             }
         }
     }
 
-    pub fn submit(&mut self, order: Order) -> PilotId {
+    pub fn submit(&mut self, spec: PlaceholderSpec) -> PlaceholderId {
         self.serial += 1;
-        self.pilots.insert(self.serial, Pilot { order, run: None, is_leaving: false });
-        let queue = if order.is_low_priority { &mut self.low_queue } else { &mut self.queue };
-        queue.push_back((Who::Pilot(self.serial), order.ask));
+        self.placeholders
+            .insert(self.serial, ModelPlaceholder { spec, run: None, is_leaving: false });
+        let queue = if spec.is_low_priority { &mut self.low_queue } else { &mut self.queue };
+        queue.push_back((Who::Placeholder(self.serial), spec.ask));
         self.tally.submitted(self.now);
         // A cycle that fell on this instant came before the poll.
         self.ask_for_pass(self.now + self.scheduler.cycle.min(1));
@@ -244,15 +246,15 @@ impl<'a> Machine<'a> {
     }
 
     /// Withdraws a waiting placeholder, or has a running one gone by the given instant.
-    pub fn stop(&mut self, id: PilotId, by: Seconds) {
-        match self.pilots.get_mut(&id) {
-            Some(Pilot { run: Some((_, ends)), is_leaving, .. }) => {
-                self.endings.remove(&(*ends, Who::Pilot(id)));
+    pub fn stop(&mut self, id: PlaceholderId, by: Seconds) {
+        match self.placeholders.get_mut(&id) {
+            Some(ModelPlaceholder { run: Some((_, ends)), is_leaving, .. }) => {
+                self.endings.remove(&(*ends, Who::Placeholder(id)));
                 (*ends, *is_leaving) = (by.max(self.now + 1).min(*ends), true);
-                self.endings.insert((*ends, Who::Pilot(id)));
+                self.endings.insert((*ends, Who::Placeholder(id)));
             }
             _ => {
-                self.end(Who::Pilot(id));
+                self.end(Who::Placeholder(id));
                 self.ask_for_pass(self.now + self.scheduler.cycle.min(1));
             }
         }
@@ -265,12 +267,12 @@ impl<'a> Machine<'a> {
 
     /// The owner jobs that run, each with the instant of its time limit.
     pub fn running(&self) -> impl Iterator<Item = (Seconds, &Job)> {
-        self.owners.keys().map(|&(limit, id)| (limit, &self.jobs[id]))
+        self.owner_limits.keys().map(|&(limit, id)| (limit, &self.jobs[id]))
     }
 
     pub fn into_tally(mut self) -> Tally {
-        let unended: Vec<PilotId> = self.pilots.keys().copied().collect();
-        unended.into_iter().for_each(|id| self.end(Who::Pilot(id)));
+        let unended: Vec<PlaceholderId> = self.placeholders.keys().copied().collect();
+        unended.into_iter().for_each(|id| self.end(Who::Placeholder(id)));
         self.tally
     }
 }

@@ -31,7 +31,7 @@ pub enum Policy {
 
 /// What a poll shows of other users' jobs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Sight {
+pub enum QueueVisibility {
     /// Every job's width and time limit, in order of arrival
     Listed,
     /// Only how many wait
@@ -42,7 +42,7 @@ pub enum Sight {
 pub struct Conditions {
     pub policy: Policy,
     pub scheduler: Scheduler,
-    pub sight: Sight,
+    pub visibility: QueueVisibility,
     pub node_size: u32,
     pub poll: Seconds,
     pub start_up: Seconds,
@@ -63,7 +63,7 @@ impl Conditions {
         Self {
             policy: Policy::Gleaner,
             scheduler: Scheduler::default(),
-            sight: Sight::Listed,
+            visibility: QueueVisibility::Listed,
             node_size,
             poll: 5,
             start_up: 5,

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use gleaner_simulator::figures::{Figures, WaitChange};
-use gleaner_simulator::replay::{Conditions, Policy, Replay, Sight, jittered, replay};
+use gleaner_simulator::replay::{Conditions, Policy, QueueVisibility, Replay, jittered, replay};
 use gleaner_simulator::scheduler::{Backfill, Priority, Scheduler};
 use gleaner_simulator::workload::{Job, Workload};
 use rand::rngs::Xoshiro256PlusPlus;
@@ -48,7 +48,7 @@ fn every_cluster() -> Vec<Conditions> {
         Scheduler { backfill: Backfill::Fcfs, ..easy },
     ];
     let listed = schedulers.map(|scheduler| Conditions { scheduler, ..Conditions::standard(2) });
-    let counted = Conditions { sight: Sight::Counted, ..Conditions::standard(2) };
+    let counted = Conditions { visibility: QueueVisibility::Counted, ..Conditions::standard(2) };
     listed.into_iter().chain([counted]).collect()
 }
 

@@ -12,15 +12,15 @@ use crate::terminal::{self, Printer, say};
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Add a project; by default it has the weight 1 and no quota, and is private
-    Add(Terms),
+    Add(ProjectArguments),
     /// Change a project
-    Set(Terms),
+    Set(ProjectArguments),
     /// List the projects, with what each has had lately
     List,
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Terms {
+pub struct ProjectArguments {
     name: Name,
     /// Projects with work get core time in the ratio of their weights
     #[arg(long, value_name = "W", value_parser = weight)]
@@ -42,7 +42,7 @@ pub struct Terms {
     no_volunteers: bool,
 }
 
-impl Terms {
+impl ProjectArguments {
     fn change(&self) -> ProjectChange {
         let Self { weight, quota, public, private, volunteers, no_volunteers, .. } = *self;
         let either = |yes: bool, no: bool| (yes || no).then_some(yes);
@@ -77,14 +77,14 @@ fn table(projects: &[ProjectStatus]) -> String {
 
 pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
     let project = match command {
-        Command::Add(terms) => {
-            let ProjectChange { weight, quota, public, volunteers } = terms.change();
-            let new = NewProject { name: terms.name, weight, quota, public, volunteers };
+        Command::Add(given) => {
+            let ProjectChange { weight, quota, public, volunteers } = given.change();
+            let new = NewProject { name: given.name, weight, quota, public, volunteers };
             let project = client.add_project(&new).await?;
             say!("a cluster runs its units once its scavenger's `projects` names it");
             project
         }
-        Command::Set(terms) => client.change_project(&terms.name, &terms.change()).await?,
+        Command::Set(given) => client.change_project(&given.name, &given.change()).await?,
         Command::List => {
             let projects = client.projects().await?;
             return Ok(printer.result(&projects, table(&projects))?);

@@ -13,9 +13,9 @@ use crate::terminal::{self, Printer};
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Add a user, and print their token; by default a member of the project `default`
-    Add(Standing),
+    Add(UserArguments),
     /// Change a user's role or projects
-    Set(Standing),
+    Set(UserArguments),
     /// Set a password for the web page, from the terminal or standard input
     Password {
         /// [default: your own]
@@ -30,7 +30,7 @@ pub enum Command {
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Standing {
+pub struct UserArguments {
     name: Name,
     /// What they may do
     #[arg(long, value_parser = role())]
@@ -48,7 +48,7 @@ fn role() -> impl TypedValueParser<Value = Role> {
     PossibleValuesParser::new(roles).try_map(|role| role.parse::<Role>())
 }
 
-impl Standing {
+impl UserArguments {
     fn projects(&self) -> Option<Vec<Name>> {
         self.projects.clone().or(self.no_project.then(Vec::new))
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use gleaner_workunits::ids::Name;
-use gleaner_workunits::mpi::{Directives, Family, Mpi};
+use gleaner_workunits::mpi::{Directives, Mpi, SchedulerFamily};
 use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::toml_file;
 
@@ -103,7 +103,7 @@ impl Description {
 
     /// Gives the directives that only the script's own system understands, if that is the `target`.
     /// Otherwise it names each in an error or a warning.
-    pub fn carry_over_to(&self, target: Option<Family>) -> Result<String> {
+    pub fn carry_over_to(&self, target: Option<SchedulerFamily>) -> Result<String> {
         let Directives { family, leftovers, warnings, .. } = &self.script;
         terminal::warn(warnings);
         if target.is_some() && target == *family {

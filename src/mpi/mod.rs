@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use gleaner_adapters::System;
-use gleaner_protocol::mpi::{Estimate, Question, Verdict};
+use gleaner_protocol::mpi::{Estimate, EstimateRequest, Feasibility};
 use gleaner_scavenger::mpi::here::{LoginNode, Request};
 use gleaner_workunits::ids::{JobId, Name, random_hex};
 use gleaner_workunits::job::JobFile;
-use gleaner_workunits::mpi::{Family, MpiRequest};
+use gleaner_workunits::mpi::{MpiRequest, SchedulerFamily};
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::platform::Arch;
@@ -122,7 +122,7 @@ pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
     match command {
         Command::Estimate { shape, arch } => {
             let mpi = Description::read(&shape, Vec::new(), &[])?.mpi;
-            show(&account::client()?.estimate(&Question { mpi, arch }).await?, printer)
+            show(&account::client()?.estimate(&EstimateRequest { mpi, arch }).await?, printer)
         }
         Command::Submit(arguments) => {
             let description =
@@ -142,7 +142,7 @@ async fn on_this_cluster(
 ) -> Result<Outcome> {
     let mut node = LoginNode::find(here.scheduler, here.config).await?;
     let family = node.admit(&description.mpi, &after, restarts)?;
-    if family == Family::Cleo && description.mpi.nodes.is_some() {
+    if family == SchedulerFamily::Cleo && description.mpi.nodes.is_some() {
         say!("warning: Cleo counts only processors, so --nodes is left out");
     }
     let (native, folder) = (description.carry_over_to(Some(family))?, &std::env::current_dir()?);
@@ -194,7 +194,7 @@ async fn through_the_server(
     let client = account::client()?;
     if let Some(mpi) = packed.spec.mpi.clone().filter(|_| arguments.dry_run) {
         let mut estimates =
-            client.estimate(&Question { mpi, arch: packed.spec.needs.arch }).await?;
+            client.estimate(&EstimateRequest { mpi, arch: packed.spec.needs.arch }).await?;
         estimates.retain(|it| packed.spec.needs.allows(&it.cluster));
         return show(&estimates, printer);
     }
@@ -208,7 +208,7 @@ fn show(estimates: &[Estimate], printer: Printer) -> Result<Outcome> {
     );
     let row = |it: &Estimate| {
         let starts = match (it.verdict, it.starts_in.map(|time| time.whole_seconds())) {
-            (Verdict::Never, _) => "never".to_owned(),
+            (Feasibility::Never, _) => "never".to_owned(),
             (_, None) => "unknown".to_owned(),
             (_, Some(time)) if time.millis() == 0 => "now".to_owned(),
             (_, Some(time)) => format!("in {time}"),

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use gleaner_adapters::System;
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::setup;
-use gleaner_scavenger::setup::check::{self, Finding, Verdict};
+use gleaner_scavenger::setup::check::{self, Finding, Severity};
 use gleaner_scavenger::setup::crontab::{Entry, Table, Task};
 use gleaner_scavenger::setup::{capture, init};
 use gleaner_scavenger::state::StateFolder;
@@ -66,24 +66,24 @@ pub async fn init(
     file: &Path,
     printer: Printer,
 ) -> Result<()> {
-    let (survey, file) = (init::survey(scheduler).await?, std::path::absolute(file)?);
+    let (found, file) = (init::detect(scheduler).await?, std::path::absolute(file)?);
     let folder = file.with_file_name("");
     durable::private_folder(&folder)
         .with_context(|| format!("cannot make {}", folder.display()))?;
-    create_new(&file)?.write_all(survey.file(server.as_ref()).as_bytes())?;
+    create_new(&file)?.write_all(found.file(server.as_ref()).as_bytes())?;
 
-    let mut lines =
-        vec![format!("found {}, and wrote {}", survey.scheduler.name(), file.display())];
-    if !survey.cheap_partitions.is_empty() {
-        lines.push(format!("it uses {}: preemptible or free", survey.cheap_partitions.join(", ")));
+    let mut lines = vec![format!("found {}, and wrote {}", found.scheduler.name(), file.display())];
+    if !found.cheap_partitions.is_empty() {
+        lines.push(format!("it uses {}: preemptible or free", found.cheap_partitions.join(", ")));
     }
-    if survey.scheduler == System::Suppz {
+    if found.scheduler == System::Suppz {
         lines.push("support for SUPPZ is experimental; watch the first runs".to_owned());
     }
     let token = folder.join("cluster.token");
     lines.extend(server.map(|_| format!("put the cluster's token into {}", token.display())));
     lines.push("look at its `budget`, and then run `gleaner scavenger check`".to_owned());
-    let value = json!({ "file": file, "scheduler": survey.scheduler, "partitions": survey.cheap_partitions });
+    let value =
+        json!({ "file": file, "scheduler": found.scheduler, "partitions": found.cheap_partitions });
     Ok(printer.result(&value, lines.join("\n"))?)
 }
 
@@ -91,9 +91,9 @@ pub async fn check(config: &Config, file: &Path, printer: Printer) -> Result<Out
     let mut findings = Vec::new();
     let mut tell = |finding: Finding| {
         let verdict = match finding.verdict {
-            Verdict::Ok => "ok",
-            Verdict::Warning => "warning",
-            Verdict::Failure => "FAILED",
+            Severity::Ok => "ok",
+            Severity::Warning => "warning",
+            Severity::Failure => "FAILED",
         };
         let fix = finding.fix.as_ref().map_or(String::new(), |fix| format!("\n{:9}fix: {fix}", ""));
         if !printer.json {
@@ -103,7 +103,7 @@ pub async fn check(config: &Config, file: &Path, printer: Printer) -> Result<Out
         findings.push(finding);
     };
     check::check(config, file, &std::env::current_exe()?, &mut tell).await;
-    let is_ok = findings.iter().all(|finding| finding.verdict != Verdict::Failure);
+    let is_ok = findings.iter().all(|finding| finding.verdict != Severity::Failure);
     printer.result(&json!({ "ok": is_ok, "findings": findings }), "")?;
     Ok(if is_ok { Outcome::Success } else { Outcome::WorkFailed })
 }

@@ -20,7 +20,7 @@ const NEWEST: ABI = ABI::V9;
 
 /// What the machine's owner asks for.
 #[derive(Debug, Clone, Default)]
-pub struct Wishes {
+pub struct ConfinementSettings {
     /// Also for a worker that is not a volunteer's.
     pub is_required: bool,
     /// Beside the system's software.
@@ -57,13 +57,13 @@ fn allow(path: PathBuf, secrets: &[PathBuf], allowed: &mut Vec<PathBuf>) {
 
 impl Confinement {
     /// The folders in `scratch` are secrets from each other.
-    pub fn new(wishes: &Wishes, scratch: &Path) -> Self {
+    pub fn new(settings: &ConfinementSettings, scratch: &Path) -> Self {
         let own = User::from_uid(getuid()).ok().flatten().map(|user| user.dir);
         let secrets = [own, std::env::home_dir(), Some(scratch.to_owned())].into_iter().flatten();
         let real = |path: PathBuf| path.canonicalize().ok();
-        let secrets = Vec::from_iter(secrets.chain(wishes.secrets.clone()).filter_map(real));
+        let secrets = Vec::from_iter(secrets.chain(settings.secrets.clone()).filter_map(real));
         let (wanted, mut readable) = (SOFTWARE.split(' ').map(PathBuf::from), Vec::new());
-        for path in wanted.chain(wishes.readable.clone()).filter_map(real) {
+        for path in wanted.chain(settings.readable.clone()).filter_map(real) {
             allow(path, &secrets, &mut readable);
         }
         let is_for_anyone = |it: &fs::DirEntry| {

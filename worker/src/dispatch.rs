@@ -18,13 +18,13 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use crate::Worker;
-use crate::attempt::{self, Assignment, Calls};
-use crate::courtesy::{self, Stance};
-use crate::departure::Cause;
-use crate::foresight::Foresight;
-use crate::grant::Grant;
+use crate::allocation::Allocation;
+use crate::attempt::{self, Assignment, Cancellation};
 use crate::placeholder::Placeholder;
+use crate::prefetch::Prefetch;
+use crate::shutdown::Cause;
 use crate::slots::Slots;
+use crate::when_idle::{self, RunMode};
 
 const LONG_POLL: Span = Span::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ const IDLE_TIME: Duration = Duration::from_secs(15);
 /// The same while a request is still in the spool, where files can take a minute each way.
 const SPOOL_IDLE_TIME: Duration = Duration::from_secs(150);
 
-struct Question {
+struct PendingRequest {
     answer: Pin<Box<dyn Future<Output = Result<LeaseReply, client::Error>> + Send>>,
     /// A long poll is dropped when the offer changes; an answer on its way never is.
     long_poll: bool,
@@ -48,9 +48,9 @@ struct Question {
 
 struct Running {
     job: JobId,
-    slot: Grant,
+    slot: Allocation,
     since: Instant,
-    calls: Calls,
+    cancellation: Cancellation,
 }
 
 struct Dispatcher {
@@ -63,65 +63,65 @@ struct Dispatcher {
     vacated: JoinSet<AttemptId>,
     short_units: VecDeque<(Instant, JobId)>,
     /// Only for the spool.
-    foresight: Option<Foresight>,
+    prefetch: Option<Prefetch>,
     sequence: u32,
     /// The last answer was empty, and the offer has not changed since.
     dry: bool,
     failing: bool,
     busy_at: Instant,
-    stance: Stance,
+    mode: RunMode,
 }
 
 pub async fn run(worker: Arc<Worker>) {
     let mut dispatcher = Dispatcher {
-        slots: Slots::new(worker.settings.grant.clone()),
+        slots: Slots::new(worker.settings.allocation.clone()),
         worker: worker.clone(),
         queue: VecDeque::new(),
         running: HashMap::new(),
         attempts: JoinSet::new(),
         vacated: JoinSet::new(),
         short_units: VecDeque::new(),
-        foresight: worker.link.direct().is_none().then(Foresight::default),
+        prefetch: worker.link.direct().is_none().then(Prefetch::default),
         sequence: 0,
         dry: false,
         failing: false,
         busy_at: Instant::now(),
-        stance: *worker.stance.borrow(),
+        mode: *worker.mode.borrow(),
     };
-    let mut question: Option<Question> = None;
+    let mut request: Option<PendingRequest> = None;
     let mut ticks = interval(AHEAD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {
-        if question.is_none() && dispatcher.wants_work() {
-            question = Some(dispatcher.ask());
+        if request.is_none() && dispatcher.wants_work() {
+            request = Some(dispatcher.ask());
         }
         let answer = async {
-            match &mut question {
-                Some(question) => question.answer.as_mut().await,
+            match &mut request {
+                Some(request) => request.answer.as_mut().await,
                 None => pending().await,
             }
         };
         tokio::select! {
             biased;
-            _ = worker.departure.begun() => break,
+            _ = worker.shutdown.begun() => break,
             answer = answer => {
-                let took = question.take().map(|question| question.asked.elapsed());
+                let took = request.take().map(|request| request.asked.elapsed());
                 dispatcher.accept(answer, took.unwrap_or_default());
             }
             receipt = worker.outbox.calls() => dispatcher.obey(&receipt),
-            stance = courtesy::change(&worker.stance, dispatcher.stance) => {
-                question.take_if(|question| question.long_poll);
-                (dispatcher.stance, dispatcher.dry) = (stance, false);
+            mode = when_idle::change(&worker.mode, dispatcher.mode) => {
+                request.take_if(|request| request.long_poll);
+                (dispatcher.mode, dispatcher.dry) = (mode, false);
             }
             _ = ticks.tick() => dispatcher.tidy(),
             Some(Ok(attempt)) = dispatcher.vacated.join_next() => {
-                question.take_if(|question| question.long_poll);
+                request.take_if(|request| request.long_poll);
                 dispatcher.vacate(attempt);
             }
         }
         dispatcher.start_queued();
     }
-    drop(question);
+    drop(request);
     dispatcher.give_back(|_| true, &Ending::Returned);
     while dispatcher.attempts.join_next().await.is_some() {}
 }
@@ -129,23 +129,23 @@ pub async fn run(worker: Arc<Worker>) {
 impl Dispatcher {
     /// How many units to queue for the slots that will soon be free, by job.
     fn ahead(&self) -> Vec<(JobId, u32)> {
-        let Some(foresight) = &self.foresight else {
+        let Some(prefetch) = &self.prefetch else {
             return self.short_units.iter().map(|&(_, job)| (job, 1)).collect();
         };
-        let starts = |it: &Running| (it.job, foresight.starts(it.job, it.since.elapsed()));
+        let starts = |it: &Running| (it.job, prefetch.starts(it.job, it.since.elapsed()));
         self.running.values().map(starts).collect()
     }
 
     fn wants_work(&self) -> bool {
         let has_room = self.queue.is_empty() && self.slots.free().cores > 0;
-        let runs_low = match self.foresight {
+        let runs_low = match self.prefetch {
             None => self.queue.len() < self.short_units.len() / 2,
             Some(_) => {
                 self.queue.len() < self.ahead().iter().map(|&(_, count)| count as usize).sum()
             }
         };
         // An offer of nothing still has the server take back leases whose answer was lost.
-        (has_room || runs_low || self.stance != Stance::Work) && !self.worker.outbox.is_full()
+        (has_room || runs_low || self.mode != RunMode::Work) && !self.worker.outbox.is_full()
     }
 
     fn offer(&self) -> Offer {
@@ -156,15 +156,15 @@ impl Dispatcher {
         };
         self.running.values().for_each(|running| add(running.job, 1, 0));
         self.queue.iter().for_each(|(queued, _)| add(queued.job, 1, 0));
-        let (ahead, free) = match self.stance {
-            Stance::Work => (self.ahead(), self.slots.free()),
+        let (ahead, free) = match self.mode {
+            RunMode::Work => (self.ahead(), self.slots.free()),
             _ => (Vec::new(), Resources::default()),
         };
         ahead.into_iter().for_each(|(job, count)| add(job, 0, count));
         let settings = &self.worker.settings;
         let queued = self.queue.iter().map(|(queued, _)| queued.spec.needs.resources());
         Offer {
-            capacity: settings.grant.resources(),
+            capacity: settings.allocation.resources(),
             free: queued.fold(free, |free, need| free.less(need, 1)),
             loads: loads.into_values().collect(),
             projects: settings.projects.clone(),
@@ -173,7 +173,7 @@ impl Dispatcher {
         }
     }
 
-    fn ask(&mut self) -> Question {
+    fn ask(&mut self) -> PendingRequest {
         self.sequence += 1;
         let request = LeaseRequest {
             sender: self.worker.sender.clone(),
@@ -183,7 +183,7 @@ impl Dispatcher {
             wait: if self.dry { LONG_POLL } else { Span::ZERO },
         };
         let (link, asked, is_spooled) =
-            (self.worker.link.clone(), Instant::now(), self.foresight.is_some());
+            (self.worker.link.clone(), Instant::now(), self.prefetch.is_some());
         let pause = if is_spooled { SPOOL_PAUSE } else { RETRY_PAUSE };
         let answer = Box::pin(async move {
             let answer = link.lease(&request).await;
@@ -196,16 +196,15 @@ impl Dispatcher {
             }
             answer
         });
-        Question { answer, long_poll: self.dry && !is_spooled, asked }
+        PendingRequest { answer, long_poll: self.dry && !is_spooled, asked }
     }
 
     fn accept(&mut self, answer: Result<LeaseReply, client::Error>, took: Duration) {
         match answer {
             Ok(reply) => {
-                if let Some(foresight) =
-                    self.foresight.as_mut().filter(|_| !reply.batches.is_empty())
+                if let Some(prefetch) = self.prefetch.as_mut().filter(|_| !reply.batches.is_empty())
                 {
-                    foresight.answered_in(took);
+                    prefetch.answered_in(took);
                 }
                 (self.dry, self.failing) = (reply.batches.is_empty(), false);
                 reply.batches.into_iter().for_each(|batch| self.enqueue(batch));
@@ -215,7 +214,7 @@ impl Dispatcher {
                     tracing::warn!("cannot get units: {error}");
                 }
             }
-            Err(error) => self.worker.departure.begin(Cause::TurnedAway(error.to_string())),
+            Err(error) => self.worker.shutdown.begin(Cause::TurnedAway(error.to_string())),
         }
     }
 
@@ -237,28 +236,34 @@ impl Dispatcher {
     }
 
     fn start_queued(&mut self) {
-        while self.stance == Stance::Work
+        while self.mode == RunMode::Work
             && let Some((next, _)) = self.queue.front()
             && let Some(slot) = self.slots.take(next.spec.needs.resources())
             && let Some((assignment, _)) = self.queue.pop_front()
         {
             let (attempt, job) = (assignment.lease.attempt, assignment.job);
-            let (calls, (occupied, vacated)) = (Calls::default(), oneshot::channel());
+            let (cancellation, (occupied, vacated)) = (Cancellation::default(), oneshot::channel());
             let lent = attempt::Slot { gpus: slot.gpus.clone(), _occupied: occupied };
-            self.attempts.spawn(attempt::run(self.worker.clone(), assignment, lent, calls.clone()));
+            self.attempts.spawn(attempt::run(
+                self.worker.clone(),
+                assignment,
+                lent,
+                cancellation.clone(),
+            ));
             self.vacated.spawn(async move {
                 let _ = vacated.await;
                 attempt
             });
-            self.running.insert(attempt, Running { job, slot, since: Instant::now(), calls });
+            self.running
+                .insert(attempt, Running { job, slot, since: Instant::now(), cancellation });
         }
     }
 
     fn vacate(&mut self, attempt: AttemptId) {
         if let Some(Running { job, slot, since, .. }) = self.running.remove(&attempt) {
             self.slots.give_back(slot);
-            if let Some(foresight) = &mut self.foresight {
-                foresight.ended_after(job, since.elapsed());
+            if let Some(prefetch) = &mut self.prefetch {
+                prefetch.ended_after(job, since.elapsed());
             } else if since.elapsed() < AHEAD {
                 self.short_units.push_back((Instant::now(), job));
             }
@@ -273,9 +278,15 @@ impl Dispatcher {
     }
 
     fn obey(&mut self, Receipt { revoked, recalled, .. }: &Receipt) {
-        let calls = |attempt| self.running.get(attempt).map(|running| &running.calls);
-        revoked.iter().filter_map(calls).for_each(|calls| calls.revoked.cancel());
-        recalled.iter().filter_map(calls).for_each(|calls| calls.recalled.cancel());
+        let cancellation = |attempt| self.running.get(attempt).map(|running| &running.cancellation);
+        revoked
+            .iter()
+            .filter_map(cancellation)
+            .for_each(|cancellation| cancellation.revoked.cancel());
+        recalled
+            .iter()
+            .filter_map(cancellation)
+            .for_each(|cancellation| cancellation.recalled.cancel());
         self.give_back(|(queued, _)| revoked.contains(&queued.lease.attempt), &Ending::Revoked);
         self.give_back(|(queued, _)| recalled.contains(&queued.lease.attempt), &Ending::Returned);
     }
@@ -293,14 +304,14 @@ impl Dispatcher {
 
     fn tidy(&mut self) {
         self.forget_the_past();
-        let queue_time = self.foresight.as_ref().map_or(QUEUE_TIME, |it| it.horizon() * 2);
+        let queue_time = self.prefetch.as_ref().map_or(QUEUE_TIME, |it| it.horizon() * 2);
         let idle_time =
-            if self.foresight.is_some() && !self.dry { SPOOL_IDLE_TIME } else { IDLE_TIME };
+            if self.prefetch.is_some() && !self.dry { SPOOL_IDLE_TIME } else { IDLE_TIME };
         self.give_back(|(_, since)| since.elapsed() > queue_time, &Ending::Returned);
         if !self.attempts.is_empty() {
             self.busy_at = Instant::now();
         } else if self.worker.settings.placeholder.is_some() && self.busy_at.elapsed() > idle_time {
-            self.worker.departure.begin(Cause::NoWork);
+            self.worker.shutdown.begin(Cause::NoWork);
         }
     }
 }

@@ -2,26 +2,26 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+pub mod allocation;
 mod attempt;
 pub mod boinc;
 mod cache;
 pub mod confinement;
-mod courier;
-pub mod courtesy;
-mod departure;
 mod dispatch;
 mod election;
 mod environment;
-mod foresight;
-pub mod grant;
 pub mod keeper;
 mod memory;
 mod outbox;
 pub mod placeholder;
+mod prefetch;
 mod provisions;
+mod reporter;
 mod scratch;
+mod shutdown;
 mod slots;
 mod start;
+pub mod when_idle;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -38,25 +38,25 @@ use gleaner_workunits::platform::Provision;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use crate::allocation::Allocation;
 use crate::cache::Cache;
-use crate::confinement::{Confinement, Wishes};
-use crate::courtesy::{Manners, Stance};
-pub use crate::departure::{Cause, Departure};
-use crate::grant::Grant;
+use crate::confinement::{Confinement, ConfinementSettings};
 use crate::keeper::Keepers;
-use crate::memory::Census;
+use crate::memory::MemoryMonitor;
 use crate::outbox::Outbox;
 use crate::placeholder::Placeholder;
 use crate::provisions::Provisions;
 use crate::scratch::Scratch;
+pub use crate::shutdown::{Cause, Shutdown};
 pub use crate::start::{Limits, Startup};
+use crate::when_idle::{IdleSettings, RunMode};
 
 /// How long after `grace` the worker may take to be gone.
 const CLEAN_UP: Duration = Duration::from_millis(1900);
 
 #[derive(Debug, Clone)]
 pub struct Settings {
-    pub grant: Grant,
+    pub allocation: Allocation,
     pub node: String,
     pub scratch: PathBuf,
     /// How long a program has to save and exit.
@@ -67,9 +67,9 @@ pub struct Settings {
     /// A batch system signals all of a job's processes at once, so an exit proves nothing yet.
     pub in_batch_job: bool,
     pub placeholder: Option<Placeholder>,
-    pub confinement: Wishes,
+    pub confinement: ConfinementSettings,
     /// For a machine whose owner goes first.
-    pub manners: Option<Manners>,
+    pub idle_settings: Option<IdleSettings>,
 }
 
 impl Settings {
@@ -132,26 +132,26 @@ struct Worker {
     link: Link,
     provisions: Provisions,
     sender: Sender,
-    departure: Departure,
+    shutdown: Shutdown,
     scratch: Scratch,
     keepers: Keepers,
     cache: Cache,
     outbox: Outbox,
-    census: Arc<Census>,
+    memory_monitor: Arc<MemoryMonitor>,
     confinement: Option<Confinement>,
-    stance: watch::Sender<Stance>,
+    mode: watch::Sender<RunMode>,
 }
 
 /// Runs units until something makes the worker leave, and says what did.
-pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result<Cause, Error> {
+pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<Cause, Error> {
     if let Some(placeholder) = settings.placeholder.clone() {
-        tokio::spawn(departure.clone().watch(placeholder));
+        tokio::spawn(shutdown.clone().watch(placeholder));
     }
     // A person would rather hear at once that the address is wrong.
     let patience = Duration::from_secs(if settings.placeholder.is_some() { 30 } else { 0 });
     let (installation, role) = tokio::select! {
         found = client::retry(patience, || link.introduce()) => found?,
-        leave = departure.begun() => return Ok(leave.cause),
+        leave = shutdown.begun() => return Ok(leave.cause),
     };
     let sender = Sender {
         installation,
@@ -166,29 +166,29 @@ pub async fn run(settings: Settings, link: Link, departure: Departure) -> Result
     let (scratch, confinement, keepers) =
         settings.set_up(role == Role::Volunteer, environment).await?;
     let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
-    tracing::info!("working on {} with {}", settings.node, settings.grant.resources());
+    tracing::info!("working on {} with {}", settings.node, settings.allocation.resources());
 
-    let stance = watch::Sender::new(Stance::Work);
-    if let Some(manners) = settings.manners.clone() {
-        stance.send_replace(Stance::Pause("it has not yet looked"));
-        tokio::spawn(courtesy::watch(manners, stance.clone()));
+    let mode = watch::Sender::new(RunMode::Work);
+    if let Some(idle_settings) = settings.idle_settings.clone() {
+        mode.send_replace(RunMode::Pause("it has not yet looked"));
+        tokio::spawn(when_idle::watch(idle_settings, mode.clone()));
     }
     let worker = Arc::new(Worker {
         settings,
         link,
         provisions,
         sender,
-        departure,
+        shutdown,
         scratch,
         keepers,
         cache,
         outbox,
-        census: Arc::default(),
+        memory_monitor: Arc::default(),
         confinement,
-        stance,
+        mode,
     });
     let dispatching = tokio::spawn(dispatch::run(worker.clone()));
-    let leave = courier::run(&worker).await;
+    let leave = reporter::run(&worker).await;
     dispatching.abort();
     let _ = dispatching.await;
 

@@ -9,22 +9,22 @@ use gleaner_workunits::quantity::Size;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
-use crate::keeper::Family;
+use crate::keeper::ProcessTree;
 use crate::lock;
 
 pub const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 /// One scan of `/proc` serves every slot.
 #[derive(Debug, Default)]
-pub struct Census(Mutex<Option<(Family, Instant)>>);
+pub struct MemoryMonitor(Mutex<Option<(ProcessTree, Instant)>>);
 
-impl Census {
+impl MemoryMonitor {
     /// What the processes below `keeper` use, if that is over `limit`. It blocks.
     pub fn excess(&self, keeper: Pid, limit: Size) -> Option<Size> {
         let tree = {
             let mut latest = lock(&self.0);
             latest.take_if(|(_, taken)| taken.elapsed() > LOOK_EVERY);
-            latest.get_or_insert_with(|| (Family::scan(), Instant::now())).0.below(keeper)
+            latest.get_or_insert_with(|| (ProcessTree::scan(), Instant::now())).0.below(keeper)
         };
         let over = |measure: fn(Pid) -> Option<u64>| {
             Some(Size(tree.iter().copied().filter_map(measure).sum())).filter(|&used| used > limit)

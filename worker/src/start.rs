@@ -12,13 +12,13 @@ use gleaner_workunits::ids::Name;
 use gleaner_workunits::platform::{Provision, host};
 use gleaner_workunits::quantity::Size;
 
+use crate::allocation::{self, Allocation};
 use crate::boinc::folder::Folder;
-use crate::confinement::Wishes;
-use crate::courtesy::{self, Manners};
+use crate::confinement::ConfinementSettings;
 use crate::election::{self, Elected};
-use crate::grant::{self, Grant};
 use crate::placeholder::{Copies, Options, PROVIDES_VARIABLE, SharedFolder};
-use crate::{Departure, Error, Settings, boinc};
+use crate::when_idle::{self, IdleSettings};
+use crate::{Error, Settings, Shutdown, boinc};
 
 /// What a worker may use of its machine. What is absent is found out.
 #[derive(Debug, Clone)]
@@ -33,27 +33,28 @@ pub struct Startup {
     pub limits: Limits,
     pub projects: Option<Vec<Name>>,
     pub provides: Vec<Name>,
-    pub confinement: Wishes,
-    pub manners: Option<Manners>,
+    pub confinement: ConfinementSettings,
+    pub idle_settings: Option<IdleSettings>,
     pub options: Options,
 }
 
 impl Limits {
     pub fn settings(&self) -> Settings {
-        let mut grant = Grant::detect();
-        grant.cores = self.cores.unwrap_or(grant.cores);
-        grant.memory = self.memory.map_or(grant.memory, |most| most.min(grant.memory));
+        let mut allocation = Allocation::detect();
+        allocation.cores = self.cores.unwrap_or(allocation.cores);
+        allocation.memory =
+            self.memory.map_or(allocation.memory, |most| most.min(allocation.memory));
         Settings {
-            grant,
+            allocation,
             node: host(),
             scratch: self.scratch.clone().unwrap_or_else(std::env::temp_dir),
             grace: self.grace,
             projects: None,
             provides: BTreeMap::new(),
-            in_batch_job: grant::in_batch_job(),
+            in_batch_job: allocation::in_batch_job(),
             placeholder: None,
-            confinement: Wishes::default(),
-            manners: None,
+            confinement: ConfinementSettings::default(),
+            idle_settings: None,
         }
     }
 }
@@ -77,16 +78,16 @@ impl Startup {
         self,
         connect: impl FnOnce() -> Result<Client, E>,
     ) -> Result<(), E> {
-        let Self { mut limits, projects, provides, mut confinement, manners, options } = self;
-        let departure = Departure::on_signals().map_err(Error::Start)?;
+        let Self { mut limits, projects, provides, mut confinement, idle_settings, options } = self;
+        let shutdown = Shutdown::on_signals().map_err(Error::Start)?;
         let placeholder = options.placeholder();
         let elected = options.copies.map(|_| stand_for_election(&options, &mut limits.cores));
         let elected = elected.transpose().map_err(Error::Start)?;
         if let Some(None) = elected {
             return Ok(());
         }
-        if manners.is_some() {
-            courtesy::take_lowest_priority().map_err(Error::Priority)?;
+        if idle_settings.is_some() {
+            when_idle::take_lowest_priority().map_err(Error::Priority)?;
         }
 
         let provides = match std::env::var(PROVIDES_VARIABLE).ok().filter(|_| placeholder.is_some())
@@ -103,20 +104,20 @@ impl Startup {
             provides,
             placeholder: placeholder.clone(),
             confinement,
-            manners,
+            idle_settings,
             ..own
         };
         let link = match (placeholder, options.state_dir, options.spool_to) {
             (Some(placeholder), Some(state), _) if !options.boinc.is_empty() => {
                 let root = SharedFolder(&state).boinc();
                 let folders = options.boinc.iter().map(|&it| Folder::new(&root, it)).collect();
-                return Ok(boinc::client::run(settings, placeholder, folders, departure).await?);
+                return Ok(boinc::client::run(settings, placeholder, folders, shutdown).await?);
             }
             (Some(placeholder), _, Some(server)) => {
                 Link::Spool(Mailbox::new(placeholder.spool, server))
             }
             _ => Link::Direct(connect()?),
         };
-        Ok(crate::run(settings, link, departure).await.map(drop)?)
+        Ok(crate::run(settings, link, shutdown).await.map(drop)?)
     }
 }

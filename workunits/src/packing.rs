@@ -14,7 +14,7 @@ use crate::job::{Invocation, JobFile, JobSpec};
 use crate::params::Params;
 use crate::pattern::{Found, Kind, Pattern};
 use crate::platform::Arch;
-use crate::split::{self, Holds, Listed, Source, Survey};
+use crate::split::{self, Holds, Listed, Source, SplitSummary};
 use crate::{Invalid, bundle, invalid};
 
 type Result<T> = std::result::Result<T, Invalid>;
@@ -23,7 +23,7 @@ const UNITS_SHOWN: usize = 10;
 
 pub struct Packed {
     pub spec: JobSpec,
-    pub survey: Survey,
+    pub summary: SplitSummary,
     /// What its first units would run.
     pub first: Vec<Invocation>,
     /// About what is here and is not sent, which the server cannot know.
@@ -108,11 +108,11 @@ impl Packed {
         let sources = split.with_files(|key, _, blob| {
             Result::Ok(Source { name: names[key].clone(), path: blobs.sources[blob].1.clone() })
         })?;
-        let (survey, first) = survey(&job, &sources)?;
+        let (summary, first) = summarise(&job, &sources)?;
         let files = (!found.is_empty()).then(|| blobs.pack(folder, &found, program.as_ref()));
         let oversights = unsent_arguments(&job, folder, &found);
         let spec = job.with_files(Vec::from_iter(files.transpose()?), split);
-        Ok(Self { spec, survey, first, oversights, blobs })
+        Ok(Self { spec, summary, first, oversights, blobs })
     }
 
     /// Whether the job relies on an installed program that this machine lacks.
@@ -140,9 +140,12 @@ pub fn is_runnable(start: &[u8]) -> bool {
     start.starts_with(b"\x7fELF") || start.windows(2).take(4).any(|it| it == b"#!")
 }
 
-fn survey(job: &JobFile, split: &split::Split<Source>) -> Result<(Survey, Vec<Invocation>)> {
+fn summarise(
+    job: &JobFile,
+    split: &split::Split<Source>,
+) -> Result<(SplitSummary, Vec<Invocation>)> {
     let mut rows = Vec::new();
-    let survey = split::survey(job, split, |unit| {
+    let summary = split::summarise(job, split, |unit| {
         rows.extend((rows.len() < UNITS_SHOWN).then(|| match unit {
             Listed::Row(values) => values,
             Listed::File { path, .. } => vec![path.to_string()],
@@ -152,13 +155,13 @@ fn survey(job: &JobFile, split: &split::Split<Source>) -> Result<(Survey, Vec<In
     let mut rows = rows.into_iter();
     let invocation = |index: UnitIndex| {
         let listed =
-            rows.next().map(|values| Params::from_iter(survey.names.iter().cloned().zip(values)));
-        let params = listed.unwrap_or_else(|| split.computed(&survey.variables, index));
+            rows.next().map(|values| Params::from_iter(summary.names.iter().cloned().zip(values)));
+        let params = listed.unwrap_or_else(|| split.computed(&summary.variables, index));
         job.invocation(index, &params).map_err(|error| error.within(format!("unit {index}")))
     };
-    let first = split.indices(0, survey.units).take(UNITS_SHOWN).map(invocation);
+    let first = split.indices(0, summary.units).take(UNITS_SHOWN).map(invocation);
     let first = first.collect::<Result<_>>()?;
-    Ok((survey, first))
+    Ok((summary, first))
 }
 
 fn find(pattern: &Pattern, folder: &Path, skip: Option<&Path>) -> Result<Found> {

@@ -3,17 +3,17 @@
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
 use gleaner_workunits::ids::Name;
 
-use crate::memory::{FIRST_BOINC_PAUSE, Memory, Trouble};
-use crate::placeholder::{Own, Phase};
+use crate::placeholder::{Phase, TrackedPlaceholder};
+use crate::state::{FIRST_BOINC_BACKOFF, LastFailure, PolicyState};
 
-impl Memory {
-    pub fn is_boinc_paused(&self) -> bool {
-        self.clock() < self.boinc_pause.until
+impl PolicyState {
+    pub fn is_boinc_backing_off(&self) -> bool {
+        self.clock() < self.boinc_backoff.until
     }
 
     /// Adds BOINC's endless work, and how its placeholders are doing.
     pub fn add_boinc(&self, demand: &mut Demand, work_of: impl Fn(&Name) -> PlaceholderWork) {
-        if !self.is_boinc_paused() {
+        if !self.is_boinc_backing_off() {
             demand.waiting.push(WaitingUnits::any(Payload::Boinc));
         }
         for (tag, phase) in self.phases_of(Payload::Boinc) {
@@ -26,10 +26,11 @@ impl Memory {
 
     /// How many tasks to suppose that BOINC has. After a client got none, one node finds out.
     pub(crate) fn boinc_tasks(&self) -> u64 {
-        let got_none = |own: &Own| own.phase == Phase::Gone && !own.worked && !own.given_back;
+        let got_none =
+            |own: &TrackedPlaceholder| own.phase == Phase::Gone && !own.worked && !own.given_back;
         let mut clients = self.placeholders.values().filter(|own| own.payload == Payload::Boinc);
-        match self.boinc_pause.strikes {
-            _ if self.is_boinc_paused() || clients.any(got_none) => 0,
+        match self.boinc_backoff.failures {
+            _ if self.is_boinc_backing_off() || clients.any(got_none) => 0,
             0 => u64::MAX,
             _ => 1,
         }
@@ -37,16 +38,16 @@ impl Memory {
 
     /// The one that finds out, if one must. The node may have been at fault, so they take turns.
     pub(crate) fn boinc_probe<'a>(&self, idle: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-        let in_doubt = idle.filter(|_| self.boinc_pause.strikes > 0);
+        let in_doubt = idle.filter(|_| self.boinc_backoff.failures > 0);
         in_doubt.min_by_key(|node| self.boinc_misses.get(*node))
     }
 
     /// A placeholder for BOINC could not be prepared, which is no reason to keep units waiting.
     pub fn boinc_failed(&mut self, tag: &str, cause: String) {
         self.not_submitted(tag);
-        if !self.is_boinc_paused() {
-            self.boinc_pause.strike(FIRST_BOINC_PAUSE, self.clock());
-            self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
+        if !self.is_boinc_backing_off() {
+            self.boinc_backoff.grow(FIRST_BOINC_BACKOFF, self.clock());
+            self.last_failure = Some(LastFailure { tag: tag.to_owned(), cause });
         }
     }
 }

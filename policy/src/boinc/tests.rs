@@ -2,7 +2,7 @@
 
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
 
-use crate::Deed;
+use crate::ActionKind;
 use crate::scene::Scene;
 
 /// Polls every 10 s, and counts the placeholders that were submitted for units and for BOINC.
@@ -13,14 +13,14 @@ fn submissions(scene: &mut Scene, has_units: bool, is_dry: bool, minutes: u64) -
         scene.demand.waiting =
             if has_units { Demand::plenty(Payload::Units).waiting } else { Vec::new() };
         let known = scene.demand.placeholders.clone();
-        scene.memory.add_boinc(&mut scene.demand, |_| Default::default());
+        scene.state.add_boinc(&mut scene.demand, |_| Default::default());
         if !is_dry {
             scene.demand.placeholders = known;
         }
         let actions = scene.decide().actions;
         scene.obey(&actions);
         for action in actions {
-            let Deed::Submit { payload, tag, .. } = action.deed else { continue };
+            let ActionKind::Submit { payload, tag, .. } = action.kind else { continue };
             counts[usize::from(payload == Payload::Boinc)] += 1;
             scene
                 .snapshot
@@ -40,15 +40,15 @@ fn nodes_are_shared_by_weight_even_if_there_is_only_one() {
         let (mut held, mut submitted) = ([0, 0], 0);
         for _ in 0..48 * 60 {
             submitted += submissions(&mut scene, true, false, 1).iter().sum::<usize>();
-            held[0] += scene.memory.phases_of(Payload::Units).count();
-            held[1] += scene.memory.phases_of(Payload::Boinc).count();
+            held[0] += scene.state.phases_of(Payload::Units).count();
+            held[1] += scene.state.phases_of(Payload::Boinc).count();
         }
         assert!((2.8..3.2).contains(&(held[0] as f64 / held[1] as f64)), "{held:?}");
         assert!(submitted < 2 * 96 * nodes, "{submitted} placeholders");
         assert_eq!(submissions(&mut scene, false, false, 60)[0], 0);
         assert_eq!(
             scene
-                .memory
+                .state
                 .phases_of(Payload::Units)
                 .filter(|it| it.1 == PlaceholderPhase::Live)
                 .count(),
@@ -72,10 +72,10 @@ fn nodes_take_turns_to_ask_for_tasks() {
     let (mut scene, mut asked) = (Scene::new(3), Vec::new());
     for _ in 0..200 {
         scene.demand.waiting.clear();
-        scene.memory.add_boinc(&mut scene.demand, |_| Default::default());
+        scene.state.add_boinc(&mut scene.demand, |_| Default::default());
         for action in scene.decide().actions {
-            let Deed::Submit { tag, nodes, .. } = action.deed else { continue };
-            scene.memory.submitted(&tag);
+            let ActionKind::Submit { tag, nodes, .. } = action.kind else { continue };
+            scene.state.submitted(&tag);
             asked.extend(nodes);
         }
         scene.pass(10);
@@ -86,9 +86,9 @@ fn nodes_take_turns_to_ask_for_tasks() {
 #[test]
 fn a_client_that_works_ends_the_doubt_after_a_failed_submission() {
     let mut scene = Scene::new(8);
-    scene.memory.submit_failed("none", "the scheduler is busy".into());
+    scene.state.submit_failed("none", "the scheduler is busy".into());
     submissions(&mut scene, false, false, 60);
-    assert_eq!((scene.held().len(), &scene.memory.trouble), (8, &None));
+    assert_eq!((scene.held().len(), &scene.state.last_failure), (8, &None));
 }
 
 #[test]

@@ -15,20 +15,20 @@ pub struct Reservation<'a> {
     /// How long until the job is due.
     pub after: Duration,
     /// By node.
-    berths: Vec<Berth>,
+    reserved_nodes: Vec<ReservedNode>,
     sum: Sum,
 }
 
 /// A node as the reserved job will find it.
 #[derive(Debug, Clone, Copy)]
-struct Berth {
+struct ReservedNode {
     free: u32,
     /// With fewer free cores than this, the node is no use to the job.
     least: u32,
     required: bool,
 }
 
-/// What the berths that are of use add up to.
+/// What the nodes that are of use add up to.
 #[derive(Debug, Clone, Copy, Default)]
 struct Sum {
     nodes: i64,
@@ -37,11 +37,11 @@ struct Sum {
 }
 
 impl Sum {
-    fn count(&mut self, berth: Berth, sign: i64) {
-        if berth.free >= berth.least {
+    fn count(&mut self, reserved: ReservedNode, sign: i64) {
+        if reserved.free >= reserved.least {
             self.nodes += sign;
-            self.cores += sign * i64::from(berth.free);
-            self.required += sign * i64::from(berth.required);
+            self.cores += sign * i64::from(reserved.free);
+            self.required += sign * i64::from(reserved.required);
         }
     }
 }
@@ -58,36 +58,41 @@ impl<'a> Reservation<'a> {
         let (request, members) = (&job.request, cluster.members(pool));
         let even_share = request.max_nodes.map_or(0, |nodes| request.cores / nodes.max(1));
         let least = request.each.cores.max(even_share).max(1);
-        let berth = |(node, free): (NodeId, &Capacity)| {
+        let reserved = |(node, free): (NodeId, &Capacity)| {
             let capacity = cluster.capacity(node);
             let suits = members[node]
                 && capacity.covers(request.each)
                 && cluster.stays_open(node, limit_of(job));
             let least = if request.exclusive { least.max(capacity.cores) } else { least };
-            Berth { free: free.cores, least: if suits { least } else { u32::MAX }, required: false }
+            ReservedNode {
+                free: free.cores,
+                least: if suits { least } else { u32::MAX },
+                required: false,
+            }
         };
-        let mut berths: Vec<Berth> = free.iter().enumerate().map(berth).collect();
-        job.required.iter().for_each(|&node| berths[node].required = true);
+        let mut reserved_nodes: Vec<ReservedNode> = free.iter().enumerate().map(reserved).collect();
+        job.required.iter().for_each(|&node| reserved_nodes[node].required = true);
         let mut sum = Sum::default();
-        berths.iter().for_each(|&berth| sum.count(berth, 1));
+        reserved_nodes.iter().for_each(|&reserved| sum.count(reserved, 1));
 
-        let mut reservation = Self { job, pool, after: Duration::ZERO, berths, sum };
+        let mut reservation = Self { job, pool, after: Duration::ZERO, reserved_nodes, sum };
         for ending in timeline {
             if reservation.is_met() && ends_in(ending) > reservation.after {
                 break;
             }
             reservation.after = ends_in(ending);
             for &(node, cores) in &ending.shares {
-                reservation.set_free(node, reservation.berths[node].free.saturating_add(cores));
+                reservation
+                    .set_free(node, reservation.reserved_nodes[node].free.saturating_add(cores));
             }
         }
         reservation.is_met().then_some(reservation)
     }
 
     fn set_free(&mut self, node: NodeId, free: u32) {
-        self.sum.count(self.berths[node], -1);
-        self.berths[node].free = free;
-        self.sum.count(self.berths[node], 1);
+        self.sum.count(self.reserved_nodes[node], -1);
+        self.reserved_nodes[node].free = free;
+        self.sum.count(self.reserved_nodes[node], 1);
     }
 
     fn is_met(&self) -> bool {
@@ -99,7 +104,7 @@ impl<'a> Reservation<'a> {
 
     /// Whether the job counts on the node at all.
     pub fn counts_on(&self, node: NodeId) -> bool {
-        self.berths[node].free >= self.berths[node].least
+        self.reserved_nodes[node].free >= self.reserved_nodes[node].least
     }
 
     /// No more than this many of the cores that the job counts on can be taken from it.
@@ -111,9 +116,10 @@ impl<'a> Reservation<'a> {
 
     /// Takes cores for longer than `after`, unless that would delay the job.
     pub fn lend(&mut self, shares: &[(NodeId, u32)]) -> bool {
-        let before: Vec<u32> = shares.iter().map(|&(node, _)| self.berths[node].free).collect();
+        let before: Vec<u32> =
+            shares.iter().map(|&(node, _)| self.reserved_nodes[node].free).collect();
         for &(node, cores) in shares {
-            self.set_free(node, self.berths[node].free.saturating_sub(cores));
+            self.set_free(node, self.reserved_nodes[node].free.saturating_sub(cores));
         }
         let lent = self.is_met();
         if !lent {
@@ -124,7 +130,7 @@ impl<'a> Reservation<'a> {
 
     fn take_back(&mut self, shares: &[(NodeId, u32)]) {
         for &(node, cores) in shares {
-            self.set_free(node, self.berths[node].free.saturating_add(cores));
+            self.set_free(node, self.reserved_nodes[node].free.saturating_add(cores));
         }
     }
 }

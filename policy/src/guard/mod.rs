@@ -7,15 +7,15 @@
 //! under each such [`Guard`], and picks the one for which the idle nodes and the expected delay
 //! together cost least.
 
-mod ledger;
+mod pool;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::ledger::Ledger;
-use self::ledger::{Hold, Kind, Moment, Running};
+pub use self::pool::PoolModel;
+use self::pool::{Hold, Kind, Moment, Running};
 use crate::{DEFAULT_CAUTION, whole_minutes};
 
 /// Bound the work of one decision.
@@ -44,7 +44,7 @@ pub struct Guard {
     pub good_for: Duration,
 }
 
-/// What is at stake in one pool, beside its [`Ledger`].
+/// What is at stake in one pool, beside its [`PoolModel`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Stakes {
     /// The nodes that placeholders could have.
@@ -59,7 +59,7 @@ pub struct Stakes {
 }
 
 /// One way in which the scheduler may go through the queue.
-struct Habit {
+struct QueueOrder {
     queue: Vec<Kind>,
     reserves: bool,
 }
@@ -71,20 +71,20 @@ struct Risk<'a> {
     rate: f64,
     /// The seconds until that chance has changed by about a half.
     steady_for: u64,
-    habit: &'a Habit,
+    order: &'a QueueOrder,
     /// How many of each kind would start if there were no placeholders.
     due: Vec<u64>,
 }
 
-pub fn choose(ledger: &Ledger, stakes: Stakes) -> Guard {
-    let habits = habits(ledger, stakes);
-    let risks = risks(ledger, &habits, stakes);
-    let pool_cores = ledger.room + ledger.running.iter().map(|job| job.hold.cores).sum::<u64>();
+pub fn choose(model: &PoolModel, stakes: Stakes) -> Guard {
+    let queue_orders = queue_orders(model, stakes);
+    let risks = risks(model, &queue_orders, stakes);
+    let pool_cores = model.room + model.running.iter().map(|job| job.hold.cores).sum::<u64>();
     let node_price = stakes.node_cores as f64 / pool_cores as f64 / weight(stakes.caution);
 
     let (mut best, mut least, mut steady_for) = (Guard::default(), f64::INFINITY, LATEST_REVIEW);
-    let choices = choices(ledger, &risks, stakes);
-    for length in lengths(ledger, stakes) {
+    let choices = choices(model, &risks, stakes);
+    for length in lengths(model, stakes) {
         let waste = stakes.overhead.div_duration_f64(length);
         for &keep in &choices {
             let taken = stakes.nodes - keep;
@@ -92,9 +92,9 @@ pub fn choose(ledger: &Ledger, stakes: Stakes) -> Guard {
             if cost >= least {
                 break;
             }
-            let placeholders = placeholders(ledger, taken, length, stakes);
+            let placeholders = placeholders(model, taken, length, stakes);
             for risk in &risks {
-                let delay = risk.delay(ledger, &placeholders);
+                let delay = risk.delay(model, &placeholders);
                 cost += risk.rate * delay as f64;
                 if delay >= NUISANCE {
                     steady_for = steady_for.min(risk.steady_for);
@@ -120,26 +120,26 @@ fn chance_of_ending(job: &Running) -> f64 {
 }
 
 /// That of the forecast; and for a scheduler in doubt, others that differ from it in every way.
-fn habits(ledger: &Ledger, stakes: Stakes) -> Vec<Habit> {
-    let listed = || ledger.waiting.clone();
-    let mut habits = vec![Habit { queue: listed(), reserves: true }];
+fn queue_orders(model: &PoolModel, stakes: Stakes) -> Vec<QueueOrder> {
+    let listed = || model.waiting.clone();
+    let mut queue_orders = vec![QueueOrder { queue: listed(), reserves: true }];
     if stakes.in_doubt {
         let (mut widest_first, mut reversed) = (listed(), listed());
         widest_first.sort_by_key(|kind| std::cmp::Reverse(kind.cores));
         reversed.reverse();
         let orders = [listed(), widest_first, reversed];
-        habits.extend(orders.map(|queue| Habit { queue, reserves: false }));
+        queue_orders.extend(orders.map(|queue| QueueOrder { queue, reserves: false }));
     }
-    habits
+    queue_orders
 }
 
 /// The endings after which placeholders could be in some job's way.
-fn risks<'a>(ledger: &Ledger, habits: &'a [Habit], stakes: Stakes) -> Vec<Risk<'a>> {
+fn risks<'a>(model: &PoolModel, queue_orders: &'a [QueueOrder], stakes: Stakes) -> Vec<Risk<'a>> {
     // Of many jobs, those of one width that end on the same side of the reservation act alike.
-    let reserved = ledger.waiting.first().map_or(0, |head| ledger.as_it_is().wait_for(head.cores));
+    let reserved = model.waiting.first().map_or(0, |head| model.as_it_is().wait_for(head.cores));
     let mut alike: BTreeMap<(u64, u64), (Hold, f64, u64)> = BTreeMap::new();
-    for job @ Running { hold, elapsed, .. } in &ledger.running {
-        let few = ledger.running.len() <= MAX_ENDINGS;
+    for job @ Running { hold, elapsed, .. } in &model.running {
+        let few = model.running.len() <= MAX_ENDINGS;
         let key = (hold.cores, if few { hold.left } else { u64::from(hold.left > reserved) });
         let (_, rate, steady_for) = alike.entry(key).or_insert((*hold, 0.0, u64::MAX));
         *rate += chance_of_ending(job);
@@ -151,10 +151,10 @@ fn risks<'a>(ledger: &Ledger, habits: &'a [Habit], stakes: Stakes) -> Vec<Risk<'
 
     let mut risks = Vec::new();
     for (ended, rate, steady_for) in endings {
-        for habit @ Habit { queue, reserves } in habits {
-            let due = Moment { ledger, ended, others: Vec::new() }.pass(queue, *reserves);
-            let risk = Risk { ended, rate, steady_for, habit, due };
-            if stakes.in_doubt || risk.shortfalls(ledger, stakes).next().is_some() {
+        for order @ QueueOrder { queue, reserves } in queue_orders {
+            let due = Moment { model, ended, others: Vec::new() }.pass(queue, *reserves);
+            let risk = Risk { ended, rate, steady_for, order, due };
+            if stakes.in_doubt || risk.shortfalls(model, stakes).next().is_some() {
                 risks.push(risk);
             }
         }
@@ -163,8 +163,8 @@ fn risks<'a>(ledger: &Ledger, habits: &'a [Habit], stakes: Stakes) -> Vec<Risk<'
 }
 
 /// The numbers of nodes worth leaving free, from the fewest.
-fn choices(ledger: &Ledger, risks: &[Risk], stakes: Stakes) -> Vec<usize> {
-    let shortfalls = risks.iter().flat_map(|risk| risk.shortfalls(ledger, stakes));
+fn choices(model: &PoolModel, risks: &[Risk], stakes: Stakes) -> Vec<usize> {
+    let shortfalls = risks.iter().flat_map(|risk| risk.shortfalls(model, stakes));
     let mut choices: Vec<usize> = shortfalls.chain([0]).collect();
     choices.sort_unstable();
     choices.dedup();
@@ -173,9 +173,9 @@ fn choices(ledger: &Ledger, risks: &[Risk], stakes: Stakes) -> Vec<usize> {
 }
 
 /// The usual length, and those that just keep the shortest waiting jobs out.
-fn lengths(ledger: &Ledger, stakes: Stakes) -> Vec<Duration> {
+fn lengths(model: &PoolModel, stakes: Stakes) -> Vec<Duration> {
     let below = |kind: &Kind| whole_minutes(Duration::from_secs(kind.limit.saturating_sub(1)));
-    let mut lengths: Vec<Duration> = ledger.waiting.iter().map(below).collect();
+    let mut lengths: Vec<Duration> = model.waiting.iter().map(below).collect();
     lengths.retain(|&length| length > 2 * stakes.overhead && length < stakes.length);
     lengths.sort_unstable();
     lengths.dedup();
@@ -183,8 +183,8 @@ fn lengths(ledger: &Ledger, stakes: Stakes) -> Vec<Duration> {
 }
 
 /// As the policy makes them: they end in time for the reserved job, unless it can spare them.
-fn placeholders(ledger: &Ledger, nodes: usize, length: Duration, stakes: Stakes) -> Vec<Hold> {
-    let (now, needed) = (ledger.as_it_is(), ledger.waiting.first().map_or(0, |head| head.cores));
+fn placeholders(model: &PoolModel, nodes: usize, length: Duration, stakes: Stakes) -> Vec<Hold> {
+    let (now, needed) = (model.as_it_is(), model.waiting.first().map_or(0, |head| head.cores));
     let (due, length) = (now.wait_for(needed), length.as_secs());
     let spare_nodes = now.free_after(due).saturating_sub(needed) / stakes.node_cores;
     let spared = spare_nodes.min(nodes as u64);
@@ -196,9 +196,9 @@ fn placeholders(ledger: &Ledger, nodes: usize, length: Duration, stakes: Stakes)
 
 impl Risk<'_> {
     /// For each job that is due: the nodes that must be free for it and those before it to start.
-    fn shortfalls(&self, ledger: &Ledger, stakes: Stakes) -> impl Iterator<Item = usize> {
-        let never_ours = ledger.room.saturating_sub(stakes.nodes as u64 * stakes.node_cores);
-        let due = self.habit.queue.iter().zip(&self.due).filter(|(_, due)| **due > 0);
+    fn shortfalls(&self, model: &PoolModel, stakes: Stakes) -> impl Iterator<Item = usize> {
+        let never_ours = model.room.saturating_sub(stakes.nodes as u64 * stakes.node_cores);
+        let due = self.order.queue.iter().zip(&self.due).filter(|(_, due)| **due > 0);
         let needs = due.scan(0, move |sum, (kind, due)| {
             *sum += kind.cores * due;
             Some(sum.saturating_sub(self.ended.cores + never_ours))
@@ -209,9 +209,9 @@ impl Risk<'_> {
     }
 
     /// The seconds that jobs would lose in all, if this ending found these placeholders.
-    fn delay(&self, ledger: &Ledger, placeholders: &[Hold]) -> u64 {
-        let mut moment = Moment { ledger, ended: self.ended, others: placeholders.to_vec() };
-        let Habit { queue, reserves } = self.habit;
+    fn delay(&self, model: &PoolModel, placeholders: &[Hold]) -> u64 {
+        let mut moment = Moment { model, ended: self.ended, others: placeholders.to_vec() };
+        let QueueOrder { queue, reserves } = self.order;
         let started = moment.pass(queue, *reserves);
         if started == self.due {
             return 0;

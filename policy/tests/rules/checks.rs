@@ -6,7 +6,7 @@ use std::time::Duration;
 use gleaner_policy::snapshot::{
     NodeId, Obstacle, Placeholder, PlaceholderState, Queue, Snapshot, WaitingJob,
 };
-use gleaner_policy::{Action, Deed, Settings};
+use gleaner_policy::{Action, ActionKind, Settings};
 use gleaner_protocol::cluster::Demand;
 
 use crate::world::{CORES, World};
@@ -21,7 +21,7 @@ pub struct Step<'a> {
     pub failed_polls: u32,
     /// The placeholders that it remembers a poll showing, by job.
     pub known: &'a BTreeSet<String>,
-    /// For how long it has had its memory.
+    /// For how long it has had its state.
     pub remembers_for: Duration,
     /// The limit of the window that is open now.
     pub window: Option<u32>,
@@ -50,17 +50,19 @@ impl Step<'_> {
 
     /// The nodes and the time of each.
     fn submitted(&self) -> Vec<(Vec<NodeId>, Duration)> {
-        let submissions = self.actions.iter().filter_map(|action| match &action.deed {
-            Deed::Submit { nodes, time, .. } => Some((node_ids(nodes), time.duration())),
+        let submissions = self.actions.iter().filter_map(|action| match &action.kind {
+            ActionKind::Submit { nodes, time, .. } => Some((node_ids(nodes), time.duration())),
             _ => None,
         });
         submissions.collect()
     }
 
     fn ends(&self, placeholder: &Placeholder) -> bool {
-        self.actions.iter().any(|action| match &action.deed {
-            Deed::Withdraw { job, .. } | Deed::Yield { job, .. } => *job == placeholder.id,
-            Deed::Submit { .. } => false,
+        self.actions.iter().any(|action| match &action.kind {
+            ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
+                *job == placeholder.id
+            }
+            ActionKind::Submit { .. } => false,
         })
     }
 
@@ -79,8 +81,8 @@ impl Step<'_> {
     fn yielded_for_jobs(&self) -> Vec<usize> {
         let for_jobs =
             self.actions.iter().filter(|action| action.reason.contains("can start there"));
-        let widths = for_jobs.filter_map(|action| match &action.deed {
-            Deed::Yield { nodes, .. } => Some(nodes.len()),
+        let widths = for_jobs.filter_map(|action| match &action.kind {
+            ActionKind::Yield { nodes, .. } => Some(nodes.len()),
             _ => None,
         });
         widths.collect()
@@ -98,14 +100,14 @@ impl Step<'_> {
 
     fn touches_only_its_own(&self) {
         for action in self.actions {
-            match &action.deed {
-                Deed::Submit { tag, .. } => {
+            match &action.kind {
+                ActionKind::Submit { tag, .. } => {
                     assert!(
                         tag.starts_with(&self.settings.tag_prefix)
                             && !self.world.tags.contains(tag)
                     );
                 }
-                Deed::Withdraw { job, .. } | Deed::Yield { job, .. } => {
+                ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
                     assert!(self.world.tags.iter().any(|tag| *job == format!("job-{tag}")));
                 }
             }
@@ -123,7 +125,7 @@ impl Step<'_> {
     fn takes_only_idle_nodes_and_only_for_work(&self) {
         let has_work = self.demand.is_some_and(|demand| !demand.waiting.is_empty());
         assert!(has_work && self.settings.off.is_none() || self.submitted().is_empty());
-        // A submission that has not shown up yet is known only from memory.
+        // A submission that has not shown up yet is known only from the state.
         let is_known =
             |taken_in: Duration| taken_in <= self.world.clock || self.remembers_for.as_secs() > 60;
         let own = self.world.placeholders.iter().filter(|(_, taken_in)| is_known(*taken_in));
@@ -138,10 +140,10 @@ impl Step<'_> {
     }
 
     fn waiting_placeholders_are_few_and_go_first(&self) {
-        let rank = |action: &Action| match action.deed {
-            Deed::Withdraw { .. } => 0,
-            Deed::Yield { .. } => 1,
-            Deed::Submit { .. } => 2,
+        let rank = |action: &Action| match action.kind {
+            ActionKind::Withdraw { .. } => 0,
+            ActionKind::Yield { .. } => 1,
+            ActionKind::Submit { .. } => 2,
         };
         assert!(self.actions.is_sorted_by_key(rank));
         let waiting = self.staying().filter(|own| own.state == PlaceholderState::Waiting);

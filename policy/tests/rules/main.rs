@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use chrono::{NaiveDate, Timelike};
 use gleaner_policy::snapshot::{Queue, Snapshot};
-use gleaner_policy::{Action, Budget, Deed, Memory, Now, Period, Settings};
+use gleaner_policy::{Action, ActionKind, Budget, Now, Period, PolicyState, Settings};
 use gleaner_workunits::toml_file;
 use rand::RngExt;
 
@@ -28,7 +28,7 @@ struct Run {
     /// How likely each kind of fault is, at each chance.
     faults: f64,
     /// As it is on disk.
-    memory: Memory,
+    state: PolicyState,
     amnesia_at: Duration,
     failed_polls: u32,
     known: BTreeSet<String>,
@@ -55,13 +55,13 @@ impl Run {
             ..Settings::default()
         };
         let faults = [0.0, 0.01, 0.1][seed as usize % 3];
-        let (memory, amnesia_at, failed_polls, known, is_blind, actions) = Default::default();
+        let (state, amnesia_at, failed_polls, known, is_blind, actions) = Default::default();
         Self {
             seed,
             world,
             settings,
             faults,
-            memory,
+            state,
             amnesia_at,
             failed_polls,
             known,
@@ -78,7 +78,7 @@ impl Run {
         self.world.step();
         self.is_blind = if self.is_blind { self.world.chance(0.6) } else { self.fault() };
         if self.fault() && self.world.chance(0.05) {
-            self.memory = Memory::new(self.world.random.random());
+            self.state = PolicyState::new(self.world.random.random());
             (self.amnesia_at, self.failed_polls, self.known) =
                 (self.world.clock, 0, BTreeSet::new());
         }
@@ -87,14 +87,14 @@ impl Run {
         } else {
             self.world.snapshot()
         };
-        let demand = (!self.fault()).then(|| self.world.demand(&self.memory));
+        let demand = (!self.fault()).then(|| self.world.demand(&self.state));
         let midnight = NaiveDate::from_ymd_opt(2026, 1, 1).unwrap().and_hms_opt(0, 0, 0).unwrap();
         let now = Now { clock: self.world.clock, local: midnight + self.world.clock };
         let decision = gleaner_policy::decide(
             &snapshot,
             demand.as_ref(),
             &self.settings,
-            self.memory.clone(),
+            self.state.clone(),
             now,
         );
 
@@ -116,7 +116,7 @@ impl Run {
         step.check();
 
         if self.give_back(&decision.actions) {
-            self.save(&decision.memory);
+            self.save(&decision.state);
             self.failed_polls = failed_polls;
             self.known.extend(snapshot.placeholders.into_iter().map(|own| own.id));
             self.take(&decision.actions);
@@ -126,7 +126,7 @@ impl Run {
     /// Says whether the run is still alive.
     fn give_back(&mut self, actions: &[Action]) -> bool {
         for action in actions {
-            if let Deed::Withdraw { job, .. } | Deed::Yield { job, .. } = &action.deed
+            if let ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } = &action.kind
                 && !self.fault()
             {
                 self.world.cancel(job);
@@ -135,19 +135,19 @@ impl Run {
         !self.fault()
     }
 
-    fn save(&mut self, memory: &Memory) {
-        self.memory = match self.world.chance(0.1) {
-            true => serde_json::from_slice(&serde_json::to_vec(memory).unwrap()).unwrap(),
-            false => memory.clone(),
+    fn save(&mut self, state: &PolicyState) {
+        self.state = match self.world.chance(0.1) {
+            true => serde_json::from_slice(&serde_json::to_vec(state).unwrap()).unwrap(),
+            false => state.clone(),
         };
     }
 
     fn take(&mut self, actions: &[Action]) {
         let mut going = true;
         for action in actions {
-            let Deed::Submit { tag, nodes, time, .. } = &action.deed else { continue };
+            let ActionKind::Submit { tag, nodes, time, .. } = &action.kind else { continue };
             if !going {
-                self.memory.not_submitted(tag);
+                self.state.not_submitted(tag);
                 continue;
             }
             let (is_killed, times_out) = (self.fault(), self.fault());
@@ -158,10 +158,10 @@ impl Run {
             if is_killed {
                 return;
             } else if times_out {
-                self.memory.submit_failed(tag, "it timed out".into());
+                self.state.submit_failed(tag, "it timed out".into());
                 going = false;
             } else {
-                self.memory.submitted(tag);
+                self.state.submitted(tag);
             }
         }
     }
@@ -180,7 +180,7 @@ impl Drop for Run {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let (seed, clock, snapshot) = (self.seed, self.world.clock, self.world.snapshot());
-            eprintln!("seed {seed} at {clock:?}\n{:?}\n{:?}", self.settings, self.memory);
+            eprintln!("seed {seed} at {clock:?}\n{:?}\n{:?}", self.settings, self.state);
             eprintln!("{snapshot:?}\n{:?}", self.actions);
         }
     }

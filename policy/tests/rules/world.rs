@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::Memory;
+use gleaner_policy::PolicyState;
 use gleaner_policy::snapshot::{
     Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue,
     Request, RunningJob, Snapshot, WaitingJob,
@@ -207,8 +207,8 @@ impl World {
         }
     }
 
-    /// The server's answer to a scavenger with this memory.
-    pub fn demand(&self, memory: &Memory) -> Demand {
+    /// The server's answer to a scavenger with this state.
+    pub fn demand(&self, state: &PolicyState) -> Demand {
         let work = |(tag, phase): (&str, PlaceholderPhase)| {
             let worked = self.worked.iter().any(|other| other == tag);
             let (units, settled) =
@@ -218,6 +218,6 @@ impl World {
             Some((tag.parse().ok()?, work))
         };
         let demand = if self.has_work { Demand::plenty(Payload::Units) } else { Demand::default() };
-        Demand { placeholders: memory.phases().filter_map(work).collect(), ..demand }
+        Demand { placeholders: state.phases().filter_map(work).collect(), ..demand }
     }
 }

@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use gleaner_policy::Memory;
+use gleaner_policy::PolicyState;
 use gleaner_protocol::cluster::{PlaceholderPhase, PlaceholderWork};
-use gleaner_worker::boinc::folder::{Folder, Orders, Standing};
+use gleaner_worker::boinc::folder::{ClientConfig, ClientStatus, Folder};
 use gleaner_workunits::ids::Name;
 
 #[derive(Debug, Clone, Default)]
-pub struct Survey {
+pub struct BoincFolders {
     root: PathBuf,
     folders: Vec<Entry>,
 }
@@ -19,37 +19,37 @@ pub struct Survey {
 struct Entry {
     number: u32,
     borrowers: Vec<String>,
-    standing: Standing,
+    status: ClientStatus,
 }
 
-impl Survey {
-    pub fn take(root: &Path) -> io::Result<Self> {
-        let mut survey = Self { root: root.to_owned(), folders: Vec::new() };
+impl BoincFolders {
+    pub fn read(root: &Path) -> io::Result<Self> {
+        let mut all = Self { root: root.to_owned(), folders: Vec::new() };
         let entries = match fs::read_dir(root) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(survey),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(all),
             entries => entries?,
         };
         for entry in entries {
             if let Some(number) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) {
                 let folder = Folder::new(root, number);
-                let (borrowers, standing) = (folder.borrowers()?, folder.standing());
-                survey.folders.push(Entry { number, borrowers, standing });
+                let (borrowers, status) = (folder.borrowers()?, folder.status());
+                all.folders.push(Entry { number, borrowers, status });
             }
         }
-        Ok(survey)
+        Ok(all)
     }
 
     pub fn unfinished_tasks(&self) -> u64 {
-        self.folders.iter().map(|it| u64::from(it.standing.tasks.held)).sum()
+        self.folders.iter().map(|it| u64::from(it.status.tasks.held)).sum()
     }
 
     pub fn core_milliseconds(&self) -> u64 {
-        self.folders.iter().map(|it| it.standing.cpu.millis()).fold(0, u64::saturating_add)
+        self.folders.iter().map(|it| it.status.cpu.millis()).fold(0, u64::saturating_add)
     }
 
     /// How a placeholder's clients are doing.
     pub fn work_of(&self, tag: &Name) -> PlaceholderWork {
-        let all = self.folders.iter().map(|it| &it.standing);
+        let all = self.folders.iter().map(|it| &it.status);
         let own = Vec::from_iter(all.filter(|it| it.tag.as_ref() == Some(tag)));
         PlaceholderWork {
             arrived: !own.is_empty(),
@@ -64,7 +64,7 @@ impl Survey {
     fn choose(&self, count: usize, living: &HashSet<&str>) -> Vec<u32> {
         let is_free = |it: &&Entry| !it.borrowers.iter().any(|tag| living.contains(tag.as_str()));
         let mut free = Vec::from_iter(self.folders.iter().filter(is_free));
-        free.sort_by_key(|Entry { number, standing: Standing { tasks, .. }, .. }| {
+        free.sort_by_key(|Entry { number, status: ClientStatus { tasks, .. }, .. }| {
             (tasks.ready == 0, tasks.held == 0, tasks.first_deadline, *number)
         });
         let taken: HashSet<u32> = self.folders.iter().map(|it| it.number).collect();
@@ -77,10 +77,10 @@ impl Survey {
     pub fn lend(
         &mut self,
         (tag, nodes): (&str, usize),
-        orders: &Orders,
-        memory: &Memory,
+        client_config: &ClientConfig,
+        policy: &PolicyState,
     ) -> io::Result<Vec<u32>> {
-        let living = memory.phases().filter(|(_, phase)| *phase == PlaceholderPhase::Live);
+        let living = policy.phases().filter(|(_, phase)| *phase == PlaceholderPhase::Live);
         let numbers = self.choose(nodes, &living.map(|(tag, _)| tag).collect());
         for &number in &numbers {
             self.folders.retain(|it| it.number != number);
@@ -89,7 +89,7 @@ impl Survey {
                 borrowers: vec![tag.to_owned()],
                 ..Entry::default()
             });
-            Folder::new(&self.root, number).lend(tag, orders)?;
+            Folder::new(&self.root, number).lend(tag, client_config)?;
         }
         Ok(numbers)
     }
@@ -106,9 +106,9 @@ mod tests {
         let entry = |(number, borrower, held, ready, deadline): (_, &str, _, _, _)| Entry {
             number,
             borrowers: vec![borrower.to_owned()],
-            standing: Standing {
+            status: ClientStatus {
                 tasks: Tasks { held, ready, first_deadline: Some(deadline).filter(|_| held > 0) },
-                ..Standing::default()
+                ..ClientStatus::default()
             },
         };
         let folders = [
@@ -118,8 +118,8 @@ mod tests {
             (5, "d", 2, 1, 9),
             (6, "d", 1, 1, 8),
         ];
-        let survey = Survey { folders: folders.map(entry).into(), ..Survey::default() };
-        assert_eq!(survey.choose(6, &["b"].into()), [6, 5, 3, 1, 4, 7]);
-        assert_eq!(survey.choose(1, &["d"].into()), [2]);
+        let all = BoincFolders { folders: folders.map(entry).into(), ..BoincFolders::default() };
+        assert_eq!(all.choose(6, &["b"].into()), [6, 5, 3, 1, 4, 7]);
+        assert_eq!(all.choose(1, &["d"].into()), [2]);
     }
 }

@@ -7,12 +7,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use gleaner_protocol::Token;
-use gleaner_worker::boinc::folder::{self, Orders, Proxy};
+use gleaner_worker::boinc::folder::{self, ClientConfig, Proxy};
 use gleaner_workunits::quantity::Span;
 use gleaner_workunits::{Invalid, invalid};
 use serde::Deserialize;
 
-pub use self::folders::Survey;
+pub use self::folders::BoincFolders;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -94,11 +94,11 @@ impl Settings {
     }
 
     /// Reads the keys.
-    pub fn orders(&self) -> Result<Orders, Invalid> {
+    pub fn client_config(&self) -> Result<ClientConfig, Invalid> {
         let project = |it: &Project| {
             Ok(folder::Project { url: addresses::master_url(&it.url)?, key: it.key()? })
         };
-        Ok(Orders {
+        Ok(ClientConfig {
             client: self.client.clone(),
             projects: self.projects.iter().map(project).collect::<Result<_, Invalid>>()?,
             proxy: self.proxy()?,

@@ -286,7 +286,7 @@ impl Config {
     }
 
     pub fn check_boinc_keys(&self) -> Result<(), Invalid> {
-        self.boinc.iter().try_for_each(|boinc| boinc.orders().map(drop))
+        self.boinc.iter().try_for_each(|boinc| boinc.client_config().map(drop))
     }
 
     pub fn key_files(&self) -> impl Iterator<Item = &PathBuf> {

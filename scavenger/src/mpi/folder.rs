@@ -2,7 +2,7 @@
 //!
 //! | in it | holds |
 //! | --- | --- |
-//! | `record.json` | the order, and how far it has come |
+//! | `record.json` | the assignment, and how far it has come |
 //! | `work/` | the job's files. It stays through restarts |
 //! | `blobs/`, `laying/` | those files on their way there |
 //! | `sent.json` | their sizes and times, to tell what the job has written |
@@ -15,7 +15,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gleaner_protocol::mpi::Order;
+use gleaner_protocol::mpi::MpiAssignment;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest, StoredFile};
 use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
@@ -29,8 +29,9 @@ use super::lifecycle::{Phase, Report, Traces};
 const MAX_STATUS: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
-    pub order: Order,
+pub struct MpiJobRecord {
+    #[serde(rename = "order")]
+    pub assignment: MpiAssignment,
     pub phase: Phase,
     pub batch_id: Option<String>,
     /// For how long it has been looked for in vain, over all runs of the scavenger.
@@ -42,11 +43,11 @@ pub struct Record {
     pub uploaded: usize,
 }
 
-impl Record {
-    pub fn new(order: Order) -> Self {
+impl MpiJobRecord {
+    pub fn new(assignment: MpiAssignment) -> Self {
         let (batch_id, missed_for, is_dismissed, outputs, uploaded) = Default::default();
         Self {
-            order,
+            assignment,
             phase: Phase::Preparing,
             batch_id,
             missed_for,
@@ -58,7 +59,7 @@ impl Record {
 
     /// Unique, and within the 15 characters of old PBS.
     pub fn name(&self) -> String {
-        format!("mpi-{}", &self.order.attempt.to_string()[21..])
+        format!("mpi-{}", &self.assignment.attempt.to_string()[21..])
     }
 }
 
@@ -92,32 +93,32 @@ impl Folder {
         self.0.join("blobs").join(digest.to_string())
     }
 
-    pub fn records(&self, record: &Record) -> PathBuf {
+    pub fn records(&self, record: &MpiJobRecord) -> PathBuf {
         self.0.join(record.name())
     }
 
-    pub fn load(&self) -> io::Result<Record> {
+    pub fn load(&self) -> io::Result<MpiJobRecord> {
         Ok(serde_json::from_slice(&fs::read(self.0.join("record.json"))?)?)
     }
 
-    pub fn save(&self, record: &Record) -> io::Result<()> {
+    pub fn save(&self, record: &MpiJobRecord) -> io::Result<()> {
         durable::private_folder(&self.0.join("blobs"))?;
         durable::write(&self.0.join("record.json"), serde_json::to_vec(record)?)
     }
 
     /// Unpacks the blobs. The work folder appears whole or not at all.
-    pub fn lay_out(&self, order: &Order) -> io::Result<()> {
+    pub fn lay_out(&self, assignment: &MpiAssignment) -> io::Result<()> {
         let laying = self.0.join("laying");
         let _ = fs::remove_dir_all(&laying);
         durable::private_folder(&laying)?;
         let unpack = |&blob: &Digest| {
             bundle::unpack(File::open(self.blob(blob))?, &laying).map_err(io::Error::other)
         };
-        order.spec.files.iter().try_for_each(unpack)?;
+        assignment.spec.files.iter().try_for_each(unpack)?;
         script::mend_all(&laying)?;
-        order.inputs.iter().try_for_each(unpack)?;
+        assignment.inputs.iter().try_for_each(unpack)?;
         durable::write(&self.0.join("sent.json"), serde_json::to_vec(&stamps(&laying)?)?)?;
-        for file in &order.checkpoint {
+        for file in &assignment.checkpoint {
             let path = laying.join(&file.path);
             fs::create_dir_all(path.with_file_name(""))?;
             durable::remove(&path)?;
@@ -131,7 +132,7 @@ impl Folder {
         fs::remove_dir_all(self.0.join("blobs"))
     }
 
-    pub fn write_script(&self, record: &Record, text: &str) -> io::Result<PathBuf> {
+    pub fn write_script(&self, record: &MpiJobRecord, text: &str) -> io::Result<PathBuf> {
         let path = self.records(record).join(record.name());
         durable::private_folder(&self.records(record))?;
         File::options()
@@ -145,7 +146,7 @@ impl Folder {
     }
 
     /// In the order of their names.
-    fn files(&self, record: &Record, prefixes: &[&str]) -> io::Result<Vec<File>> {
+    fn files(&self, record: &MpiJobRecord, prefixes: &[&str]) -> io::Result<Vec<File>> {
         let entries = fs::read_dir(self.records(record)).into_iter().flatten().flatten();
         let is_meant = |entry: &fs::DirEntry| {
             prefixes.iter().any(|it| entry.file_name().to_string_lossy().starts_with(it))
@@ -155,7 +156,7 @@ impl Folder {
         paths.into_iter().map(File::open).collect()
     }
 
-    pub fn traces(&self, record: &Record) -> io::Result<Traces> {
+    pub fn traces(&self, record: &MpiJobRecord) -> io::Result<Traces> {
         let mut text = String::new();
         for file in self.files(record, &["status."])? {
             file.take(MAX_STATUS).read_to_string(&mut text)?;
@@ -174,7 +175,7 @@ impl Folder {
     }
 
     /// Slurm's own words count as standard error.
-    pub fn streams(&self, record: &Record) -> io::Result<Streams> {
+    pub fn streams(&self, record: &MpiJobRecord) -> io::Result<Streams> {
         let read = |prefixes, end| {
             let mut capture = Capture::new(end);
             self.files(record, prefixes)?
@@ -189,7 +190,7 @@ impl Folder {
     }
 
     /// Puts a stream that is too long for the server's log among the job's files.
-    fn save_long_streams(&self, record: &Record) -> io::Result<Vec<InnerPath>> {
+    fn save_long_streams(&self, record: &MpiJobRecord) -> io::Result<Vec<InnerPath>> {
         let (Streams { stdout, stderr }, mut paths) = (self.streams(record)?, Vec::new());
         for (stream, _) in
             [("stdout", stdout), ("stderr", stderr)].iter().filter(|it| it.1.skipped > 0)
@@ -208,10 +209,10 @@ impl Folder {
     /// it has written, since the folder is about to go. Also gives a named one that is missing.
     pub fn outputs(
         &self,
-        record: &Record,
+        record: &MpiJobRecord,
         is_done: bool,
     ) -> io::Result<(Manifest, Option<Pattern>)> {
-        let (work, patterns) = (self.work(), &record.order.spec.outputs);
+        let (work, patterns) = (self.work(), &record.assignment.spec.outputs);
         let (mut paths, mut unmatched) = (self.save_long_streams(record)?, Vec::new());
         for pattern in patterns {
             let found = pattern.find(&work, None)?;
@@ -243,8 +244,9 @@ impl Folder {
     }
 
     /// Moves the work folder out of the way of any clean-up.
-    pub fn keep_work(&self, record: &Record) -> io::Result<PathBuf> {
-        let kept = self.0.with_file_name(format!("kept-{}-{}", record.order.job, record.name()));
+    pub fn keep_work(&self, record: &MpiJobRecord) -> io::Result<PathBuf> {
+        let kept =
+            self.0.with_file_name(format!("kept-{}-{}", record.assignment.job, record.name()));
         if !kept.exists() {
             fs::rename(self.work(), &kept)?;
         }

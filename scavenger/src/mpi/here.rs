@@ -9,7 +9,7 @@ use gleaner_adapters::command::Commands;
 use gleaner_adapters::{BatchSystem, MpiJob, System};
 use gleaner_workunits::ids::random_hex;
 use gleaner_workunits::job::JobFile;
-use gleaner_workunits::mpi::{Directives, Family, Mpi};
+use gleaner_workunits::mpi::{Directives, Mpi, SchedulerFamily};
 use gleaner_workunits::{Invalid, invalid};
 
 use super::{Script, Settings, Supervision, family};
@@ -56,7 +56,12 @@ impl LoginNode {
     }
 
     /// Refuses what this kind of system cannot do, and gives the kind.
-    pub fn admit(&self, mpi: &Mpi, after: &[String], restarts: u32) -> Result<Family, Invalid> {
+    pub fn admit(
+        &self,
+        mpi: &Mpi,
+        after: &[String],
+        restarts: u32,
+    ) -> Result<SchedulerFamily, Invalid> {
         let family = family(self.system);
         mpi.check_for(family).map_err(|error| error.within("this cluster cannot run it"))?;
         let is_id = |id: &String| {
@@ -74,7 +79,7 @@ impl LoginNode {
     /// Gives the job as an adapter takes it, and its batch script.
     pub fn prepare(&self, mut request: Request) -> Result<(MpiJob, String), Invalid> {
         let (family, settings) = (family(self.system), &self.settings);
-        for name in SEARCH_PATHS.into_iter().filter(|_| family != Family::Slurm) {
+        for name in SEARCH_PATHS.into_iter().filter(|_| family != SchedulerFamily::Slurm) {
             if let Ok(value) = std::env::var(name) {
                 request.spec.env.entry(name.to_owned()).or_insert(value);
             }

@@ -1,4 +1,4 @@
-//! One start of an MPI job, from its order to its end, as a state machine with no I/O.
+//! One start of an MPI job, from its assignment to its end, as a state machine with no I/O.
 
 use std::time::Duration;
 
@@ -53,7 +53,7 @@ pub enum Step {
     Conclude(End),
 }
 
-pub struct Sight<'a> {
+pub struct Observation<'a> {
     pub is_in_queue: bool,
     pub traces: &'a Traces,
     /// For how long it has been looked for in vain.
@@ -66,11 +66,11 @@ pub fn abandoned(reason: String) -> End {
     End { ending: Ending::Abandoned { reason }, exit_code: None, time: Span::ZERO, cpu: Span::ZERO }
 }
 
-pub fn next(phase: &Phase, sight: &Sight, mpi: &Mpi) -> Step {
+pub fn next(phase: &Phase, seen: &Observation, mpi: &Mpi) -> Step {
     match phase {
-        Phase::Submitting { .. } if sight.is_in_queue || sight.traces.has_started => Step::Adopt,
+        Phase::Submitting { .. } if seen.is_in_queue || seen.traces.has_started => Step::Adopt,
         Phase::Submitting { submits, refusal } => match refusal {
-            _ if sight.missed_for < refusal.as_ref().map_or(LATENESS, |_| AFTER_A_REFUSAL) => {
+            _ if seen.missed_for < refusal.as_ref().map_or(LATENESS, |_| AFTER_A_REFUSAL) => {
                 Step::Wait
             }
             Some(words) if *submits >= MOST_SUBMITS => {
@@ -78,13 +78,13 @@ pub fn next(phase: &Phase, sight: &Sight, mpi: &Mpi) -> Step {
             }
             _ => Step::Submit,
         },
-        Phase::Queued if !sight.is_in_queue => end(sight, mpi).map_or(Step::Wait, Step::Conclude),
+        Phase::Queued if !seen.is_in_queue => end(seen, mpi).map_or(Step::Wait, Step::Conclude),
         _ => Step::Wait,
     }
 }
 
 /// A success has no outputs yet.
-fn end(Sight { traces, missed_for, copies, .. }: &Sight, mpi: &Mpi) -> Option<End> {
+fn end(Observation { traces, missed_for, copies, .. }: &Observation, mpi: &Mpi) -> Option<End> {
     let reports = || traces.reports.iter().map(|(report, _)| *report);
     let time =
         Span::from_secs(traces.reports.iter().map(|(_, seconds)| *seconds).max().unwrap_or(0));
@@ -134,13 +134,13 @@ mod tests {
             has_started: reports.is_some(),
             reports: reports.into_iter().flatten().map(|&report| (report, 5)).collect(),
         };
-        let sight = Sight {
+        let seen = Observation {
             is_in_queue,
             traces: &traces,
             missed_for: Duration::from_secs(seconds),
             copies: 2,
         };
-        next(phase, &sight, &Mpi { ranks: 2, time: Span::from_secs(600), ..Mpi::default() })
+        next(phase, &seen, &Mpi { ranks: 2, time: Span::from_secs(600), ..Mpi::default() })
     }
 
     #[test]

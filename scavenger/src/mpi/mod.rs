@@ -9,20 +9,20 @@ mod script;
 use std::time::Duration;
 
 use gleaner_adapters::{MpiJob, System};
-use gleaner_protocol::mpi::Terms;
+use gleaner_protocol::mpi::MpiAdmission;
 use gleaner_workunits::ids::Name;
-use gleaner_workunits::mpi::{Family, Mpi, PLAIN_LAUNCHERS};
+use gleaner_workunits::mpi::{Mpi, PLAIN_LAUNCHERS, SchedulerFamily};
 use gleaner_workunits::quantity::Size;
 use gleaner_workunits::{Invalid, invalid, template};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-pub use self::folder::{Record, Stamps};
-pub(crate) use self::runner::Steward;
+pub use self::folder::{MpiJobRecord, Stamps};
+pub(crate) use self::runner::MpiRunner;
 use self::script::{Script, Supervision};
 
 const PLACEHOLDERS: [&str; 5] = ["ranks", "nodes", "ranks_per_node", "threads", "nodefile"];
-/// How often the steward looks, at the least.
+/// How often the runner looks, at the least.
 const RAREST_ROUND: Duration = Duration::from_secs(10);
 
 /// The `[mpi]` table of the scavenger's file.
@@ -39,26 +39,26 @@ pub struct Settings {
     pub launchers: IndexMap<Name, String>,
 }
 
-pub fn family(system: System) -> Family {
+pub fn family(system: System) -> SchedulerFamily {
     match system {
-        System::Slurm => Family::Slurm,
-        System::Pbs | System::Torque => Family::Pbs,
-        System::Cleo => Family::Cleo,
-        System::Suppz => Family::Suppz,
+        System::Slurm => SchedulerFamily::Slurm,
+        System::Pbs | System::Torque => SchedulerFamily::Pbs,
+        System::Cleo => SchedulerFamily::Cleo,
+        System::Suppz => SchedulerFamily::Suppz,
     }
 }
 
 /// Without a host file, an Open MPI that was built without PBS runs every rank on the first node.
-fn usual_launchers(family: Family) -> &'static [(&'static str, &'static str)] {
+fn usual_launchers(family: SchedulerFamily) -> &'static [(&'static str, &'static str)] {
     match family {
-        Family::Slurm => {
+        SchedulerFamily::Slurm => {
             &[("openmpi", "mpirun -np {ranks}"), ("mpich", "mpiexec -n {ranks}"), ("srun", "srun")]
         }
-        Family::Pbs => &[
+        SchedulerFamily::Pbs => &[
             ("openmpi", "mpirun -np {ranks} --hostfile {nodefile}"),
             ("mpich", "mpiexec -n {ranks} -f {nodefile}"),
         ],
-        Family::Cleo | Family::Suppz => &[("site", "")],
+        SchedulerFamily::Cleo | SchedulerFamily::Suppz => &[("site", "")],
     }
 }
 
@@ -71,7 +71,7 @@ impl Settings {
         self.launchers.iter().try_for_each(check)
     }
 
-    fn launchers(&self, family: Family) -> IndexMap<&str, &str> {
+    fn launchers(&self, family: SchedulerFamily) -> IndexMap<&str, &str> {
         let mut all: IndexMap<&str, &str> = match self.launchers.is_empty() {
             true => usual_launchers(family).iter().copied().collect(),
             false => {
@@ -85,7 +85,7 @@ impl Settings {
     }
 
     /// The template that starts the job's ranks. Empty where the script or the system does that.
-    pub fn launcher(&self, mpi: &Mpi, family: Family) -> Result<&str, Invalid> {
+    pub fn launcher(&self, mpi: &Mpi, family: SchedulerFamily) -> Result<&str, Invalid> {
         let all = self.launchers(family);
         let line = match &mpi.launcher {
             Some(name) => all.get(name.as_str()).ok_or_else(|| {
@@ -100,12 +100,19 @@ impl Settings {
         Ok(if family.runs_once() && mpi.script.is_none() { line } else { "" })
     }
 
-    pub(crate) fn terms(&self, system: System, is_off: bool) -> Option<Terms> {
+    pub(crate) fn admission(&self, system: System, is_off: bool) -> Option<MpiAdmission> {
         let (family, account) = (family(system), self.account.as_ref().map(Name::to_string));
         let launchers =
             self.launchers(family).keys().filter_map(|name| name.parse().ok()).collect();
         let (users, login) = (self.users.clone(), crate::user());
-        (!users.is_empty()).then_some(Terms { users, family, launchers, login, account, is_off })
+        (!users.is_empty()).then_some(MpiAdmission {
+            users,
+            family,
+            launchers,
+            login,
+            account,
+            is_off,
+        })
     }
 
     /// The job as an adapter takes it.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, OwnJob};
-use gleaner_protocol::mpi::{News, Order, Round};
+use gleaner_protocol::mpi::{MpiAssignment, News, Round};
 use gleaner_protocol::work::{End, Event, Save};
 use gleaner_transport::client::{self, BlobSource, Client};
 use gleaner_workunits::ids::{AttemptId, InstallationId, JobId};
@@ -18,8 +18,8 @@ use gleaner_workunits::{Invalid, invalid};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::folder::{Folder, Record};
-use super::lifecycle::{self, Phase, Sight, Step, abandoned};
+use super::folder::{Folder, MpiJobRecord};
+use super::lifecycle::{self, Observation, Phase, Step, abandoned};
 use super::{RAREST_ROUND, Script, Supervision, family};
 use crate::config::Config;
 use crate::state::StateFolder;
@@ -30,13 +30,13 @@ const TRANSFER_TIME: Duration = Duration::from_secs(20);
 /// A submit that fails later than this has timed out, and may have worked.
 const QUICK_ANSWER: Duration = Duration::from_secs(20);
 
-pub struct Steward {
+pub struct MpiRunner {
     client: Client,
     config: Config,
     batch: Box<dyn BatchSystem>,
     root: PathBuf,
     installation: Option<InstallationId>,
-    jobs: BTreeMap<JobId, Record>,
+    jobs: BTreeMap<JobId, MpiJobRecord>,
     /// How much of each start's output the server has.
     shown: HashMap<AttemptId, (u64, u64)>,
     looked: Instant,
@@ -44,15 +44,15 @@ pub struct Steward {
 
 async fn on_files<T: Send + 'static>(
     folder: &Folder,
-    record: &Record,
-    work: impl FnOnce(&Folder, &Record) -> io::Result<T> + Send + 'static,
+    record: &MpiJobRecord,
+    work: impl FnOnce(&Folder, &MpiJobRecord) -> io::Result<T> + Send + 'static,
 ) -> Result<T, Error> {
     let (path, folder, record) = (folder.0.clone(), folder.clone(), record.clone());
     let done = spawn_blocking(move || work(&folder, &record)).await;
     done.map_err(io::Error::from).flatten().map_err(about(path))
 }
 
-impl Steward {
+impl MpiRunner {
     /// Absent if it neither takes jobs nor may have some left.
     pub fn new(client: Client, config: &Config, state: &StateFolder) -> Option<Self> {
         let root = state.root().join("mpi");
@@ -97,8 +97,8 @@ impl Steward {
         let installation = *self.installation.insert(self.client.identity().await?.installation);
         for entry in std::fs::read_dir(&self.root).into_iter().flatten().flatten() {
             let record = Folder(entry.path()).load().ok();
-            let own = record.filter(|it| self.folder(it.order.job).0 == entry.path());
-            self.jobs.extend(own.map(|record| (record.order.job, record)));
+            let own = record.filter(|it| self.folder(it.assignment.job).0 == entry.path());
+            self.jobs.extend(own.map(|record| (record.assignment.job, record)));
         }
         Ok(installation)
     }
@@ -114,11 +114,11 @@ impl Steward {
             (Vec::new(), listing.as_ref().err().cloned().map(Error::from));
         for (job, mut record) in std::mem::take(&mut self.jobs) {
             let folder = self.folder(job);
-            let tended = match &listing {
-                Ok(listing) => self.tend(&folder, &mut record, listing, passed).await,
+            let advanced = match &listing {
+                Ok(listing) => self.advance(&folder, &mut record, listing, passed).await,
                 Err(_) => Ok(()),
             };
-            match tended.and(self.news(&folder, &record).await.map(|it| news.extend(it))) {
+            match advanced.and(self.news(&folder, &record).await.map(|it| news.extend(it))) {
                 Ok(()) => {}
                 Err(error) => trouble = Some(error),
             }
@@ -131,14 +131,14 @@ impl Steward {
                 .map(|all| (it.event.attempt, (all.stdout.written(), all.stderr.written())))
         };
         let sent = Vec::from_iter(news.iter().filter_map(sizes));
-        let orders = self.client.mpi_round(&Round { installation, news }).await?;
+        let assignments = self.client.mpi_round(&Round { installation, news }).await?;
         self.shown.extend(sent);
-        let has_new = self.obey(orders).await?;
+        let has_new = self.obey(assignments).await?;
         trouble.map_or(Ok(has_new), Err)
     }
 
-    async fn news(&self, folder: &Folder, record: &Record) -> Result<Option<News>, Error> {
-        let (attempt, batch_id) = (record.order.attempt, record.batch_id.clone());
+    async fn news(&self, folder: &Folder, record: &MpiJobRecord) -> Result<Option<News>, Error> {
+        let (attempt, batch_id) = (record.assignment.attempt, record.batch_id.clone());
         let mut event = if let Phase::Over(event) = &record.phase {
             (**event).clone()
         } else {
@@ -154,29 +154,29 @@ impl Steward {
         Ok((!record.is_dismissed).then_some(News { batch_id, event }))
     }
 
-    /// A start that has no order any more must have left the queue before another takes its folder.
-    async fn obey(&mut self, orders: Vec<Order>) -> Result<bool, Error> {
-        let mut orders: BTreeMap<JobId, Order> =
-            orders.into_iter().map(|it| (it.job, it)).collect();
+    /// A start that has no assignment any more must have left the queue before another takes its folder.
+    async fn obey(&mut self, assignments: Vec<MpiAssignment>) -> Result<bool, Error> {
+        let mut assignments: BTreeMap<JobId, MpiAssignment> =
+            assignments.into_iter().map(|it| (it.job, it)).collect();
         for job in Vec::from_iter(self.jobs.keys().copied()) {
-            let (folder, wanted) = (self.folder(job), orders.get(&job).map(|it| it.attempt));
+            let (folder, wanted) = (self.folder(job), assignments.get(&job).map(|it| it.attempt));
             let Some(record) = self.jobs.get_mut(&job) else { continue };
             let is_out_of_the_queue =
                 !matches!(record.phase, Phase::Submitting { .. } | Phase::Queued);
-            if wanted == Some(record.order.attempt) || !is_out_of_the_queue {
-                record.is_dismissed = wanted != Some(record.order.attempt);
-                orders.remove(&job);
+            if wanted == Some(record.assignment.attempt) || !is_out_of_the_queue {
+                record.is_dismissed = wanted != Some(record.assignment.attempt);
+                assignments.remove(&job);
             } else if let Some(record) = self.jobs.remove(&job) {
-                self.shown.remove(&record.order.attempt);
+                self.shown.remove(&record.assignment.attempt);
                 if wanted.is_none() {
                     on_files(&folder, &record, |folder, _| folder.remove()).await?;
                 }
             }
         }
-        let has_new = !orders.is_empty();
-        for (job, order) in orders {
-            let mut record = Record::new(order);
-            if record.order.is_queued {
+        let has_new = !assignments.is_empty();
+        for (job, assignment) in assignments {
+            let mut record = MpiJobRecord::new(assignment);
+            if record.assignment.is_queued {
                 // Its folder was lost. What may be in the queue is found by its name.
                 record.phase = Phase::Queued;
             }
@@ -186,21 +186,26 @@ impl Steward {
         Ok(has_new)
     }
 
-    async fn enter(&self, folder: &Folder, record: &mut Record, phase: Phase) -> Result<(), Error> {
-        let next = Record { phase, missed_for: Duration::ZERO, ..record.clone() };
+    async fn enter(
+        &self,
+        folder: &Folder,
+        record: &mut MpiJobRecord,
+        phase: Phase,
+    ) -> Result<(), Error> {
+        let next = MpiJobRecord { phase, missed_for: Duration::ZERO, ..record.clone() };
         on_files(folder, &next, Folder::save).await?;
         *record = next;
         Ok(())
     }
 
-    async fn tend(
+    async fn advance(
         &mut self,
         folder: &Folder,
-        record: &mut Record,
+        record: &mut MpiJobRecord,
         listing: &[OwnJob],
         passed: Duration,
     ) -> Result<(), Error> {
-        let (name, mpi) = (record.name(), record.order.spec.mpi.clone().unwrap_or_default());
+        let (name, mpi) = (record.name(), record.assignment.spec.mpi.clone().unwrap_or_default());
         let ids =
             Vec::from_iter(listing.iter().filter(|it| it.name == name).map(|it| it.id.clone()));
         match record.phase {
@@ -222,7 +227,7 @@ impl Steward {
     async fn follow(
         &mut self,
         folder: &Folder,
-        record: &mut Record,
+        record: &mut MpiJobRecord,
         mpi: &Mpi,
         ids: &[String],
         passed: Duration,
@@ -234,14 +239,14 @@ impl Steward {
         record.missed_for =
             if ids.is_empty() { record.missed_for + passed } else { Duration::ZERO };
         let copies = if family(self.config.scheduler).runs_once() { 1 } else { mpi.ranks };
-        let sight = Sight {
+        let seen = Observation {
             is_in_queue: !ids.is_empty(),
             traces: &traces,
             missed_for: record.missed_for,
             copies,
         };
         let given_up = || Phase::Returning(abandoned(String::new()));
-        match lifecycle::next(&record.phase, &sight, mpi) {
+        match lifecycle::next(&record.phase, &seen, mpi) {
             _ if record.is_dismissed && record.phase == Phase::Queued => {
                 self.enter(folder, record, given_up()).await
             }
@@ -258,14 +263,14 @@ impl Steward {
     }
 
     /// The server is trusted with neither who may send jobs nor where they go.
-    fn admit(&self, order: &Order, mpi: &Mpi) -> Result<(), Invalid> {
+    fn admit(&self, assignment: &MpiAssignment, mpi: &Mpi) -> Result<(), Invalid> {
         let settings = &self.config.mpi;
-        let terms = settings.terms(self.config.scheduler, false);
-        terms.ok_or_else(|| invalid!("it takes no MPI jobs"))?.admit(&order.user, mpi)?;
-        order.spec.check()?;
+        let admission = settings.admission(self.config.scheduler, false);
+        admission.ok_or_else(|| invalid!("it takes no MPI jobs"))?.admit(&assignment.user, mpi)?;
+        assignment.spec.check()?;
         let is_open =
             |name: &String| settings.partitions.is_empty() || settings.partitions.contains(name);
-        match &order.partition {
+        match &assignment.partition {
             Some(name) if !is_open(name) || name.contains(char::is_whitespace) => {
                 Err(invalid!("it does not offer the partition {name}"))
             }
@@ -276,14 +281,14 @@ impl Steward {
     async fn prepare(
         &mut self,
         folder: &Folder,
-        record: &mut Record,
+        record: &mut MpiJobRecord,
         mpi: &Mpi,
     ) -> Result<(), Error> {
-        let laid_out = match self.admit(&record.order, mpi) {
+        let laid_out = match self.admit(&record.assignment, mpi) {
             Ok(()) if folder.work().exists() => Ok(()),
-            Ok(()) => match timeout(TRANSFER_TIME, self.fetch(folder, &record.order)).await {
+            Ok(()) => match timeout(TRANSFER_TIME, self.fetch(folder, &record.assignment)).await {
                 Ok(Ok(())) => {
-                    on_files(folder, record, |folder, it| folder.lay_out(&it.order)).await
+                    on_files(folder, record, |folder, it| folder.lay_out(&it.assignment)).await
                 }
                 Ok(Err(error)) if !error.is_transient() => Err(error.into()),
                 _ => return Ok(()),
@@ -294,15 +299,21 @@ impl Steward {
             Ok(()) => self.submit(folder, record, mpi).await,
             Err(error) => {
                 let end = abandoned(format!("the cluster cannot take it: {error}"));
-                let event = Event { end: Some(end), ..Event::new(record.order.attempt) };
+                let event = Event { end: Some(end), ..Event::new(record.assignment.attempt) };
                 self.enter(folder, record, Phase::Over(Box::new(event))).await
             }
         }
     }
 
-    async fn fetch(&self, folder: &Folder, order: &Order) -> Result<(), client::Error> {
-        let saved = order.checkpoint.iter().map(|file| &file.sha256);
-        for &blob in Vec::from_iter(order.spec.files.iter().chain(&*order.inputs).chain(saved)) {
+    async fn fetch(
+        &self,
+        folder: &Folder,
+        assignment: &MpiAssignment,
+    ) -> Result<(), client::Error> {
+        let saved = assignment.checkpoint.iter().map(|file| &file.sha256);
+        for &blob in
+            Vec::from_iter(assignment.spec.files.iter().chain(&*assignment.inputs).chain(saved))
+        {
             let (whole, partial) = (folder.blob(blob), folder.blob(blob).with_extension("partial"));
             if !whole.exists() {
                 self.client.download(blob, &partial).await?;
@@ -315,13 +326,13 @@ impl Steward {
     async fn submit(
         &mut self,
         folder: &Folder,
-        record: &mut Record,
+        record: &mut MpiJobRecord,
         mpi: &Mpi,
     ) -> Result<(), Error> {
         let (settings, spec, system) =
-            (&self.config.mpi, &record.order.spec, self.config.scheduler);
+            (&self.config.mpi, &record.assignment.spec, self.config.scheduler);
         let mut job = settings.job(record.name(), mpi);
-        job.partition = record.order.partition.clone().or(job.partition);
+        job.partition = record.assignment.partition.clone().or(job.partition);
         let script = Script {
             system,
             header: self.batch.mpi_header(&job),
@@ -348,8 +359,8 @@ impl Steward {
             Ok(id) => {
                 tracing::info!(
                     "submitted MPI job {} of {} as job {id}",
-                    record.order.job,
-                    record.order.user
+                    record.assignment.job,
+                    record.assignment.user
                 );
                 record.batch_id = Some(id);
                 Phase::Queued
@@ -366,10 +377,10 @@ impl Steward {
     async fn bring_back(
         &mut self,
         folder: &Folder,
-        record: &mut Record,
+        record: &mut MpiJobRecord,
         mut end: End,
     ) -> Result<(), Error> {
-        let mut event = Event::new(record.order.attempt);
+        let mut event = Event::new(record.assignment.attempt);
         let found = match record.outputs.clone() {
             Some(found) => Ok(found),
             None => {
@@ -413,7 +424,11 @@ impl Steward {
         self.enter(folder, record, Phase::Over(Box::new(event))).await
     }
 
-    async fn upload(&self, folder: &Folder, record: &mut Record) -> Result<(), client::Error> {
+    async fn upload(
+        &self,
+        folder: &Folder,
+        record: &mut MpiJobRecord,
+    ) -> Result<(), client::Error> {
         for file in record.outputs.iter().flat_map(|(files, _)| files).skip(record.uploaded) {
             let path = folder.work().join(&file.path);
             self.client

@@ -16,7 +16,7 @@ use gleaner_workunits::Invalid;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use self::poll_loop::Watch;
+use self::poll_loop::PollLoop;
 use crate::config::Config;
 use crate::state::lock::{self, Lock};
 use crate::state::{StateFolder, log};
@@ -112,7 +112,7 @@ impl Scavenger {
             return Ok(());
         };
 
-        let mut poll_loop = Watch::start(self, &lock, client);
+        let mut poll_loop = PollLoop::start(self, &lock, client);
         // cron is never quite on time, so the run stays a little for the one that follows it.
         let overtime = duration
             .map_or(Duration::ZERO, |duration| (duration / 12).min(Duration::from_secs(10)));

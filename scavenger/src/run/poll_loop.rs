@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gleaner_policy::outlook::outlook;
 use gleaner_policy::snapshot::{Queue, Snapshot};
-use gleaner_policy::{Action, Decision, Deed, Hindrance, Now};
+use gleaner_policy::{Action, ActionKind, Decision, Hindrance, Now};
 use gleaner_protocol::cluster::{ClusterReport, Payload, Profile};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_transport::client::Client;
@@ -14,11 +14,11 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Scavenger, now, until, with};
-use crate::boinc::Survey;
-use crate::placeholder::{self, Order, Template};
-use crate::run::server_sync::{Answer, Liaison};
+use crate::boinc::BoincFolders;
+use crate::placeholder::{self, PlaceholderSpec, Template};
+use crate::run::server_sync::{Answer, ServerSync};
 use crate::state::lock::Lock;
-use crate::state::{Note, Record};
+use crate::state::{Note, SavedState};
 use crate::{Error, about};
 
 const RECENT_ACTIONS: usize = 20;
@@ -28,44 +28,47 @@ const DUTY: u32 = 5;
 const FIRST_ANSWER: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-pub struct Watch<'a> {
+pub struct PollLoop<'a> {
     scavenger: &'a mut Scavenger,
     lock: &'a Mutex<Lock>,
-    liaison: Liaison,
-    record: Record,
+    server: ServerSync,
+    saved: SavedState,
     /// The reading of the scavenger's clock at an instant.
     clock: (Duration, Instant),
     polls: u32,
 }
 
-fn cluster_report(Scavenger { config, folder, .. }: &Scavenger, record: &Record) -> ClusterReport {
-    let placeholders = record
-        .memory
+fn cluster_report(
+    Scavenger { config, folder, .. }: &Scavenger,
+    saved: &SavedState,
+) -> ClusterReport {
+    let placeholders = saved
+        .policy
         .phases_of(Payload::Units)
         .filter_map(|(tag, phase)| Some((tag.parse().ok()?, phase)));
-    let mpi = config.mpi.terms(config.scheduler, config.off(folder).is_some());
+    let mpi = config.mpi.admission(config.scheduler, config.off(folder).is_some());
     ClusterReport {
         projects: config.projects.clone(),
-        profile: Profile { platform: config.platform(), mpi, ..record.profile.clone() },
+        profile: Profile { platform: config.platform(), mpi, ..saved.profile.clone() },
         placeholders: placeholders.collect(),
     }
 }
 
-impl<'a> Watch<'a> {
+impl<'a> PollLoop<'a> {
     pub fn start(
         scavenger: &'a mut Scavenger,
         lock: &'a Mutex<Lock>,
         client: Option<Client>,
     ) -> Self {
-        let record = scavenger.folder.record();
-        let report = cluster_report(scavenger, &record);
-        let liaison = Liaison::start(client, &scavenger.folder, report, &scavenger.config);
-        Self { scavenger, lock, liaison, clock: (record.clock(), Instant::now()), record, polls: 0 }
+        let saved = scavenger.folder.load();
+        let report = cluster_report(scavenger, &saved);
+        let server = ServerSync::start(client, &scavenger.folder, report, &scavenger.config);
+        Self { scavenger, lock, server, clock: (saved.clock(), Instant::now()), saved, polls: 0 }
     }
 
     /// `ends`: when it may hand over, and when it must.
     pub async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
-        let _ = timeout(FIRST_ANSWER, self.liaison.first_news()).await;
+        let _ = timeout(FIRST_ANSWER, self.server.first_news()).await;
         let lock = self.lock;
         let handed_over = async {
             until(ends.map(|(may, _)| may)).await;
@@ -79,7 +82,7 @@ impl<'a> Watch<'a> {
         // A lock that cannot be read is no reason to stop watching over owners.
         while with(lock, |lock| lock.is_held()).unwrap_or(true) {
             let (soonest, latest) = self.poll().await;
-            let answer = &mut self.liaison.answer;
+            let answer = &mut self.server.answer;
             let has_work = |it: &Answer| it.demand().is_some_and(|it| !it.waiting.is_empty());
             let had_work = has_work(&answer.borrow());
             let work_appears = async {
@@ -116,63 +119,63 @@ impl<'a> Watch<'a> {
         let mut settings = config.policy(folder, self.scavenger.batch.abilities());
         let (poll, heartbeat_timeout) =
             (config.poll.duration(), config.heartbeat_timeout.duration());
-        let answer = self.liaison.answer.borrow().clone();
+        let answer = self.server.answer.borrow().clone();
         let clock = self.clock.0 + self.clock.1.elapsed();
-        let memory = std::mem::take(&mut self.record.memory);
-        let demand = self.liaison.demand(&answer, &memory);
+        let policy = std::mem::take(&mut self.saved.policy);
+        let demand = self.server.demand(&answer, &policy);
         let (demand, now) = (demand.as_ref(), now(clock));
-        self.record.restraint = answer.demand().map_or(self.record.restraint, |it| it.restraint);
-        settings.restrain(self.record.restraint);
-        let decision = gleaner_policy::decide(&snapshot, demand, &settings, memory, now);
+        self.saved.restraint = answer.demand().map_or(self.saved.restraint, |it| it.restraint);
+        settings.restrain(self.saved.restraint);
+        let decision = gleaner_policy::decide(&snapshot, demand, &settings, policy, now);
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
-            let meter = &mut self.record.meter;
+            let meter = &mut self.saved.meter;
             meter.observe(&snapshot, demand, &decision, now);
             if let Some(answer) = answer.demand().filter(|_| config.server.is_some()) {
                 meter.count_kept(Payload::Units, answer.kept_core_ms, now);
             }
-            if let Some(survey) = &*self.liaison.survey.borrow() {
-                meter.count_kept(Payload::Boinc, survey.core_milliseconds(), now);
+            if let Some(boinc_folders) = &*self.server.boinc_folders.borrow() {
+                meter.count_kept(Payload::Boinc, boinc_folders.core_milliseconds(), now);
             }
         }
         let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
         let pace = decision.pace(period);
-        let Decision { actions, hindrance, memory, next, .. } = decision;
-        self.record.memory = memory;
+        let Decision { actions, hindrance, state: policy, next, .. } = decision;
+        self.saved.policy = policy;
 
         // Owners first: this needs no new file, so a full disk cannot hold it up.
         self.give_back(&actions).await;
         let installation = demand.and_then(|demand| demand.installation);
         let hindrance = self.explain(hindrance, &answer);
         if !sees {
-            self.record.profile.hindrance = hindrance;
+            self.saved.profile.hindrance = hindrance;
         } else {
-            self.record.profile = gleaner_policy::profile(&snapshot, &settings, hindrance);
+            self.saved.profile = gleaner_policy::profile(&snapshot, &settings, hindrance);
             if let Err(error) = self.scavenger.folder.beat(clock) {
                 tracing::error!("cannot write the heartbeat, so the workers will leave: {error}");
             }
         }
-        self.record.profile.is_backing_off = !sees || self.record.memory.trouble.is_some();
+        self.saved.profile.is_backing_off = !sees || self.saved.policy.last_failure.is_some();
         self.take(&actions, &snapshot, installation, began + poll).await;
 
-        let report = cluster_report(self.scavenger, &self.record);
-        self.liaison
+        let report = cluster_report(self.scavenger, &self.saved);
+        self.server
             .report
             .send_if_modified(|earlier| std::mem::replace(earlier, report.clone()) != report);
         if sees {
-            let (decisions, measured) = (self.record.decisions(), self.record.meter.total());
+            let (decisions, measured) = (self.saved.decisions(), self.saved.meter.total());
             let mpi = &self.scavenger.config.mpi;
             let seen = outlook(&snapshot, (!mpi.users.is_empty()).then_some(&mpi.partitions));
-            self.liaison.show(Outlook { decisions, measured, ..seen }, began);
+            self.server.show(Outlook { decisions, measured, ..seen }, began);
         }
         if self.polls.is_multiple_of(TIDY_EVERY) {
-            self.scavenger.folder.tidy(&self.record.memory);
+            self.scavenger.folder.tidy(&self.saved.policy);
         }
         self.polls = self.polls.wrapping_add(1);
 
         let alarm = next.map_or(Duration::MAX, |next| next.saturating_sub(clock));
         let cancel =
-            self.record.memory.next_cancel().map(|due| Instant::now() + due.saturating_sub(clock));
+            self.saved.policy.next_cancel().map(|due| Instant::now() + due.saturating_sub(clock));
         [period, alarm.clamp(period, pace)]
             .map(|time| cancel.map_or(began + time, |due| due.min(began + time)))
             .into()
@@ -180,14 +183,15 @@ impl<'a> Watch<'a> {
 
     /// Adds what only the loop knows to the policy's reason, and logs it when it changes.
     fn explain(&self, hindrance: Option<Hindrance>, answer: &Answer) -> Option<String> {
-        let (hindrance, trouble) = (hindrance?, self.record.memory.trouble.as_ref());
-        let last_words = trouble.and_then(|trouble| self.scavenger.folder.last_words(&trouble.tag));
+        let (hindrance, last_failure) = (hindrance?, self.saved.policy.last_failure.as_ref());
+        let last_words = last_failure
+            .and_then(|last_failure| self.scavenger.folder.last_words(&last_failure.tag));
         let text = match (&hindrance, answer, last_words) {
             (Hindrance::NoAnswer, Answer::Failed(error), _) => error.clone(),
             (Hindrance::Off(_), ..) | (.., None) => hindrance.to_string(),
             (.., Some(words)) => format!("{hindrance} ({words})"),
         };
-        let is_news = self.record.profile.hindrance.as_ref() != Some(&text);
+        let is_news = self.saved.profile.hindrance.as_ref() != Some(&text);
         if is_news && !matches!(hindrance, Hindrance::NoIdleNode { .. }) {
             tracing::info!("taking no nodes: {text}");
         }
@@ -197,11 +201,11 @@ impl<'a> Watch<'a> {
     fn note(&mut self, action: &Action) {
         tracing::info!("{action}");
         let (Now { clock, local }, recent) =
-            (now(self.record.memory.clock()), &mut self.record.recent);
+            (now(self.saved.policy.clock()), &mut self.saved.recent);
         recent.push(Note {
             local,
             clock,
-            deed: action.deed.to_string(),
+            action: action.kind.to_string(),
             reason: action.reason.clone(),
         });
         recent.drain(..recent.len().saturating_sub(RECENT_ACTIONS));
@@ -210,15 +214,15 @@ impl<'a> Watch<'a> {
     async fn give_back(&mut self, actions: &[Action]) {
         let (mut withdrawn, mut yielded) = (Vec::new(), Vec::new());
         for action in actions {
-            match &action.deed {
-                Deed::Withdraw { job, .. } => withdrawn.push(job.clone()),
-                Deed::Yield { job, asked: Some(tag), .. } => {
+            match &action.kind {
+                ActionKind::Withdraw { job, .. } => withdrawn.push(job.clone()),
+                ActionKind::Yield { job, asked: Some(tag), .. } => {
                     if placeholder::ask_to_stop(&self.scavenger.folder, tag).is_err() {
                         yielded.push(job.clone());
                     }
                 }
-                Deed::Yield { job, .. } => yielded.push(job.clone()),
-                Deed::Submit { .. } => {}
+                ActionKind::Yield { job, .. } => yielded.push(job.clone()),
+                ActionKind::Submit { .. } => {}
             }
         }
         for ids in [withdrawn, yielded].iter().filter(|ids| !ids.is_empty()) {
@@ -229,7 +233,7 @@ impl<'a> Watch<'a> {
         }
         actions
             .iter()
-            .filter(|action| !matches!(action.deed, Deed::Submit { .. }))
+            .filter(|action| !matches!(action.kind, ActionKind::Submit { .. }))
             .for_each(|action| self.note(action));
     }
 
@@ -243,35 +247,41 @@ impl<'a> Watch<'a> {
     ) {
         // The tags are on disk first, so that a run that is killed here leaves no stranger behind.
         let mut going = self.save();
-        let (mut submitted, mut survey) = (0, None);
+        let (mut submitted, mut boinc_folders) = (0, None);
         for action in actions {
-            let Deed::Submit { tag, nodes, partition, time, payload } = &action.deed else {
+            let ActionKind::Submit { tag, nodes, partition, time, payload } = &action.kind else {
                 continue;
             };
             going &= submitted == 0 || Instant::now() < next_poll;
             going = going && with(self.lock, |lock| lock.is_held()).unwrap_or(false);
             let first = snapshot.nodes.iter().find(|node| Some(&node.name) == nodes.first());
             let Some(node) = first.filter(|_| going) else {
-                self.record.memory.not_submitted(tag);
+                self.saved.policy.not_submitted(tag);
                 continue;
             };
             submitted += 1;
-            let order = Order { tag, nodes, each: node.capacity, partition, time: time.duration() };
-            let folders = match self.lend_folders(&order, *payload, &mut survey) {
+            let spec = PlaceholderSpec {
+                tag,
+                nodes,
+                each: node.capacity,
+                partition,
+                time: time.duration(),
+            };
+            let folders = match self.lend_folders(&spec, *payload, &mut boinc_folders) {
                 Ok(folders) => folders,
                 Err(error) => {
-                    self.record.memory.boinc_failed(tag, error.to_string());
+                    self.saved.policy.boinc_failed(tag, error.to_string());
                     continue;
                 }
             };
-            match self.submit(&order, &folders, installation).await {
+            match self.submit(&spec, &folders, installation).await {
                 Ok(()) => {
-                    self.record.memory.submitted(tag);
+                    self.saved.policy.submitted(tag);
                     self.note(action);
                 }
                 Err(error) => {
                     tracing::error!("{error}");
-                    self.record.memory.submit_failed(tag, error.to_string());
+                    self.saved.policy.submit_failed(tag, error.to_string());
                     going = false;
                 }
             }
@@ -281,39 +291,45 @@ impl<'a> Watch<'a> {
         }
     }
 
-    /// The liaison's survey may not show the latest loans, so each poll that lends takes its own.
+    /// The latest reading may not show the latest loans, so each poll that lends takes its own.
     fn lend_folders(
         &self,
-        order: &Order,
+        spec: &PlaceholderSpec,
         payload: Payload,
-        survey: &mut Option<Survey>,
+        boinc_folders: &mut Option<BoincFolders>,
     ) -> Result<Vec<u32>, Error> {
         let Scavenger { config, folder, .. } = &*self.scavenger;
         let Some(boinc) = config.boinc.as_ref().filter(|_| payload == Payload::Boinc) else {
             return Ok(Vec::new());
         };
-        let (root, orders) = (folder.shared().boinc(), boinc.orders()?);
-        let taken = survey.take().map_or_else(|| Survey::take(&root), Ok).map_err(about(&root))?;
-        let borrower = (order.tag, order.nodes.len());
-        survey.insert(taken).lend(borrower, &orders, &self.record.memory).map_err(about(root))
+        let (root, client_config) = (folder.shared().boinc(), boinc.client_config()?);
+        let taken = boinc_folders
+            .take()
+            .map_or_else(|| BoincFolders::read(&root), Ok)
+            .map_err(about(&root))?;
+        let borrower = (spec.tag, spec.nodes.len());
+        boinc_folders
+            .insert(taken)
+            .lend(borrower, &client_config, &self.saved.policy)
+            .map_err(about(root))
     }
 
     async fn submit(
         &mut self,
-        order: &Order<'_>,
+        spec: &PlaceholderSpec<'_>,
         boinc_folders: &[u32],
         installation: Option<InstallationId>,
     ) -> Result<(), Error> {
         let Scavenger { config, folder, batch, binary, .. } = &mut *self.scavenger;
-        let (abilities, longest) = (batch.abilities(), self.record.profile.longest);
+        let (abilities, longest) = (batch.abilities(), self.saved.profile.longest);
         let template = Template { config, folder, binary, abilities, longest, installation };
         let submission =
-            order.prepare(&template.worker_command(order, boinc_folders)?, config, folder)?;
+            spec.prepare(&template.worker_command(spec, boinc_folders)?, config, folder)?;
         Ok(batch.submit(&submission).await?)
     }
 
     fn save(&mut self) -> bool {
-        let saved = self.scavenger.folder.save(&mut self.record);
+        let saved = self.scavenger.folder.save(&mut self.saved);
         saved
             .inspect_err(|error| {
                 tracing::error!("cannot save the state, so no nodes are taken: {error}")

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gleaner_policy::Memory;
+use gleaner_policy::PolicyState;
 use gleaner_protocol::cluster::{ClusterReport, Demand, PlaceholderPhase};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_transport::blocking;
@@ -15,10 +15,10 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::boinc::{self, Survey};
+use crate::boinc::{self, BoincFolders};
 use crate::config::{Config, Link};
-use crate::mpi::Steward;
-use crate::run::spool_relay::Ferry;
+use crate::mpi::MpiRunner;
+use crate::run::spool_relay::SpoolRelay;
 use crate::state::StateFolder;
 
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
@@ -42,16 +42,16 @@ impl Answer {
     }
 }
 
-pub struct Liaison {
+pub struct ServerSync {
     pub report: watch::Sender<ClusterReport>,
     pub answer: watch::Receiver<Answer>,
     /// Absent where BOINC cannot be run.
-    pub survey: watch::Receiver<Option<Survey>>,
+    pub boinc_folders: watch::Receiver<Option<BoincFolders>>,
     outlook: watch::Sender<Option<(Outlook, Instant)>>,
     _tasks: JoinSet<Infallible>,
 }
 
-impl Liaison {
+impl ServerSync {
     pub fn start(
         client: Option<Client>,
         folder: &StateFolder,
@@ -60,40 +60,41 @@ impl Liaison {
     ) -> Self {
         let (report, reports) = watch::channel(report);
         let (answers, answer) = watch::channel(Answer::NotYet);
-        let ((outlook, outlooks), (surveys, survey)) = (watch::channel(None), watch::channel(None));
+        let ((outlook, outlooks), (readings, boinc_folders)) =
+            (watch::channel(None), watch::channel(None));
         let (mut tasks, period) = (JoinSet::new(), config.poll.duration().min(LONGEST_SILENCE));
         if let Some(boinc) = config.boinc.clone() {
-            tasks.spawn(keep_surveying(boinc, folder.shared().boinc(), surveys, period));
+            tasks.spawn(keep_reading_folders(boinc, folder.shared().boinc(), readings, period));
         }
         let Some(client) = client else {
             answers.send_modify(|answer| *answer = Answer::Given(Demand::default()));
-            return Self { report, answer, survey, outlook, _tasks: tasks };
+            return Self { report, answer, boinc_folders, outlook, _tasks: tasks };
         };
-        let ferry = Ferry::new(client.clone(), folder.shared().spool());
+        let relay = SpoolRelay::new(client.clone(), folder.shared().spool());
         let between_runs =
             Duration::from_millis(if config.link == Link::Spool { 300 } else { 1000 });
-        tasks.spawn(ferry.clone().keep_running(reports.clone(), between_runs));
+        tasks.spawn(relay.clone().keep_running(reports.clone(), between_runs));
         tasks.spawn(keep_showing(client.clone(), outlooks));
-        if let Some(steward) = Steward::new(client.clone(), config, folder) {
-            tasks.spawn(steward.run());
+        if let Some(runner) = MpiRunner::new(client.clone(), config, folder) {
+            tasks.spawn(runner.run());
         }
         let has_boinc = config.boinc.is_some();
         let reporter =
-            Reporter { client, ferry, link: config.link, has_boinc, busy: BTreeMap::new() };
+            Reporter { client, relay, link: config.link, has_boinc, busy: BTreeMap::new() };
         tasks.spawn(reporter.run(reports, answers, period));
-        Self { report, answer, survey, outlook, _tasks: tasks }
+        Self { report, answer, boinc_folders, outlook, _tasks: tasks }
     }
 
     pub async fn first_news(&mut self) {
-        let _ = tokio::join!(self.answer.changed(), self.survey.changed());
+        let _ = tokio::join!(self.answer.changed(), self.boinc_folders.changed());
     }
 
     /// All the work that there is. BOINC goes on while the server is away, but does not get ahead
     /// of its first answer.
-    pub fn demand(&self, answer: &Answer, memory: &Memory) -> Option<Demand> {
+    pub fn demand(&self, answer: &Answer, policy: &PolicyState) -> Option<Demand> {
         let (mut demand, is_early) = (answer.demand().cloned(), matches!(answer, Answer::NotYet));
-        if let Some(survey) = self.survey.borrow().as_ref().filter(|_| !is_early) {
-            memory.add_boinc(demand.get_or_insert_default(), |tag| survey.work_of(tag));
+        if let Some(boinc_folders) = self.boinc_folders.borrow().as_ref().filter(|_| !is_early) {
+            policy.add_boinc(demand.get_or_insert_default(), |tag| boinc_folders.work_of(tag));
         }
         demand
     }
@@ -109,25 +110,25 @@ impl Liaison {
     }
 }
 
-async fn keep_surveying(
+async fn keep_reading_folders(
     settings: boinc::Settings,
     root: PathBuf,
-    surveys: watch::Sender<Option<Survey>>,
+    readings: watch::Sender<Option<BoincFolders>>,
     period: Duration,
 ) -> Infallible {
     let mut complaint = None;
     loop {
         let (settings, root, began) = (settings.clone(), root.clone(), Instant::now());
-        let survey = blocking(move || {
-            settings.orders().map_err(Into::into).and_then(|_| Survey::take(&root))
+        let boinc_folders = blocking(move || {
+            settings.client_config().map_err(Into::into).and_then(|_| BoincFolders::read(&root))
         });
-        let survey = survey.await;
-        let problem = survey.as_ref().err().map(ToString::to_string);
+        let boinc_folders = boinc_folders.await;
+        let problem = boinc_folders.as_ref().err().map(ToString::to_string);
         if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
             tracing::error!("taking no nodes for BOINC: {problem}");
         }
         complaint = problem;
-        surveys.send_replace(survey.ok());
+        readings.send_replace(boinc_folders.ok());
         // With many folders, the shared file system is left alone for most of the time.
         sleep(period.max(began.elapsed() * 10)).await;
     }
@@ -150,7 +151,7 @@ async fn keep_showing(
 }
 
 /// Has the server keep the leases of placeholders whose news may still be on its way.
-pub fn vouch(report: &mut ClusterReport, senders: BTreeSet<Name>) {
+pub fn keep_leases(report: &mut ClusterReport, senders: BTreeSet<Name>) {
     for tag in senders {
         let phase = report.placeholders.entry(tag).or_insert(PlaceholderPhase::Ended);
         *phase = match phase {
@@ -162,7 +163,7 @@ pub fn vouch(report: &mut ClusterReport, senders: BTreeSet<Name>) {
 
 struct Reporter {
     client: Client,
-    ferry: Ferry,
+    relay: SpoolRelay,
     link: Link,
     has_boinc: bool,
     /// The placeholders that hold units, and when each was last seen alive.
@@ -195,13 +196,13 @@ impl Reporter {
         let is_live = |(_, phase): &(&Name, &PlaceholderPhase)| **phase == PlaceholderPhase::Live;
         let live = report.placeholders.iter().filter(is_live).map(|(tag, _)| tag.clone());
         let (live, mut senders): (BTreeSet<Name>, _) =
-            (live.collect(), self.ferry.senders().await.unwrap_or_default());
+            (live.collect(), self.relay.senders().await.unwrap_or_default());
         self.busy.retain(|tag, seen| live.contains(tag) || seen.elapsed() < LATENESS);
         senders.extend(self.busy.keys().filter(|tag| !live.contains(*tag)).cloned());
         if self.link == Link::Spool {
             senders.extend(live.iter().cloned());
         }
-        vouch(&mut report, senders);
+        keep_leases(&mut report, senders);
 
         let demand = self.client.demand(&report).await?;
         for (tag, work) in &demand.placeholders {

@@ -29,7 +29,7 @@ const DOWNLOAD_LANES: usize = 8;
 
 /// Why a file is still in the spool.
 #[derive(Debug, Clone, Copy)]
-struct Setback {
+struct Retry {
     since: Instant,
     retry: Instant,
     /// Trying again is unlikely to help.
@@ -37,13 +37,13 @@ struct Setback {
 }
 
 #[derive(Clone)]
-pub struct Ferry {
+pub struct SpoolRelay {
     client: Client,
     spool: Spool,
     installation: Arc<OnceCell<InstallationId>>,
     /// So that no two requests download one blob together.
     downloads: Arc<[Mutex<()>; DOWNLOAD_LANES]>,
-    setbacks: Arc<watch::Sender<HashMap<PathBuf, Setback>>>,
+    retries: Arc<watch::Sender<HashMap<PathBuf, Retry>>>,
 }
 
 /// A placeholder's parcels go one by one and in order. Requests wait for nothing.
@@ -54,10 +54,10 @@ fn lane(path: &Path) -> PathBuf {
     }
 }
 
-impl Ferry {
+impl SpoolRelay {
     pub fn new(client: Client, spool: Spool) -> Self {
-        let (installation, downloads, setbacks) = Default::default();
-        Self { client, spool, installation, downloads, setbacks }
+        let (installation, downloads, retries) = Default::default();
+        Self { client, spool, installation, downloads, retries }
     }
 
     async fn list(&self) -> io::Result<Vec<PathBuf>> {
@@ -68,7 +68,7 @@ impl Ferry {
     /// The placeholders that have files on their way to the server.
     pub async fn senders(&self) -> io::Result<BTreeSet<Name>> {
         let mut files = self.list().await?;
-        files.retain(|path| self.setbacks.borrow().get(path).is_none_or(|it| !it.is_stuck));
+        files.retain(|path| self.retries.borrow().get(path).is_none_or(|it| !it.is_stuck));
         Ok(files.iter().filter_map(|path| spool::placeholder_of(path)).collect())
     }
 
@@ -88,7 +88,7 @@ impl Ferry {
         report: watch::Receiver<ClusterReport>,
         pause: Duration,
     ) -> Infallible {
-        let (mut crossings, mut busy) = (JoinSet::new(), HashSet::new());
+        let (mut deliveries, mut busy) = (JoinSet::new(), HashSet::new());
         let mut swept = Instant::now();
         loop {
             // The reports say so when the spool cannot be read.
@@ -97,8 +97,8 @@ impl Ferry {
                     let phase = |tag| report.borrow().placeholders.get(&tag).copied();
                     let is_live = spool::placeholder_of(&path).and_then(phase)
                         == Some(PlaceholderPhase::Live);
-                    let ferry = self.clone();
-                    crossings.spawn(async move { (ferry.carry(&path, is_live).await, path) });
+                    let relay = self.clone();
+                    deliveries.spawn(async move { (relay.carry(&path, is_live).await, path) });
                 }
             }
             if busy.is_empty() && swept.elapsed() > SWEEP_EVERY {
@@ -107,25 +107,25 @@ impl Ferry {
                 swept = Instant::now();
             }
             // With more to carry than fits, the next run starts as soon as there is room.
-            let mut crossed = match busy.len() {
-                AT_ONCE => crossings.join_next().await,
-                _ => (sleep(pause).await, crossings.try_join_next()).1,
+            let mut delivered = match busy.len() {
+                AT_ONCE => deliveries.join_next().await,
+                _ => (sleep(pause).await, deliveries.try_join_next()).1,
             };
-            while let Some(Ok((outcome, path))) = crossed {
+            while let Some(Ok((outcome, path))) = delivered {
                 busy.remove(&lane(&path));
                 self.note(path, outcome);
-                crossed = crossings.try_join_next();
+                delivered = deliveries.try_join_next();
             }
         }
     }
 
     /// Leaves out what has just failed, and the parcels behind it unless it is stuck.
     fn due(&self, mut files: Vec<PathBuf>) -> Vec<PathBuf> {
-        self.setbacks.send_modify(|all| all.retain(|path, _| files.binary_search(path).is_ok()));
-        let (setbacks, mut blocked) = (self.setbacks.borrow(), HashSet::new());
-        files.retain(|path| match setbacks.get(path).filter(|it| Instant::now() < it.retry) {
-            Some(setback) => {
-                blocked.extend((!setback.is_stuck).then(|| lane(path)));
+        self.retries.send_modify(|all| all.retain(|path, _| files.binary_search(path).is_ok()));
+        let (retries, mut blocked) = (self.retries.borrow(), HashSet::new());
+        files.retain(|path| match retries.get(path).filter(|it| Instant::now() < it.retry) {
+            Some(retry) => {
+                blocked.extend((!retry.is_stuck).then(|| lane(path)));
                 false
             }
             None => !blocked.contains(&lane(path)),
@@ -136,18 +136,18 @@ impl Ferry {
     fn note(&self, path: PathBuf, outcome: Result<(), Error>) {
         // Another process of this scavenger may have carried it.
         let Some(error) = outcome.err().filter(|_| path.exists()) else { return };
-        self.setbacks.send_modify(|all| {
+        self.retries.send_modify(|all| {
             let now = Instant::now();
-            let setback = all.entry(path.clone()).or_insert(Setback {
+            let retry = all.entry(path.clone()).or_insert(Retry {
                 since: now,
                 retry: now,
                 is_stuck: false,
             });
-            let is_stuck = !error.is_transient() && setback.since.elapsed() >= STUCK;
-            if is_stuck && !setback.is_stuck {
+            let is_stuck = !error.is_transient() && retry.since.elapsed() >= STUCK;
+            if is_stuck && !retry.is_stuck {
                 tracing::warn!("cannot deliver {}, which is kept: {error}", path.display());
             }
-            (setback.is_stuck, setback.retry) =
+            (retry.is_stuck, retry.retry) =
                 (is_stuck, now + if is_stuck { STUCK } else { SOONEST_RETRY });
         });
     }

@@ -20,7 +20,7 @@ use crate::{Error, batch_system};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum Severity {
     Ok,
     Warning,
     Failure,
@@ -29,14 +29,14 @@ pub enum Verdict {
 #[derive(Debug, Clone, Serialize)]
 pub struct Finding {
     pub topic: &'static str,
-    pub verdict: Verdict,
+    pub verdict: Severity,
     pub detail: String,
     pub fix: Option<String>,
 }
 
 impl Finding {
     pub(super) fn ok(topic: &'static str, detail: impl Into<String>) -> Self {
-        Self { topic, verdict: Verdict::Ok, detail: detail.into(), fix: None }
+        Self { topic, verdict: Severity::Ok, detail: detail.into(), fix: None }
     }
 
     pub(super) fn warning(
@@ -44,7 +44,7 @@ impl Finding {
         detail: impl Into<String>,
         fix: impl Into<String>,
     ) -> Self {
-        Self { verdict: Verdict::Warning, fix: Some(fix.into()), ..Self::ok(topic, detail) }
+        Self { verdict: Severity::Warning, fix: Some(fix.into()), ..Self::ok(topic, detail) }
     }
 
     pub(super) fn failure(
@@ -52,14 +52,14 @@ impl Finding {
         detail: impl Into<String>,
         fix: impl Into<String>,
     ) -> Self {
-        Self { verdict: Verdict::Failure, ..Self::warning(topic, detail, fix) }
+        Self { verdict: Severity::Failure, ..Self::warning(topic, detail, fix) }
     }
 }
 
 /// `file` is the scavenger's. Each finding is told as it is made, since the trial takes a while.
 pub async fn check(config: &Config, file: &Path, binary: &Path, tell: &mut dyn FnMut(Finding)) {
     let commands = commands(config, file);
-    let has_commands = commands.verdict != Verdict::Failure;
+    let has_commands = commands.verdict != Severity::Failure;
     tell(commands);
     let mut has_server = false;
     boinc_keys(config).into_iter().for_each(&mut *tell);
@@ -70,7 +70,7 @@ pub async fn check(config: &Config, file: &Path, binary: &Path, tell: &mut dyn F
     } else {
         config.token_file.iter().filter_map(|file| privacy("token", file)).for_each(&mut *tell);
         let server = server(config).await;
-        has_server = server.verdict == Verdict::Ok;
+        has_server = server.verdict == Severity::Ok;
         tell(server);
     }
     if !has_commands {

@@ -13,13 +13,13 @@ const FIRST_BUDGET: &str = "{ core_hours = 1000, per = \"month\" }";
 
 /// What was found out about the cluster.
 #[derive(Debug, Serialize)]
-pub struct Survey {
+pub struct DetectedCluster {
     pub scheduler: System,
     /// Preemptible or free.
     pub cheap_partitions: Vec<String>,
 }
 
-pub async fn survey(named: Option<System>) -> Result<Survey, Error> {
+pub async fn detect(named: Option<System>) -> Result<DetectedCluster, Error> {
     let site = Site::load()?;
     let commands = Commands::new(site.commands);
     let scheduler = if named.is_some() { named } else { System::detect(&commands).await };
@@ -30,10 +30,10 @@ pub async fn survey(named: Option<System>) -> Result<Survey, Error> {
     // `check` tells what is wrong with a batch system that does not answer.
     let mut cheap_partitions = batch.cheap_partitions().await.unwrap_or_default();
     cheap_partitions.retain(|name| site.partitions.as_ref().is_none_or(|all| all.contains(name)));
-    Ok(Survey { scheduler, cheap_partitions })
+    Ok(DetectedCluster { scheduler, cheap_partitions })
 }
 
-impl Survey {
+impl DetectedCluster {
     pub fn file(&self, server: Option<&ServerUrl>) -> String {
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let (off, server) =

@@ -8,7 +8,7 @@ mod trial;
 
 use gleaner_workunits::invalid;
 
-use self::check::Verdict;
+use self::check::Severity;
 use self::crontab::{Entry, Task};
 use crate::config::Config;
 use crate::state::StateFolder;
@@ -22,7 +22,7 @@ pub async fn install(entry: &Entry, config: &Config) -> Result<String, Error> {
         if !config.is_for_boinc_alone() {
             findings.push(check::server(config).await);
         }
-        if let Some(it) = findings.into_iter().find(|it| it.verdict == Verdict::Failure) {
+        if let Some(it) = findings.into_iter().find(|it| it.verdict == Severity::Failure) {
             return Err(invalid!("{}; {}", it.detail, it.fix.unwrap_or_default()).into());
         }
     }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use gleaner_adapters::BatchSystem;
 use gleaner_policy::snapshot::{PlaceholderState, Snapshot};
-use gleaner_policy::{Deed, Hindrance, Memory, Settings};
+use gleaner_policy::{ActionKind, Hindrance, PolicyState, Settings};
 use gleaner_protocol::cluster::{Demand, Payload};
 use tokio::time::{Instant, sleep};
 
 use super::check::Finding;
 use crate::config::{Config, Link};
-use crate::placeholder::{Order, quote, text_of};
+use crate::placeholder::{PlaceholderSpec, quote, text_of};
 use crate::state::StateFolder;
 use crate::{Error, batch_system, run};
 
@@ -83,23 +83,26 @@ async fn submit(
     let usual = config.policy(folder, batch.abilities());
     let max_nodes = Some(usual.max_nodes.unwrap_or(1).min(1));
     let settings = Settings { placeholder_time: TIME_LIMIT, max_nodes, budget: None, ..usual };
-    let (memory, now) = (folder.record().memory, run::now(Memory::default().clock()));
+    let (policy, now) = (folder.load().policy, run::now(PolicyState::default().clock()));
     let decision = gleaner_policy::decide(
         &snapshot,
         Some(&Demand::plenty(Payload::Units)),
         &settings,
-        memory,
+        policy,
         now,
     );
     for action in &decision.actions {
-        let Deed::Submit { tag, nodes, partition, time, .. } = &action.deed else { continue };
+        let ActionKind::Submit { tag, nodes, partition, time, .. } = &action.kind else { continue };
         let each =
             snapshot.nodes.iter().find(|node| nodes.contains(&node.name)).map(|it| it.capacity);
-        let order =
-            Order { tag, nodes, each: each.unwrap_or_default(), partition, time: time.duration() };
-        batch
-            .submit(&order.prepare(&script(config, binary, tries_route)?, config, folder)?)
-            .await?;
+        let spec = PlaceholderSpec {
+            tag,
+            nodes,
+            each: each.unwrap_or_default(),
+            partition,
+            time: time.duration(),
+        };
+        batch.submit(&spec.prepare(&script(config, binary, tries_route)?, config, folder)?).await?;
         return Ok(Ok(tag.clone()));
     }
     Ok(Err(decision.hindrance.unwrap_or(Hindrance::NoIdleNode { boinc_holds_some: false })))

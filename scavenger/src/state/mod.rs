@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::NaiveDateTime;
 use gleaner_adapters::NAME_PREFIX;
-use gleaner_policy::Memory;
+use gleaner_policy::PolicyState;
 use gleaner_policy::meter::Meter;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::PastDecision;
@@ -36,9 +36,10 @@ pub struct StateFolder {
 
 /// What one run leaves for the next, and for `scavenger status`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct SavedState {
     format: u32,
-    pub memory: Memory,
+    #[serde(rename = "memory")]
+    pub policy: PolicyState,
     pub profile: Profile,
     pub meter: Meter,
     /// The server's last word, which holds while it is away.
@@ -56,13 +57,14 @@ pub struct Record {
 pub struct Note {
     pub local: NaiveDateTime,
     pub clock: Duration,
-    pub deed: String,
+    #[serde(rename = "deed")]
+    pub action: String,
     pub reason: String,
 }
 
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {}: {}", self.local.format("%F %T"), self.deed, self.reason)
+        write!(f, "{} {}: {}", self.local.format("%F %T"), self.action, self.reason)
     }
 }
 
@@ -70,13 +72,13 @@ fn unix_time() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-impl Record {
+impl SavedState {
     fn new() -> Self {
-        let memory = Memory::new(u32::from_str_radix(&random_hex(3), 16).unwrap_or_default());
+        let policy = PolicyState::new(u32::from_str_radix(&random_hex(3), 16).unwrap_or_default());
         let (profile, meter, restraint, recent) = Default::default();
         Self {
             format: FORMAT,
-            memory,
+            policy,
             profile,
             meter,
             restraint,
@@ -92,9 +94,9 @@ impl Record {
     }
 
     pub fn decisions(&self) -> Vec<PastDecision> {
-        let aged = |Note { clock, deed, reason, .. }: &Note| PastDecision {
-            age: self.memory.clock().saturating_sub(*clock).into(),
-            action: deed.clone(),
+        let aged = |Note { clock, action, reason, .. }: &Note| PastDecision {
+            age: self.policy.clock().saturating_sub(*clock).into(),
+            action: action.clone(),
             reason: reason.clone(),
         };
         self.recent.iter().map(aged).collect()
@@ -102,7 +104,7 @@ impl Record {
 
     /// The scavenger's clock now. Between runs on different hosts it stands still.
     pub fn clock(&self) -> Duration {
-        self.memory.clock() + self.age().unwrap_or_default()
+        self.policy.clock() + self.age().unwrap_or_default()
     }
 }
 
@@ -155,7 +157,7 @@ impl StateFolder {
         self.root.join("stopped")
     }
 
-    fn record_file(&self) -> PathBuf {
+    fn state_file(&self) -> PathBuf {
         self.root.join("state.json")
     }
 
@@ -181,24 +183,24 @@ impl StateFolder {
     }
 
     /// A record that cannot be read is started afresh: owners must be watched over regardless.
-    pub fn record(&self) -> Record {
-        let file = self.record_file();
-        match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice::<Record>(&bytes)?)) {
-            Ok(record) => record,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Record::new(),
+    pub fn load(&self) -> SavedState {
+        let file = self.state_file();
+        match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice::<SavedState>(&bytes)?)) {
+            Ok(saved) => saved,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => SavedState::new(),
             Err(error) => {
                 tracing::warn!(
                     "cannot read {}, so the budget's count and the measurements start again: {error}",
                     file.display()
                 );
-                Record::new()
+                SavedState::new()
             }
         }
     }
 
-    pub(crate) fn save(&self, record: &mut Record) -> io::Result<()> {
-        (record.format, record.host, record.written) = (FORMAT, host(), unix_time());
-        durable::write(&self.record_file(), serde_json::to_vec(record)?)
+    pub(crate) fn save(&self, saved: &mut SavedState) -> io::Result<()> {
+        (saved.format, saved.host, saved.written) = (FORMAT, host(), unix_time());
+        durable::write(&self.state_file(), serde_json::to_vec(saved)?)
     }
 
     /// The last words of a placeholder.
@@ -207,14 +209,14 @@ impl StateFolder {
     }
 
     /// Removes ended placeholders' files but for the latest logs, and drafts that a killed run left.
-    pub(crate) fn tidy(&self, memory: &Memory) {
+    pub(crate) fn tidy(&self, policy: &PolicyState) {
         let names = |folder: &Path| {
             let entries = fs::read_dir(folder).into_iter().flatten().flatten();
             entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>()
         };
         // Cleo and SUPPZ add files and folders of their own, named after the script.
         let (prefix, known) =
-            (self.tag_prefix(), HashSet::<&str>::from_iter(memory.phases().map(|it| it.0)));
+            (self.tag_prefix(), HashSet::<&str>::from_iter(policy.phases().map(|it| it.0)));
         let has_ended = |name: &String| {
             let tag = name.trim_start_matches(NAME_PREFIX).split('.').next().unwrap_or_default();
             tag.starts_with(&prefix) && !known.contains(tag)

@@ -6,7 +6,7 @@ use gleaner_protocol::jobs::{
     Action, Added, AttemptLog, AttemptsQuery, JobEvent, JobFilter, JobStatus, NewUnits, Page,
     PageQuery, ResultsQuery, StatusQuery, Submitted, UnitResult,
 };
-use gleaner_protocol::mpi::{Estimate, Question};
+use gleaner_protocol::mpi::{Estimate, EstimateRequest};
 use gleaner_protocol::units::{Cause, Tile, UnitStatus};
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::{JobId, UnitIndex};
@@ -85,12 +85,12 @@ async fn submit_mpi(
 }
 
 /// Say when an MPI job would start on each cluster, the best first
-#[utoipa::path(post, path = "/mpi/estimates", request_body = Question,
+#[utoipa::path(post, path = "/mpi/estimates", request_body = EstimateRequest,
     responses((status = 200, body = [Estimate])))]
 async fn estimate(
     app: App,
     caller: Caller,
-    Body(question): Body<Question>,
+    Body(question): Body<EstimateRequest>,
 ) -> Result<Json<Vec<Estimate>>> {
     app.estimate(&caller, question).await.map(Json)
 }

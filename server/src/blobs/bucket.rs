@@ -20,7 +20,7 @@ use tempfile::NamedTempFile;
 use tokio::fs::File;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 
-use super::{Chunks, Local, Partial, Shelf};
+use super::{BlobBackend, Chunks, Local, Partial};
 
 const SMALLEST_PART: u64 = 8 << 20;
 /// Below S3's limit of 10,000.
@@ -80,7 +80,7 @@ impl Bucket {
 }
 
 #[async_trait]
-impl Shelf for Bucket {
+impl BlobBackend for Bucket {
     async fn put(&self, key: &str, draft: NamedTempFile) -> io::Result<()> {
         let mut file = File::from_std(draft.reopen()?);
         let part = SMALLEST_PART.max(file.metadata().await?.len() / MOST_PARTS) as usize;

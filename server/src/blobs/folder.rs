@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use tokio::io::AsyncSeekExt;
 use tokio_util::io::ReaderStream;
 
-use super::{Chunks, Local, Partial, Shelf};
+use super::{BlobBackend, Chunks, Local, Partial};
 
 const CHUNK: usize = 256 << 10;
 
@@ -37,7 +37,7 @@ fn make_room_for(path: &Path) -> io::Result<()> {
 }
 
 #[async_trait]
-impl Shelf for Folder {
+impl BlobBackend for Folder {
     async fn put(&self, key: &str, draft: NamedTempFile) -> io::Result<()> {
         self.on(key, |path| make_room_for(path).and_then(|()| durable::publish(draft, path))).await
     }

@@ -59,7 +59,7 @@ impl Local {
 
 /// A key is a path within the store. What is missing is `io::ErrorKind::NotFound`.
 #[async_trait]
-trait Shelf: Send + Sync {
+trait BlobBackend: Send + Sync {
     async fn put(&self, key: &str, draft: NamedTempFile) -> io::Result<()>;
     async fn size(&self, key: &str) -> io::Result<u64>;
     async fn read(&self, key: &str, from: u64) -> io::Result<Chunks>;
@@ -78,7 +78,7 @@ trait Shelf: Send + Sync {
 
 #[derive(Clone)]
 pub struct Blobs {
-    shelf: Arc<dyn Shelf>,
+    backend: Arc<dyn BlobBackend>,
     drafts: PathBuf,
 }
 
@@ -105,11 +105,11 @@ fn missing(blob: Digest) -> Error {
 impl Blobs {
     /// Changes nothing. With a `bucket`, the folder holds only drafts.
     pub fn at(folder: &Path, bucket: Option<&str>) -> Result<Self> {
-        let shelf: Arc<dyn Shelf> = match bucket {
+        let backend: Arc<dyn BlobBackend> = match bucket {
             Some(url) => Arc::new(Bucket::at(url)?),
             None => Arc::new(Folder(folder.to_owned())),
         };
-        Ok(Self { shelf, drafts: folder.join("drafts") })
+        Ok(Self { backend, drafts: folder.join("drafts") })
     }
 
     /// Readies the store for a database. One that serves another is refused, since each would
@@ -127,13 +127,13 @@ impl Blobs {
             None => {
                 let draft = self.draft()?;
                 std::fs::write(draft.path(), installation.to_string())?;
-                Ok(self.shelf.put(OWNER, draft).await.map_err(unusable)?)
+                Ok(self.backend.put(OWNER, draft).await.map_err(unusable)?)
             }
         }
     }
 
     pub async fn owner(&self) -> Result<Option<InstallationId>> {
-        let file = if_found(self.shelf.local(OWNER, &self.drafts).await).map_err(unusable)?;
+        let file = if_found(self.backend.local(OWNER, &self.drafts).await).map_err(unusable)?;
         let text = file.map(|file| std::fs::read_to_string(file.path())).transpose()?;
         Ok(text
             .map(|text| text.parse().map_err(|error: Invalid| error.within(OWNER)))
@@ -154,7 +154,7 @@ impl Blobs {
         if actual != claimed {
             return Err(invalid!("the upload's SHA-256 is {actual}, not {claimed}").into());
         }
-        Ok(self.shelf.put(&key(claimed), draft).await?)
+        Ok(self.backend.put(&key(claimed), draft).await?)
     }
 
     pub async fn keep_copy(&self, file: &Path, claimed: Digest) -> Result<()> {
@@ -167,25 +167,25 @@ impl Blobs {
     }
 
     pub async fn size(&self, blob: Digest) -> Result<u64> {
-        if_found(self.shelf.size(&key(blob)).await)?.ok_or_else(|| missing(blob))
+        if_found(self.backend.size(&key(blob)).await)?.ok_or_else(|| missing(blob))
     }
 
     /// For a blob just stored and recorded: a sweep may have taken an older copy's place.
     pub async fn confirm(&self, blob: Digest) -> Result<u64> {
-        if_found(self.shelf.size(&key(blob)).await)?.ok_or_else(|| Error::removed(blob))
+        if_found(self.backend.size(&key(blob)).await)?.ok_or_else(|| Error::removed(blob))
     }
 
     pub async fn read(&self, blob: Digest, from: u64) -> Result<Chunks> {
-        if_found(self.shelf.read(&key(blob), from).await)?.ok_or_else(|| missing(blob))
+        if_found(self.backend.read(&key(blob), from).await)?.ok_or_else(|| missing(blob))
     }
 
     pub async fn local(&self, blob: Digest) -> Result<Local> {
-        if_found(self.shelf.local(&key(blob), &self.drafts).await)?.ok_or_else(|| missing(blob))
+        if_found(self.backend.local(&key(blob), &self.drafts).await)?.ok_or_else(|| missing(blob))
     }
 
     /// Whether it is there, with the right bytes.
     pub async fn is_sound(&self, blob: Digest) -> Result<bool> {
-        let Some(local) = if_found(self.shelf.local(&key(blob), &self.drafts).await)? else {
+        let Some(local) = if_found(self.backend.local(&key(blob), &self.drafts).await)? else {
             return Ok(false);
         };
         let measured =
@@ -194,26 +194,26 @@ impl Blobs {
     }
 
     pub async fn remove(&self, blob: Digest) -> Result<()> {
-        Ok(if_found(self.shelf.remove(&key(blob)).await).map(drop)?)
+        Ok(if_found(self.backend.remove(&key(blob)).await).map(drop)?)
     }
 
     /// Those whose digests begin with this byte.
     pub async fn list(&self, first: u8) -> Result<Vec<Digest>> {
-        let names = if_found(self.shelf.list(&format!("{first:02x}")).await)?.unwrap_or_default();
+        let names = if_found(self.backend.list(&format!("{first:02x}")).await)?.unwrap_or_default();
         Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
     }
 
     /// Pieces may repeat, and two workers may send the same blob at once, since each byte has only
     /// one right value. Gives how much there now is.
     pub async fn add_piece(&self, partial: Partial, offset: u64, bytes: Bytes) -> Result<u64> {
-        Ok(self.shelf.add_piece(partial, offset, bytes).await?)
+        Ok(self.backend.add_piece(partial, offset, bytes).await?)
     }
 
     /// Stores a copy of the pieces, since a repeated request could still be writing to them. Says
     /// whether they were all there: another request may have finished the same upload.
     pub async fn keep_pieces(&self, partial: Partial, size: u64) -> Result<bool> {
         let draft = self.draft()?;
-        if_found(self.shelf.join_pieces(partial, &draft).await)?;
+        if_found(self.backend.join_pieces(partial, &draft).await)?;
         let joined = draft.reopen()?;
         let (actual, length) = spawn_blocking(move || digest::measure(joined)).await??;
         let kept = match length == size {
@@ -222,12 +222,12 @@ impl Blobs {
         };
         // After a failure of the store they are worth keeping.
         if !matches!(kept, Err(Error::Disk(_))) {
-            if_found(self.shelf.remove_pieces(partial).await)?;
+            if_found(self.backend.remove_pieces(partial).await)?;
         }
         kept
     }
 
     pub async fn remove_old_pieces(&self, age: Duration) -> Result<()> {
-        Ok(if_found(self.shelf.remove_old_pieces(age).await).map(drop)?)
+        Ok(if_found(self.backend.remove_old_pieces(age).await).map(drop)?)
     }
 }

@@ -12,7 +12,7 @@ async fn stores() -> (TempDir, [Blobs; 2]) {
     let mut stores = [("a", None), ("b", real.as_deref())]
         .map(|(name, url)| Blobs::at(&folder.path().join(name), url).unwrap());
     if real.is_none() {
-        stores[1].shelf = Arc::new(Bucket::on(object_store::memory::InMemory::new()));
+        stores[1].backend = Arc::new(Bucket::on(object_store::memory::InMemory::new()));
     }
     for store in &stores {
         store.claim("1".parse().unwrap()).await.unwrap();

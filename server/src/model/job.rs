@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use gleaner_protocol::jobs::{Columns, EventKind, UnitCounts};
-use gleaner_protocol::mpi::Whereabouts;
+use gleaner_protocol::mpi::MpiLocation;
 use gleaner_protocol::work::COMPLETE;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::StoredFile;
@@ -18,21 +18,21 @@ use gleaner_workunits::split::Split;
 use serde::{Deserialize, Serialize};
 
 use crate::rules::pace::Pace;
-use crate::rules::quorum::Concord;
+use crate::rules::quorum::AgreementStats;
 use crate::rules::tiles::Tiles;
 
 #[derive(Debug, Clone)]
 pub struct Job {
     pub id: JobId,
     pub spec: Arc<JobSpec>,
-    pub layout: Layout,
+    pub metadata: JobMetadata,
     pub progress: Progress,
 }
 
 /// What the server has made of a job's spec.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Layout {
+pub struct JobMetadata {
     pub author: Option<Name>,
     /// Unix time in milliseconds.
     pub submitted_at: i64,
@@ -41,7 +41,8 @@ pub struct Layout {
     /// Where an MPI job was sent within its cluster.
     pub partition: Option<String>,
     /// Holds its units, if they cannot be computed. A rerun shares it.
-    pub sheet: Option<SheetId>,
+    #[serde(rename = "sheet")]
+    pub unit_list: Option<UnitListId>,
     /// Those that its cubes fix.
     pub variables: Vec<u32>,
     pub columns: Columns,
@@ -50,17 +51,17 @@ pub struct Layout {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct SheetId(pub i64);
+pub struct UnitListId(pub i64);
 
-/// One unit of a sheet.
+/// One unit of a unit list.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct SheetRow {
+pub struct ListedUnit {
     /// By the job's columns. A unit that was added later may lack some.
     pub values: Vec<Option<String>>,
     pub file: Option<StoredFile>,
 }
 
-impl SheetRow {
+impl ListedUnit {
     pub fn bytes(&self) -> usize {
         self.values.iter().flatten().map(String::len).sum::<usize>() + 32 * self.values.len()
     }
@@ -80,18 +81,21 @@ pub enum Pause {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Gate {
+pub enum Dependency {
     /// Earlier jobs are not done, or their results are not yet packed.
-    Shut,
+    #[serde(rename = "shut")]
+    Waiting,
     /// Why their results cannot be packed.
-    Jammed(String),
+    #[serde(rename = "jammed")]
+    Failed(String),
     /// The same, for a fault of the server that may pass.
-    Stuck(String),
+    #[serde(rename = "stuck")]
+    Retrying(String),
 }
 
-impl Gate {
-    pub fn opens_by_itself(&self) -> bool {
-        !matches!(self, Self::Jammed(_))
+impl Dependency {
+    pub fn may_yet_be_met(&self) -> bool {
+        !matches!(self, Self::Failed(_))
     }
 }
 
@@ -119,16 +123,18 @@ pub struct Progress {
     pub bytes: i64,
     pub started_on: BTreeSet<Name>,
     #[serde(skip_serializing_if = "is_default")]
-    pub concord: Concord,
+    #[serde(rename = "concord")]
+    pub agreement: AgreementStats,
     pub tiles: Tiles,
     pub pace: Pace,
     pub open: bool,
-    pub gate: Option<Gate>,
+    #[serde(rename = "gate")]
+    pub dependency: Option<Dependency>,
     pub pause: Option<Pause>,
     pub cancelled: bool,
     pub stopped_by: Option<UnitIndex>,
     /// Absent for a job of units.
-    pub mpi: Option<Whereabouts>,
+    pub mpi: Option<MpiLocation>,
     pub is_hung: bool,
     /// It has paused itself, and does not again before a retry.
     pub was_doubted: bool,
@@ -141,11 +147,11 @@ pub struct Progress {
 }
 
 impl Job {
-    pub fn params(&self, index: UnitIndex, row: Option<SheetRow>) -> Params {
-        let Some(SheetRow { values, .. }) = row else {
-            return self.spec.split.computed(&self.layout.variables, index);
+    pub fn params(&self, index: UnitIndex, row: Option<ListedUnit>) -> Params {
+        let Some(ListedUnit { values, .. }) = row else {
+            return self.spec.split.computed(&self.metadata.variables, index);
         };
-        let named = self.layout.columns.params.iter().zip(values);
+        let named = self.metadata.columns.params.iter().zip(values);
         named.filter_map(|(name, value)| Some((name.clone(), value?))).collect()
     }
 
@@ -159,7 +165,7 @@ impl Job {
 
     /// What counts toward its project's quota.
     pub fn stored(&self) -> i64 {
-        self.layout.bytes.saturating_add(self.progress.bytes)
+        self.metadata.bytes.saturating_add(self.progress.bytes)
     }
 
     pub fn next_fresh(&self) -> Option<UnitIndex> {
@@ -176,9 +182,9 @@ impl Job {
 
 impl Progress {
     pub fn new(spec: &JobSpec, total: i64) -> Self {
-        let gate = (!spec.earlier_jobs().is_empty()).then_some(Gate::Shut);
-        let mpi = spec.mpi.as_ref().map(|_| Whereabouts::default());
-        Self { total, gate, mpi, open: spec.split == Split::Open, ..Self::default() }
+        let dependency = (!spec.earlier_jobs().is_empty()).then_some(Dependency::Waiting);
+        let mpi = spec.mpi.as_ref().map(|_| MpiLocation::default());
+        Self { total, dependency, mpi, open: spec.split == Split::Open, ..Self::default() }
     }
 
     pub fn counts(&self) -> UnitCounts {
@@ -209,7 +215,7 @@ impl Progress {
     }
 
     fn is_ready(&self) -> bool {
-        self.counts().waiting > 0 && self.pause.is_none() && self.gate.is_none()
+        self.counts().waiting > 0 && self.pause.is_none() && self.dependency.is_none()
     }
 
     pub fn wants_workers(&self) -> bool {

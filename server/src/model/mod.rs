@@ -16,7 +16,7 @@ use gleaner_workunits::quantity::Span;
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-pub use self::job::{Gate, Job, Layout, Pause, Progress, SheetId, SheetRow};
+pub use self::job::{Dependency, Job, JobMetadata, ListedUnit, Pause, Progress, UnitListId};
 
 pub fn millis(span: Span) -> i64 {
     span.millis().cast_signed()
@@ -91,7 +91,7 @@ pub enum BlobPurpose {
 pub struct UnitRecord {
     pub job: JobId,
     pub index: UnitIndex,
-    pub life: Unit,
+    pub lifecycle: Unit,
     pub tally: Tally,
     /// Its place among the job's results.
     pub settled: Option<i64>,
@@ -99,7 +99,7 @@ pub struct UnitRecord {
 
 impl UnitRecord {
     pub fn new(job: JobId, index: UnitIndex) -> Self {
-        Self { job, index, life: Unit::default(), tally: Tally::default(), settled: None }
+        Self { job, index, lifecycle: Unit::default(), tally: Tally::default(), settled: None }
     }
 }
 

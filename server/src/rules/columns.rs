@@ -7,7 +7,7 @@ use gleaner_workunits::params::{self, Object};
 use gleaner_workunits::{Invalid, invalid};
 use serde_json::value::RawValue;
 
-use crate::model::SheetRow;
+use crate::model::ListedUnit;
 
 const MAX_FIELDS: usize = 500;
 const MAX_FIELD_NAME: usize = 100;
@@ -39,7 +39,7 @@ pub fn rows(
     spec: &JobSpec,
     Columns { params: names, .. }: &mut Columns,
     units: &[NewUnit],
-) -> Result<(Vec<SheetRow>, Vec<String>), Invalid> {
+) -> Result<(Vec<ListedUnit>, Vec<String>), Invalid> {
     let (in_use, mut rows, mut warnings) = (spec.names_in_use(), Vec::new(), Vec::new());
     for (place, NewUnit { params }) in units.iter().enumerate() {
         let at = |error: Invalid| error.within(format!("units[{place}]"));
@@ -56,7 +56,7 @@ pub fn rows(
         let values: Vec<_> =
             names.iter().map(|name| Some(params::as_text(params.get(name)?))).collect();
         params::check_values(values.iter().flatten()).map_err(at)?;
-        rows.push(SheetRow { values, file: None });
+        rows.push(ListedUnit { values, file: None });
     }
     Ok((rows, warnings))
 }

@@ -3,7 +3,7 @@
 use gleaner_protocol::jobs::{Action, EventKind};
 use gleaner_workunits::lifecycle::JobState;
 
-use crate::model::{Gate, Pause, Progress};
+use crate::model::{Dependency, Pause, Progress};
 
 /// Gives the event for the job's log, unless the job's end speaks for it. An action that has nothing
 /// to do is no error. The error says why one cannot be done.
@@ -20,7 +20,7 @@ pub fn apply(progress: &mut Progress, action: Action) -> Result<Option<EventKind
         Action::Pause => progress.pause = Some(Pause::Asked),
         Action::Resume => {
             progress.pause = None;
-            progress.gate = progress.gate.as_ref().map(|_| Gate::Shut);
+            progress.dependency = progress.dependency.as_ref().map(|_| Dependency::Waiting);
         }
         Action::Retry if progress.cancelled || progress.stopped_by.is_some() => {
             return Err(format!("it is {state}; `gleaner rerun` makes a new one"));

@@ -1,10 +1,10 @@
 //! The server's decisions, as pure functions.
 
+pub mod allocator;
 pub mod causes;
 pub mod columns;
 pub mod control;
-pub mod deal;
-pub mod ledger;
+pub mod counters;
 pub mod loads;
 pub mod milestones;
 pub mod pace;

@@ -1,6 +1,6 @@
 //! Which cluster can start an MPI job first.
 
-use gleaner_protocol::mpi::{Estimate, Terms, Verdict};
+use gleaner_protocol::mpi::{Estimate, Feasibility, MpiAdmission};
 use gleaner_protocol::outlook::{Outlook, Prospect};
 use gleaner_workunits::ids::Name;
 use gleaner_workunits::job::Needs;
@@ -24,7 +24,7 @@ pub struct Wish<'a> {
     pub needs: &'a Needs,
 }
 
-type Obstacle = (Verdict, String);
+type Obstacle = (Feasibility, String);
 
 /// The best first. Among equals, the one with more free cores goes first.
 pub fn estimates(wish: &Wish, sites: &[Site]) -> Vec<Estimate> {
@@ -39,31 +39,35 @@ pub fn estimates(wish: &Wish, sites: &[Site]) -> Vec<Estimate> {
 }
 
 fn estimate(wish: &Wish, site: &Site) -> Estimate {
-    let terms = site.cluster.profile.mpi.as_ref();
+    let admission = site.cluster.profile.mpi.as_ref();
     let (verdict, starts_in, partition, reason) = match best_partition(wish, site) {
         Ok((time, partition)) => {
             let reason = time.is_none().then(|| "its start cannot be foreseen".to_owned());
-            (Verdict::Fits, time, Some(partition), reason)
+            (Feasibility::Fits, time, Some(partition), reason)
         }
         Err((verdict, reason)) => (verdict, None, None, Some(reason)),
     };
-    let account =
-        wish.mpi.account.as_ref().map(Name::to_string).or(terms.and_then(|it| it.account.clone()));
-    let (cluster, login) = (site.cluster.name.clone(), terms.map(|it| it.login.clone()));
+    let account = wish
+        .mpi
+        .account
+        .as_ref()
+        .map(Name::to_string)
+        .or(admission.and_then(|it| it.account.clone()));
+    let (cluster, login) = (site.cluster.name.clone(), admission.map(|it| it.login.clone()));
     Estimate { cluster, verdict, starts_in, partition, login, account, reason }
 }
 
 fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Obstacle> {
     let (Wish { mpi, needs, .. }, profile) = (wish, &site.cluster.profile);
     let (never, away) =
-        (|why: String| (Verdict::Never, why), |why: &str| (Verdict::Away, why.to_owned()));
+        (|why: String| (Feasibility::Never, why), |why: &str| (Feasibility::Away, why.to_owned()));
     let unknown = || away("its scavenger has not yet shown its nodes");
     let outlook = site.outlook.as_ref().ok_or_else(unknown)?;
-    let terms = profile
+    let admission = profile
         .mpi
         .as_ref()
         .ok_or_else(|| never("its file lists nobody in `[mpi] users`".into()))?;
-    terms.admit(wish.user, mpi).map_err(|error| never(error.0))?;
+    admission.admit(wish.user, mpi).map_err(|error| never(error.0))?;
     profile.platform.lack(needs).map_or(Ok(()), |lack| Err(never(lack)))?;
     if outlook.partitions.is_empty() {
         return Err(away("no partition that its file names for MPI jobs is up"));
@@ -85,10 +89,10 @@ fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Ob
         partitions.iter().map(|it| (start(mpi, it, outlook, &site.unseen), it.name.clone()));
     let best = starts.min_by_key(|(time, _)| time.unwrap_or(Span::MAX));
     let best = best.ok_or_else(|| never(format!("its longest time is {longest}")))?;
-    match terms {
+    match admission {
         _ if site.is_silent => Err(away("its scavenger is silent")),
         _ if site.cluster.restraint.paused => Err(away("an operator has paused it")),
-        Terms { is_off: true, .. } => Err(away("its scavenger is stopped")),
+        MpiAdmission { is_off: true, .. } => Err(away("its scavenger is stopped")),
         _ => Ok(best),
     }
 }
@@ -140,7 +144,7 @@ fn book(steps: &mut Vec<(Span, u64)>, cores: u64, time: Span) {
 
 /// One line for each cluster that cannot take the job now.
 pub fn obstacles(estimates: &[Estimate]) -> Vec<String> {
-    let unfit = estimates.iter().filter(|it| it.verdict != Verdict::Fits);
+    let unfit = estimates.iter().filter(|it| it.verdict != Feasibility::Fits);
     unfit
         .map(|it| format!("cluster {}: {}", it.cluster, it.reason.as_deref().unwrap_or_default()))
         .collect()
@@ -149,7 +153,7 @@ pub fn obstacles(estimates: &[Estimate]) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use gleaner_protocol::cluster::Profile;
-    use gleaner_workunits::mpi::Family;
+    use gleaner_workunits::mpi::SchedulerFamily;
     use gleaner_workunits::resources::Resources;
 
     use super::*;
@@ -161,9 +165,9 @@ mod tests {
     /// Four nodes of four cores, with these free from these minutes on.
     fn site(name: &str, free: &[(u64, u64)]) -> Site {
         let (users, launchers) = (vec!["ann".parse().unwrap()], vec!["openmpi".parse().unwrap()]);
-        let terms = Terms {
+        let admission = MpiAdmission {
             users,
-            family: Family::Slurm,
+            family: SchedulerFamily::Slurm,
             launchers,
             login: "grid".into(),
             account: None,
@@ -178,7 +182,7 @@ mod tests {
             free_now: vec![(node, free.first().map_or(0, |it| it.1 as u32 / 4))],
             free_cores: free.iter().map(|&(from, cores)| (minutes(from), cores)).collect(),
         };
-        let profile = Profile { mpi: Some(terms), ..Profile::default() };
+        let profile = Profile { mpi: Some(admission), ..Profile::default() };
         Site {
             cluster: Cluster {
                 restraint: Default::default(),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 /// With this many units waiting to be confirmed, volunteers begin no more of a job.
 pub const MOST_UNCONFIRMED: i64 = 10_000;
 /// How many more results than its quorum a unit gets before it is given up.
-const SPARE_BALLOTS: usize = 4;
+const SPARE_VOTES: usize = 4;
 /// So many agreements make up for one disagreement.
 const DOUBT_PER_DISAGREEMENT: i64 = 20;
 const MOST_DOUBT: i64 = 4 * DOUBT_PER_DISAGREEMENT;
@@ -39,11 +39,11 @@ impl Volunteer {
         }
     }
 
-    /// Books how a ballot compares with the unit's result. Only an administrator lifts a bar.
-    pub fn judge(&mut self, ballot: &Ballot, agrees: bool, job: &Concord) {
+    /// Books how a vote compares with the unit's result. Only an administrator lifts a bar.
+    pub fn judge(&mut self, vote: &Vote, agrees: bool, job: &AgreementStats) {
         if agrees {
             self.agreed += 1;
-            self.credit = self.credit.saturating_add(ballot.core_time);
+            self.credit = self.credit.saturating_add(vote.core_time);
             self.doubt -= i64::from((1..=MOST_DOUBT).contains(&self.doubt));
         } else {
             self.disagreed += 1;
@@ -55,7 +55,7 @@ impl Volunteer {
 /// How well volunteers' results agree in one job.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Concord {
+pub struct AgreementStats {
     /// Agreements less disagreements.
     balance: i64,
     first_dissenter: Option<VolunteerId>,
@@ -64,7 +64,7 @@ pub struct Concord {
     pub is_disputed: bool,
 }
 
-impl Concord {
+impl AgreementStats {
     pub fn note(&mut self, volunteer: VolunteerId, agrees: bool) {
         self.balance += if agrees { 1 } else { -1 };
         if !agrees {
@@ -81,7 +81,7 @@ impl Concord {
 
 /// One volunteer's word on one unit.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Ballot {
+pub struct Vote {
     pub volunteer: Volunteer,
     /// Of its attempt.
     pub number: u32,
@@ -91,7 +91,7 @@ pub struct Ballot {
     pub is_judged: bool,
 }
 
-impl Ballot {
+impl Vote {
     pub fn is_a_result(&self) -> bool {
         matches!(self.end.ending, Ending::Finished { .. })
     }
@@ -116,13 +116,13 @@ impl Agreements {
     }
 }
 
-/// `ballots` has at most one of each volunteer.
-pub fn count(spec: &JobSpec, ballots: &[Ballot], agreements: &Agreements) -> Finding {
+/// `votes` has at most one of each volunteer.
+pub fn count(spec: &JobSpec, votes: &[Vote], agreements: &Agreements) -> Finding {
     let quorum = spec.quorum as usize;
     let (results, failures): (Vec<_>, Vec<_>) =
-        ballots.iter().filter(|it| it.counts()).partition(|it| it.is_a_result());
+        votes.iter().filter(|it| it.counts()).partition(|it| it.is_a_result());
     let support =
-        |one: &Ballot| results.iter().filter(|it| agreements.has(one.number, it.number)).count();
+        |one: &Vote| results.iter().filter(|it| agreements.has(one.number, it.number)).count();
     if let Some(winner) = results.iter().find(|it| support(it) >= quorum) {
         return Finding::Accepted(winner.number);
     }
@@ -137,7 +137,7 @@ pub fn count(spec: &JobSpec, ballots: &[Ballot], agreements: &Agreements) -> Fin
             let volunteers = counted(failures.len(), "volunteer");
             Finding::Failed(last.number, format!("{cause}, after {volunteers} had tried"))
         }
-        (_, Some(last)) if results.len() >= quorum + SPARE_BALLOTS => Finding::Failed(
+        (_, Some(last)) if results.len() >= quorum + SPARE_VOTES => Finding::Failed(
             last.number,
             format!(
                 "no {quorum} of {} volunteers agree; see `tolerance` and `compare_stdout`",
@@ -154,7 +154,7 @@ mod tests {
 
     use super::*;
 
-    fn ballot(number: u32, word: char) -> Ballot {
+    fn vote(number: u32, word: char) -> Vote {
         let volunteer = Volunteer {
             id: VolunteerId(number.into()),
             name: Name::volunteers(),
@@ -169,7 +169,7 @@ mod tests {
             _ => Ending::Finished { outputs: Vec::new() },
         };
         let end = End { ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
-        Ballot { volunteer, number, end, core_time: 7, is_judged: false }
+        Vote { volunteer, number, end, core_time: 7, is_judged: false }
     }
 
     /// A letter is a result, a capital that of a disabled volunteer, and `!` a failure.
@@ -180,7 +180,7 @@ mod tests {
             let alike = numbered().filter(|(_, other)| word.eq_ignore_ascii_case(other));
             alike.for_each(|(other, _)| agreements.add(one, other));
         }
-        count(&spec, &Vec::from_iter(numbered().map(|(n, word)| ballot(n, word))), &agreements)
+        count(&spec, &Vec::from_iter(numbered().map(|(n, word)| vote(n, word))), &agreements)
     }
 
     #[test]
@@ -202,13 +202,13 @@ mod tests {
 
     #[test]
     fn rare_mistakes_are_forgiven_and_a_bar_stays() {
-        let ballot = ballot(1, 'a');
-        let (mut volunteer, job) = (ballot.volunteer.clone(), Concord::default());
-        (1..=1000).for_each(|count| volunteer.judge(&ballot, count % 25 != 1, &job));
+        let vote = vote(1, 'a');
+        let (mut volunteer, job) = (vote.volunteer.clone(), AgreementStats::default());
+        (1..=1000).for_each(|count| volunteer.judge(&vote, count % 25 != 1, &job));
         assert_eq!((volunteer.state(), volunteer.credit), (VolunteerState::Active, 7 * 960));
-        (0..4).for_each(|_| volunteer.judge(&ballot, false, &job));
+        (0..4).for_each(|_| volunteer.judge(&vote, false, &job));
         assert_eq!(volunteer.state(), VolunteerState::Active);
-        (0..1000).for_each(|count| volunteer.judge(&ballot, count > 0, &job));
+        (0..1000).for_each(|count| volunteer.judge(&vote, count > 0, &job));
         assert_eq!(volunteer.state(), VolunteerState::Barred);
     }
 }

@@ -7,7 +7,7 @@ use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::resources::counted;
 
-use crate::model::{Cluster, Gate, Machine, Pause, Progress, SetAside};
+use crate::model::{Cluster, Dependency, Machine, Pause, Progress, SetAside};
 
 const NOBODY: &str = "no cluster or worker that may run it is connected";
 
@@ -33,14 +33,16 @@ pub fn own_reasons(id: JobId, progress: &Progress, awaited: &[(JobId, JobState)]
         JobState::Cancelled => format!("it needs job {earlier}, which was cancelled"),
         _ => format!("it needs job {earlier}, which is {state}"),
     }));
-    reasons.extend(match &progress.gate {
-        Some(Gate::Jammed(cause)) => {
+    reasons.extend(match &progress.dependency {
+        Some(Dependency::Failed(cause)) => {
             Some(format!("its inputs cannot be packed: {cause}; `gleaner resume {id}` tries again"))
         }
-        Some(Gate::Stuck(cause)) => {
+        Some(Dependency::Retrying(cause)) => {
             Some(format!("its inputs cannot be packed: {cause}; the server keeps trying"))
         }
-        Some(Gate::Shut) if awaited.is_empty() => Some("its inputs are being packed".to_owned()),
+        Some(Dependency::Waiting) if awaited.is_empty() => {
+            Some("its inputs are being packed".to_owned())
+        }
         None if progress.open && progress.state() == JobState::Waiting => {
             Some(format!("it is open for more units, until `gleaner close {id}`"))
         }

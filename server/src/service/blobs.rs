@@ -57,7 +57,8 @@ async fn receive(
 /// Whether the blob is in a checkpoint that the caller may have, of a unit that it holds.
 async fn may_resume(db: &mut Db, caller: &Account, blob: Digest) -> Result<bool> {
     let units = db.held_with_checkpoint(caller.id, blob).await?;
-    let checkpoints = units.iter().flat_map(|unit| unit.life.checkpoints_for(caller.volunteer()));
+    let checkpoints =
+        units.iter().flat_map(|unit| unit.lifecycle.checkpoints_for(caller.volunteer()));
     Ok(checkpoints.flat_map(|it| &it.files).any(|file| file.sha256 == blob))
 }
 

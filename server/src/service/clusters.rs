@@ -92,7 +92,7 @@ impl Service {
             })
         });
         restrained.await?;
-        self.hints.wake_all();
+        self.wakeups.wake_all();
         self.cluster_status(caller, name).await
     }
 

@@ -5,12 +5,12 @@ use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::quantity::Span;
 
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use super::{Service, events, job_for};
 use crate::error::{Error, Result};
 use crate::model::Account;
 use crate::rules::rights::Right;
-use crate::rules::{control, ledger};
+use crate::rules::{control, counters};
 use crate::store::Db;
 
 const RETRIED_PER_WRITE: i64 = 500;
@@ -24,7 +24,7 @@ impl Service {
             let actor = caller.name.to_string();
             retried =
                 self.store.write(move |db| Box::pin(step(db, actor, id, action, retried))).await?;
-            self.hints.wake_all();
+            self.wakeups.wake_all();
             if retried.is_none() {
                 return self.status(caller, id, Span::ZERO).await;
             }
@@ -35,8 +35,8 @@ impl Service {
     pub async fn delete(&self, caller: &Account, id: JobId) -> Result<()> {
         job_for(&mut self.store.read().await?, caller, Right::Work, id).await?;
         let actor = caller.name.clone();
-        self.shift(move |shift| Box::pin(shift.hide(id, actor))).await?;
-        self.hints.wake_all();
+        self.transaction(move |transaction| Box::pin(transaction.hide(id, actor))).await?;
+        self.wakeups.wake_all();
         self.sweep().await
     }
 }
@@ -58,22 +58,22 @@ async fn step(
     }
     if action == Action::Retry && job.progress.counts().cancelled == 0 {
         for mut unit in db.failed_units(id, after, RETRIED_PER_WRITE).await? {
-            if unit.life.has_ballots() {
-                db.remove_ballots(id, unit.index).await?;
+            if unit.lifecycle.has_votes() {
+                db.remove_votes(id, unit.index).await?;
             }
-            ledger::retry(&mut job, &mut unit);
+            counters::retry(&mut job, &mut unit);
             last = Some(unit.index);
             db.put_unit(unit);
         }
     }
     if job.progress.state().is_over() {
-        db.remove_gates(id).await?;
+        db.remove_dependencies(id).await?;
     }
     events::save(db, &mut job, &actor).await?;
     Ok(last)
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     async fn hide(&mut self, id: JobId, actor: Name) -> Result<()> {
         if !control::may_be_deleted(&self.db.job(id).await?.progress) {
             return Err(Error::Conflict(format!("job {id} is under way; cancel it first")));
@@ -87,7 +87,7 @@ impl Shift<'_> {
             self.amend(attempt, |entry| entry.presume(Ending::Revoked)).await?;
         }
         self.write_counters().await?;
-        self.db.remove_gates(id).await?;
+        self.db.remove_dependencies(id).await?;
         self.db.log(None, actor.as_str(), EventKind::Deleted, &format!("job {id}")).await?;
         self.db.hide_job(id).await
     }

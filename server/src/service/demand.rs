@@ -11,7 +11,7 @@ use gleaner_workunits::quantity::Span;
 
 use super::Service;
 use super::leases::places_to_avoid;
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use crate::error::Result;
 use crate::model::{Account, Worker, WorkerState, now, span};
 use crate::rules::rights::Rank;
@@ -20,19 +20,19 @@ impl Service {
     pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
         caller.require(Rank::Cluster)?;
         let installation = Some(self.installation);
-        self.shift(move |shift| {
+        self.transaction(move |transaction| {
             Box::pin(async move {
-                shift.db.put_cluster_report(&caller, &report, now()).await?;
+                transaction.db.put_cluster_report(&caller, &report, now()).await?;
                 let mut placeholders = BTreeMap::new();
                 for (tag, &phase) in &report.placeholders {
-                    let work = shift.follow_placeholder(&caller, tag, phase).await?;
+                    let work = transaction.follow_placeholder(&caller, tag, phase).await?;
                     placeholders.insert(tag.clone(), work);
                 }
-                shift.write_counters().await?;
-                let (waiting, weight) = shift.waiting_for(&caller.name, &report).await?;
-                let kept_core_ms = shift.db.kept(caller.id).await?.unsigned_abs();
-                let notice = shift.unknown_project(&report.projects).await?;
-                let restraint = shift.db.restraint(caller.id).await?;
+                transaction.write_counters().await?;
+                let (waiting, weight) = transaction.waiting_for(&caller.name, &report).await?;
+                let kept_core_ms = transaction.db.kept(caller.id).await?.unsigned_abs();
+                let notice = transaction.unknown_project(&report.projects).await?;
+                let restraint = transaction.db.restraint(caller.id).await?;
                 Ok(Demand {
                     waiting,
                     weight,
@@ -53,7 +53,7 @@ fn with_slack(time: Span) -> Span {
     (time.duration() * 9 / 8).into()
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     async fn follow_placeholder(
         &mut self,
         cluster: &Account,

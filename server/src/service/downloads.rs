@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::{TryStreamExt, stream};
-use gleaner_protocol::jobs::{Columns, Order, UnitResult};
+use gleaner_protocol::jobs::{Columns, ResultOrder, UnitResult};
 use gleaner_workunits::digest::{Digest, Hasher};
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::JobId;
@@ -96,14 +96,15 @@ impl Service {
         export: Export,
     ) -> Result<Body> {
         let columns =
-            job_for(&mut self.store.read().await?, caller, Right::See, id).await?.layout.columns;
+            job_for(&mut self.store.read().await?, caller, Right::See, id).await?.metadata.columns;
         Ok(streamed(async move |sink| {
             let (mut after, mut text) = (-1, Vec::new());
             if export == Export::Csv {
                 columns.write_header(&mut text)?;
             }
             loop {
-                let (rows, cursor) = self.rows(id, Order::Index, after, ROWS_PER_PAGE).await?;
+                let (rows, cursor) =
+                    self.rows(id, ResultOrder::Index, after, ROWS_PER_PAGE).await?;
                 if rows.is_empty() {
                     text.extend(vec![
                         0;

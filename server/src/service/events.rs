@@ -74,7 +74,7 @@ impl Service {
 
     /// Never returns.
     pub async fn keep_calling_webhooks(&self) {
-        let mut endings = self.hints.job_ended.subscribe();
+        let mut endings = self.wakeups.job_ended.subscribe();
         loop {
             if let Err(error) = self.call_webhooks().await {
                 tracing::error!("cannot call webhooks: {error}");

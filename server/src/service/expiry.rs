@@ -5,7 +5,7 @@ use gleaner_workunits::quantity::Span;
 use tokio::time::Instant;
 
 use super::Service;
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use crate::error::Result;
 use crate::model::{WorkerState, millis};
 
@@ -32,23 +32,23 @@ impl Service {
         if self.store.read().await?.workers_expiring(i64::MAX, 1).await?.is_empty() {
             return Ok(());
         }
-        self.shift(move |shift| Box::pin(shift.advance_clock(period))).await
+        self.transaction(move |transaction| Box::pin(transaction.advance_clock(period))).await
     }
 
     pub async fn dismiss_workers(&self) -> Result<()> {
-        self.shift(|shift| {
+        self.transaction(|transaction| {
             Box::pin(async move {
-                for worker in shift.db.workers_expiring(i64::MAX, i64::MAX).await? {
-                    shift.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
+                for worker in transaction.db.workers_expiring(i64::MAX, i64::MAX).await? {
+                    transaction.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
                 }
-                shift.db.forget_set_asides(i64::MAX).await
+                transaction.db.forget_set_asides(i64::MAX).await
             })
         })
         .await
     }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     async fn advance_clock(&mut self, period: Span) -> Result<()> {
         let ((_, ticked_at), now) = (self.db.clock().await?, self.db.now().await?);
         // Time in which no server ticked, or by which the wall clock jumped, does not count.

@@ -8,21 +8,21 @@ use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::quantity::Span;
 
 use super::leases::{place, places_to_avoid};
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use super::{events, volunteers};
 use crate::error::Result;
 use crate::model::{Account, Attempt, Job, UnitRecord, millis, now, span};
-use crate::rules::deal::{self, Claim, Deal, Player};
+use crate::rules::allocator::{self, Allocator, Claim, ProjectQueue};
 use crate::rules::rights::Rank;
-use crate::rules::{ledger, quorum, share};
+use crate::rules::{counters, quorum, share};
 
 /// An answer ends early once its parameters have this many bytes.
 const PARAMS_BYTES: usize = 8 << 20;
 /// How long a unit waits for the volunteer who has begun it, while others have other work.
 const LEFT_FOR: Span = Span::from_secs(2 * 24 * 3600);
 
-/// A job that has had a turn in the deal.
-struct Hand {
+/// A job that has had a turn, and what it has got.
+struct JobGrant {
     job: Job,
     requeued: VecDeque<UnitRecord>,
     /// Its program cannot start there.
@@ -32,10 +32,14 @@ struct Hand {
     leases: Vec<Lease>,
 }
 
-impl Hand {
+impl JobGrant {
     /// `has_suspect`: the worker has a unit that may take workers down, and gets no second one.
     fn has_unit(&mut self, has_suspect: bool) -> bool {
-        while self.requeued.pop_front_if(|unit| has_suspect && unit.life.is_suspect()).is_some() {}
+        while self
+            .requeued
+            .pop_front_if(|unit| has_suspect && unit.lifecycle.is_suspect())
+            .is_some()
+        {}
         let has_fresh = self.may_begin && self.job.next_fresh().is_some();
         !self.is_set_aside && (!self.requeued.is_empty() || has_fresh)
     }
@@ -50,10 +54,15 @@ impl Hand {
 }
 
 pub fn batch(job: &Job, leases: Vec<Lease>) -> Batch {
-    Batch { job: job.id, spec: job.spec_for_clusters(), inputs: job.layout.inputs.clone(), leases }
+    Batch {
+        job: job.id,
+        spec: job.spec_for_clusters(),
+        inputs: job.metadata.inputs.clone(),
+        leases,
+    }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     pub async fn grant(
         &mut self,
         caller: &Account,
@@ -65,40 +74,50 @@ impl Shift<'_> {
             return Ok(Vec::new());
         }
         let mut jobs = self.db.jobs_that_want_workers().await?;
-        jobs.retain(|job| deal::suits(job, offer, &cluster));
+        jobs.retain(|job| allocator::suits(job, offer, &cluster));
         if let Some(volunteer) = caller.volunteer() {
             // The request may have waited, and these may have changed meanwhile.
             let projects = volunteers::projects_for(self.db, volunteer).await?;
             jobs.retain(|job| projects.contains(&job.spec.project));
         }
         jobs.sort_by_key(|job| Reverse((job.spec.priority, job.progress.resumable > 0)));
-        let mut deal = Deal::new(offer, self.players(&jobs).await?);
-        let mut unplayed: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
+        let mut allocator = Allocator::new(offer, self.queues(&jobs).await?);
+        let mut unseen: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
 
-        let (mut hands, mut bytes) = (Vec::<Hand>::new(), 0);
-        while let Some(claim) = deal.turn().filter(|_| bytes < PARAMS_BYTES) {
-            if let Some(job) = unplayed.remove(&claim.job) {
-                hands.push(
-                    self.hand(job, caller, request, has_suspect, deal.appetite(claim.need)).await?,
+        let (mut grants, mut bytes) = (Vec::<JobGrant>::new(), 0);
+        while let Some(claim) = allocator.next_claim().filter(|_| bytes < PARAMS_BYTES) {
+            if let Some(job) = unseen.remove(&claim.job) {
+                grants.push(
+                    self.job_grant(
+                        job,
+                        caller,
+                        request,
+                        has_suspect,
+                        allocator.most_units(claim.need),
+                    )
+                    .await?,
                 );
             }
-            let Some(hand) = hands.iter_mut().rfind(|hand| hand.job.id == claim.job) else { break };
-            if deal.play(claim, hand.has_unit(has_suspect))
-                && let Some(unit) = hand.take_unit()
+            let Some(grant) = grants.iter_mut().rfind(|grant| grant.job.id == claim.job) else {
+                break;
+            };
+            if allocator.allocate(claim, grant.has_unit(has_suspect))
+                && let Some(unit) = grant.take_unit()
             {
-                has_suspect |= unit.life.is_suspect();
+                has_suspect |= unit.lifecycle.is_suspect();
                 let lease =
-                    self.lease_unit(caller, request, &mut hand.job, unit, claim.deposit).await?;
+                    self.lease_unit(caller, request, &mut grant.job, unit, claim.deposit).await?;
                 bytes += lease
                     .iter()
                     .flat_map(|it| &it.params)
                     .map(|(name, value)| name.len() + value.len())
                     .sum::<usize>();
-                hand.leases.extend(lease);
+                grant.leases.extend(lease);
             }
         }
         let mut batches = Vec::new();
-        for Hand { mut job, leases, .. } in hands.into_iter().filter(|hand| !hand.leases.is_empty())
+        for JobGrant { mut job, leases, .. } in
+            grants.into_iter().filter(|grant| !grant.leases.is_empty())
         {
             events::save(self.db, &mut job, &self.actor).await?;
             batches.push(batch(&job, leases));
@@ -106,7 +125,7 @@ impl Shift<'_> {
         Ok(batches)
     }
 
-    async fn players(&mut self, jobs: &[Job]) -> Result<Vec<Player>> {
+    async fn queues(&mut self, jobs: &[Job]) -> Result<Vec<ProjectQueue>> {
         let mut claims: BTreeMap<&Name, VecDeque<Claim>> = BTreeMap::new();
         for job in jobs {
             let claim = Claim {
@@ -116,32 +135,32 @@ impl Shift<'_> {
             };
             claims.entry(&job.spec.project).or_default().push_back(claim);
         }
-        let mut players = Vec::new();
+        let mut queues = Vec::new();
         for (project, claims) in claims {
             let share = self.db.share(project).await?;
-            players.push(Player {
+            queues.push(ProjectQueue {
                 core_seconds: share.core_seconds(now(), self.tick),
                 weight: share.weight,
                 claims,
             });
         }
-        Ok(players)
+        Ok(queues)
     }
 
-    async fn hand(
+    async fn job_grant(
         &mut self,
         job: Job,
         caller: &Account,
         request: &LeaseRequest,
         has_suspect: bool,
-        appetite: u32,
-    ) -> Result<Hand> {
+        most_units: u32,
+    ) -> Result<JobGrant> {
         let avoid = places_to_avoid(self.db, &job, &caller.cluster()).await?;
         let volunteer = caller.volunteer();
         let is_set_aside = avoid.is_none_or(|places| places.contains(&place(&request.sender)));
         let may_begin = volunteer.is_none() || job.progress.unconfirmed < quorum::MOST_UNCONFIRMED;
-        // One more than can be dealt tells the deal that the job would take more.
-        let (limit, time) = (appetite + 1, deal::time_on_offer(&request.offer));
+        // One more than can be given tells the allocator that the job would take more.
+        let (limit, time) = (most_units + 1, allocator::time_on_offer(&request.offer));
         let requeued = match volunteer {
             _ if job.progress.requeued() == 0 || is_set_aside => Vec::new(),
             None => self.db.requeued_units(job.id, time, !has_suspect, limit).await?,
@@ -151,7 +170,7 @@ impl Shift<'_> {
                 self.db.units_for_a_volunteer(job.id, volunteer, left_since, limit).await?
             }
         };
-        Ok(Hand { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
+        Ok(JobGrant { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
     }
 
     async fn lease_unit(
@@ -162,7 +181,7 @@ impl Shift<'_> {
         mut unit: UnitRecord,
         deposit: Span,
     ) -> Result<Option<Lease>> {
-        let run = ledger::lease(job, &mut unit, caller.volunteer());
+        let run = counters::lease(job, &mut unit, caller.volunteer());
         let attempt = Attempt {
             lease_sequence: request.sequence,
             charged_from: self.tick - millis(deposit),
@@ -185,12 +204,12 @@ impl Shift<'_> {
         attempt: &Attempt,
     ) -> Result<Option<Lease>> {
         let checkpoint =
-            unit.life.checkpoints().iter().find(|it| Some(it.order) == attempt.resumed_from);
+            unit.lifecycle.checkpoints().iter().find(|it| Some(it.order) == attempt.resumed_from);
         if checkpoint.is_some() != attempt.resumed_from.is_some() {
             return Ok(None);
         }
-        let row = match job.layout.sheet {
-            Some(sheet) => self.db.sheet_row(sheet, unit.index).await?,
+        let row = match job.metadata.unit_list {
+            Some(unit_list) => self.db.listed_unit(unit_list, unit.index).await?,
             None => None,
         };
         Ok(Some(Lease {

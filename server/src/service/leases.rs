@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::grants::batch;
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use super::{Service, deadline};
 use crate::error::Result;
 use crate::model::{Account, Attempt, Job, Machine, SetAside, WorkerState, now};
@@ -48,12 +48,12 @@ impl Service {
         caller.vet(&mut request.sender);
         request.offer.projects = caller.narrow(request.offer.projects);
         self.check_installation(&request.sender)?;
-        let (mut new_work, deadline) = (self.hints.new_work.subscribe(), deadline(request.wait));
+        let (mut new_work, deadline) = (self.wakeups.new_work.subscribe(), deadline(request.wait));
         let asked = Arc::new((caller, request));
         loop {
             let asked = asked.clone();
-            let answer = self.shift(move |shift| {
-                Box::pin(async move { shift.answer(&asked.0, &asked.1).await })
+            let answer = self.transaction(move |transaction| {
+                Box::pin(async move { transaction.answer(&asked.0, &asked.1).await })
             });
             match answer.await? {
                 Some(batches)
@@ -63,13 +63,13 @@ impl Service {
         }
     }
 
-    /// A hint wakes every idle worker's request. Those that come too late for the work need no write.
+    /// A wake-up reaches every idle worker's request. Those that come too late for the work need no write.
     async fn work_appears(
         &self,
-        hints: &mut watch::Receiver<()>,
+        wakeups: &mut watch::Receiver<()>,
         deadline: Instant,
     ) -> Result<bool> {
-        while self.hinted(hints, deadline).await {
+        while self.woken(wakeups, deadline).await {
             if self.store.read().await?.is_any_worker_wanted().await? {
                 return Ok(true);
             }
@@ -78,7 +78,7 @@ impl Service {
     }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     /// `None` if nobody waits for the answer any more.
     async fn answer(
         &mut self,

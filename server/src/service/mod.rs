@@ -5,12 +5,11 @@ mod blobs;
 mod clusters;
 mod control;
 mod demand;
+mod dependencies;
 mod downloads;
 mod events;
 mod expiry;
-mod gates;
 mod grants;
-mod hints;
 mod leases;
 mod metrics;
 mod mpi;
@@ -19,16 +18,17 @@ mod reports;
 mod results;
 mod reviews;
 mod sessions;
-mod sheets;
-mod shift;
 mod status;
 mod submission;
 mod sweeping;
 mod tokens;
+mod transaction;
+mod unit_lists;
 mod units;
 mod usage;
 mod users;
 mod volunteers;
+mod wakeups;
 
 use std::sync::{Arc, Mutex};
 
@@ -41,9 +41,9 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 pub use self::downloads::Export;
-use self::hints::Hints;
 pub use self::sessions::SESSION_TIME;
 pub use self::submission::Author;
+use self::wakeups::Wakeups;
 use crate::Options;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
@@ -71,7 +71,7 @@ pub struct Service {
     began: Instant,
     /// Since when the database has answered without a break.
     steady_since: watch::Sender<Instant>,
-    hints: Hints,
+    wakeups: Wakeups,
     labour: Semaphore,
     hashing: Arc<Semaphore>,
     throttle: Mutex<Throttle>,
@@ -102,7 +102,7 @@ impl Service {
             webhook_hosts: options.webhook_hosts.clone(),
             began: Instant::now(),
             steady_since: watch::Sender::new(Instant::now()),
-            hints: Hints::default(),
+            wakeups: Wakeups::default(),
             labour: Semaphore::new(LABOURERS),
             hashing: Arc::new(Semaphore::new(HASHERS)),
             throttle: Mutex::default(),

@@ -1,7 +1,9 @@
 //! MPI jobs. A job belongs to no cluster until one picks it up, so it needs no moving before then.
 
 use gleaner_protocol::jobs::EventKind;
-use gleaner_protocol::mpi::{Estimate, News, Order, Question, Round, Verdict, Whereabouts};
+use gleaner_protocol::mpi::{
+    Estimate, EstimateRequest, Feasibility, MpiAssignment, MpiLocation, News, Round,
+};
 use gleaner_protocol::work::Sender;
 use gleaner_workunits::ids::{JobId, Name, UnitIndex, WorkerId};
 use gleaner_workunits::invalid;
@@ -11,10 +13,10 @@ use gleaner_workunits::quantity::Span;
 
 use super::Service;
 use super::events::{self, SERVER};
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use crate::error::Result;
 use crate::model::{Account, Attempt, Job, now};
-use crate::rules::ledger;
+use crate::rules::counters;
 use crate::rules::placement::{self, Site, Wish};
 use crate::rules::rights::Rank;
 use crate::store::Db;
@@ -71,8 +73,8 @@ pub fn estimates(user: &Name, spec: &JobSpec, sites: &[Site]) -> Vec<Estimate> {
 }
 
 fn best(job: &Job, sites: &[Site]) -> Option<Estimate> {
-    let best = estimates(job.layout.author.as_ref()?, &job.spec, sites).into_iter().next();
-    best.filter(|it| it.verdict == Verdict::Fits)
+    let best = estimates(job.metadata.author.as_ref()?, &job.spec, sites).into_iter().next();
+    best.filter(|it| it.verdict == Feasibility::Fits)
 }
 
 impl Service {
@@ -83,7 +85,7 @@ impl Service {
     pub async fn estimate(
         &self,
         caller: &Account,
-        Question { mpi, arch }: Question,
+        EstimateRequest { mpi, arch }: EstimateRequest,
     ) -> Result<Vec<Estimate>> {
         caller.require(Rank::User)?;
         mpi.check()?;
@@ -102,9 +104,9 @@ impl Service {
             estimates(user, spec, &self.watch().sites(&mut self.store.read().await?).await?);
         let obstacles = placement::obstacles(&estimates).join("; ");
         match estimates.first().map(|best| best.verdict) {
-            Some(Verdict::Fits) => Ok(Vec::new()),
-            Some(Verdict::Away) => Ok(vec![format!("no cluster can take it now: {obstacles}")]),
-            Some(Verdict::Never) => Err(invalid!("no cluster can run it: {obstacles}").into()),
+            Some(Feasibility::Fits) => Ok(Vec::new()),
+            Some(Feasibility::Away) => Ok(vec![format!("no cluster can take it now: {obstacles}")]),
+            Some(Feasibility::Never) => Err(invalid!("no cluster can run it: {obstacles}").into()),
             None => Err(invalid!("the server has no cluster; on a login node, use --here").into()),
         }
     }
@@ -113,28 +115,28 @@ impl Service {
         &self,
         caller: Account,
         Round { installation, news }: Round,
-    ) -> Result<Vec<Order>> {
+    ) -> Result<Vec<MpiAssignment>> {
         caller.require(Rank::Cluster)?;
         let (worker, node) = (WorkerId::of_cluster(caller.id), caller.name.to_string());
         let (sender, watch) =
             (Sender { installation, worker, node, placeholder: None }, self.watch());
         self.check_installation(&sender)?;
-        self.shift(move |shift| {
+        self.transaction(move |transaction| {
             Box::pin(async move {
-                shift.actor = caller.name.to_string();
+                transaction.actor = caller.name.to_string();
                 for news in news {
-                    shift.take_news(&caller, &sender, news).await?;
+                    transaction.take_news(&caller, &sender, news).await?;
                 }
-                shift.move_from_silent_clusters(watch).await?;
-                shift.pick_up(&caller, &sender, watch).await?;
-                shift.orders(&sender).await
+                transaction.move_from_silent_clusters(watch).await?;
+                transaction.pick_up(&caller, &sender, watch).await?;
+                transaction.assignments(&sender).await
             })
         })
         .await
     }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     async fn take_news(
         &mut self,
         caller: &Account,
@@ -154,7 +156,7 @@ impl Shift<'_> {
         let mut job = self.db.job(attempt.job).await?;
         if attempt.ended.is_some() && job.progress.done == 0 {
             let (cluster, batch_id) = (Some(caller.name.clone()), batch_id.clone());
-            job.progress.mpi = Some(Whereabouts { cluster, batch_id, started: true });
+            job.progress.mpi = Some(MpiLocation { cluster, batch_id, started: true });
             self.db.put_job(&job).await?;
         }
         if let Some(place) = job.progress.mpi.as_mut().filter(|_| attempt.ended.is_none()) {
@@ -173,7 +175,7 @@ impl Shift<'_> {
         self.take_attempts_event(attempt, sender, event).await?;
         self.write_counters().await?;
 
-        // At once, so that the cluster never sees the job without an order, and keeps its folder.
+        // At once, so that the cluster never sees the job without an assignment, and keeps its folder.
         let job = self.db.job(job.id).await?;
         if let Some(ending) = ending.filter(|_| job.progress.wants_a_cluster()) {
             self.db
@@ -217,7 +219,7 @@ impl Shift<'_> {
             if best.cluster == caller.name && room > 0 {
                 room -= 1;
                 let mut job = job;
-                job.layout.partition = best.partition;
+                job.metadata.partition = best.partition;
                 self.db.log(job.id, &self.actor, EventKind::PickedUp, "").await?;
                 self.start(caller, sender, job).await?;
             }
@@ -228,37 +230,37 @@ impl Shift<'_> {
     async fn start(&mut self, caller: &Account, sender: &Sender, mut job: Job) -> Result<()> {
         job.progress.expanded = 1;
         let mut unit = self.db.unit(job.id, UnitIndex(0)).await?;
-        let run = ledger::lease(&mut job, &mut unit, None);
+        let run = counters::lease(&mut job, &mut unit, None);
         job.progress.mpi =
-            Some(Whereabouts { cluster: Some(caller.name.clone()), ..Whereabouts::default() });
+            Some(MpiLocation { cluster: Some(caller.name.clone()), ..MpiLocation::default() });
         self.db.put_attempt(Attempt::new(&unit, run, caller, sender, self.tick));
         self.db.put_unit(unit);
         events::save(self.db, &mut job, &self.actor).await
     }
 
-    async fn orders(&mut self, sender: &Sender) -> Result<Vec<Order>> {
-        let mut orders = Vec::new();
+    async fn assignments(&mut self, sender: &Sender) -> Result<Vec<MpiAssignment>> {
+        let mut assignments = Vec::new();
         for open in self.db.open_attempts(sender.worker).await? {
             if open.pointless {
                 self.amend(open.attempt, |entry| entry.presume(Ending::Revoked)).await?;
             } else {
-                orders.extend(self.order(open.attempt.job, &open.attempt).await?);
+                assignments.extend(self.assignment(open.attempt.job, &open.attempt).await?);
             }
         }
-        Ok(orders)
+        Ok(assignments)
     }
 
-    async fn order(&mut self, id: JobId, attempt: &Attempt) -> Result<Option<Order>> {
+    async fn assignment(&mut self, id: JobId, attempt: &Attempt) -> Result<Option<MpiAssignment>> {
         let (job, unit) = (self.db.job(id).await?, self.db.unit(id, attempt.index).await?);
-        Ok(job.layout.author.clone().map(|user| Order {
+        Ok(job.metadata.author.clone().map(|user| MpiAssignment {
             job: id,
             attempt: attempt.id,
             user,
             spec: job.spec_for_clusters(),
-            partition: job.layout.partition.clone(),
-            inputs: job.layout.inputs.clone(),
+            partition: job.metadata.partition.clone(),
+            inputs: job.metadata.inputs.clone(),
             checkpoint: unit
-                .life
+                .lifecycle
                 .checkpoints()
                 .last()
                 .map(|it| it.files.clone())

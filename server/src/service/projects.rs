@@ -111,7 +111,7 @@ impl Service {
                 put(db, project, change, (caller.name, EventKind::Changed)).await
             })
         });
-        changed.await.inspect(|_| self.hints.wake_all())
+        changed.await.inspect(|_| self.wakeups.wake_all())
     }
 
     pub async fn projects(

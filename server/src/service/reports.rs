@@ -10,7 +10,7 @@ use gleaner_workunits::quantity::Span;
 
 use super::Service;
 use super::leases::place;
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use crate::error::Result;
 use crate::model::{
     Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now, span,
@@ -28,7 +28,10 @@ impl Service {
         caller.vet(&mut report.sender);
         self.check_installation(&report.sender)?;
         let heartbeat = self.heartbeat();
-        self.shift(move |shift| Box::pin(shift.take_report(caller, report, heartbeat))).await
+        self.transaction(move |transaction| {
+            Box::pin(transaction.take_report(caller, report, heartbeat))
+        })
+        .await
     }
 
     pub(super) fn heartbeat(&self) -> Span {
@@ -36,7 +39,7 @@ impl Service {
     }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     async fn take_report(
         &mut self,
         caller: Account,
@@ -168,7 +171,8 @@ impl Shift<'_> {
         }
         if !not_uploaded.is_empty() {
             let unit = self.db.unit(attempt.job, attempt.index).await?;
-            for file in unit.life.checkpoints_for(attempt.volunteer()).flat_map(|it| &it.files) {
+            for file in unit.lifecycle.checkpoints_for(attempt.volunteer()).flat_map(|it| &it.files)
+            {
                 not_uploaded.remove(&(file.sha256, file.size));
             }
         }

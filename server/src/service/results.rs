@@ -1,7 +1,7 @@
 //! Results and logs, a page at a time.
 
 use gleaner_protocol::jobs::{
-    AttemptLog, AttemptsQuery, Order, Page, ResultsQuery, Selection, UnitResult,
+    AttemptLog, AttemptsQuery, Page, ResultOrder, ResultsQuery, Selection, UnitResult,
 };
 use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::lifecycle::{Ending, UnitState};
@@ -43,7 +43,7 @@ impl Service {
         let limit =
             query.limit.map_or(ROWS_PER_PAGE, |limit| ROWS_PER_PAGE.min(limit.get().into()));
         let (mut news, deadline) =
-            (self.hints.new_results.subscribe(), deadline(query.wait.unwrap_or_default()));
+            (self.wakeups.new_results.subscribe(), deadline(query.wait.unwrap_or_default()));
         loop {
             let is_over = job_for(&mut self.store.read().await?, caller, Right::See, job)
                 .await?
@@ -51,7 +51,7 @@ impl Service {
                 .state()
                 .is_over();
             let (items, cursor) = self.rows(job, query.order, after, limit).await?;
-            if !items.is_empty() || is_over || !self.hinted(&mut news, deadline).await {
+            if !items.is_empty() || is_over || !self.woken(&mut news, deadline).await {
                 return Ok(Page { items, cursor: cursor.to_string() });
             }
         }
@@ -61,18 +61,18 @@ impl Service {
     pub(super) async fn rows(
         &self,
         job: JobId,
-        order: Order,
+        order: ResultOrder,
         after: i64,
         limit: i64,
     ) -> Result<(Vec<UnitResult>, i64)> {
         let mut db = self.store.read().await?;
-        let sheet = db.job(job).await?.layout.sheet;
-        let rows = db.results(job, sheet, order, after, limit).await?;
+        let unit_list = db.job(job).await?.metadata.unit_list;
+        let rows = db.results(job, unit_list, order, after, limit).await?;
         // Read after the rows, so that it has the columns of them all.
         let job = db.job(job).await?;
         let last = rows.last().and_then(|row| match order {
-            Order::Commit => row.unit.settled,
-            Order::Index => Some(row.unit.index.0),
+            ResultOrder::Commit => row.unit.settled,
+            ResultOrder::Index => Some(row.unit.index.0),
         });
         Ok((rows.into_iter().map(|row| unit_result(&job, row)).collect(), last.unwrap_or(after)))
     }
@@ -99,7 +99,7 @@ impl Service {
 
 fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
     let ResultRow { unit, outcome, mut stdout, is_a_volunteers, listed } = row;
-    let is_done = unit.life.state() == UnitState::Done;
+    let is_done = unit.lifecycle.state() == UnitState::Done;
     if is_a_volunteers && !(is_done && job.spec.compare_stdout) {
         // Nobody has confirmed it.
         stdout = Output::default();
@@ -108,7 +108,7 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
         Some(Ending::Finished { outputs }) if is_done => outputs,
         // What a failed MPI job had written may have cost days.
         _ => unit
-            .life
+            .lifecycle
             .checkpoints()
             .last()
             .filter(|_| job.spec.mpi.is_some())
@@ -118,8 +118,8 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
     UnitResult {
         index: unit.index,
         params: job.params(unit.index, listed),
-        state: unit.life.state(),
-        reason: unit.life.reason().map(str::to_owned),
+        state: unit.lifecycle.state(),
+        reason: unit.lifecycle.reason().map(str::to_owned),
         exit_code: unit.tally.exit_code,
         stdout: stdout.text(),
         stdout_truncated: stdout.skipped > 0,

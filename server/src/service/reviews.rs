@@ -19,10 +19,10 @@ use tokio::time::timeout;
 
 use super::Service;
 use super::events::SERVER;
-use super::shift::Shift;
+use super::transaction::LeaseTransaction;
 use crate::error::Result;
 use crate::model::{Attempt, millis, now};
-use crate::rules::quorum::{self, Agreements, Ballot, Concord};
+use crate::rules::quorum::{self, AgreementStats, Agreements, Vote};
 
 const UNITS_PER_WRITE: i64 = 200;
 const LOOK_EVERY: Duration = Duration::from_secs(30);
@@ -40,15 +40,15 @@ fn accepted(unit: &Unit) -> Option<u32> {
 }
 
 /// The attempts whose results a review needs.
-fn concerned(unit: &Unit, ballots: &[Ballot]) -> BTreeSet<u32> {
-    let open = ballots.iter().filter(|it| it.is_a_result() && !it.is_judged);
+fn concerned(unit: &Unit, votes: &[Vote]) -> BTreeSet<u32> {
+    let open = votes.iter().filter(|it| it.is_a_result() && !it.is_judged);
     open.map(|it| it.number).chain(accepted(unit)).collect()
 }
 
 impl Service {
     /// Never returns.
     pub async fn keep_reviewing(&self) {
-        let mut news = self.hints.new_ballots.subscribe();
+        let mut news = self.wakeups.new_votes.subscribe();
         loop {
             let reviewed = self.review_some().await;
             if let Err(error) = &reviewed {
@@ -71,14 +71,17 @@ impl Service {
         }
         match compared.len() {
             0 => Ok(0),
-            count => self.shift(|shift| Box::pin(shift.review(compared))).await.map(|()| count),
+            count => self
+                .transaction(|transaction| Box::pin(transaction.review(compared)))
+                .await
+                .map(|()| count),
         }
     }
 
     async fn compare(&self, job: JobId, index: UnitIndex) -> Result<Comparison> {
         let mut db = self.store.read().await?;
-        let (spec, unit) = (db.job(job).await?.spec, db.unit(job, index).await?.life);
-        let (numbers, mut results) = (concerned(&unit, &db.ballots(job, index).await?), Vec::new());
+        let (spec, unit) = (db.job(job).await?.spec, db.unit(job, index).await?.lifecycle);
+        let (numbers, mut results) = (concerned(&unit, &db.votes(job, index).await?), Vec::new());
         for &number in &numbers {
             results.push(db.attempt_with_stdout(job, index, number).await?);
         }
@@ -147,7 +150,7 @@ fn result(attempt: &Attempt) -> Option<(Option<i32>, &[StoredFile])> {
     }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     async fn review(&mut self, units: Vec<(JobId, UnitIndex, Option<Comparison>)>) -> Result<()> {
         for (job, unit, comparison) in units {
             match comparison {
@@ -161,43 +164,42 @@ impl Shift<'_> {
     }
 
     async fn review_unit(&mut self, job: JobId, index: UnitIndex, seen: Comparison) -> Result<()> {
-        let (unit, ballots) =
-            (self.db.unit(job, index).await?.life, self.db.ballots(job, index).await?);
+        let (unit, votes) =
+            (self.db.unit(job, index).await?.lifecycle, self.db.votes(job, index).await?);
         // A result that came meanwhile leaves the review due.
-        let Some(last) = ballots.last().filter(|_| concerned(&unit, &ballots) == seen.numbers)
-        else {
+        let Some(last) = votes.last().filter(|_| concerned(&unit, &votes) == seen.numbers) else {
             return Ok(());
         };
         let finding = match accepted(&unit) {
             Some(number) => Finding::Accepted(number),
-            None => quorum::count(&self.db.job(job).await?.spec, &ballots, &seen.agreements),
+            None => quorum::count(&self.db.job(job).await?.spec, &votes, &seen.agreements),
         };
         let number = match finding {
             Finding::Accepted(number) | Finding::Failed(number, _) => number,
             Finding::Open => last.number,
         };
-        let agrees = |ballot: &Ballot| seen.agreements.has(number, ballot.number);
+        let agrees = |vote: &Vote| seen.agreements.has(number, vote.number);
         let is_accepted = matches!(finding, Finding::Accepted(_));
-        let to_judge = Vec::from_iter(ballots.iter().filter(|it| is_accepted && !it.is_judged));
+        let to_judge = Vec::from_iter(votes.iter().filter(|it| is_accepted && !it.is_judged));
         let (attempt, stdout) = self.db.attempt_with_stdout(job, index, number).await?;
-        let (mut was_disputed, mut concord) = (false, Concord::default());
+        let (mut was_disputed, mut agreement) = (false, AgreementStats::default());
         self.amend(attempt, |entry| {
             entry.review(finding, &stdout);
-            let own = &mut entry.job.progress.concord;
-            to_judge.iter().for_each(|ballot| own.note(ballot.volunteer.id, agrees(ballot)));
+            let own = &mut entry.job.progress.agreement;
+            to_judge.iter().for_each(|vote| own.note(vote.volunteer.id, agrees(vote)));
             was_disputed = own.is_disputed;
             own.is_disputed |= seen.has_differences;
-            concord = *own;
+            agreement = *own;
         })
         .await?;
-        if concord.is_disputed && !was_disputed {
+        if agreement.is_disputed && !was_disputed {
             let detail = format!(
                 "unit {index}; if no volunteer is wrong, see `tolerance` and `compare_stdout`"
             );
             self.db.log(job, SERVER, EventKind::Disputed, &detail).await?;
         }
-        for ballot in to_judge {
-            self.judge(job, ballot, agrees(ballot), &concord).await?;
+        for vote in to_judge {
+            self.judge(job, vote, agrees(vote), &agreement).await?;
         }
         if is_accepted {
             self.db.mark_judged(job, index).await?;
@@ -208,14 +210,14 @@ impl Shift<'_> {
     async fn judge(
         &mut self,
         job: JobId,
-        ballot: &Ballot,
+        vote: &Vote,
         agrees: bool,
-        concord: &Concord,
+        agreement: &AgreementStats,
     ) -> Result<()> {
-        let mut volunteer = ballot.volunteer.clone();
-        volunteer.judge(ballot, agrees, concord);
+        let mut volunteer = vote.volunteer.clone();
+        volunteer.judge(vote, agrees, agreement);
         if volunteer.state() == VolunteerState::Barred
-            && ballot.volunteer.state() != volunteer.state()
+            && vote.volunteer.state() != volunteer.state()
         {
             let detail = format!("volunteer {}: barred, at a result of job {job}", volunteer.name);
             self.db.log(None, SERVER, EventKind::Changed, &detail).await?;

@@ -30,9 +30,14 @@ const MOST_SESSIONS: i64 = 100;
 const PASSWORD_LENGTH: std::ops::RangeInclusive<usize> = 10..=1000;
 const HASHING_PATIENCE: Duration = Duration::from_secs(10);
 
-async fn issue(db: &mut Db, owner: &Account, purpose: TokenPurpose, life: Span) -> Result<Token> {
+async fn issue(
+    db: &mut Db,
+    owner: &Account,
+    purpose: TokenPurpose,
+    lifecycle: Span,
+) -> Result<Token> {
     let token = Token::random();
-    db.add_token(&token, owner, purpose, "", Some(now() + millis(life))).await?;
+    db.add_token(&token, owner, purpose, "", Some(now() + millis(lifecycle))).await?;
     db.trim_sessions(owner.id, MOST_SESSIONS).await.map(|()| token)
 }
 
@@ -69,10 +74,10 @@ impl Service {
                 "too many logins at once; try again".into(),
             )
         };
-        let turn = timeout(HASHING_PATIENCE, self.hashing.clone().acquire_owned())
+        let next_claim = timeout(HASHING_PATIENCE, self.hashing.clone().acquire_owned())
             .await
             .map_err(|_| busy())?;
-        Ok(spawn_blocking(move || (work(), turn).0).await?)
+        Ok(spawn_blocking(move || (work(), next_claim).0).await?)
     }
 
     /// Gives a session.

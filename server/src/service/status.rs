@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gleaner_protocol::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
-use gleaner_protocol::mpi::{Verdict, Whereabouts};
+use gleaner_protocol::mpi::{Feasibility, MpiLocation};
 use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
@@ -28,9 +28,9 @@ impl Service {
     /// Answers when the job ends, or after `wait`.
     pub async fn status(&self, caller: &Account, id: JobId, wait: Span) -> Result<JobStatus> {
         job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
-        let (mut endings, deadline) = (self.hints.job_ended.subscribe(), deadline(wait));
+        let (mut endings, deadline) = (self.wakeups.job_ended.subscribe(), deadline(wait));
         while !self.store.read().await?.job(id).await?.progress.state().is_over()
-            && self.hinted(&mut endings, deadline).await
+            && self.woken(&mut endings, deadline).await
         {}
         let mut db = self.store.read().await?;
         let (job, grid) = (db.job(id).await?, grid(&mut db).await?);
@@ -81,8 +81,9 @@ pub async fn failures(
 ) -> Result<Vec<Failure>> {
     let mut failures = Vec::new();
     for unit in db.failed_units(job, after, limit).await? {
-        let stderr = db.stderr(job, unit.index, unit.life.decided_by().unwrap_or_default()).await?;
-        let reason = unit.life.reason().unwrap_or_default().to_owned();
+        let stderr =
+            db.stderr(job, unit.index, unit.lifecycle.decided_by().unwrap_or_default()).await?;
+        let reason = unit.lifecycle.reason().unwrap_or_default().to_owned();
         failures.push(Failure { index: unit.index, reason, stderr: causes::last_lines(&stderr) });
     }
     Ok(failures)
@@ -92,12 +93,12 @@ pub async fn failures(
 async fn mpi_reasons(db: &mut Db, job: &Job, watch: Watch) -> Result<Vec<String>> {
     let sites = watch.sites(db).await?;
     let estimates =
-        job.layout.author.iter().flat_map(|user| mpi::estimates(user, &job.spec, &sites));
-    let Some(Whereabouts { cluster: Some(cluster), batch_id, started }) =
+        job.metadata.author.iter().flat_map(|user| mpi::estimates(user, &job.spec, &sites));
+    let Some(MpiLocation { cluster: Some(cluster), batch_id, started }) =
         job.progress.mpi.as_ref().filter(|_| job.progress.running > 0)
     else {
         let estimates = Vec::from_iter(estimates);
-        let best = estimates.first().filter(|it| it.verdict == Verdict::Fits);
+        let best = estimates.first().filter(|it| it.verdict == Feasibility::Fits);
         let soon = best.map(|it| vec![format!("cluster {} is about to pick it up", it.cluster)]);
         return Ok(soon.unwrap_or_else(|| placement::obstacles(&estimates)));
     };
@@ -114,7 +115,7 @@ async fn mpi_reasons(db: &mut Db, job: &Job, watch: Watch) -> Result<Vec<String>
 async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<JobStatus> {
     let (mut units, mut state) = (job.progress.counts(), job.progress.state());
     let (mut asides, mut waiting_reasons): (Vec<_>, Vec<_>) = Default::default();
-    let Job { id, spec, layout, progress } = job.clone();
+    let Job { id, spec, metadata, progress } = job.clone();
     if (progress.wants_workers() || progress.wants_a_cluster())
         && grid.full_projects.contains(&spec.project)
     {
@@ -139,8 +140,8 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
         id,
         name: spec.title().to_owned(),
         project: spec.project.clone(),
-        user: layout.author,
-        submitted_at: layout.submitted_at / 1000,
+        user: metadata.author,
+        submitted_at: metadata.submitted_at / 1000,
         units_per_second: rate,
         seconds_left: rate.map(|rate| (units.total as f64 - progress.work()) / rate),
         stored_bytes: job.stored().unsigned_abs(),
@@ -149,7 +150,7 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
         progress: progress.fraction(),
         open: progress.open,
         paused_itself: state == JobState::Paused && progress.pause == Some(Pause::FirstUnitsFailed),
-        columns: layout.columns,
+        columns: metadata.columns,
         failures: if units.failed > 0 {
             failures(db, id, None, FAILURES_SHOWN).await?
         } else {

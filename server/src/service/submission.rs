@@ -11,7 +11,7 @@ use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::job::{JobFile, JobSpec};
 use gleaner_workunits::packing::Packed;
-use gleaner_workunits::split::{Split, Survey};
+use gleaner_workunits::split::{Split, SplitSummary};
 use gleaner_workunits::{bundle, invalid};
 use tempfile::TempDir;
 use tokio::task::spawn_blocking;
@@ -20,7 +20,7 @@ use super::projects::check_room;
 use super::sweeping::SPARE_TIME;
 use super::{Service, job_for};
 use crate::error::{Error, Result};
-use crate::model::{Account, BlobPurpose, Job, Layout, Progress, millis, now};
+use crate::model::{Account, BlobPurpose, Job, JobMetadata, Progress, millis, now};
 use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting;
 use crate::store::Db;
@@ -53,15 +53,20 @@ impl Service {
         let doubts = self.check_reach(&author.account, &spec).await?;
         self.check_bundles(&spec).await?;
 
-        let (Survey { units, names, variables, warnings }, sheet, listed) =
-            self.survey(&spec).await?;
+        let (SplitSummary { units, names, variables, warnings }, unit_list, listed) =
+            self.summarise(&spec).await?;
         let columns = Columns { params: names, fields: Vec::new() };
-        let layout =
-            Layout { sheet, variables, columns, bytes: bytes + listed, ..Layout::default() };
+        let metadata = JobMetadata {
+            unit_list,
+            variables,
+            columns,
+            bytes: bytes + listed,
+            ..JobMetadata::default()
+        };
         let added = self.store.write(move |db| {
             Box::pin(async move {
                 check_uploads(db, &author.account, &spec).await?;
-                let id = add_job(db, &author, &spec, layout, Progress::new(&spec, units)).await?;
+                let id = add_job(db, &author, &spec, metadata, Progress::new(&spec, units)).await?;
                 if let Split::EachFile(bundle) = spec.split {
                     // Its files are blobs of their own now.
                     db.fasten(bundle).await?;
@@ -74,7 +79,7 @@ impl Service {
     }
 
     /// Where the files of a form collect.
-    pub fn tray(&self, caller: &Account) -> Result<TempDir> {
+    pub fn staging(&self, caller: &Account) -> Result<TempDir> {
         caller.require(Rank::User).and(caller.require(Rank::Contributor))?;
         Ok(self.blobs.draft_folder()?)
     }
@@ -87,9 +92,9 @@ impl Service {
         folder: PathBuf,
     ) -> Result<Submitted> {
         author.account.require_in(&job.project, Right::Work)?;
-        let turn = self.labour.acquire().await;
+        let next_claim = self.labour.acquire().await;
         let packed = spawn_blocking(move || Packed::new(job, &folder, None)).await??;
-        drop(turn);
+        drop(next_claim);
         for (blob, size, path) in packed.blobs() {
             self.blobs.keep_copy(path, blob).await?;
             self.record_upload(&author.account, blob, size).await?;
@@ -104,12 +109,15 @@ impl Service {
         let warnings = self.check_reach(&author.account, &spec).await?;
         let added = self.store.write(move |db| {
             Box::pin(async move {
-                let Job { spec, mut layout, progress: old, .. } = db.job(id).await?;
-                layout.columns.fields.clear();
+                let Job { spec, mut metadata, progress: old, .. } = db.job(id).await?;
+                metadata.columns.fields.clear();
                 let new = Progress::new(&spec, old.total);
-                let progress =
-                    Progress { open: false, gate: old.gate.and(new.gate.clone()), ..new };
-                add_job(db, &author, &spec, layout, progress).await
+                let progress = Progress {
+                    open: false,
+                    dependency: old.dependency.and(new.dependency.clone()),
+                    ..new
+                };
+                add_job(db, &author, &spec, metadata, progress).await
             })
         });
         self.announce(added.await?, warnings).await
@@ -122,7 +130,7 @@ impl Service {
     }
 
     async fn announce(&self, id: JobId, mut warnings: Vec<String>) -> Result<Submitted> {
-        self.hints.wake_all();
+        self.wakeups.wake_all();
         let mut db = self.store.read().await?;
         let (job, grid) = (db.job(id).await?, super::status::grid(&mut db).await?);
         warnings.extend(waiting::nothing_fits(&job.spec, &grid).filter(|_| job.spec.mpi.is_none()));
@@ -179,23 +187,23 @@ async fn add_job(
     db: &mut Db,
     author: &Author,
     spec: &JobSpec,
-    layout: Layout,
+    metadata: JobMetadata,
     progress: Progress,
 ) -> Result<JobId> {
     if let Some(id) = repeated(db, author, spec).await? {
         return Ok(id);
     }
     let project = check_names(db, spec).await?;
-    check_room(db, &spec.project, layout.bytes).await?;
+    check_room(db, &spec.project, metadata.bytes).await?;
     let id = db.add_job(spec, project, &author.account, author.key.as_deref(), now()).await?;
     let name = &author.account.name;
-    let layout = Layout { author: Some(name.clone()), submitted_at: now(), ..layout };
-    let job = Job { id, spec: Arc::new(spec.clone()), layout, progress };
+    let metadata = JobMetadata { author: Some(name.clone()), submitted_at: now(), ..metadata };
+    let job = Job { id, spec: Arc::new(spec.clone()), metadata, progress };
     db.put_job(&job).await?;
     db.log(id, name.as_str(), EventKind::Submitted, "").await?;
-    for earlier in spec.earlier_jobs().into_iter().filter(|_| job.progress.gate.is_some()) {
+    for earlier in spec.earlier_jobs().into_iter().filter(|_| job.progress.dependency.is_some()) {
         match job_for(db, &author.account, Right::See, earlier).await {
-            Ok(_) if earlier != id => db.add_gate(id, earlier).await?,
+            Ok(_) if earlier != id => db.add_dependency(id, earlier).await?,
             Ok(_) | Err(Error::NotFound(_)) => {
                 return Err(invalid!("there is no job {earlier} to wait for").into());
             }
@@ -206,7 +214,7 @@ async fn add_job(
         Split::EachFile(_) => Vec::new(),
         split => split.files().into_iter().copied().collect(),
     };
-    let sent = spec.files.iter().chain(&*job.layout.inputs).chain(spec.split.formula());
+    let sent = spec.files.iter().chain(&*job.metadata.inputs).chain(spec.split.formula());
     db.use_blobs(id, None, BlobPurpose::Files, sent.copied().collect()).await?;
     db.use_blobs(id, None, BlobPurpose::Source, read).await?;
     Ok(id)

@@ -1,4 +1,4 @@
-//! Removes what nothing needs: deleted jobs, sheets with no job, and blobs with no use.
+//! Removes what nothing needs: deleted jobs, unit lists with no job, and blobs with no use.
 //!
 //! A blob is *loose* from its upload until its first use, and again whenever a use ends. Only loose
 //! blobs are looked at, so a sweep costs nothing for what is kept.
@@ -85,8 +85,8 @@ impl Service {
 async fn remove_rows(db: &mut Db, time: i64) -> Result<bool> {
     let released = if let Some(job) = db.hidden_job().await? {
         db.shrink_job(job, ROWS_PER_WRITE).await?
-    } else if let Some(sheet) = db.stray_sheet(time).await? {
-        db.shrink_sheet(sheet, ROWS_PER_WRITE).await?
+    } else if let Some(unit_list) = db.stray_unit_list(time).await? {
+        db.shrink_unit_list(unit_list, ROWS_PER_WRITE).await?
     } else {
         return Ok(false);
     };

@@ -114,9 +114,13 @@ impl Service {
                         owner.name
                     )));
                 }
-                let added =
-                    issue(db, owner, &new.label, new.expires_in.map(|life| now() + millis(life)))
-                        .await?;
+                let added = issue(
+                    db,
+                    owner,
+                    &new.label,
+                    new.expires_in.map(|lifecycle| now() + millis(lifecycle)),
+                )
+                .await?;
                 let detail = format!("token {} of {}", added.id, added.name);
                 db.log(None, caller.name.as_str(), EventKind::Added, &detail).await.map(|()| added)
             })

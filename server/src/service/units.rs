@@ -1,6 +1,6 @@
 //! A job's units at a glance, its failures, and one unit.
 
-use gleaner_protocol::jobs::{Order, Page, PageQuery};
+use gleaner_protocol::jobs::{Page, PageQuery, ResultOrder};
 use gleaner_protocol::units::{Cause, SavedCheckpoint, Tile, UnitStatus};
 use gleaner_protocol::work::COMPLETE;
 use gleaner_workunits::ids::{JobId, UnitIndex};
@@ -45,14 +45,14 @@ impl Service {
         let job = job_for(&mut db, caller, Right::See, id).await?;
         check_unit(&job, index)?;
         let unit = db.unit(id, index).await?;
-        let row = match job.layout.sheet {
-            Some(sheet) => db.sheet_row(sheet, index).await?,
+        let row = match job.metadata.unit_list {
+            Some(unit_list) => db.listed_unit(unit_list, index).await?,
             None => None,
         };
         drop(db);
         let mut outputs = Vec::new();
         if unit.settled.is_some() {
-            let (rows, _) = self.rows(id, Order::Index, index.0 - 1, 1).await?;
+            let (rows, _) = self.rows(id, ResultOrder::Index, index.0 - 1, 1).await?;
             outputs.extend(
                 rows.into_iter().filter(|row| row.index == index).flat_map(|row| row.outputs),
             );
@@ -64,11 +64,11 @@ impl Service {
         Ok(UnitStatus {
             index,
             params: job.params(index, row),
-            state: unit.life.state(),
-            reason: unit.life.reason().map(str::to_owned),
+            state: unit.lifecycle.state(),
+            reason: unit.lifecycle.reason().map(str::to_owned),
             progress: f64::from(unit.tally.progress) / f64::from(COMPLETE),
-            latest_attempt: unit.life.latest_attempt(),
-            checkpoints: unit.life.checkpoints().iter().map(saved).collect(),
+            latest_attempt: unit.lifecycle.latest_attempt(),
+            checkpoints: unit.lifecycle.checkpoints().iter().map(saved).collect(),
             outputs,
         })
     }

@@ -75,13 +75,13 @@ impl Service {
                 if let Some(disabled) = change.disabled {
                     (volunteer.disabled, volunteer.doubt) = (disabled, 0);
                     db.put_volunteer(&volunteer).await?;
-                    db.review_ballots_of(volunteer.id).await?;
+                    db.review_votes_of(volunteer.id).await?;
                     let detail = format!("volunteer {name}: {}", volunteer.state());
                     db.log(None, caller.name.as_str(), EventKind::Changed, &detail).await?;
                 }
                 Ok(describe(volunteer))
             })
         });
-        changed.await.inspect(|_| self.hints.wake_all())
+        changed.await.inspect(|_| self.wakeups.wake_all())
     }
 }

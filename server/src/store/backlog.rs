@@ -15,7 +15,7 @@ use super::sql::{Listing, Value};
 use super::units::unit;
 use super::{Db, Row};
 use crate::error::Result;
-use crate::model::{Attempt, SheetId, SheetRow, UnitRecord, millis};
+use crate::model::{Attempt, ListedUnit, UnitListId, UnitRecord, millis};
 
 const READ: Listing = Listing {
     before: concat!(
@@ -58,27 +58,27 @@ pub struct Backlog {
     pub units: HashMap<(JobId, UnitIndex), UnitRecord>,
     pub attempts: HashMap<AttemptId, Attempt>,
     /// Read ahead.
-    pub sheet_rows: HashMap<(SheetId, UnitIndex), SheetRow>,
+    pub listed_units: HashMap<(UnitListId, UnitIndex), ListedUnit>,
     changed_units: BTreeSet<(JobId, UnitIndex)>,
     changed_attempts: BTreeMap<(JobId, UnitIndex, u32), AttemptId>,
     logs: BTreeMap<AttemptId, Streams>,
 }
 
 fn unit_values(
-    UnitRecord { job, index, life, tally, settled }: &UnitRecord,
+    UnitRecord { job, index, lifecycle, tally, settled }: &UnitRecord,
 ) -> Result<[Value; 11]> {
-    let savers = String::from_iter(life.savers().map(|saver| format!("<{saver}>")));
+    let savers = String::from_iter(lifecycle.savers().map(|saver| format!("<{saver}>")));
     Ok([
         job.0.into(),
         index.0.into(),
-        json(life)?.into(),
+        json(lifecycle)?.into(),
         json(tally)?.into(),
         (*settled).into(),
-        life.state().as_str().into(),
-        life.decided_by().map(i64::from).into(),
-        i64::from(!life.checkpoints().is_empty()).into(),
-        i64::from(life.is_suspect()).into(),
-        millis(life.min_time()).into(),
+        lifecycle.state().as_str().into(),
+        lifecycle.decided_by().map(i64::from).into(),
+        i64::from(!lifecycle.checkpoints().is_empty()).into(),
+        i64::from(lifecycle.is_suspect()).into(),
+        millis(lifecycle.min_time()).into(),
         Some(savers).filter(|savers| !savers.is_empty()).into(),
     ])
 }

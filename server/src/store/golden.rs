@@ -27,7 +27,7 @@ fn released_columns_read_back_equal() {
             ("deliveries.body", round_trip::<Notification>),
             ("events.kind", round_trip::<EventKind>),
             ("job_specs.spec", round_trip::<JobSpec>),
-            ("jobs.layout", round_trip::<model::Layout>),
+            ("jobs.layout", round_trip::<model::JobMetadata>),
             ("jobs.progress", round_trip::<model::Progress>),
             ("jobs.state", round_trip::<JobState>),
             ("loads.load", round_trip::<PastLoad>),

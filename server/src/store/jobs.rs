@@ -54,16 +54,16 @@ impl Db {
     }
 
     pub async fn put_job(&mut self, job: &Job) -> Result<()> {
-        let Job { id, layout, progress, .. } = job;
+        let Job { id, metadata, progress, .. } = job;
         query(
             "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
                              wants_cluster = $7, stored = $8
              WHERE id = $1",
         )
         .bind(id.0)
-        .bind(json(layout)?)
+        .bind(json(metadata)?)
         .bind(json(progress)?)
-        .bind(layout.sheet.map(|sheet| sheet.0))
+        .bind(metadata.unit_list.map(|unit_list| unit_list.0))
         .bind(progress.state().as_str())
         .bind(i64::from(progress.wants_workers()))
         .bind(i64::from(progress.wants_a_cluster()))
@@ -153,7 +153,7 @@ impl Db {
             jobs.push(Job {
                 id,
                 spec,
-                layout: row.json("layout")?,
+                metadata: row.json("layout")?,
                 progress: row.json("progress")?,
             });
         }

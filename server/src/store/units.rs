@@ -1,15 +1,15 @@
 //! Units and their results.
 
-use gleaner_protocol::jobs::Order;
+use gleaner_protocol::jobs::ResultOrder;
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::quantity::Span;
 
 use super::columns::{Columns, STDOUT};
-use super::sheets::sheet_row;
+use super::unit_lists::listed_unit;
 use super::{Db, PAGE_BYTES, Row, query};
 use crate::error::Result;
-use crate::model::{Outcome, SheetId, SheetRow, UnitRecord, millis, span};
+use crate::model::{ListedUnit, Outcome, UnitListId, UnitRecord, millis, span};
 
 /// A done or failed unit, with the attempt that decided it.
 pub struct ResultRow {
@@ -17,14 +17,14 @@ pub struct ResultRow {
     pub outcome: Option<Outcome>,
     pub stdout: Output,
     pub is_a_volunteers: bool,
-    pub listed: Option<SheetRow>,
+    pub listed: Option<ListedUnit>,
 }
 
 pub(super) fn unit(row: &Row) -> Result<UnitRecord> {
     Ok(UnitRecord {
         job: JobId(row.integer("job_id")?),
         index: UnitIndex(row.integer("unit_index")?),
-        life: row.json("life")?,
+        lifecycle: row.json("life")?,
         tally: row.json("tally")?,
         settled: row.optional_integer("settled")?,
     })
@@ -84,7 +84,7 @@ impl Db {
         rows.iter().map(unit).collect()
     }
 
-    /// Waiting units on which a volunteer has cast no ballot, first those with their own checkpoint.
+    /// Waiting units on which a volunteer has cast no vote, first those with their own checkpoint.
     /// Those that only others have begun are left for them, if they were leased after `left_since`.
     pub async fn units_for_a_volunteer(
         &mut self,
@@ -159,20 +159,20 @@ impl Db {
     pub async fn results(
         &mut self,
         job: JobId,
-        sheet: Option<SheetId>,
-        order: Order,
+        unit_list: Option<UnitListId>,
+        order: ResultOrder,
         after: i64,
         limit: i64,
     ) -> Result<Vec<ResultRow>> {
         let sql = match order {
-            Order::Commit => results_by!("u.settled"),
-            Order::Index => results_by!("u.unit_index"),
+            ResultOrder::Commit => results_by!("u.settled"),
+            ResultOrder::Index => results_by!("u.unit_index"),
         };
         let select = query(sql).bind(job.0).bind(after).bind(limit);
         let (mut results, mut bytes) = (Vec::new(), 0);
         let take = |row: Row| {
-            let (stdout, listed) = (row.output(STDOUT)?, sheet_row(&row)?);
-            bytes += listed.as_ref().map_or(0, SheetRow::bytes);
+            let (stdout, listed) = (row.output(STDOUT)?, listed_unit(&row)?);
+            bytes += listed.as_ref().map_or(0, ListedUnit::bytes);
             bytes += stdout.kept() + row.optional_text("outcome")?.map_or(0, str::len);
             results.push(ResultRow {
                 unit: unit(&row)?,
@@ -183,7 +183,11 @@ impl Db {
             });
             Ok(bytes < PAGE_BYTES)
         };
-        select.bind(sheet.map(|sheet| sheet.0)).fetch_while(self, take).await.map(|()| results)
+        select
+            .bind(unit_list.map(|unit_list| unit_list.0))
+            .fetch_while(self, take)
+            .await
+            .map(|()| results)
     }
 }
 

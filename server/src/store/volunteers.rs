@@ -1,4 +1,4 @@
-//! Volunteers and their ballots.
+//! Volunteers, and their votes in the table `ballots`.
 
 use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::quantity::Span;
@@ -7,7 +7,7 @@ use super::columns::Columns;
 use super::{Db, Row, query};
 use crate::error::Result;
 use crate::model::{Attempt, Outcome, span};
-use crate::rules::quorum::{Ballot, Volunteer};
+use crate::rules::quorum::{Volunteer, Vote};
 
 macro_rules! volunteers {
     ($rest:literal) => {
@@ -82,8 +82,8 @@ impl Db {
         Ok((kept, row.optional_word("first")?.unwrap_or(attempt.id)))
     }
 
-    /// A volunteer's first ballot on a unit stands. Any has the unit reviewed.
-    pub async fn cast_ballot(&mut self, attempt: &Attempt, core_time: i64) -> Result<()> {
+    /// A volunteer's first vote on a unit stands. Any has the unit reviewed.
+    pub async fn cast_vote(&mut self, attempt: &Attempt, core_time: i64) -> Result<()> {
         let insert = query(
             "INSERT INTO ballots (job_id, unit_index, account_id, number, core_time, judged, review_at)
              VALUES ($1, $2, $3, $4, $5, 0, 0)
@@ -94,7 +94,7 @@ impl Db {
     }
 
     /// Oldest first.
-    pub async fn ballots(&mut self, job: JobId, unit: UnitIndex) -> Result<Vec<Ballot>> {
+    pub async fn votes(&mut self, job: JobId, unit: UnitIndex) -> Result<Vec<Vote>> {
         let select = query(
             "SELECT v.*, c.name, c.disabled, b.number, b.core_time, b.judged, a.outcome
              FROM ballots b JOIN volunteers v ON v.account_id = b.account_id
@@ -103,8 +103,8 @@ impl Db {
                ON a.job_id = b.job_id AND a.unit_index = b.unit_index AND a.number = b.number
              WHERE b.job_id = $1 AND b.unit_index = $2 ORDER BY b.number",
         );
-        let ballot = |row: &Row| {
-            Ok(Ballot {
+        let vote = |row: &Row| {
+            Ok(Vote {
                 volunteer: volunteer(row)?,
                 number: row.count("number")?,
                 end: row.json::<Outcome>("outcome")?.end,
@@ -112,7 +112,7 @@ impl Db {
                 is_judged: row.flag("judged")?,
             })
         };
-        select.bind(job.0).bind(unit.0).fetch_all(self).await?.iter().map(ballot).collect()
+        select.bind(job.0).bind(unit.0).fetch_all(self).await?.iter().map(vote).collect()
     }
 
     /// With no time, the unit needs no review.
@@ -122,7 +122,7 @@ impl Db {
         update.bind(job.0).bind(unit.0).bind(at).execute(self).await.map(drop)
     }
 
-    pub async fn review_ballots_of(&mut self, volunteer: VolunteerId) -> Result<()> {
+    pub async fn review_votes_of(&mut self, volunteer: VolunteerId) -> Result<()> {
         let update = query("UPDATE ballots SET review_at = 0 WHERE account_id = $1 AND judged = 0");
         update.bind(volunteer.0).execute(self).await.map(drop)
     }
@@ -132,7 +132,7 @@ impl Db {
         update.bind(job.0).bind(unit.0).execute(self).await.map(drop)
     }
 
-    pub async fn remove_ballots(&mut self, job: JobId, unit: UnitIndex) -> Result<()> {
+    pub async fn remove_votes(&mut self, job: JobId, unit: UnitIndex) -> Result<()> {
         let delete = query("DELETE FROM ballots WHERE job_id = $1 AND unit_index = $2");
         delete.bind(job.0).bind(unit.0).execute(self).await.map(drop)
     }

@@ -7,7 +7,7 @@ use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::jobs::{
-    Action, JobStatus, Order, Page, PageQuery, ResultsQuery, UnitCounts, UnitResult,
+    Action, JobStatus, Page, PageQuery, ResultOrder, ResultsQuery, UnitCounts, UnitResult,
 };
 use gleaner_protocol::units::{Cause, Tile};
 use gleaner_workunits::ids::{JobId, UnitIndex, random_hex};
@@ -156,7 +156,7 @@ pub async fn page(
     let after = place.from.map(|from| from.saturating_sub(1).to_string());
     let query = ResultsQuery {
         after,
-        order: Order::Index,
+        order: ResultOrder::Index,
         wait: None,
         limit: NonZero::new(ROWS as u32 + 1),
     };

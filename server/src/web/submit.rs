@@ -120,7 +120,7 @@ pub async fn submit(
     if let Some(job) = job.filter(|_| upload.form.is_sound()) {
         let author = Author { account: visit.user()?.clone(), key: upload.form.optional("key") };
         let outcome =
-            app.submit_from(author, job, upload.tray.path().to_owned()).await.map_err(|error| {
+            app.submit_from(author, job, upload.staging.path().to_owned()).await.map_err(|error| {
                 match error {
                     Error::Invalid(error) => upload.without_folder(error).into(),
                     error => error,
@@ -224,7 +224,7 @@ fn units(upload: &mut Upload) -> Option<JobFile> {
 }
 
 fn job_file(upload: &mut Upload) -> Option<JobFile> {
-    let chosen = upload.files_in("job").next().map(|name| upload.tray.path().join(name));
+    let chosen = upload.files_in("job").next().map(|name| upload.staging.path().join(name));
     let path = upload.form.check("job", chosen.ok_or("choose a file"))?;
     let job = JobFile::read(&path).map_err(|error| upload.without_folder(error));
     upload.form.check("job", job)
@@ -233,7 +233,7 @@ fn job_file(upload: &mut Upload) -> Option<JobFile> {
 fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
     let chosen = upload.files_in("script").next().cloned();
     let read = |name: &InnerPath| {
-        let text = toml_file::text_of(&upload.tray.path().join(name));
+        let text = toml_file::text_of(&upload.staging.path().join(name));
         let mut script = Directives::read(&text.map_err(|error| upload.without_folder(error))?)?;
         warnings.extend(script.warnings.iter().cloned().chain(script.losses()?));
         script.name.get_or_insert_with(|| name.to_string());

@@ -31,7 +31,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 
 pub struct Upload {
     pub form: Form,
-    pub tray: TempDir,
+    pub staging: TempDir,
     /// Each with the field that it came in.
     files: Vec<(String, InnerPath)>,
 }
@@ -89,9 +89,9 @@ async fn save(field: &mut Field<'_>, path: &Path) -> Result<bool> {
 impl Upload {
     /// The form's first field must be its `csrf`, so that nothing is stored for a forged one.
     pub async fn receive(service: &Service, visit: &Visit, mut parts: Multipart) -> Result<Self> {
-        let tray = service.tray(visit.user()?)?;
+        let staging = service.staging(visit.user()?)?;
         let (mut upload, mut room) =
-            (Self { form: Form::default(), tray, files: Vec::new() }, MAX_TEXT);
+            (Self { form: Form::default(), staging, files: Vec::new() }, MAX_TEXT);
         for _ in 0..MAX_FILES {
             let Some(mut field) = in_time(parts.next_field()).await? else {
                 return visit.check_csrf(upload.form.raw("csrf")).map(|()| upload);
@@ -107,7 +107,7 @@ impl Upload {
                 upload.form.check("files", format!("{folder}/{file_name}").parse::<InnerPath>())
             });
             let Some(Some(path)) = path else { continue };
-            match save(&mut field, &upload.tray.path().join(&path)).await? {
+            match save(&mut field, &upload.staging.path().join(&path)).await? {
                 true => upload.files.push((name, path)),
                 false => drop(upload.form.check::<()>(
                     "files",
@@ -120,7 +120,7 @@ impl Upload {
 
     /// Where the server keeps the files means nothing to their sender.
     pub fn without_folder(&self, Invalid(text): Invalid) -> Invalid {
-        let folder = self.tray.path().display().to_string();
+        let folder = self.staging.path().display().to_string();
         Invalid(text.replace(&format!("{folder}/"), "").replace(&folder, "the uploaded files"))
     }
 

@@ -186,9 +186,9 @@ impl Visit {
     }
 
     /// Only for pages at the top, whose folder is then the cookie's path.
-    pub fn go_with_cookie(&self, path: &str, value: &str, life: Span) -> Response {
+    pub fn go_with_cookie(&self, path: &str, value: &str, lifecycle: Span) -> Response {
         let (seconds, secure) =
-            (life.duration().as_secs(), if self.is_encrypted { "; Secure" } else { "" });
+            (lifecycle.duration().as_secs(), if self.is_encrypted { "; Secure" } else { "" });
         let cookie = format!(
             "{}={value}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}",
             self.cookie_name

@@ -11,7 +11,7 @@ use gleaner_policy::snapshot::{
     Snapshot, WaitingJob,
 };
 
-use super::{Job, LiveCluster, Order, Payload, Signal, node_name};
+use super::{Job, JobRequest, LiveCluster, Payload, Signal, node_name};
 
 fn script(script: &Path, nodes: usize) -> Payload {
     let args = vec![script.to_string_lossy().into_owned()];
@@ -20,11 +20,11 @@ fn script(script: &Path, nodes: usize) -> Payload {
 
 fn placeholder(job: &Job) -> Placeholder {
     let (state, nodes) = match job.has_started() {
-        false => (PlaceholderState::Waiting, &job.order.named),
+        false => (PlaceholderState::Waiting, &job.request.named),
         true if job.is_cancelled => (PlaceholderState::Leaving, &job.nodes),
         true => (PlaceholderState::Running, &job.nodes),
     };
-    let (id, tag) = (job.id.to_string(), job.order.name.clone());
+    let (id, tag) = (job.id.to_string(), job.request.name.clone());
     Placeholder { id, tag, state, nodes: nodes.clone(), time_left: job.time_left() }
 }
 
@@ -42,7 +42,7 @@ impl BatchSystem for LiveCluster {
 
     async fn poll(&mut self) -> Result<Snapshot, Error> {
         let (own, owners): (Vec<Job>, Vec<Job>) =
-            self.jobs().into_iter().partition(|job| job.order.is_low_priority);
+            self.jobs().into_iter().partition(|job| job.request.is_low_priority);
         let capacity = Capacity::cores(self.cores);
         let node = |node| Node {
             used: if owners.iter().any(|job| job.nodes.contains(&node)) {
@@ -62,8 +62,8 @@ impl BatchSystem for LiveCluster {
             copies: 1,
             pools: vec![0],
             required: Vec::new(),
-            request: Request::whole_nodes(job.order.width as u32),
-            time_limit: Some(job.order.limit),
+            request: Request::whole_nodes(job.request.width as u32),
+            time_limit: Some(job.request.limit),
             obstacle: Obstacle::Nodes,
         });
         Ok(Snapshot {
@@ -78,8 +78,12 @@ impl BatchSystem for LiveCluster {
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
         let Submission { tag, nodes, time, .. } = submission;
         let named = nodes.iter().filter_map(|name| self.node_named(name)).collect();
-        let order = Order::new("grid", nodes.len(), *time, script(&submission.script, nodes.len()));
-        Self::submit(self, Order { name: tag.clone(), named, is_low_priority: true, ..order });
+        let request =
+            JobRequest::new("grid", nodes.len(), *time, script(&submission.script, nodes.len()));
+        Self::submit(
+            self,
+            JobRequest { name: tag.clone(), named, is_low_priority: true, ..request },
+        );
         Ok(())
     }
 
@@ -96,17 +100,17 @@ impl BatchSystem for LiveCluster {
 
     async fn submit_mpi(&mut self, job: &MpiJob, file: &Path) -> Result<String, Error> {
         let nodes = job.nodes.unwrap_or(job.ranks.saturating_mul(job.threads).div_ceil(self.cores));
-        let order = Order::new(
+        let request = JobRequest::new(
             "grid",
             nodes as usize,
             Duration::from_secs(60 * job.minutes),
             script(file, 1),
         );
-        Ok(Self::submit(self, Order { name: job.name.clone(), ..order }).to_string())
+        Ok(Self::submit(self, JobRequest { name: job.name.clone(), ..request }).to_string())
     }
 
     async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {
-        let own = self.jobs().into_iter().filter(|job| job.order.user == "grid");
-        Ok(own.map(|job| OwnJob { id: job.id.to_string(), name: job.order.name }).collect())
+        let own = self.jobs().into_iter().filter(|job| job.request.user == "grid");
+        Ok(own.map(|job| OwnJob { id: job.id.to_string(), name: job.request.name }).collect())
     }
 }

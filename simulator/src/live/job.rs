@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use super::node_name;
 
 #[derive(Debug, Clone)]
-pub struct Order {
+pub struct JobRequest {
     pub user: String,
     pub name: String,
     pub width: usize,
@@ -33,7 +33,7 @@ pub enum Payload {
     Bash { args: Vec<String>, folder: PathBuf, nodes: usize, copies: u32 },
 }
 
-impl Order {
+impl JobRequest {
     pub fn new(user: &str, width: usize, limit: Duration, payload: Payload) -> Self {
         let (user, name, named) = (user.to_owned(), "job".to_owned(), Vec::new());
         Self { user, name, width, named, limit, is_held: false, is_low_priority: false, payload }
@@ -43,7 +43,7 @@ impl Order {
 #[derive(Debug, Clone)]
 pub struct Job {
     pub id: u32,
-    pub order: Order,
+    pub request: JobRequest,
     /// Empty while it waits.
     pub nodes: Vec<NodeId>,
     pub elapsed: Duration,
@@ -56,12 +56,12 @@ impl Job {
     }
 
     pub fn time_left(&self) -> Duration {
-        self.order.limit.saturating_sub(self.elapsed)
+        self.request.limit.saturating_sub(self.elapsed)
     }
 
     /// It waits for its turn.
     pub fn is_in_line(&self) -> bool {
-        !self.has_started() && !self.order.is_held && !self.order.is_low_priority
+        !self.has_started() && !self.request.is_held && !self.request.is_low_priority
     }
 }
 
@@ -73,23 +73,23 @@ pub struct Live {
 }
 
 impl Live {
-    pub fn new(id: u32, order: Order) -> Self {
+    pub fn new(id: u32, request: JobRequest) -> Self {
         let job =
-            Job { id, order, nodes: Vec::new(), elapsed: Duration::ZERO, is_cancelled: false };
+            Job { id, request, nodes: Vec::new(), elapsed: Duration::ZERO, is_cancelled: false };
         Self { job, processes: Vec::new() }
     }
 
     /// Says whether it found its nodes among the free ones.
     pub fn start(&mut self, free: &mut Vec<NodeId>, cores: u32) -> io::Result<bool> {
-        let Job { order, nodes, .. } = &mut self.job;
-        let suits = |node: &NodeId| order.named.is_empty() || order.named.contains(node);
-        let found: Vec<NodeId> = free.iter().copied().filter(suits).take(order.width).collect();
-        if found.len() < order.width {
+        let Job { request, nodes, .. } = &mut self.job;
+        let suits = |node: &NodeId| request.named.is_empty() || request.named.contains(node);
+        let found: Vec<NodeId> = free.iter().copied().filter(suits).take(request.width).collect();
+        if found.len() < request.width {
             return Ok(false);
         }
         free.retain(|node| !found.contains(node));
         *nodes = found;
-        if let Payload::Bash { args, folder, nodes: count, copies } = &order.payload {
+        if let Payload::Bash { args, folder, nodes: count, copies } = &request.payload {
             for &node in nodes.iter().take(*count).flat_map(|node| (0..*copies).map(move |_| node))
             {
                 let mut bash = Command::new("/bin/bash");
@@ -108,7 +108,7 @@ impl Live {
         }
         self.job.elapsed += passed;
         self.processes.retain_mut(|process| matches!(process.try_wait(), Ok(None)));
-        let is_busy = match self.job.order.payload {
+        let is_busy = match self.job.request.payload {
             Payload::Occupy(time) => self.job.elapsed < time && !self.job.is_cancelled,
             Payload::Bash { .. } => !self.processes.is_empty(),
         };

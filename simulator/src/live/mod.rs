@@ -13,7 +13,7 @@ use gleaner_policy::snapshot::NodeId;
 pub use nix::sys::signal::Signal;
 
 use self::job::Live;
-pub use self::job::{Job, Order, Payload};
+pub use self::job::{Job, JobRequest, Payload};
 
 const CYCLE: Duration = Duration::from_millis(50);
 /// Like people, the model's owners ask for more time than they use.
@@ -87,8 +87,8 @@ impl LiveCluster {
         (0..self.nodes).find(|&node| node_name(node) == name)
     }
 
-    pub fn submit(&self, order: Order) -> u32 {
-        self.state().add(order)
+    pub fn submit(&self, request: JobRequest) -> u32 {
+        self.state().add(request)
     }
 
     /// Its processes get the signal, and it leaves when they have ended. Says whether it was there.
@@ -123,8 +123,12 @@ impl LiveCluster {
         while let Some(OwnerJob { nodes, runs, .. }) =
             state.to_come.pop_front_if(|it| it.arrives <= now)
         {
-            let id =
-                state.add(Order::new("owner", nodes, runs * OVERESTIMATE, Payload::Occupy(runs)));
+            let id = state.add(JobRequest::new(
+                "owner",
+                nodes,
+                runs * OVERESTIMATE,
+                Payload::Occupy(runs),
+            ));
             tracing::info!("an owner submits job {id} for {nodes} of the nodes");
         }
 
@@ -145,24 +149,27 @@ impl LiveCluster {
         let mut low = state
             .jobs
             .iter_mut()
-            .filter(|live| live.job.order.is_low_priority && !live.job.has_started());
+            .filter(|live| live.job.request.is_low_priority && !live.job.has_started());
         low.try_for_each(|live| live.start(&mut free, self.cores).map(drop))
     }
 }
 
 impl State {
-    fn add(&mut self, order: Order) -> u32 {
+    fn add(&mut self, request: JobRequest) -> u32 {
         self.serial += 1;
-        self.jobs.push(Live::new(self.serial, order));
+        self.jobs.push(Live::new(self.serial, request));
         self.serial
     }
 
     fn count(&mut self, passed: Duration, nodes: usize, cores: u32) {
         let owners =
-            self.jobs.iter().map(|live| &live.job).filter(|job| !job.order.is_low_priority);
+            self.jobs.iter().map(|live| &live.job).filter(|job| !job.request.is_low_priority);
         let unowned = nodes - owners.clone().map(|job| job.nodes.len()).sum::<usize>();
         self.tally.idle += passed * unowned as u32 * cores;
-        if owners.clone().find(|job| job.is_in_line()).is_some_and(|job| job.order.width <= unowned)
+        if owners
+            .clone()
+            .find(|job| job.is_in_line())
+            .is_some_and(|job| job.request.width <= unowned)
         {
             self.hold += passed;
             self.tally.longest_hold = self.tally.longest_hold.max(self.hold);

@@ -2,13 +2,13 @@
 
 use super::Scavenger;
 use crate::Seconds;
-use crate::machine::{Machine, Order, Who};
+use crate::machine::{Machine, PlaceholderSpec, Who};
 use crate::replay::Conditions;
 use crate::scheduler::Ask;
 
-fn has_waiting_pilot(machine: &Machine) -> bool {
+fn has_waiting_placeholder(machine: &Machine) -> bool {
     // The newest are the ones that wait.
-    machine.pilots.values().next_back().is_some_and(|pilot| pilot.run.is_none())
+    machine.placeholders.values().next_back().is_some_and(|model| model.run.is_none())
 }
 
 /// Takes every node that the scheduler would give it at once, and keeps it to the time limit.
@@ -21,14 +21,19 @@ impl Scavenger for Naive<'_> {
 
     fn poll(&mut self, machine: &mut Machine) -> Option<Seconds> {
         let Conditions { node_size, placeholder_time: limit, start_up, leave, .. } = *self.0;
-        if has_waiting_pilot(machine) {
+        if has_waiting_placeholder(machine) {
             return None;
         }
-        let (ask, new) = (Ask { width: node_size, limit }, Who::Pilot(0));
+        let (ask, new) = (Ask { width: node_size, limit }, Who::Placeholder(0));
         let idle = std::iter::repeat_n((new, ask), (machine.free / node_size) as usize);
-        let order = Order { ask, runs: limit, overhead: (start_up, leave), is_low_priority: true };
+        let spec = PlaceholderSpec {
+            ask,
+            runs: limit,
+            overhead: (start_up, leave),
+            is_low_priority: true,
+        };
         for _ in machine.pass(idle).into_iter().filter(|&who| who == new) {
-            machine.submit(order);
+            machine.submit(spec);
         }
         None
     }
@@ -58,22 +63,23 @@ impl Scavenger for Cluborun {
         let (now, free) = (machine.now, (machine.free / self.node_size) as usize);
         let first = machine.waiting().next().map_or(0, |(_, ask)| ask.width);
         let lacking = first.saturating_sub(machine.free).div_ceil(self.node_size) as usize;
-        let running = machine.pilots.iter().filter_map(|(&id, pilot)| Some((id, pilot.run?.0)));
+        let running =
+            machine.placeholders.iter().filter_map(|(&id, model)| Some((id, model.run?.0)));
         let released: Vec<_> = running.take(lacking).collect();
         if lacking > 0 && released.len() == lacking {
             for (id, began) in released {
                 let sees_flag = began + (now + 1 - began).next_multiple_of(Self::FLAG_POLL);
                 machine.stop(id, sees_flag + Self::LEAVE);
             }
-        } else if !has_waiting_pilot(machine) {
-            let order = Order {
+        } else if !has_waiting_placeholder(machine) {
+            let spec = PlaceholderSpec {
                 ask: Ask { width: self.node_size, limit: Self::LIMIT },
                 runs: Self::WORKS + Self::LEAVE,
                 overhead: (Self::START_UP, Self::LEAVE),
                 is_low_priority: false,
             };
             for _ in 0..free {
-                machine.submit(order);
+                machine.submit(spec);
             }
         }
         Some(now + Self::POLL)

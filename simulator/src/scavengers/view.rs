@@ -11,19 +11,19 @@ use gleaner_policy::snapshot::{
     RunningJob, Snapshot, WaitingJob,
 };
 
-use crate::machine::{Machine, Pilot, PilotId, Who};
-use crate::replay::Sight;
+use crate::machine::{Machine, ModelPlaceholder, PlaceholderId, Who};
+use crate::replay::QueueVisibility;
 
 pub struct View {
     pub snapshot: Snapshot,
-    sight: Sight,
+    visibility: QueueVisibility,
     by_name: HashMap<String, NodeId>,
     /// Of each of the snapshot's placeholders.
-    ids: Vec<PilotId>,
+    ids: Vec<PlaceholderId>,
 }
 
 impl View {
-    pub fn new(processors: u32, node_size: u32, sight: Sight) -> Self {
+    pub fn new(processors: u32, node_size: u32, visibility: QueueVisibility) -> Self {
         let node = |first: u32| {
             let capacity = Capacity::cores(node_size.min(processors - first));
             Node::idle(format!("n{}", first / node_size), capacity)
@@ -36,14 +36,14 @@ impl View {
             nodes,
             ..Snapshot::unknown(String::new())
         };
-        Self { snapshot, sight, by_name, ids: Vec::new() }
+        Self { snapshot, visibility, by_name, ids: Vec::new() }
     }
 
     pub fn nodes_named(&self, names: &[String]) -> Vec<NodeId> {
         names.iter().filter_map(|name| self.by_name.get(name).copied()).collect()
     }
 
-    pub fn add(&mut self, id: PilotId, tag: String, nodes: Vec<NodeId>) {
+    pub fn add(&mut self, id: PlaceholderId, tag: String, nodes: Vec<NodeId>) {
         let (state, time_left) = (PlaceholderState::Waiting, Duration::ZERO);
         let placeholder = Placeholder { id: id.to_string(), tag, state, nodes, time_left };
         self.snapshot.placeholders.push(placeholder);
@@ -51,11 +51,11 @@ impl View {
     }
 
     /// The placeholders, each with what the cluster knows of it.
-    pub fn pilots<'a>(
+    pub fn placeholders<'a>(
         &'a self,
         machine: &'a Machine,
-    ) -> impl Iterator<Item = (&'a Placeholder, &'a Pilot)> {
-        self.snapshot.placeholders.iter().zip(machine.pilots.values())
+    ) -> impl Iterator<Item = (&'a Placeholder, &'a ModelPlaceholder)> {
+        self.snapshot.placeholders.iter().zip(machine.placeholders.values())
     }
 
     pub fn refresh(&mut self, machine: &Machine) {
@@ -73,30 +73,32 @@ impl View {
                 obstacle: Obstacle::Nodes,
             })
         });
-        self.snapshot.queue = match self.sight {
-            Sight::Listed => Queue::Listed { running, waiting: waiting.collect() },
-            Sight::Counted => Queue::Counted { waiting: machine.waiting().count() as u32 },
+        self.snapshot.queue = match self.visibility {
+            QueueVisibility::Listed => Queue::Listed { running, waiting: waiting.collect() },
+            QueueVisibility::Counted => {
+                Queue::Counted { waiting: machine.waiting().count() as u32 }
+            }
         };
     }
 
     fn refresh_placeholders(&mut self, machine: &Machine) {
-        let (mut ids, mut pilots) = (self.ids.iter(), machine.pilots.iter().peekable());
+        let (mut ids, mut models) = (self.ids.iter(), machine.placeholders.iter().peekable());
         self.snapshot.placeholders.retain_mut(|placeholder| {
             let id = ids.next();
-            let Some((_, pilot)) = pilots.next_if(|(other, _)| Some(*other) == id) else {
+            let Some((_, model)) = models.next_if(|(other, _)| Some(*other) == id) else {
                 return false;
             };
-            let elapsed = pilot.run.map_or(0, |(began, _)| machine.now - began);
-            placeholder.time_left = Duration::from_secs(pilot.order.ask.limit - elapsed);
-            placeholder.state = match pilot.run {
+            let elapsed = model.run.map_or(0, |(began, _)| machine.now - began);
+            placeholder.time_left = Duration::from_secs(model.spec.ask.limit - elapsed);
+            placeholder.state = match model.run {
                 None => PlaceholderState::Waiting,
-                Some(_) if pilot.is_leaving => PlaceholderState::Leaving,
+                Some(_) if model.is_leaving => PlaceholderState::Leaving,
                 Some(_) => PlaceholderState::Running,
             };
             true
         });
         self.ids.clear();
-        self.ids.extend(machine.pilots.keys());
+        self.ids.extend(machine.placeholders.keys());
     }
 
     /// Fills first the nodes that no placeholder names, and then those that one waits for.
@@ -110,15 +112,15 @@ impl View {
                 wanted.extend(&placeholder.nodes);
             }
         }
-        let mut order = (0..nodes.len()).filter(|&node| !is_named[node]).chain(wanted).peekable();
+        let mut spec = (0..nodes.len()).filter(|&node| !is_named[node]).chain(wanted).peekable();
         let running = machine.running().map(|(ends, job)| {
             let (mut shares, mut lacking) = (Vec::new(), job.width);
-            while let Some(&id) = order.peek().filter(|_| lacking > 0) {
+            while let Some(&id) = spec.peek().filter(|_| lacking > 0) {
                 let Node { capacity, used, .. } = &mut nodes[id];
                 let cores = lacking.min(capacity.cores - used.cores);
                 shares.push((id, cores));
                 (used.cores, lacking) = (used.cores + cores, lacking - cores);
-                order.next_if(|_| used.cores == capacity.cores);
+                spec.next_if(|_| used.cores == capacity.cores);
             }
             let left = ends - machine.now;
             let elapsed = Duration::from_secs(job.limit - left);

@@ -37,7 +37,7 @@ fn what_this_version_stores_opens_again() {
     site.ask("project set physics --volunteers");
     site.submit("1", "echo agreed", "project = 'physics'");
     let ann = volunteer(&site, "ann");
-    wait_until("a ballot", || site.gleaner("status 3").text().contains("must confirm"));
+    wait_until("a vote", || site.gleaner("status 3").text().contains("must confirm"));
     drop(ann);
 
     // Their checkpoints stay in the spool.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gleaner_simulator::live::{Job, Order, Signal, node_name};
+use gleaner_simulator::live::{Job, JobRequest, Signal, node_name};
 
 use super::{Answer, CORES, Call, Model, bash, printed};
 
@@ -14,11 +14,15 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
                 call.number("-n").div_ceil(CORES) as usize,
                 Duration::from_secs(call.number("-l").into()),
             );
-            let order =
-                Order::new(&model.user, width, limit, bash(call, &["-c", program], width, CORES));
+            let request = JobRequest::new(
+                &model.user,
+                width,
+                limit,
+                bash(call, &["-c", program], width, CORES),
+            );
             let (name, is_low_priority) =
                 (program.rsplit('/').next().unwrap().into(), call.all("-P").eq(["1"]));
-            let id = model.cluster.submit(Order { name, is_low_priority, ..order });
+            let id = model.cluster.submit(JobRequest { name, is_low_priority, ..request });
             printed(format!("Using queue main\nSuccessfully added to queue main (ID={id})\n\n"))
         }
         ["tasks", "-q", "main", "-d", ids] => {
@@ -43,7 +47,7 @@ fn cpus(nodes: impl Iterator<Item = usize>) -> String {
 
 fn listing(model: &Model) -> String {
     let mut jobs = model.cluster.jobs();
-    jobs.sort_by_key(|job| (!job.has_started(), job.order.is_low_priority));
+    jobs.sort_by_key(|job| (!job.has_started(), job.request.is_low_priority));
     let free = cpus(
         (0..model.cluster.nodes).filter(|node| jobs.iter().all(|job| !job.nodes.contains(node))),
     );
@@ -57,7 +61,7 @@ fn listing(model: &Model) -> String {
 }
 
 fn row(job: &Job) -> String {
-    let Order { user, name, width, limit, is_held, is_low_priority, .. } = &job.order;
+    let JobRequest { user, name, width, limit, is_held, is_low_priority, .. } = &job.request;
     let start = chrono::Utc::now().timestamp().unsigned_abs() - job.elapsed.as_secs();
     let (state, time, limit) = match job.has_started() {
         true => ("run", start.to_string(), start + limit.as_secs()),

@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use gleaner_adapters::System;
-use gleaner_simulator::live::{LiveCluster, Order, Payload, Signal};
+use gleaner_simulator::live::{JobRequest, LiveCluster, Payload, Signal};
 
 use crate::support::{Grid, Run, Site};
 
@@ -161,8 +161,8 @@ impl Site for Standin {
 
     fn owner_submits(&self, nodes: usize, is_held: bool) -> String {
         let time = Duration::from_secs(3600);
-        let order = Order::new("owner", nodes, time, Payload::Occupy(time));
-        self.model.cluster.submit(Order { is_held, ..order }).to_string()
+        let request = JobRequest::new("owner", nodes, time, Payload::Occupy(time));
+        self.model.cluster.submit(JobRequest { is_held, ..request }).to_string()
     }
 
     fn runs(&self, job: &str) -> bool {
@@ -175,7 +175,7 @@ impl Site for Standin {
 
     fn own_jobs(&self) -> Vec<String> {
         let own =
-            self.model.cluster.jobs().into_iter().filter(|job| job.order.user == self.model.user);
+            self.model.cluster.jobs().into_iter().filter(|job| job.request.user == self.model.user);
         own.map(|job| job.id.to_string()).collect()
     }
 }

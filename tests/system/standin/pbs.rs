@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use chrono::Utc;
 use gleaner_adapters::System;
-use gleaner_simulator::live::{Job, Order, Signal, node_name};
+use gleaner_simulator::live::{Job, JobRequest, Signal, node_name};
 use gleaner_workunits::quantity::Span;
 
 use super::{Answer, CORES, Call, Model, bash, printed};
@@ -12,14 +12,14 @@ use super::{Answer, CORES, Call, Model, bash, printed};
 pub fn answer(model: &Model, call: &Call) -> Answer {
     let is_pro = model.kind.system == System::Pbs;
     let all = model.cluster.jobs();
-    let shown = all.iter().filter(|job| !model.kind.hides_jobs || job.order.user == model.user);
+    let shown = all.iter().filter(|job| !model.kind.hides_jobs || job.request.user == model.user);
     let count = |wanted| all.iter().filter(|job| state(job) == wanted).count();
     match call.line()[..] {
         ["qstat", "--version"] if is_pro => printed("pbs_version = 23.06.06\n"),
         ["qstat", "--version"] => printed("Version: 6.1.3\n"),
         ["qselect"] => printed(shown.map(|job| format!("{}.head\n", job.id)).collect::<String>()),
         ["qselect", "-u", user] => printed(String::from_iter(
-            all.iter().filter(|it| it.order.user == user).map(|it| format!("{}.head\n", it.id)),
+            all.iter().filter(|it| it.request.user == user).map(|it| format!("{}.head\n", it.id)),
         )),
         ["qstat", "-f", ref ids @ ..] if !matches!(ids, [] | ["-t"]) => printed(String::from_iter(
             shown.filter(|it| ids.contains(&&*it.id.to_string())).map(|it| record(it, is_pro)),
@@ -57,7 +57,7 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
 fn state(job: &Job) -> &'static str {
     match job.has_started() {
         true => "R",
-        false if job.order.is_held => "H",
+        false if job.request.is_held => "H",
         false => "Q",
     }
 }
@@ -72,7 +72,7 @@ fn clock(time: Duration) -> String {
 }
 
 fn record(job: &Job, is_pro: bool) -> String {
-    let Order { user, name, width, named, limit, is_low_priority, .. } = &job.order;
+    let JobRequest { user, name, width, named, limit, is_low_priority, .. } = &job.request;
     let chunk = |node: &usize| match is_pro {
         true => format!("1:ncpus={CORES}:host={}", node_name(*node)),
         false => format!("{}:ppn={CORES}", node_name(*node)),
@@ -125,12 +125,14 @@ fn showq(jobs: &[Job]) -> String {
         sections.map(|(_, letter, _)| jobs.iter().filter(|job| state(job) == letter).count());
     let section = |(title, letter, word): (&str, &str, &str)| {
         let rows = jobs.iter().filter(|job| state(job) == letter).map(|job| {
-            let (cores, date) =
-                (job.order.width as u32 * CORES, (Utc::now() - job.elapsed).format("%a %b %e %T"));
+            let (cores, date) = (
+                job.request.width as u32 * CORES,
+                (Utc::now() - job.elapsed).format("%a %b %e %T"),
+            );
             format!(
                 "{:<18} {:>8} {word:>10} {cores:5} {:>11}  {date}\n",
                 job.id,
-                job.order.user,
+                job.request.user,
                 clock(job.time_left())
             )
         });
@@ -186,11 +188,12 @@ fn qsub(model: &Model, call: &Call) -> Answer {
         None => call.input.clone(),
     };
     let limit = resource("walltime").unwrap().parse::<Span>().unwrap().duration();
-    let order = Order::new(&model.user, width, limit, bash(call, &["-c", &script], nodes, 1));
+    let request =
+        JobRequest::new(&model.user, width, limit, bash(call, &["-c", &script], nodes, 1));
     let (name, is_low_priority) =
         (call.all("-N").last().unwrap().into(), call.all("-p").any(|it| it.starts_with('-')));
     printed(format!(
         "{}.head\n",
-        model.cluster.submit(Order { name, named, is_low_priority, ..order })
+        model.cluster.submit(JobRequest { name, named, is_low_priority, ..request })
     ))
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use gleaner_simulator::live::{Job, Order, Signal};
+use gleaner_simulator::live::{Job, JobRequest, Signal};
 
 use super::{Answer, CORES, Call, Model, bash, printed};
 
 pub fn answer(model: &Model, call: &Call) -> Answer {
     let jobs = model.cluster.jobs();
-    let own = jobs.iter().filter(|job| job.order.user == model.user);
+    let own = jobs.iter().filter(|job| job.request.user == model.user);
     let preamble = format!(
         "Trying localhost 127.0.0.1\nCount of cpu is {}\n",
         model.cluster.nodes as u32 * CORES
@@ -46,13 +46,13 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
             );
             let (width, name) =
                 ((call.number("-np") / each) as usize, program.rsplit('/').next().unwrap());
-            let order = Order::new(
+            let request = JobRequest::new(
                 &model.user,
                 width,
                 Duration::from_secs(60) * minutes,
                 bash(call, &["-c", program], width, each),
             );
-            model.cluster.submit(Order { name: name.into(), ..order });
+            model.cluster.submit(JobRequest { name: name.into(), ..request });
             printed(format!("{preamble}Task \"{name}.1\" queued successfully\n"))
         }
         ["mcancel", which] => {
@@ -66,7 +66,7 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
 }
 
 fn id(job: &Job) -> String {
-    format!("{}.1", job.order.name)
+    format!("{}.1", job.request.name)
 }
 
 fn minutes(time: Duration) -> u64 {
@@ -74,22 +74,22 @@ fn minutes(time: Duration) -> u64 {
 }
 
 fn row(job: &Job) -> String {
-    let (cores, limit) = (job.order.width as u32 * CORES, minutes(job.order.limit));
+    let (cores, limit) = (job.request.width as u32 * CORES, minutes(job.request.limit));
     let (class, forecast) = match job.has_started() {
         true => ("", format!("{} >:", minutes(job.time_left()))),
-        false => ("1* ", format!("{} <:", if job.order.is_held { "A~~~" } else { "~16" })),
+        false => ("1* ", format!("{} <:", if job.request.is_held { "A~~~" } else { "~16" })),
     };
     format!(
         "{} : {} 6.3 {class}{cores} {limit}/{limit} {forecast} 22.03.02 13:22\n",
         id(job),
-        job.order.user
+        job.request.user
     )
 }
 
 fn pult(model: &Model, jobs: &[Job]) -> String {
     let running = || jobs.iter().filter(|job| job.has_started());
-    let own = running().filter(|job| job.order.user == model.user).map(|job| {
-        let (cores, left) = (job.order.width as u32 * CORES, minutes(job.time_left()));
+    let own = running().filter(|job| job.request.user == model.user).map(|job| {
+        let (cores, left) = (job.request.width as u32 * CORES, minutes(job.time_left()));
         format!(
             "* задача: {}\nЗаказано процессоров: {cores}\nОсталось до окончания: {left} мин\n\n",
             id(job)

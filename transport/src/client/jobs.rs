@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gleaner_protocol::IDEMPOTENCY_HEADER;
 use gleaner_protocol::jobs::{
-    Action, AttemptLog, AttemptsQuery, JobStatus, Order, Page, ResultsQuery, StatusQuery,
+    Action, AttemptLog, AttemptsQuery, JobStatus, Page, ResultOrder, ResultsQuery, StatusQuery,
     Submitted, UnitResult,
 };
 use gleaner_workunits::ids::{JobId, UnitIndex};
@@ -79,7 +79,10 @@ impl Client {
     pub async fn has_result(&self, job: JobId, unit: UnitIndex) -> Result<bool, Error> {
         let after = Some(unit.0.saturating_sub(1).to_string());
         let page = self
-            .results(job, &ResultsQuery { after, order: Order::Index, ..ResultsQuery::default() })
+            .results(
+                job,
+                &ResultsQuery { after, order: ResultOrder::Index, ..ResultsQuery::default() },
+            )
             .await?;
         Ok(page.items.first().is_some_and(|row| row.index == unit))
     }

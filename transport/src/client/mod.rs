@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use gleaner_protocol::cluster::{ClusterReport, Demand};
 use gleaner_protocol::jobs::{Page, PageQuery};
-use gleaner_protocol::mpi::{Estimate, Order, Question, Round};
+use gleaner_protocol::mpi::{Estimate, EstimateRequest, MpiAssignment, Round};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
@@ -171,11 +171,11 @@ impl Client {
         self.json(self.call(Method::POST, "work/demand").json(report)).await
     }
 
-    pub async fn mpi_round(&self, round: &Round) -> Result<Vec<Order>, Error> {
+    pub async fn mpi_round(&self, round: &Round) -> Result<Vec<MpiAssignment>, Error> {
         self.json(self.long_call(Method::POST, "work/mpi").json(round)).await
     }
 
-    pub async fn estimate(&self, question: &Question) -> Result<Vec<Estimate>, Error> {
+    pub async fn estimate(&self, question: &EstimateRequest) -> Result<Vec<Estimate>, Error> {
         self.json(self.call(Method::POST, "mpi/estimates").json(question)).await
     }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use gleaner_protocol::jobs::{
-    AttemptLog, AttemptsQuery, JobStatus, Order, ResultsQuery, UnitResult,
+    AttemptLog, AttemptsQuery, JobStatus, ResultOrder, ResultsQuery, UnitResult,
 };
 use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::ids::JobId;
@@ -41,7 +41,7 @@ impl Client {
         job: JobId,
         mut visit: impl AsyncFnMut(Vec<UnitResult>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut query = ResultsQuery { order: Order::Index, ..ResultsQuery::default() };
+        let mut query = ResultsQuery { order: ResultOrder::Index, ..ResultsQuery::default() };
         loop {
             let page = retry(PATIENCE, || self.results(job, &query)).await?;
             if page.items.is_empty() {

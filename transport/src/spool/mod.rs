@@ -1,5 +1,5 @@
 //! The spool: a folder on the cluster's shared file system, through which workers reach the server.
-//! The scavenger ferries it.
+//! The scavenger relays it.
 //!
 //! NFS and Lustre show files late, in part and out of order, and may have no locks. So each message
 //! is one checksummed file, published by rename, with one writer and one reader.

@@ -1,8 +1,8 @@
 //! One attempt, from an empty folder to its last event.
 
 mod folder;
+mod outcome;
 mod supervision;
-mod verdict;
 
 use std::io;
 use std::sync::Arc;
@@ -20,13 +20,13 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use self::folder::{CopyError, Folder};
+use self::outcome::{ExitOutcome, Interruption};
 use self::supervision::{Stop, Supervision, Watched};
-use self::verdict::{Interruption, Verdict};
 use crate::Worker;
 use crate::boinc::app::App;
-use crate::departure::Cause;
-use crate::keeper::{Exit, Launch, Remains};
+use crate::keeper::{Exit, Launch, Termination};
 use crate::outbox::Staged;
+use crate::shutdown::Cause;
 
 /// How long an exit inside a batch job waits for a signal that would explain it.
 const HOLD: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ pub struct Assignment {
 
 /// The server's word on a running attempt.
 #[derive(Clone, Default)]
-pub struct Calls {
+pub struct Cancellation {
     /// Nobody needs its result.
     pub revoked: CancellationToken,
     /// Its job is paused.
@@ -60,7 +60,7 @@ struct Attempt<'a> {
     invocation: Invocation,
     folder: &'a mut Folder,
     boinc: Option<App>,
-    calls: Calls,
+    cancellation: Cancellation,
     /// The checkpoint that the server has, or is being sent.
     saved: Manifest,
     saves: u32,
@@ -68,7 +68,12 @@ struct Attempt<'a> {
     began: Instant,
 }
 
-pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls: Calls) {
+pub async fn run(
+    worker: Arc<Worker>,
+    assignment: Assignment,
+    slot: Slot,
+    cancellation: Cancellation,
+) {
     let Assignment { spec, lease, .. } = &assignment;
     let mut folder = Folder::new(&worker, lease.attempt);
     let (event, blobs) = match spec.invocation(lease.index, &lease.params) {
@@ -82,7 +87,7 @@ pub async fn run(worker: Arc<Worker>, assignment: Assignment, slot: Slot, calls:
                 invocation,
                 folder,
                 boinc: None,
-                calls,
+                cancellation,
                 saved,
                 saves: 0,
                 began: Instant::now(),
@@ -110,12 +115,12 @@ impl Attempt<'_> {
     async fn run(mut self, assignment: &Assignment, slot: Slot) -> (Event, Vec<Staged>) {
         let id = self.lease.attempt;
         let unstarted = |ending| (Event::unstarted(id, ending), Vec::new());
-        let (worker, calls) = (self.worker, self.calls.clone());
+        let (worker, cancellation) = (self.worker, self.cancellation.clone());
         let prepared = tokio::select! {
             biased;
-            _ = worker.departure.begun() => Err(Ending::Returned),
-            () = calls.revoked.cancelled() => Err(Ending::Revoked),
-            () = calls.recalled.cancelled() => Err(Ending::Returned),
+            _ = worker.shutdown.begun() => Err(Ending::Returned),
+            () = cancellation.revoked.cancelled() => Err(Ending::Revoked),
+            () = cancellation.recalled.cancelled() => Err(Ending::Returned),
             prepared = self.prepare(assignment) => prepared,
         };
         match prepared {
@@ -135,7 +140,7 @@ impl Attempt<'_> {
                 }
                 let program = self.invocation.command.first();
                 let exists = program.is_some_and(|it| self.folder.path().join(it).is_file());
-                unstarted(verdict::of_failed_start(
+                unstarted(outcome::of_failed_start(
                     self.spec,
                     &self.invocation,
                     errno,
@@ -143,12 +148,12 @@ impl Attempt<'_> {
                     exists,
                 ))
             }
-            Ok(Watched::Ended { remains, exited_at, asked }) => {
+            Ok(Watched::Ended { termination, exited_at, asked }) => {
                 let interruption = self.interruption(exited_at, asked.is_some()).await;
-                self.conclude(remains, interruption, asked, time).await
+                self.conclude(termination, interruption, asked, time).await
             }
-            Ok(Watched::Killed(remains, ending)) => {
-                (self.last_event(ending, remains, time), Vec::new())
+            Ok(Watched::Killed(termination, ending)) => {
+                (self.last_event(ending, termination, time), Vec::new())
             }
             Err(error) => {
                 tracing::warn!("lost the keeper of unit {}: {error}", self.lease.index);
@@ -213,17 +218,21 @@ impl Attempt<'_> {
         (0.0..=1.0).contains(&share).then_some((share * f64::from(COMPLETE)).round() as u16)
     }
 
-    fn verdict(&self, remains: &mut Remains, interruption: Option<Interruption>) -> Verdict {
+    fn outcome(
+        &self,
+        termination: &mut Termination,
+        interruption: Option<Interruption>,
+    ) -> ExitOutcome {
         let Some(app) = &self.boinc else {
-            return verdict::of_exit(self.spec, remains, interruption);
+            return outcome::of_exit(self.spec, termination, interruption);
         };
         let status = app.finish_status();
-        if let (Exit::Code(code @ 0), Some(status)) = (&mut remains.exit, status) {
+        if let (Exit::Code(code @ 0), Some(status)) = (&mut termination.exit, status) {
             // A script around it may have dropped the code.
             *code = status;
         }
-        let verdict = verdict::of_exit(self.spec, remains, interruption);
-        verdict::of_a_boinc_app(verdict, remains.exit, status, app.has_saved())
+        let outcome = outcome::of_exit(self.spec, termination, interruption);
+        outcome::of_a_boinc_app(outcome, termination.exit, status, app.has_saved())
     }
 
     /// Whether an exit may be the answer to a stop. A program can get the batch system's signal,
@@ -239,7 +248,7 @@ impl Attempt<'_> {
         };
         tokio::select! {
             biased;
-            signalled = self.worker.departure.signalled() => {
+            signalled = self.worker.shutdown.signalled() => {
                 Some(Interruption::SignalAfter(signalled.saturating_duration_since(exited_at)))
             }
             () = held => None,
@@ -248,24 +257,24 @@ impl Attempt<'_> {
 
     async fn conclude(
         &mut self,
-        mut remains: Remains,
+        mut termination: Termination,
         interruption: Option<Interruption>,
         asked: Option<Stop>,
         time: Duration,
     ) -> (Event, Vec<Staged>) {
-        let verdict = self.verdict(&mut remains, interruption);
-        let (ending, copy) = match self.with_done_when(verdict).await {
-            Verdict::Finished => {
+        let outcome = self.outcome(&mut termination, interruption);
+        let (ending, copy) = match self.with_done_when(outcome).await {
+            ExitOutcome::Finished => {
                 let (ending, blobs) = match self.folder.copy_outputs(&self.invocation.outputs).await
                 {
                     Ok((outputs, blobs)) => (Ending::Finished { outputs }, blobs),
                     Err(error) => (error.into(), Vec::new()),
                 };
-                return (self.last_event(ending, remains, time), blobs);
+                return (self.last_event(ending, termination, time), blobs);
             }
-            Verdict::Interrupted { copy } => (self.stop_ending(asked, time).await, copy),
-            Verdict::RunAgain => (Ending::RunAgain, true),
-            Verdict::Other(ending) => (ending, false),
+            ExitOutcome::Interrupted { copy } => (self.stop_ending(asked, time).await, copy),
+            ExitOutcome::RunAgain => (Ending::RunAgain, true),
+            ExitOutcome::Other(ending) => (ending, false),
         };
         let copied = if copy { self.copy_checkpoint().await } else { Ok(None) };
         let (ending, copied) = match copied {
@@ -277,18 +286,19 @@ impl Attempt<'_> {
             }
         };
         let (save, blobs) = copied.and_then(|copied| self.changes(copied, time)).unzip();
-        (Event { save, ..self.last_event(ending, remains, time) }, blobs.unwrap_or_default())
+        (Event { save, ..self.last_event(ending, termination, time) }, blobs.unwrap_or_default())
     }
 
-    async fn with_done_when(&self, verdict: Verdict) -> Verdict {
-        let Some(file) = self.invocation.done_when.clone().filter(|_| verdict == Verdict::Finished)
+    async fn with_done_when(&self, outcome: ExitOutcome) -> ExitOutcome {
+        let Some(file) =
+            self.invocation.done_when.clone().filter(|_| outcome == ExitOutcome::Finished)
         else {
-            return verdict;
+            return outcome;
         };
         match self.folder.has(file).await {
-            Ok(true) => Verdict::Finished,
-            Ok(false) => Verdict::RunAgain,
-            Err(error) => Verdict::Other(error.into()),
+            Ok(true) => ExitOutcome::Finished,
+            Ok(false) => ExitOutcome::RunAgain,
+            Err(error) => ExitOutcome::Other(error.into()),
         }
     }
 
@@ -297,9 +307,9 @@ impl Attempt<'_> {
             Some(Stop::Recall) => return Ending::Recalled,
             Some(Stop::Owner) => return Ending::Yielded,
             Some(Stop::TimeLimit) => return Ending::Overtime,
-            Some(Stop::Departure) | None => {}
+            Some(Stop::Shutdown) | None => {}
         }
-        match (self.worker.departure.begun().await.cause, &self.worker.settings.placeholder) {
+        match (self.worker.shutdown.begun().await.cause, &self.worker.settings.placeholder) {
             (Cause::Deadline, Some(placeholder)) => Ending::OutOfTime {
                 longest: placeholder.time_offer().is_about_longest(time.into()),
             },
@@ -335,18 +345,18 @@ impl Attempt<'_> {
         Some((Save { sequence: self.saves, time: time.into(), files }, blobs))
     }
 
-    fn last_event(&self, ending: Ending, mut remains: Remains, time: Duration) -> Event {
+    fn last_event(&self, ending: Ending, mut termination: Termination, time: Duration) -> Event {
         if let Some(app) = &self.boinc {
-            remains.streams.stderr = app.stderr(&remains.streams.stderr);
+            termination.streams.stderr = app.stderr(&termination.streams.stderr);
         }
-        let exit_code = match remains.exit {
+        let exit_code = match termination.exit {
             // What a program says when it is stopped must not pass for its answer.
             Exit::Code(code) if ending != Ending::Overtime => Some(code),
             _ => None,
         };
-        let end = End { ending, exit_code, time: time.into(), cpu: remains.cpu };
+        let end = End { ending, exit_code, time: time.into(), cpu: termination.cpu };
         Event {
-            streams: Some(remains.streams),
+            streams: Some(termination.streams),
             progress: (!matches!(end.ending, Ending::Finished { .. }))
                 .then(|| self.progress())
                 .flatten(),

@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Attempt, HOLD};
 use crate::boinc::app::App;
-use crate::courtesy::{self, Stance};
-use crate::keeper::{Keeper, Launch, Notice, Order, Remains};
+use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, Termination};
 use crate::memory;
+use crate::when_idle::{self, RunMode};
 
 /// A unit that ends sooner reports its start with its end.
 const FIRST_PEEK: Duration = Duration::from_millis(200);
@@ -26,7 +26,7 @@ const COPY_RETRY: Duration = Duration::from_secs(5);
 /// Why the worker asks a program to save and exit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
-    Departure,
+    Shutdown,
     Recall,
     TimeLimit,
     /// The owner of the machine needs it.
@@ -35,8 +35,8 @@ pub enum Stop {
 
 pub enum Watched {
     NotStarted { errno: Option<i32>, message: String },
-    Ended { remains: Remains, exited_at: Instant, asked: Option<Stop> },
-    Killed(Remains, Ending),
+    Ended { termination: Termination, exited_at: Instant, asked: Option<Stop> },
+    Killed(Termination, Ending),
 }
 
 pub struct Supervision<'a, 'b> {
@@ -46,10 +46,10 @@ pub struct Supervision<'a, 'b> {
     exited_at: Option<Instant>,
     kill_at: Option<Instant>,
     asked: Option<Stop>,
-    stance: Stance,
+    mode: RunMode,
     paused_at: Option<Instant>,
     /// Why it is killed with no chance to save.
-    doom: Option<Ending>,
+    kill_reason: Option<Ending>,
     /// How much of the output has been passed on, and what progress.
     shown: Option<(u64, u64, Option<u16>)>,
     outcome: Option<Watched>,
@@ -70,9 +70,9 @@ impl<'a, 'b> Supervision<'a, 'b> {
             exited_at: None,
             kill_at: None,
             asked: None,
-            stance: Stance::Work,
+            mode: RunMode::Work,
             paused_at: None,
-            doom: None,
+            kill_reason: None,
             shown: None,
             outcome: None,
         }
@@ -80,11 +80,11 @@ impl<'a, 'b> Supervision<'a, 'b> {
 
     /// Returns when the whole process tree is gone.
     pub async fn run(mut self, launch: Launch) -> io::Result<Watched> {
-        self.keeper.send(&Order::Launch(launch)).await?;
+        self.keeper.send(&KeeperCommand::Launch(launch)).await?;
         let Attempt { worker, spec, lease, .. } = *self.attempt;
-        let calls = self.attempt.calls.clone();
-        let weigh_next = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
-        let mut weigh_at = weigh_next();
+        let cancellation = self.attempt.cancellation.clone();
+        let next_memory_check = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
+        let mut memory_check_at = next_memory_check();
         let copy_every = spec.checkpointing().map(|it| it.copy_every.duration());
         let mut copy_at = copy_every.map(|period| Instant::now() + period);
         let mut peek_at = Instant::now() + FIRST_PEEK;
@@ -93,7 +93,8 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 self.end_pause();
                 return Ok(outcome);
             }
-            let goes_on = self.asked.is_none() && self.doom.is_none() && self.exited_at.is_none();
+            let goes_on =
+                self.asked.is_none() && self.kill_reason.is_none() && self.exited_at.is_none();
             let undisturbed = goes_on && self.paused_at.is_none();
             let time_up = lease.time_left.map(|left| self.attempt.began + left.duration());
             let listen_at = self.attempt.boinc.as_ref().map(App::next_listening);
@@ -102,28 +103,28 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 notice = self.keeper.notice() => drop(self.take(notice?)),
                 () = at(self.kill_at) => {
                     self.kill_at = None;
-                    self.keeper.send(&Order::Kill).await?;
+                    self.keeper.send(&KeeperCommand::Kill).await?;
                 }
-                leave = worker.departure.begun(), if self.asked.is_none() => {
-                    self.stop(Stop::Departure, leave.at).await?;
+                leave = worker.shutdown.begun(), if self.asked.is_none() => {
+                    self.stop(Stop::Shutdown, leave.at).await?;
                 }
                 // A program that has exited may have a result, which is worth keeping.
-                () = calls.revoked.cancelled(), if self.doom.is_none() && self.exited_at.is_none() => {
+                () = cancellation.revoked.cancelled(), if self.kill_reason.is_none() && self.exited_at.is_none() => {
                     self.kill(Ending::Revoked);
                 }
                 () = at(time_up), if undisturbed => self.stop(Stop::TimeLimit, Instant::now()).await?,
-                () = calls.recalled.cancelled(), if goes_on && copy_every.is_some() => {
+                () = cancellation.recalled.cancelled(), if goes_on && copy_every.is_some() => {
                     self.stop(Stop::Recall, Instant::now()).await?;
                 }
-                stance = courtesy::change(&worker.stance, self.stance), if goes_on => {
-                    self.take_stance(stance).await?;
+                mode = when_idle::change(&worker.mode, self.mode), if goes_on => {
+                    self.enter_mode(mode).await?;
                 }
-                () = at(weigh_at), if undisturbed => {
-                    self.weigh().await?;
-                    weigh_at = weigh_next();
+                () = at(memory_check_at), if undisturbed => {
+                    self.check_memory().await?;
+                    memory_check_at = next_memory_check();
                 }
                 () = sleep_until(peek_at), if undisturbed => {
-                    self.keeper.send(&Order::Peek).await?;
+                    self.keeper.send(&KeeperCommand::Peek).await?;
                     peek_at = Instant::now() + PEEK_EVERY;
                 }
                 () = at(listen_at.or(copy_at)), if undisturbed => {
@@ -138,20 +139,20 @@ impl<'a, 'b> Supervision<'a, 'b> {
         }
     }
 
-    async fn take_stance(&mut self, stance: Stance) -> io::Result<()> {
-        self.stance = stance;
-        let order = match stance {
-            Stance::Vacate(_) => return self.stop(Stop::Owner, Instant::now()).await,
-            Stance::Pause(_) => {
+    async fn enter_mode(&mut self, mode: RunMode) -> io::Result<()> {
+        self.mode = mode;
+        let command = match mode {
+            RunMode::Vacate(_) => return self.stop(Stop::Owner, Instant::now()).await,
+            RunMode::Pause(_) => {
                 self.paused_at.get_or_insert_with(Instant::now);
-                Order::Freeze
+                KeeperCommand::Freeze
             }
-            Stance::Work => {
+            RunMode::Work => {
                 self.end_pause();
-                Order::Thaw
+                KeeperCommand::Thaw
             }
         };
-        self.confirm(&order).await.map(drop)
+        self.confirm(&command).await.map(drop)
     }
 
     fn end_pause(&mut self) {
@@ -171,12 +172,12 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 self.exited_at = Some(Instant::now());
                 self.kill_at.get_or_insert(Instant::now() + HOLD);
             }
-            Notice::Gone(remains) => {
+            Notice::Gone(termination) => {
                 let exited_at = self.exited_at.unwrap_or_else(Instant::now);
                 // It may have ended by itself before the kill.
-                self.outcome = Some(match self.doom.take().filter(|_| remains.killed) {
-                    Some(ending) => Watched::Killed(remains, ending),
-                    None => Watched::Ended { remains, exited_at, asked: self.asked },
+                self.outcome = Some(match self.kill_reason.take().filter(|_| termination.killed) {
+                    Some(ending) => Watched::Killed(termination, ending),
+                    None => Watched::Ended { termination, exited_at, asked: self.asked },
                 });
             }
         }
@@ -194,13 +195,14 @@ impl<'a, 'b> Supervision<'a, 'b> {
     }
 
     fn kill(&mut self, ending: Ending) {
-        (self.doom, self.kill_at) = (Some(ending), Some(Instant::now()));
+        (self.kill_reason, self.kill_at) = (Some(ending), Some(Instant::now()));
     }
 
-    async fn weigh(&mut self) -> io::Result<()> {
-        let (census, keeper) = (self.attempt.worker.census.clone(), self.keeper.pid);
+    async fn check_memory(&mut self) -> io::Result<()> {
+        let (memory_monitor, keeper) =
+            (self.attempt.worker.memory_monitor.clone(), self.keeper.pid);
         let limit = self.attempt.spec.needs.memory.unwrap_or_default();
-        if let Some(used) = blocking(move || Ok(census.excess(keeper, limit))).await? {
+        if let Some(used) = blocking(move || Ok(memory_monitor.excess(keeper, limit))).await? {
             let used = Size::mebibytes(used.0.div_ceil(1 << 20));
             let reason = format!("it used {used} of memory, over its `needs.memory` of {limit}");
             self.kill(Ending::Failed { reason });
@@ -214,10 +216,10 @@ impl<'a, 'b> Supervision<'a, 'b> {
         self.end_pause();
         if let Some(app) = &self.attempt.boinc {
             app.ask_to_quit();
-            return self.keeper.send(&Order::Thaw).await;
+            return self.keeper.send(&KeeperCommand::Thaw).await;
         }
         let how = self.attempt.spec.checkpoint.clone().unwrap_or_default();
-        self.keeper.send(&Order::Ask { signal: how.signal, target: how.signal_to }).await
+        self.keeper.send(&KeeperCommand::Ask { signal: how.signal, target: how.signal_to }).await
     }
 
     /// Says whether the files were seen at rest.
@@ -228,14 +230,14 @@ impl<'a, 'b> Supervision<'a, 'b> {
             return Ok(false);
         }
         let mut copied = None;
-        if self.confirm(&Order::Freeze).await? {
+        if self.confirm(&KeeperCommand::Freeze).await? {
             copied = tokio::select! {
                 copied = self.attempt.copy_checkpoint() => Some(copied),
-                _ = worker.departure.begun() => None,
+                _ = worker.shutdown.begun() => None,
             };
         }
         // Slurm thaws a job when it cancels it, which may have been during the copy.
-        let at_rest = self.confirm(&Order::Thaw).await? && !worker.departure.has_begun();
+        let at_rest = self.confirm(&KeeperCommand::Thaw).await? && !worker.shutdown.has_begun();
         match copied.filter(|_| at_rest) {
             None => return Ok(false),
             Some(Err(error)) => {
@@ -256,8 +258,8 @@ impl<'a, 'b> Supervision<'a, 'b> {
     }
 
     /// Sends a freeze or thaw, and says whether the running program was still.
-    async fn confirm(&mut self, order: &Order) -> io::Result<bool> {
-        self.keeper.send(order).await?;
+    async fn confirm(&mut self, command: &KeeperCommand) -> io::Result<bool> {
+        self.keeper.send(command).await?;
         while self.outcome.is_none() {
             let notice = self.keeper.notice().await?;
             if let Some(still) = self.take(notice) {

@@ -12,10 +12,10 @@ use gleaner_workunits::output::Streams;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{element, settings};
-use crate::boinc::folder::{Folder, Orders, Standing};
-use crate::keeper::{Family, Keeper, Launch, Notice, Order, Remains};
+use crate::boinc::folder::{ClientConfig, ClientStatus, Folder};
+use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, ProcessTree, Termination};
 use crate::placeholder::Placeholder;
-use crate::{CLEAN_UP, Cause, Departure, Error, Settings, environment};
+use crate::{CLEAN_UP, Cause, Error, Settings, Shutdown, environment};
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const STOP_ROUND: Duration = Duration::from_millis(100);
@@ -29,25 +29,25 @@ pub async fn run(
     mut settings: Settings,
     placeholder: Placeholder,
     folders: Vec<Folder>,
-    departure: Departure,
+    shutdown: Shutdown,
 ) -> Result<(), Error> {
-    let (tag, cores) = (placeholder.tag.clone(), settings.grant.cores);
-    tokio::spawn(departure.clone().watch(placeholder));
-    let (folder, orders, standing) = tokio::select! {
+    let (tag, cores) = (placeholder.tag.clone(), settings.allocation.cores);
+    tokio::spawn(shutdown.clone().watch(placeholder));
+    let (folder, client_config, status) = tokio::select! {
         claimed = blocking(move || claim(folders, tag, cores)) => claimed.map_err(Error::Boinc)?,
-        _ = departure.begun() => return Ok(()),
+        _ = shutdown.begun() => return Ok(()),
     };
     settings
         .confinement
         .readable
-        .extend(orders.client.is_absolute().then(|| orders.client.clone()));
+        .extend(client_config.client.is_absolute().then(|| client_config.client.clone()));
     let environment = environment::for_units(std::env::vars_os(), None);
     let (_scratch, confinement, keepers) = settings.set_up(false, environment).await?;
     let confinement = confinement.map(|it| it.with_folders(&[&folder.data()]));
     let keeper = keepers.take().await.map_err(Error::Keeper)?;
     tracing::info!("running BOINC on {} in {}", settings.node, folder.data().display());
 
-    let program = orders.client.to_string_lossy().into_owned();
+    let program = client_config.client.to_string_lossy().into_owned();
     let launch = Launch {
         command: [program].into_iter().chain(settings::OPTIONS.map(String::from)).collect(),
         env: Vec::new(),
@@ -57,30 +57,34 @@ pub async fn run(
         confinement,
     };
     let began = Instant::now();
-    let mut client = Client { keeper, folder, orders, standing, began, busy_at: began };
-    let outcome = client.run(launch, &departure, settings.grace).await;
+    let mut client = Client { keeper, folder, client_config, status, began, busy_at: began };
+    let outcome = client.run(launch, &shutdown, settings.grace).await;
     drop(client);
     // Past that time the keeper finishes by itself.
     let _ = timeout_at(Instant::now() + CLEAN_UP / 2, keepers.dismiss()).await;
     outcome.map_err(Error::Boinc)
 }
 
-fn claim(folders: Vec<Folder>, tag: Name, cores: u32) -> io::Result<(Folder, Orders, Standing)> {
+fn claim(
+    folders: Vec<Folder>,
+    tag: Name,
+    cores: u32,
+) -> io::Result<(Folder, ClientConfig, ClientStatus)> {
     for folder in folders {
-        if let Some(orders) = folder.claim(&tag)? {
-            write_settings(&folder.data(), &orders, cores)?;
-            let standing = Standing { tag: Some(tag), worked: false, ..folder.standing() };
-            return Ok((folder, orders, standing));
+        if let Some(client_config) = folder.claim(&tag)? {
+            write_settings(&folder.data(), &client_config, cores)?;
+            let status = ClientStatus { tag: Some(tag), worked: false, ..folder.status() };
+            return Ok((folder, client_config, status));
         }
     }
     Err(io::Error::other("none of the folders that it was lent is free"))
 }
 
-fn write_settings(data: &Path, orders: &Orders, cores: u32) -> io::Result<()> {
+fn write_settings(data: &Path, client_config: &ClientConfig, cores: u32) -> io::Result<()> {
     durable::private_folder(data)?;
-    durable::write(&data.join("cc_config.xml"), settings::configuration(orders, cores))?;
-    durable::write(&data.join("global_prefs_override.xml"), settings::preferences(orders))?;
-    let accounts = Vec::from_iter(orders.projects.iter().map(settings::account));
+    durable::write(&data.join("cc_config.xml"), settings::configuration(client_config, cores))?;
+    durable::write(&data.join("global_prefs_override.xml"), settings::preferences(client_config))?;
+    let accounts = Vec::from_iter(client_config.projects.iter().map(settings::account));
     for (name, text) in &accounts {
         // The client adds the project's preferences to it.
         let old = fs::read_to_string(data.join(name)).unwrap_or_default();
@@ -99,8 +103,8 @@ fn write_settings(data: &Path, orders: &Orders, cores: u32) -> io::Result<()> {
 struct Client {
     keeper: Keeper,
     folder: Folder,
-    orders: Orders,
-    standing: Standing,
+    client_config: ClientConfig,
+    status: ClientStatus,
     began: Instant,
     /// When it last had a task to run.
     busy_at: Instant,
@@ -110,24 +114,24 @@ impl Client {
     async fn run(
         &mut self,
         launch: Launch,
-        departure: &Departure,
+        shutdown: &Shutdown,
         grace: Duration,
     ) -> io::Result<()> {
-        self.keeper.send(&Order::Launch(launch)).await?;
+        self.keeper.send(&KeeperCommand::Launch(launch)).await?;
         // A shared file system that hangs must not hold up a yield.
         let ended = tokio::select! {
             biased;
-            _ = departure.begun() => None,
-            ended = self.follow(departure) => Some(ended?),
+            _ = shutdown.begun() => None,
+            ended = self.follow(shutdown) => Some(ended?),
         };
-        let remains = match ended {
-            Some(remains) => remains,
-            None => self.stop(departure.begun().await.at + grace).await?,
+        let termination = match ended {
+            Some(termination) => termination,
+            None => self.stop(shutdown.begun().await.at + grace).await?,
         };
-        self.standing.cpu = (self.standing.cpu.duration() + remains.cpu.duration()).into();
-        let text = remains.streams.stdout.text() + &remains.streams.stderr.text();
-        let _ = timeout_at(Instant::now() + CLEAN_UP / 2, self.publish(remains.streams)).await;
-        if departure.has_begun() {
+        self.status.cpu = (self.status.cpu.duration() + termination.cpu.duration()).into();
+        let text = termination.streams.stdout.text() + &termination.streams.stderr.text();
+        let _ = timeout_at(Instant::now() + CLEAN_UP / 2, self.publish(termination.streams)).await;
+        if shutdown.has_begun() {
             return Ok(());
         }
         let words = text.lines().last().unwrap_or_default();
@@ -135,14 +139,14 @@ impl Client {
     }
 
     /// Returns only if the client ends.
-    async fn follow(&mut self, departure: &Departure) -> io::Result<Remains> {
+    async fn follow(&mut self, shutdown: &Shutdown) -> io::Result<Termination> {
         loop {
-            self.keeper.send(&Order::Peek).await?;
+            self.keeper.send(&KeeperCommand::Peek).await?;
             match self.keeper.notice().await? {
-                Notice::Gone(remains) => return Ok(remains),
+                Notice::Gone(termination) => return Ok(termination),
                 Notice::MainExited => return self.stop(Instant::now()).await,
                 Notice::NotStarted { message, .. } => {
-                    let client = self.orders.client.display();
+                    let client = self.client_config.client.display();
                     return Err(io::Error::other(format!(
                         "cannot start {client}: {message}; see `boinc.client`"
                     )));
@@ -151,7 +155,7 @@ impl Client {
                 Notice::Latest(streams) => {
                     let published = self.publish(streams).await;
                     if let Some(cause) = self.why_leave(published) {
-                        departure.begin(cause);
+                        shutdown.begin(cause);
                     }
                 }
             }
@@ -160,50 +164,49 @@ impl Client {
     }
 
     fn why_leave(&mut self, published: io::Result<()>) -> Option<Cause> {
-        let tasks = self.standing.tasks;
+        let tasks = self.status.tasks;
         if tasks.ready > 0 {
             self.busy_at = Instant::now();
         }
         let patience = if tasks.held > 0 { TRANSFER_PATIENCE } else { 1 };
         match published {
             Err(error) => Some(Cause::TurnedAway(format!("cannot use its folder: {error}"))),
-            Ok(()) => {
-                (self.busy_at.elapsed() > self.orders.idle_time.duration() * patience).then(|| {
+            Ok(()) => (self.busy_at.elapsed() > self.client_config.idle_time.duration() * patience)
+                .then(|| {
                     Cause::TurnedAway(format!(
                         "it has no task; {} says why",
                         self.folder.log().display()
                     ))
-                })
-            }
+                }),
         }
     }
 
     /// Tells the scavenger of the tasks, and keeps the end of the client's log.
     async fn publish(&mut self, Streams { stdout, stderr }: Streams) -> io::Result<()> {
-        let (folder, mut standing) = (self.folder.clone(), self.standing.clone());
+        let (folder, mut status) = (self.folder.clone(), self.status.clone());
         let is_up = self.began.elapsed() > START_UP;
         let published = blocking(move || {
             // For a moment the client has no file under this name.
             if let Ok(state) = fs::read(folder.data().join("client_state.xml")) {
-                standing.tasks = settings::tasks(&String::from_utf8_lossy(&state));
+                status.tasks = settings::tasks(&String::from_utf8_lossy(&state));
             }
-            standing.worked |= is_up && standing.tasks.ready > 0;
-            folder.publish(&standing, &[stdout.after(0), stderr.after(0)].concat())?;
-            Ok(standing)
+            status.worked |= is_up && status.tasks.ready > 0;
+            folder.publish(&status, &[stdout.after(0), stderr.after(0)].concat())?;
+            Ok(status)
         });
-        published.await.map(|standing| self.standing = standing)
+        published.await.map(|status| self.status = status)
     }
 
     /// The client tells its tasks to quit, which they do between checkpoints. It would then take
     /// seconds to notice that they have, so it is killed.
-    async fn stop(&mut self, kill_at: Instant) -> io::Result<Remains> {
+    async fn stop(&mut self, kill_at: Instant) -> io::Result<Termination> {
         self.keeper
-            .send(&Order::Ask { signal: StopSignal::Int, target: SignalTarget::Main })
+            .send(&KeeperCommand::Ask { signal: StopSignal::Int, target: SignalTarget::Main })
             .await?;
-        while Instant::now() < kill_at && Family::scan().living_below(self.keeper.pid) > 1 {
+        while Instant::now() < kill_at && ProcessTree::scan().living_below(self.keeper.pid) > 1 {
             sleep(STOP_ROUND).await;
         }
-        self.keeper.send(&Order::Kill).await?;
-        self.keeper.remains().await
+        self.keeper.send(&KeeperCommand::Kill).await?;
+        self.keeper.termination().await
     }
 }

@@ -16,7 +16,7 @@ const LOAN: &str = "lent-";
 
 /// They travel in the loan, since they hold keys.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Orders {
+pub struct ClientConfig {
     pub client: PathBuf,
     pub projects: Vec<Project>,
     pub proxy: Option<Proxy>,
@@ -54,7 +54,7 @@ pub struct Tasks {
 /// What a folder's latest user has said of it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct ClientStatus {
     pub tag: Option<Name>,
     /// That placeholder has had a task to run.
     pub worked: bool,
@@ -92,15 +92,15 @@ impl Folder {
     }
 
     /// Ends any earlier loan.
-    pub fn lend(&self, tag: &str, orders: &Orders) -> io::Result<()> {
+    pub fn lend(&self, tag: &str, client_config: &ClientConfig) -> io::Result<()> {
         durable::private_folder(&self.0)?;
         self.borrowers()?.iter().try_for_each(|earlier| fs::remove_dir_all(self.loan(earlier)))?;
         durable::private_folder(&self.loan(tag))?;
-        durable::write(&self.loan(tag).join("orders.json"), serde_json::to_vec(orders)?)
+        durable::write(&self.loan(tag).join("orders.json"), serde_json::to_vec(client_config)?)
     }
 
     /// `None` if another node has it, or the loan has ended.
-    pub fn claim(&self, tag: &Name) -> io::Result<Option<Orders>> {
+    pub fn claim(&self, tag: &Name) -> io::Result<Option<ClientConfig>> {
         use io::ErrorKind::{AlreadyExists, NotFound};
         let loan = self.loan(tag.as_str());
         match fs::create_dir(loan.join("claimed")) {
@@ -110,18 +110,18 @@ impl Folder {
         }
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn status(&self) -> ClientStatus {
         let bytes = fs::read(self.0.join("standing.json")).unwrap_or_default();
         serde_json::from_slice(&bytes).unwrap_or_default()
     }
 
     /// Fails once the loan has ended. Only what has changed is written.
-    pub fn publish(&self, standing: &Standing, log: &[u8]) -> io::Result<()> {
-        if !self.loan(standing.tag.as_ref().map_or("", Name::as_str)).try_exists()? {
+    pub fn publish(&self, status: &ClientStatus, log: &[u8]) -> io::Result<()> {
+        if !self.loan(status.tag.as_ref().map_or("", Name::as_str)).try_exists()? {
             return Err(io::Error::other("it is now lent to another placeholder"));
         }
-        if self.standing() != *standing {
-            durable::write(&self.0.join("standing.json"), serde_json::to_vec(standing)?)?;
+        if self.status() != *status {
+            durable::write(&self.0.join("standing.json"), serde_json::to_vec(status)?)?;
         }
         match self.log() {
             file if fs::read(&file).is_ok_and(|old| old == log) => Ok(()),
@@ -140,15 +140,15 @@ mod tests {
         let (folder, [first, second]) =
             (Folder::new(root.path(), 0), ["a", "b"].map(|it| it.parse::<Name>().unwrap()));
         let (client, projects, proxy, checkpoint_every, idle_time) = Default::default();
-        let orders = Orders { client, projects, proxy, checkpoint_every, idle_time };
+        let client_config = ClientConfig { client, projects, proxy, checkpoint_every, idle_time };
         let claims = |tag| folder.claim(tag).unwrap().is_some();
-        folder.lend("a", &orders).unwrap();
+        folder.lend("a", &client_config).unwrap();
         assert_eq!([claims(&second), claims(&first), claims(&first)], [false, true, false]);
 
-        let standing = Standing { tag: Some(first.clone()), ..Standing::default() };
-        folder.publish(&standing, b"").unwrap();
-        folder.lend("b", &orders).unwrap();
-        assert!(folder.publish(&standing, b"").is_err());
+        let status = ClientStatus { tag: Some(first.clone()), ..ClientStatus::default() };
+        folder.publish(&status, b"").unwrap();
+        folder.lend("b", &client_config).unwrap();
+        assert!(folder.publish(&status, b"").is_err());
         assert_eq!([claims(&first), claims(&second)], [false, true]);
     }
 }

@@ -1,7 +1,7 @@
 //! The files that the stock client reads, and the one that says how it is doing.
 
 use super::{elements, number};
-use crate::boinc::folder::{Orders, Project, Proxy, Tasks};
+use crate::boinc::folder::{ClientConfig, Project, Proxy, Tasks};
 
 /// Without `--allow_multiple_clients` a project may take a new folder for an old host with the
 /// same name, and write off that host's tasks. With no control socket, nobody else can steer it.
@@ -40,19 +40,19 @@ fn proxy(Proxy { is_socks, host, port, user, password }: &Proxy) -> String {
 }
 
 /// The client ignores its affinity mask, so it is told its cores.
-pub fn configuration(orders: &Orders, cores: u32) -> String {
+pub fn configuration(client_config: &ClientConfig, cores: u32) -> String {
     let options = elements(&[
         ("no_info_fetch", &1),
         ("dont_contact_ref_site", &1),
         ("report_results_immediately", &1),
         ("ncpus", &cores),
     ]);
-    let proxy = orders.proxy.as_ref().map(proxy).unwrap_or_default();
+    let proxy = client_config.proxy.as_ref().map(proxy).unwrap_or_default();
     format!("<cc_config>\n<options>\n{options}{proxy}</options>\n</cc_config>\n")
 }
 
 /// It keeps no tasks in store, since the folder may not be used again for days.
-pub fn preferences(orders: &Orders) -> String {
+pub fn preferences(client_config: &ClientConfig) -> String {
     let preferences = elements(&[
         ("run_on_batteries", &1),
         ("run_if_user_active", &1),
@@ -62,7 +62,7 @@ pub fn preferences(orders: &Orders) -> String {
         ("ram_max_used_busy_pct", &90),
         ("work_buf_min_days", &0),
         ("work_buf_additional_days", &0),
-        ("disk_interval", &orders.checkpoint_every.duration().as_secs().max(1)),
+        ("disk_interval", &client_config.checkpoint_every.duration().as_secs().max(1)),
     ]);
     format!("<global_preferences>\n{preferences}</global_preferences>\n")
 }

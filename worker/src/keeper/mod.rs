@@ -22,8 +22,8 @@ use tokio::process::{ChildStdin, ChildStdout, Command};
 use tokio::sync::watch;
 
 pub use self::process::keep;
-pub(crate) use self::protocol::{Exit, Launch, Notice, Order, Remains};
-pub(crate) use self::tree::Family;
+pub(crate) use self::protocol::{Exit, KeeperCommand, Launch, Notice, Termination};
+pub(crate) use self::tree::ProcessTree;
 use crate::{lock, scratch};
 
 /// The hidden subcommand that calls [`keep`].
@@ -32,13 +32,13 @@ pub const SUBCOMMAND: &str = "keep-units";
 #[derive(Debug)]
 pub(crate) struct Keeper {
     pub pid: Pid,
-    orders: ChildStdin,
+    commands: ChildStdin,
     notices: Lines<BufReader<ChildStdout>>,
 }
 
 impl Keeper {
-    pub async fn send(&mut self, order: &Order) -> io::Result<()> {
-        self.orders.write_all(&protocol::line(order)?).await
+    pub async fn send(&mut self, command: &KeeperCommand) -> io::Result<()> {
+        self.commands.write_all(&protocol::line(command)?).await
     }
 
     /// Safe to drop before it is ready.
@@ -48,10 +48,10 @@ impl Keeper {
     }
 
     /// Waits until the tree has gone. Safe to drop before then.
-    pub async fn remains(&mut self) -> io::Result<Remains> {
+    pub async fn termination(&mut self) -> io::Result<Termination> {
         loop {
             match self.notice().await? {
-                Notice::Gone(remains) => return Ok(remains),
+                Notice::Gone(termination) => return Ok(termination),
                 Notice::NotStarted { message, .. } => return Err(io::Error::other(message)),
                 _ => {}
             }
@@ -97,7 +97,7 @@ impl Keepers {
             }
         }
         let mut keeper = self.spawn()?;
-        keeper.send(&Order::Serve { root: self.root.clone().into() }).await?;
+        keeper.send(&KeeperCommand::Serve { root: self.root.clone().into() }).await?;
         Ok(keeper)
     }
 
@@ -124,7 +124,7 @@ impl Keepers {
         });
         let (mut child, pid) = spawned?;
         let pipes = child.stdin.take().zip(child.stdout.take());
-        let (orders, notices) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+        let (commands, notices) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
 
         let alive = self.alive.clone();
         tokio::spawn(async move {
@@ -138,7 +138,7 @@ impl Keepers {
                 });
             });
         });
-        Ok(Keeper { pid, orders, notices: BufReader::new(notices).lines() })
+        Ok(Keeper { pid, commands, notices: BufReader::new(notices).lines() })
     }
 
     /// Waits until every keeper has gone, and the worker's folder with them.

@@ -22,7 +22,7 @@ use nix::sys::time::TimeValLike;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use super::protocol::{self, Exit, Launch, Notice, Order, Remains};
+use super::protocol::{self, Exit, KeeperCommand, Launch, Notice, Termination};
 use super::tree;
 use crate::scratch;
 
@@ -47,7 +47,7 @@ pub fn keep() -> io::Result<()> {
     signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, wake)?;
 
     let mut keeper = Keeper {
-        orders: File::from(io::stdin().as_fd().try_clone_to_owned()?),
+        commands: File::from(io::stdin().as_fd().try_clone_to_owned()?),
         notices: File::from(io::stdout().as_fd().try_clone_to_owned()?),
         child_exits,
         unread: Vec::new(),
@@ -76,7 +76,7 @@ fn shrug_off(signal: Signal, inherit: bool) -> io::Result<()> {
 }
 
 struct Keeper {
-    orders: File,
+    commands: File,
     notices: File,
     child_exits: UnixStream,
     unread: Vec<u8>,
@@ -102,28 +102,28 @@ struct Stream {
 impl Keeper {
     fn serve(&mut self) -> io::Result<()> {
         loop {
-            let has_orders = self.wait()?;
-            // Before any order, so that a program that has exited is not taken for one that was stopped.
+            let has_commands = self.wait()?;
+            // Before any command, so that a program that has exited is not taken for one that was stopped.
             self.tend_program()?;
-            if has_orders {
-                let count = self.orders.read(&mut self.buffer)?;
+            if has_commands {
+                let count = self.commands.read(&mut self.buffer)?;
                 if count == 0 {
                     return Ok(());
                 }
                 self.unread.extend_from_slice(&self.buffer[..count]);
                 while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                    let order = serde_json::from_slice(self.unread.drain(..=end).as_slice())?;
-                    self.obey(order)?;
+                    let command = serde_json::from_slice(self.unread.drain(..=end).as_slice())?;
+                    self.obey(command)?;
                 }
             }
         }
     }
 
-    /// Sleeps until something happens, and says whether there are orders to read.
+    /// Sleeps until something happens, and says whether there are commands to read.
     fn wait(&self) -> io::Result<bool> {
         let streams = self.program.iter().flat_map(|program| [&program.stdout, &program.stderr]);
         let pipes = streams.filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
-        let watched = [self.orders.as_fd(), self.child_exits.as_fd()].into_iter().chain(pipes);
+        let watched = [self.commands.as_fd(), self.child_exits.as_fd()].into_iter().chain(pipes);
         let mut watched: Vec<_> =
             watched.map(|fd: BorrowedFd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let killing = self.program.as_ref().is_some_and(|program| program.killing);
@@ -147,7 +147,7 @@ impl Keeper {
         program.stdout.drain(&mut self.buffer);
         program.stderr.drain(&mut self.buffer);
         if all_gone {
-            return self.tell(&Notice::Gone(program.remains()));
+            return self.tell(&Notice::Gone(program.termination()));
         }
         if program.killing {
             tree::signal(Signal::SIGKILL);
@@ -157,10 +157,10 @@ impl Keeper {
         if main_exited { self.tell(&Notice::MainExited) } else { Ok(()) }
     }
 
-    fn obey(&mut self, order: Order) -> io::Result<()> {
-        match (order, &mut self.program) {
-            (Order::Serve { root }, _) => self.root = Some(root.into()),
-            (Order::Launch(launch), None) => match Program::launch(&launch) {
+    fn obey(&mut self, command: KeeperCommand) -> io::Result<()> {
+        match (command, &mut self.program) {
+            (KeeperCommand::Serve { root }, _) => self.root = Some(root.into()),
+            (KeeperCommand::Launch(launch), None) => match Program::launch(&launch) {
                 Ok(program) => self.program = Some(program),
                 Err(error) => {
                     self.tell(&Notice::NotStarted {
@@ -169,23 +169,23 @@ impl Keeper {
                     })?;
                 }
             },
-            (Order::Launch(_), Some(_)) => {
+            (KeeperCommand::Launch(_), Some(_)) => {
                 return Err(io::Error::other("a program is running already"));
             }
-            // The order crossed the notice that the program has gone.
+            // The command crossed the notice that the program has gone.
             (_, None) => {}
-            (Order::Ask { signal, target }, Some(program)) => program.ask(signal, target),
-            (Order::Kill, Some(program)) => {
+            (KeeperCommand::Ask { signal, target }, Some(program)) => program.ask(signal, target),
+            (KeeperCommand::Kill, Some(program)) => {
                 program.killing = true;
                 tree::signal(Signal::SIGKILL);
             }
-            (Order::Freeze, Some(_)) => self.tell(&Notice::Still(tree::freeze()))?,
-            (Order::Thaw, Some(_)) => {
+            (KeeperCommand::Freeze, Some(_)) => self.tell(&Notice::Still(tree::freeze()))?,
+            (KeeperCommand::Thaw, Some(_)) => {
                 let still = tree::all_still();
                 tree::signal(Signal::SIGCONT);
                 self.tell(&Notice::Still(still))?;
             }
-            (Order::Peek, Some(Program { stdout, stderr, .. })) => {
+            (KeeperCommand::Peek, Some(Program { stdout, stderr, .. })) => {
                 let [stdout, stderr] =
                     [stdout, stderr].map(|stream| stream.capture.latest(LATEST_BYTES));
                 self.tell(&Notice::Latest(Streams { stdout, stderr }))?;
@@ -251,8 +251,8 @@ impl Program {
         }
     }
 
-    fn remains(self) -> Remains {
-        Remains {
+    fn termination(self) -> Termination {
+        Termination {
             exit: self.exit.unwrap_or(Exit::Signal(0)),
             killed: self.killing,
             cpu: children_cpu().saturating_sub(self.cpu_before).into(),

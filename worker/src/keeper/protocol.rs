@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::confinement::Confinement;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum KeeperCommand {
     /// Names the folder to remove when the worker has gone.
     Serve {
         root: OsString,
@@ -46,14 +46,14 @@ pub enum Notice {
     },
     /// The main process has exited, and others remain.
     MainExited,
-    Gone(Remains),
+    Gone(Termination),
     /// After `Freeze`: every process has stopped. After `Thaw`: none had run meanwhile.
     Still(bool),
     Latest(Streams),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Remains {
+pub struct Termination {
     pub exit: Exit,
     /// The keeper had to kill some of the tree.
     pub killed: bool,

@@ -15,9 +15,9 @@ const KILL_TIME: Duration = Duration::from_secs(1);
 
 /// Each process's children, at one moment.
 #[derive(Debug)]
-pub struct Family(HashMap<Pid, Vec<Pid>>);
+pub struct ProcessTree(HashMap<Pid, Vec<Pid>>);
 
-impl Family {
+impl ProcessTree {
     pub fn scan() -> Self {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
         for stat in all_processes().into_iter().flatten().flatten().flat_map(|it| it.stat()) {
@@ -53,9 +53,9 @@ impl Family {
 
 /// The trees of `spared` are left out.
 fn descendants(spared: &HashSet<Pid>) -> Vec<Pid> {
-    let mut family = Family::scan();
-    family.0.values_mut().for_each(|children| children.retain(|pid| !spared.contains(pid)));
-    family.below(getpid())
+    let mut tree = ProcessTree::scan();
+    tree.0.values_mut().for_each(|children| children.retain(|pid| !spared.contains(pid)));
+    tree.below(getpid())
 }
 
 fn everyone() -> Vec<Pid> {

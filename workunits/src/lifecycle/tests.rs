@@ -174,7 +174,7 @@ fn no_word_of_a_volunteer_settles_or_burdens_a_unit() {
 }
 
 #[test]
-fn a_late_ballot_leaves_the_newer_attempt_alone_unless_it_completes_the_quorum() {
+fn a_late_vote_leaves_the_newer_attempt_alone_unless_it_completes_the_quorum() {
     let mut unit = Unit::default();
     let first = unit.lease(ANN);
     unit.end(first, &Ending::Lost, 0);
@@ -208,7 +208,7 @@ fn a_volunteer_starts_afresh_before_a_bad_checkpoint_counts_as_a_failure() {
     let mut fail = || {
         let run = unit.lease(ANN);
         unit.end(run, &failed(), 0);
-        (run.resumed_from.map(|order| order.attempt), unit.has_ballots())
+        (run.resumed_from.map(|order| order.attempt), unit.has_votes())
     };
     assert_eq!([fail(), fail(), fail()], [(Some(2), false), (Some(1), false), (None, true)]);
     assert!(unit.lease(None).resumed_from.is_some());

@@ -1,5 +1,5 @@
 //! A volunteer's word settles nothing, and counts against no unit. A result or failure of theirs is
-//! a *ballot*, after which the unit counts as running until a review has compared the ballots.
+//! a *vote*, after which the unit counts as running until a review has compared the votes.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,8 @@ const MOST_EXCUSES: u32 = 10;
 #[serde(default)]
 pub(super) struct Volunteering {
     /// The attempt that cast the latest.
-    last_ballot: Option<u32>,
+    #[serde(rename = "last_ballot")]
+    last_vote: Option<u32>,
     /// The unit's newest attempt has cast one.
     awaits_review: bool,
     /// Setbacks that were not taken for failures.
@@ -23,7 +24,7 @@ pub(super) struct Volunteering {
     doubted: SaveOrder,
 }
 
-/// What a review makes of a unit's ballots, each known by its attempt's number.
+/// What a review makes of a unit's votes, each known by its attempt's number.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Finding {
     Accepted(u32),
@@ -33,12 +34,12 @@ pub enum Finding {
 }
 
 impl Unit {
-    pub fn last_ballot(&self) -> Option<u32> {
-        self.volunteering.last_ballot
+    pub fn last_vote(&self) -> Option<u32> {
+        self.volunteering.last_vote
     }
 
-    pub fn has_ballots(&self) -> bool {
-        self.last_ballot().is_some()
+    pub fn has_votes(&self) -> bool {
+        self.last_vote().is_some()
     }
 
     /// Those that a volunteer, or else a trusted worker, may be given.
@@ -68,7 +69,7 @@ impl Unit {
         let is_current = self.state == UnitState::Running && self.latest == run.number;
         let is_idle = self.last_save.attempt < run.number && self.state != UnitState::Done;
         let doubted = run.resumed_from.filter(|_| is_idle && run.time < AT_ONCE);
-        let is_ballot = match (ending, doubted) {
+        let is_vote = match (ending, doubted) {
             (Ending::Failed { .. }, Some(order)) => {
                 let is_own = |it: &Checkpoint| it.order == order && it.volunteer.is_some();
                 if self.checkpoints.extract_if(.., |it| is_own(it)).count() == 0 {
@@ -82,9 +83,9 @@ impl Unit {
             (Ending::Abandoned { .. } | Ending::Hung { .. }, _) => true,
             _ => false,
         };
-        if is_ballot {
+        if is_vote {
             self.checkpoints.retain(|checkpoint| checkpoint.volunteer != run.volunteer);
-            self.volunteering.last_ballot = Some(run.number);
+            self.volunteering.last_vote = Some(run.number);
             self.volunteering.awaits_review |= is_current;
         } else if is_current {
             self.state = UnitState::Waiting;

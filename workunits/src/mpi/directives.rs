@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
-use super::{Family, Mpi, pbs, slurm};
+use super::{Mpi, SchedulerFamily, pbs, slurm};
 use crate::quantity::{Size, Span};
 use crate::{Invalid, invalid};
 
@@ -38,7 +38,7 @@ pub struct Directives {
     pub interpreter: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// Absent for a script with no directives.
-    pub family: Option<Family>,
+    pub family: Option<SchedulerFamily>,
     pub leftovers: Vec<Leftover>,
     /// About lines that its own system would ignore too.
     pub warnings: Vec<String>,
@@ -151,8 +151,8 @@ impl Directives {
         for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             has_begun |= !line.is_empty() && !line.starts_with('#');
             let (family, prefix, rest) = match line.split_once(char::is_whitespace) {
-                Some((prefix @ "#SBATCH", rest)) => (Family::Slurm, prefix, rest),
-                Some((prefix @ "#PBS", rest)) => (Family::Pbs, prefix, rest),
+                Some((prefix @ "#SBATCH", rest)) => (SchedulerFamily::Slurm, prefix, rest),
+                Some((prefix @ "#PBS", rest)) => (SchedulerFamily::Pbs, prefix, rest),
                 _ => continue,
             };
             if has_begun || *read.family.get_or_insert(family) != family {
@@ -172,7 +172,12 @@ impl Directives {
         Ok(read)
     }
 
-    fn take_line(&mut self, family: Family, prefix: &str, line: &str) -> Result<(), Invalid> {
+    fn take_line(
+        &mut self,
+        family: SchedulerFamily,
+        prefix: &str,
+        line: &str,
+    ) -> Result<(), Invalid> {
         if line.ends_with('\\') {
             return Err(invalid!("write each directive on one line, with no `\\`"));
         }
@@ -190,10 +195,10 @@ impl Directives {
             };
             let value = words.next_if(is_value).unwrap_or_else(|| attached.to_owned());
             // A list of resources is carried over item by item.
-            let is_list = family == Family::Pbs && option == "-l";
+            let is_list = family == SchedulerFamily::Pbs && option == "-l";
             for value in if is_list { value.split(',').collect() } else { vec![&*value] } {
                 let fate = match family {
-                    Family::Slurm => slurm::take(self, option, value)?,
+                    SchedulerFamily::Slurm => slurm::take(self, option, value)?,
                     _ => pbs::take(self, option, value)?,
                 };
                 let quoted = if value.contains(char::is_whitespace) {

@@ -60,7 +60,8 @@ pub struct Mpi {
 /// How a kind of batch system starts a job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Family {
+#[schema(as = Family)]
+pub enum SchedulerFamily {
     Slurm,
     Pbs,
     /// These two run their own MPI launcher, and so a job's script once for each rank.
@@ -68,7 +69,7 @@ pub enum Family {
     Suppz,
 }
 
-impl Family {
+impl SchedulerFamily {
     pub fn runs_once(self) -> bool {
         matches!(self, Self::Slurm | Self::Pbs)
     }
@@ -229,23 +230,25 @@ impl Mpi {
     }
 
     /// Refuses what a kind of system cannot be asked for.
-    pub fn check_for(&self, family: Family) -> Result<(), Invalid> {
+    pub fn check_for(&self, family: SchedulerFamily) -> Result<(), Invalid> {
         let is_per_node = self.memory.is_some() || self.gpus > 0;
         let calls_srun = |script: &String| directives::words(script).any(|word| word == "srun");
         match family {
-            Family::Slurm => Ok(()),
+            SchedulerFamily::Slurm => Ok(()),
             _ if self.script.as_ref().is_some_and(calls_srun) => {
                 Err(invalid!("the script calls `srun`, which only Slurm has"))
             }
-            Family::Pbs if is_per_node && self.node_count().is_none() => {
+            SchedulerFamily::Pbs if is_per_node && self.node_count().is_none() => {
                 Err(invalid!("PBS needs the number of nodes to give memory or GPUs on each"))
             }
-            Family::Pbs => Ok(()),
+            SchedulerFamily::Pbs => Ok(()),
             _ if self.script.is_some() => Err(invalid!("its system runs programs, and no scripts")),
             _ if is_per_node || self.rank_memory.is_some() => {
                 Err(invalid!("its system cannot be asked for memory or GPUs"))
             }
-            _ if self.threads() > 1 && (family == Family::Cleo || self.node_count().is_none()) => {
+            _ if self.threads() > 1
+                && (family == SchedulerFamily::Cleo || self.node_count().is_none()) =>
+            {
                 Err(invalid!("its system starts a rank on every core, so a rank has one thread"))
             }
             _ => Ok(()),

@@ -2,7 +2,7 @@
 
 pub mod cubes;
 mod grid;
-mod survey;
+mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 pub use self::cubes::Cubes;
 pub use self::grid::Grid;
-pub use self::survey::{Listed, MAX_LISTED, Source, Survey, survey};
+pub use self::summary::{Listed, MAX_LISTED, Source, SplitSummary, summarise};
 pub use self::table::Format;
 use crate::ids::UnitIndex;
 use crate::params::Params;
@@ -84,7 +84,7 @@ impl<F> Split<F> {
         !matches!(self, Self::Range(_) | Self::Grid(_) | Self::Cubes(Cubes { file: None, .. }))
     }
 
-    /// A unit's parameters. `variables` are those that the [`Survey`] chose.
+    /// A unit's parameters. `variables` are those that the [`SplitSummary`] chose.
     pub fn computed(&self, variables: &[u32], UnitIndex(position): UnitIndex) -> Params {
         match self {
             Self::Grid(grid) => grid.at(position),

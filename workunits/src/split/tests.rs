@@ -14,7 +14,7 @@ fn units(split: &str, files: &[(&str, &str)]) -> String {
             })
         })?;
         let mut units = Vec::new();
-        let found = survey(&job, &split, |unit| {
+        let found = summarise(&job, &split, |unit| {
             if let Listed::Row(values) = unit {
                 units.push(values.join("|"));
             }

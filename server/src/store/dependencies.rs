@@ -1,4 +1,4 @@
-//! Which jobs wait for which.
+//! Which jobs wait for which, in the table `gates`.
 
 use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
@@ -8,13 +8,13 @@ use super::{Db, query};
 use crate::error::Result;
 
 impl Db {
-    pub async fn add_gate(&mut self, job: JobId, earlier: JobId) -> Result<()> {
+    pub async fn add_dependency(&mut self, job: JobId, earlier: JobId) -> Result<()> {
         let insert = query("INSERT INTO gates (job_id, earlier_id) VALUES ($1, $2)");
         insert.bind(job.0).bind(earlier.0).execute(self).await?;
         Ok(())
     }
 
-    pub async fn remove_gates(&mut self, job: JobId) -> Result<()> {
+    pub async fn remove_dependencies(&mut self, job: JobId) -> Result<()> {
         query("DELETE FROM gates WHERE job_id = $1").bind(job.0).execute(self).await?;
         Ok(())
     }
@@ -41,7 +41,7 @@ impl Db {
     }
 
     /// Those that still wait, although their earlier jobs are all done.
-    pub async fn jobs_at_open_gates(&mut self) -> Result<Vec<JobId>> {
+    pub async fn jobs_with_dependencies_met(&mut self) -> Result<Vec<JobId>> {
         let rows = query(
             "SELECT g.job_id FROM gates g JOIN jobs e ON e.id = g.earlier_id
              GROUP BY g.job_id HAVING COUNT(CASE WHEN e.state <> 'done' THEN 1 END) = 0",

@@ -21,29 +21,30 @@ const MOST_CORE_TIME: i64 = 1 << 45;
 
 /// Starts a unit's next attempt.
 pub fn lease(job: &mut Job, unit: &mut UnitRecord, volunteer: Option<VolunteerId>) -> Run {
-    change(job, unit, |unit| unit.life.lease(volunteer))
+    change(job, unit, |unit| unit.lifecycle.lease(volunteer))
 }
 
 pub fn retry(job: &mut Job, unit: &mut UnitRecord) {
     change(job, unit, |unit| {
-        unit.life.retry();
+        unit.lifecycle.retry();
         unit.tally.spent = Span::ZERO;
     });
 }
 
 /// Every change to a unit goes through here, so that the job's counters cannot drift.
 fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRecord) -> T) -> T {
-    let before = unit.life.state();
+    let before = unit.lifecycle.state();
     count(job, unit, -1);
     let value = edit(unit);
-    let after = unit.life.state();
+    let after = unit.lifecycle.state();
     if after != before {
         let is_settled = after.is_settled();
         job.progress.settled += i64::from(is_settled);
         unit.settled = is_settled.then_some(job.progress.settled);
         unit.tally.exit_code.take_if(|_| !is_settled);
     }
-    if after != UnitState::Running && (unit.settled.is_some() || unit.life.checkpoints().is_empty())
+    if after != UnitState::Running
+        && (unit.settled.is_some() || unit.lifecycle.checkpoints().is_empty())
     {
         unit.tally.progress = 0;
     }
@@ -60,10 +61,10 @@ fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRe
 }
 
 fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
-    match unit.life.state() {
+    match unit.lifecycle.state() {
         UnitState::Waiting => {
-            progress.resumable += sign * i64::from(!unit.life.checkpoints().is_empty());
-            progress.unconfirmed += sign * i64::from(unit.life.has_ballots());
+            progress.resumable += sign * i64::from(!unit.lifecycle.checkpoints().is_empty());
+            progress.unconfirmed += sign * i64::from(unit.lifecycle.has_votes());
         }
         UnitState::Running => progress.running += sign,
         UnitState::Done => progress.done += sign,
@@ -73,12 +74,15 @@ fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
             progress.early_failures += sign * i64::from(first.any(|index| index == unit.index));
         }
     }
-    if let Some(position) =
-        spec.split.position(unit.index, progress.total).filter(|_| unit.life.latest_attempt() > 0)
+    if let Some(position) = spec
+        .split
+        .position(unit.index, progress.total)
+        .filter(|_| unit.lifecycle.latest_attempt() > 0)
     {
-        progress.tiles.count(position, progress.total, unit.life.state(), sign);
+        progress.tiles.count(position, progress.total, unit.lifecycle.state(), sign);
     }
-    progress.bytes += sign * bytes_in(unit.life.checkpoints_for(None).flat_map(|it| &it.files));
+    progress.bytes +=
+        sign * bytes_in(unit.lifecycle.checkpoints_for(None).flat_map(|it| &it.files));
     progress.partial += sign * i64::from(unit.tally.progress);
     if let Some(code) = unit.tally.exit_code {
         *progress.exit_codes.entry(code).or_default() += sign;
@@ -135,7 +139,7 @@ impl Entry<'_> {
         let order = SaveOrder { attempt: self.attempt.number, sequence: save.sequence };
         let checkpoint =
             Checkpoint { order, files: save.files, volunteer: self.attempt.volunteer() };
-        if change(self.job, self.unit, |unit| unit.life.save(checkpoint)) {
+        if change(self.job, self.unit, |unit| unit.lifecycle.save(checkpoint)) {
             self.spend_up_to(save.time);
             self.attempt.kept = save.time;
             self.attempt.safe_tick = tick;
@@ -156,7 +160,7 @@ impl Entry<'_> {
     pub fn reopen(&mut self) {
         if self.attempt.outcome.take_if(|outcome| outcome.presumed).is_some() {
             self.attempt.ended = None;
-            change(self.job, self.unit, |unit| unit.life.found(self.attempt.number));
+            change(self.job, self.unit, |unit| unit.lifecycle.found(self.attempt.number));
         }
     }
 
@@ -171,24 +175,24 @@ impl Entry<'_> {
         if self.attempt.volunteer().is_none() {
             self.job.progress.bytes += streams.kept() as i64 + bytes_of(&end.ending);
         }
-        let (was_done, time) = (self.unit.life.state() == UnitState::Done, end.time);
+        let (was_done, time) = (self.unit.lifecycle.state() == UnitState::Done, end.time);
         self.reopen();
         self.close(Outcome { end, presumed: false });
-        if !was_done && self.unit.life.state() == UnitState::Done {
+        if !was_done && self.unit.lifecycle.state() == UnitState::Done {
             self.attempt.kept = time;
             self.learn_from_result(&streams.stdout);
         }
     }
 
-    /// For the attempt that the finding names, or else for any with a ballot.
+    /// For the attempt that the finding names, or else for any with a vote.
     pub fn review(&mut self, finding: Finding, stdout: &Output) {
         let end = self.attempt.outcome.as_ref().map(|outcome| &outcome.end);
         let is_result = matches!(self.attempt.ending(), Some(Ending::Finished { .. }));
         let is_accepted = change(self.job, self.unit, |unit| {
-            let before = unit.life.state();
-            unit.life.review(finding);
+            let before = unit.lifecycle.state();
+            unit.lifecycle.review(finding);
             let (is_news, is_done) =
-                (unit.life.state() != before, unit.life.state() == UnitState::Done);
+                (unit.lifecycle.state() != before, unit.lifecycle.state() == UnitState::Done);
             if is_news && is_done == is_result {
                 unit.tally.exit_code = end.and_then(|end| end.exit_code);
             }
@@ -204,8 +208,8 @@ impl Entry<'_> {
     }
 
     fn learn_from_result(&mut self, stdout: &Output) {
-        let Job { spec, layout, progress, .. } = self.job;
-        columns::note_fields(&mut layout.columns, stdout);
+        let Job { spec, metadata, progress, .. } = self.job;
+        columns::note_fields(&mut metadata.columns, stdout);
         progress.times.push_front(self.attempt.kept.millis());
         progress.times.truncate(TIMES_KEPT);
         let exit_code = self.unit.tally.exit_code;
@@ -228,14 +232,14 @@ impl Entry<'_> {
         }
         let (run, spec) = (self.attempt.run(*time), self.job.spec.clone());
         change(self.job, self.unit, |unit| {
-            let before = unit.life.state();
-            unit.life.end(run, ending, spec.retries);
+            let before = unit.lifecycle.state();
+            unit.lifecycle.end(run, ending, spec.retries);
             let is_used_up =
                 |&limit: &Span| unit.tally.spent >= limit || *ending == Ending::Overtime;
             if let Some(limit) = spec.needs.time_limit.filter(is_used_up).filter(|_| was_its_own) {
-                unit.life.expire(run, limit);
+                unit.lifecycle.expire(run, limit);
             }
-            if unit.life.state() != before {
+            if unit.lifecycle.state() != before {
                 unit.tally.exit_code = *exit_code;
             }
             unit.tally.cpu = (unit.tally.cpu.duration() + cpu.duration()).into();

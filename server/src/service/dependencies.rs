@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::time::Duration;
 
-use gleaner_protocol::jobs::{EventKind, Order, UnitResult};
+use gleaner_protocol::jobs::{EventKind, ResultOrder, UnitResult};
 use gleaner_workunits::bundle::Packer;
 use gleaner_workunits::digest::{self, Digest};
 use gleaner_workunits::ids::JobId;
@@ -20,7 +20,7 @@ use super::results::ROWS_PER_PAGE;
 use super::sweeping::UPLOAD_TIME;
 use crate::blobs::Blobs;
 use crate::error::Result;
-use crate::model::{BlobPurpose, Gate, Job, millis, now};
+use crate::model::{BlobPurpose, Dependency, Job, millis, now};
 
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 
@@ -39,7 +39,7 @@ impl Handover {
     fn begin(job: Job, blobs: Blobs) -> Result<Self> {
         let (draft, mut table) = (blobs.draft()?, BufWriter::new(blobs.draft()?.into_file()));
         let lines = BufWriter::new(blobs.draft()?.into_file());
-        job.layout.columns.write_header(&mut table)?;
+        job.metadata.columns.write_header(&mut table)?;
         Ok(Self {
             packer: Packer::new(BufWriter::new(draft.reopen()?)),
             job,
@@ -52,7 +52,7 @@ impl Handover {
 
     fn add(mut self, rows: Vec<UnitResult>) -> Result<Self> {
         for row in &rows {
-            self.job.layout.columns.write_row(row, &mut self.table)?;
+            self.job.metadata.columns.write_row(row, &mut self.table)?;
             serde_json::to_writer(&mut self.lines, row).map_err(std::io::Error::from)?;
             self.lines.write_all(b"\n")?;
             for output in &row.outputs {
@@ -87,57 +87,65 @@ impl Handover {
 
 impl Service {
     /// Never returns.
-    pub async fn keep_gates(&self) {
-        let mut endings = self.hints.job_ended.subscribe();
+    pub async fn keep_releasing(&self) {
+        let mut endings = self.wakeups.job_ended.subscribe();
         loop {
-            if let Err(error) = self.open_gates().await {
+            if let Err(error) = self.release_jobs().await {
                 tracing::error!("cannot start the jobs that waited for others: {error}");
             }
             let _ = timeout(LOOK_EVERY, endings.changed()).await;
         }
     }
 
-    async fn open_gates(&self) -> Result<()> {
-        let ready = self.store.read().await?.jobs_at_open_gates().await?;
+    async fn release_jobs(&self) -> Result<()> {
+        let ready = self.store.read().await?.jobs_with_dependencies_met().await?;
         for id in ready {
             let job = self.store.read().await?.job(id).await?;
-            if job.progress.gate.as_ref().is_some_and(Gate::opens_by_itself) {
+            if job.progress.dependency.as_ref().is_some_and(Dependency::may_yet_be_met) {
                 let inputs = self.inputs_of(&job).await;
-                self.open_gate(id, inputs).await?;
+                self.release_job(id, inputs).await?;
             }
         }
         Ok(())
     }
 
-    async fn open_gate(&self, id: JobId, inputs: Result<Vec<(Digest, u64)>>) -> Result<()> {
+    async fn release_job(&self, id: JobId, inputs: Result<Vec<(Digest, u64)>>) -> Result<()> {
         let opened = self.store.write(move |db| {
             Box::pin(async move {
                 let mut job = db.job(id).await?;
                 match inputs {
                     // Another replica was first.
-                    _ if !job.progress.gate.as_ref().is_some_and(Gate::opens_by_itself) => {
+                    _ if !job
+                        .progress
+                        .dependency
+                        .as_ref()
+                        .is_some_and(Dependency::may_yet_be_met) =>
+                    {
                         return Ok(false);
                     }
                     Ok(inputs) => {
                         let (inputs, sizes): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
-                        job.layout.bytes += sizes.iter().sum::<u64>().cast_signed();
-                        (job.progress.gate, job.layout.inputs) = (None, inputs.clone().into());
+                        job.metadata.bytes += sizes.iter().sum::<u64>().cast_signed();
+                        (job.progress.dependency, job.metadata.inputs) =
+                            (None, inputs.clone().into());
                         db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;
-                        db.remove_gates(id).await?;
+                        db.remove_dependencies(id).await?;
                         db.log(id, SERVER, EventKind::Released, "its earlier jobs are done")
                             .await?;
                     }
                     Err(error) if error.status().is_server_error() => {
                         tracing::error!("cannot pack the inputs of job {id}: {error}");
-                        job.progress.gate = Some(Gate::Stuck(error.to_string()));
+                        job.progress.dependency = Some(Dependency::Retrying(error.to_string()));
                     }
-                    Err(error) => job.progress.gate = Some(Gate::Jammed(error.to_string())),
+                    Err(error) => {
+                        job.progress.dependency = Some(Dependency::Failed(error.to_string()))
+                    }
                 }
-                db.put_job(&job).await.map(|()| job.progress.gate.is_none())
+                db.put_job(&job).await.map(|()| job.progress.dependency.is_none())
             })
         });
         if opened.await? {
-            self.hints.new_work.give();
+            self.wakeups.new_work.give();
         }
         Ok(())
     }
@@ -149,7 +157,8 @@ impl Service {
             let earlier = self.store.read().await?.job(id).await?;
             let (mut handover, mut after) = (Handover::begin(earlier, self.blobs.clone())?, -1);
             loop {
-                let (rows, cursor) = self.rows(id, Order::Index, after, ROWS_PER_PAGE).await?;
+                let (rows, cursor) =
+                    self.rows(id, ResultOrder::Index, after, ROWS_PER_PAGE).await?;
                 if rows.is_empty() {
                     break;
                 }

@@ -41,14 +41,14 @@ impl std::fmt::Display for Cause {
 }
 
 #[derive(Debug, Clone)]
-pub struct Leave {
+pub struct ShutdownStart {
     pub cause: Cause,
     pub at: Instant,
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Departure {
-    leave: watch::Sender<Option<Leave>>,
+pub struct Shutdown {
+    leave: watch::Sender<Option<ShutdownStart>>,
     /// When a signal came from outside, which the programs may have got too.
     signalled: watch::Sender<Option<Instant>>,
     /// Set within the signal handler, before any task can learn of the signal.
@@ -70,20 +70,19 @@ fn set_once<T>(sender: &watch::Sender<Option<T>>, value: T) -> bool {
     sender.send_if_modified(|slot| slot.is_none() && slot.replace(value).is_none())
 }
 
-impl Departure {
-    /// A departure that the process's stop signals begin.
+impl Shutdown {
+    /// A shutdown that the process's stop signals begin.
     pub fn on_signals() -> io::Result<Self> {
-        let departure = Self::default();
+        let shutdown = Self::default();
         for number in STOP_SIGNALS {
-            signal_hook::flag::register(number, departure.raised.clone())?;
-            let (mut signals, departure) =
-                (signal(SignalKind::from_raw(number))?, departure.clone());
+            signal_hook::flag::register(number, shutdown.raised.clone())?;
+            let (mut signals, shutdown) = (signal(SignalKind::from_raw(number))?, shutdown.clone());
             tokio::spawn(async move {
                 signals.recv().await;
-                departure.note_signal();
+                shutdown.note_signal();
             });
         }
-        Ok(departure)
+        Ok(shutdown)
     }
 
     fn note_signal(&self) {
@@ -93,12 +92,12 @@ impl Departure {
 
     /// The first cause stands.
     pub fn begin(&self, cause: Cause) {
-        if set_once(&self.leave, Leave { cause: cause.clone(), at: Instant::now() }) {
+        if set_once(&self.leave, ShutdownStart { cause: cause.clone(), at: Instant::now() }) {
             tracing::info!("leaving: {cause}");
         }
     }
 
-    pub(crate) async fn begun(&self) -> Leave {
+    pub(crate) async fn begun(&self) -> ShutdownStart {
         first(&self.leave).await
     }
 
@@ -113,7 +112,7 @@ impl Departure {
         self.raised.load(Ordering::SeqCst) || self.leave.borrow().is_some()
     }
 
-    /// Begins the departure at the placeholder's deadline, or when the scavenger asks for that or
+    /// Begins the shutdown at the placeholder's deadline, or when the scavenger asks for that or
     /// falls silent.
     pub(crate) async fn watch(self, placeholder: Placeholder) {
         let orphaned = async {

@@ -1,4 +1,4 @@
-//! One write transaction's work on leases: it loads records, has the ledger change them, and
+//! One write transaction's work on leases: it loads records, has the rules change them, and
 //! writes each job's counters once at the end.
 
 use std::collections::{HashMap, hash_map};
@@ -11,18 +11,18 @@ use gleaner_workunits::quantity::Span;
 
 use super::Service;
 use super::events::{self, SERVER};
-use super::hints::Hints;
 use super::sweeping::SPARE_TIME;
+use super::wakeups::Wakeups;
 use crate::error::{Error, Result};
 use crate::model::{
     Account, Attempt, BlobPurpose, CoreTime, Job, Machine, Payer, Worker, WorkerState, millis, now,
 };
-use crate::rules::ledger::{self, Entry};
+use crate::rules::counters::{self, Entry};
 use crate::rules::rights::Rank;
 use crate::rules::share::Share;
 use crate::store::Db;
 
-pub struct Shift<'a> {
+pub struct LeaseTransaction<'a> {
     pub db: &'a mut Db,
     /// The lease clock.
     pub tick: i64,
@@ -43,21 +43,23 @@ struct News {
     work: bool,
     results: bool,
     job_ended: bool,
-    ballots: bool,
+    votes: bool,
 }
 
 impl Service {
     /// Runs `work` in a write transaction, and then wakes the long polls that it concerns.
-    pub(super) async fn shift<T: Send + 'static>(
+    pub(super) async fn transaction<T: Send + 'static>(
         &self,
-        work: impl for<'a> FnOnce(&'a mut Shift<'_>) -> BoxFuture<'a, Result<T>> + Send + 'static,
+        work: impl for<'a> FnOnce(&'a mut LeaseTransaction<'_>) -> BoxFuture<'a, Result<T>>
+        + Send
+        + 'static,
     ) -> Result<T> {
         let lease_time = self.lease_time;
         let committed = self.store.write(move |db| {
             Box::pin(async move {
                 let (tick, _) = db.clock().await?;
                 let (changed_jobs, kept, changed_shares, usages, news) = Default::default();
-                let mut shift = Shift {
+                let mut transaction = LeaseTransaction {
                     db,
                     tick,
                     actor: SERVER.to_owned(),
@@ -68,20 +70,20 @@ impl Service {
                     usages,
                     news,
                 };
-                let value = work(&mut shift).await?;
-                shift.write_counters().await?;
-                Ok((value, shift.news))
+                let value = work(&mut transaction).await?;
+                transaction.write_counters().await?;
+                Ok((value, transaction.news))
             })
         });
         let (value, news) = committed.await?;
-        let Hints { new_work, new_results, job_ended, new_ballots } = &self.hints;
-        let hints = [
+        let Wakeups { new_work, new_results, job_ended, new_votes } = &self.wakeups;
+        let wakeups = [
             (news.work, new_work),
             (news.results, new_results),
             (news.job_ended, job_ended),
-            (news.ballots, new_ballots),
+            (news.votes, new_votes),
         ];
-        hints.iter().filter(|it| it.0).for_each(|(_, hint)| hint.give());
+        wakeups.iter().filter(|it| it.0).for_each(|(_, wakeup)| wakeup.give());
         Ok(value)
     }
 
@@ -95,7 +97,7 @@ impl Service {
     }
 }
 
-impl Shift<'_> {
+impl LeaseTransaction<'_> {
     pub async fn write_counters(&mut self) -> Result<()> {
         for mut job in std::mem::take(&mut self.changed_jobs).into_values() {
             self.news.job_ended |= job.progress.state().is_over();
@@ -123,8 +125,8 @@ impl Shift<'_> {
 
     /// Books the change in an attempt to the reports, its project's share and its cluster's kept work.
     async fn book(&mut self, job: &Job, before: &Attempt, after: &Attempt) -> Result<()> {
-        let (spec, more) = (&job.spec, ledger::core_time(&job.spec, before, after));
-        if let Some(author) = job.layout.author.clone().filter(|_| more != CoreTime::default()) {
+        let (spec, more) = (&job.spec, counters::core_time(&job.spec, before, after));
+        if let Some(author) = job.metadata.author.clone().filter(|_| more != CoreTime::default()) {
             let payer =
                 Payer { project: spec.project.clone(), author, cluster: after.cluster.clone() };
             let sum = self.usages.entry(payer).or_default();
@@ -148,26 +150,26 @@ impl Shift<'_> {
         Ok(())
     }
 
-    /// Has a unit reviewed when it gets a ballot, or a trusted result to judge its ballots by.
-    async fn book_ballot(
+    /// Has a unit reviewed when it gets a vote, or a trusted result to judge its votes by.
+    async fn book_vote(
         &mut self,
         job: &Job,
         (earlier, unit): (&Unit, &Unit),
         before: &Attempt,
         after: &Attempt,
     ) -> Result<()> {
-        if !unit.has_ballots() || after.outcome == before.outcome {
+        if !unit.has_votes() || after.outcome == before.outcome {
             return Ok(());
-        } else if unit.last_ballot() == Some(after.number) {
+        } else if unit.last_vote() == Some(after.number) {
             let (kept, first) = self.db.kept_before(after).await?;
             let time = (millis(kept) + millis(after.time())).min(now() - first.millis()).max(0);
-            self.db.cast_ballot(after, time.saturating_mul(job.spec.needs.cores.into())).await?;
+            self.db.cast_vote(after, time.saturating_mul(job.spec.needs.cores.into())).await?;
         } else if unit.decided_by() != earlier.decided_by() {
             self.db.set_review(job.id, after.index, Some(0)).await?;
         } else {
             return Ok(());
         }
-        self.news.ballots = true;
+        self.news.votes = true;
         Ok(())
     }
 
@@ -222,16 +224,17 @@ impl Shift<'_> {
             None => self.db.job(attempt.job).await?,
         };
         let mut unit = self.db.unit(attempt.job, attempt.index).await?;
-        let (before, attempt_before) = (unit.life.clone(), attempt.clone());
+        let (before, attempt_before) = (unit.lifecycle.clone(), attempt.clone());
         change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
         self.book(&job, &attempt_before, &attempt).await?;
-        self.book_ballot(&job, (&before, &unit.life), &attempt_before, &attempt).await?;
+        self.book_vote(&job, (&before, &unit.lifecycle), &attempt_before, &attempt).await?;
         self.changed_jobs.insert(job.id, job);
-        self.news.work |= unit.life.state() == UnitState::Waiting;
+        self.news.work |= unit.lifecycle.state() == UnitState::Waiting;
         self.news.results |= unit.settled.is_some();
 
-        if unit.life.checkpoints() != before.checkpoints() {
-            let files = unit.life.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files);
+        if unit.lifecycle.checkpoints() != before.checkpoints() {
+            let files =
+                unit.lifecycle.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files);
             let blobs = files.map(|file| file.sha256).collect();
             self.db
                 .release_checkpoint_blobs(unit.job, unit.index, now() + millis(SPARE_TIME))

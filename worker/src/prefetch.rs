@@ -9,20 +9,20 @@ const MOST_JOBS: usize = 1000;
 const LONGEST_HORIZON: Duration = Duration::from_secs(180);
 
 #[derive(Debug)]
-pub struct Foresight {
+pub struct Prefetch {
     /// How long a request for units takes.
     round_trip: Duration,
     /// How long each job's latest units took.
     unit_times: HashMap<JobId, Duration>,
 }
 
-impl Default for Foresight {
+impl Default for Prefetch {
     fn default() -> Self {
         Self { round_trip: Duration::from_secs(1), unit_times: HashMap::new() }
     }
 }
 
-impl Foresight {
+impl Prefetch {
     /// Quick to rise and slow to fall, since a slot that waits costs more than a unit that does.
     pub fn answered_in(&mut self, time: Duration) {
         self.round_trip = time.max((self.round_trip * 7 + time) / 8);
@@ -61,11 +61,11 @@ mod tests {
 
     #[test]
     fn units_are_fetched_just_before_they_are_needed() {
-        let (mut foresight, seconds) = (Foresight::default(), Duration::from_secs);
-        foresight.answered_in(seconds(3));
-        foresight.ended_after(JobId(1), seconds(2));
-        foresight.ended_after(JobId(2), seconds(600));
-        let starts = |job, elapsed| foresight.starts(JobId(job), seconds(elapsed));
+        let (mut prefetch, seconds) = (Prefetch::default(), Duration::from_secs);
+        prefetch.answered_in(seconds(3));
+        prefetch.ended_after(JobId(1), seconds(2));
+        prefetch.ended_after(JobId(2), seconds(600));
+        let starts = |job, elapsed| prefetch.starts(JobId(job), seconds(elapsed));
         assert_eq!([starts(1, 0), starts(3, 0), starts(3, 60)], [5, 1, 0]);
         assert_eq!([starts(2, 0), starts(2, 595), starts(2, 900)], [0, 1, 0]);
     }

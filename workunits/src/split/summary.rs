@@ -22,7 +22,7 @@ pub struct Source {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Survey {
+pub struct SplitSummary {
     pub units: i64,
     pub names: Vec<String>,
     /// Those that cubes fix.
@@ -48,12 +48,12 @@ impl Source {
 }
 
 /// `split` is the job's, with its files found.
-pub fn survey<F>(
+pub fn summarise<F>(
     job: &Job<F>,
     split: &Split<Source>,
     mut keep: impl FnMut(Listed) -> Result<(), Invalid>,
-) -> Result<Survey, Invalid> {
-    let (mut survey, mut listed) = (Survey::default(), 0);
+) -> Result<SplitSummary, Invalid> {
+    let (mut summary, mut listed) = (SplitSummary::default(), 0);
     let mut keep = |unit: Listed| {
         listed += 1;
         if listed > MAX_LISTED {
@@ -62,9 +62,9 @@ pub fn survey<F>(
         keep(unit)
     };
     match split {
-        Split::Open => return Ok(survey),
-        Split::Range(range) => survey.units = range.count(),
-        Split::Grid(grid) => (survey.units, survey.names) = (grid.count(), grid.names()),
+        Split::Open => return Ok(summary),
+        Split::Range(range) => summary.units = range.count(),
+        Split::Grid(grid) => (summary.units, summary.names) = (grid.count(), grid.names()),
         Split::Table(source, format) => {
             let table = Table::open(&source.path, *format, &job.names_wanted());
             let mut table = table.map_err(source.blame())?;
@@ -73,12 +73,12 @@ pub fn survey<F>(
             while let Some(row) = table.next_row().map_err(source.blame())? {
                 keep(Listed::Row(row)).map_err(source.blame())?;
             }
-            survey.warnings =
+            summary.warnings =
                 table.notes().iter().map(|it| format!("{}: {it}", source.name)).collect();
-            survey.names = table.names;
+            summary.names = table.names;
         }
         Split::EachFile(source) => {
-            survey.names = vec![FILE.to_owned()];
+            summary.names = vec![FILE.to_owned()];
             let file = File::open(&source.path).map_err(text::unreadable);
             let each = |path, executable, content: &mut dyn Read| {
                 keep(Listed::File { path, executable, content })
@@ -86,10 +86,10 @@ pub fn survey<F>(
             file.and_then(|file| bundle::each_file(file, each)).map_err(source.blame())?;
         }
         Split::Cubes(Cubes { cnf, variables, file }) => {
-            survey.names = vec![cubes::CUBE.to_owned()];
+            summary.names = vec![cubes::CUBE.to_owned()];
             if let Some(variables) = variables {
-                survey.variables = variables.choose(&cnf.path).map_err(cnf.blame())?;
-                survey.units = 1 << survey.variables.len();
+                summary.variables = variables.choose(&cnf.path).map_err(cnf.blame())?;
+                summary.units = 1 << summary.variables.len();
             }
             if let Some(file) = file {
                 let header = cubes::header_of(&cnf.path).map_err(cnf.blame())?;
@@ -98,10 +98,10 @@ pub fn survey<F>(
             }
         }
     }
-    survey.units += listed;
-    if let Some(source) = split.files().last().filter(|_| survey.units == 0) {
+    summary.units += listed;
+    if let Some(source) = split.files().last().filter(|_| summary.units == 0) {
         return Err(invalid!("{}: it gives no units", source.name));
     }
-    survey.warnings.extend(job.check_names(&survey.names)?);
-    Ok(survey)
+    summary.warnings.extend(job.check_names(&summary.names)?);
+    Ok(summary)
 }

@@ -13,11 +13,11 @@ fn claim(job: usize, width: u32, seconds: u64) -> Claim {
     Claim { job: JobId(job as i64), need: cores(width), deposit: Span::from_secs(seconds) }
 }
 
-/// The job of each unit dealt, where all have plenty.
-fn dealt(offer: &Offer, players: Vec<Player>) -> Vec<usize> {
-    let (mut deal, mut jobs) = (Deal::new(offer, players), Vec::new());
-    while let Some(claim) = deal.turn() {
-        jobs.extend(deal.play(claim, true).then_some(claim.job.0 as usize));
+/// The job of each unit allocated, where all have plenty.
+fn dealt(offer: &Offer, queues: Vec<ProjectQueue>) -> Vec<usize> {
+    let (mut allocator, mut jobs) = (Allocator::new(offer, queues), Vec::new());
+    while let Some(claim) = allocator.next_claim() {
+        jobs.extend(allocator.allocate(claim, true).then_some(claim.job.0 as usize));
     }
     jobs
 }
@@ -28,7 +28,7 @@ fn grants(free: u32, loads: &[(i64, u32, u32)], widths: &[u32]) -> Vec<usize> {
     let offer =
         Offer { capacity: cores(4), free: cores(free), loads: loads.collect(), ..Offer::default() };
     let claims = widths.iter().enumerate().map(|(job, &width)| claim(job, width, 1)).collect();
-    let jobs = dealt(&offer, vec![Player { core_seconds: 0.0, weight: 1.0, claims }]);
+    let jobs = dealt(&offer, vec![ProjectQueue { core_seconds: 0.0, weight: 1.0, claims }]);
     (0..widths.len()).map(|job| jobs.iter().filter(|&&it| it == job).count()).collect()
 }
 
@@ -98,12 +98,12 @@ impl Grid {
                     .into(),
                 ..Offer::default()
             };
-            let player = |&project: &usize| Player {
+            let queue = |&project: &usize| ProjectQueue {
                 core_seconds: shares[project].core_seconds(now * 1000, now * 1000),
                 weight: shares[project].weight,
                 claims: [claim(project, shapes[project].0, 60)].into(),
             };
-            for project in dealt(&offer, with_work.iter().map(player).collect()) {
+            for project in dealt(&offer, with_work.iter().map(queue).collect()) {
                 shares[project].hold(shapes[project].0.into(), charged_from(now));
                 running.push((project, now));
             }

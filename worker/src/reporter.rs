@@ -10,8 +10,8 @@ use gleaner_transport::spool::Spool;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::Worker;
-use crate::departure::{Cause, Leave};
 use crate::outbox::Entry;
+use crate::shutdown::{Cause, ShutdownStart};
 
 /// Lets the results of very short units gather, so that they share a request.
 const PACE: Duration = Duration::from_millis(10);
@@ -26,15 +26,15 @@ const SPOOL_TIME: Duration = Duration::from_millis(1500);
 const LINGER: Duration = Duration::from_secs(20);
 
 /// Returns when the worker has left.
-pub async fn run(worker: &Worker) -> Leave {
-    let Worker { departure, settings, .. } = worker;
+pub async fn run(worker: &Worker) -> ShutdownStart {
+    let Worker { shutdown, settings, .. } = worker;
     let spool = settings.placeholder.as_ref().map(|placeholder| &placeholder.spool);
     let sending = async {
         let uploads = || upload(worker);
         tokio::join!(report(worker), uploads(), uploads(), uploads(), uploads())
     };
     let sent_all = async {
-        let leave = departure.begun().await;
+        let leave = shutdown.begun().await;
         let until = leave.at + settings.grace + LINGER;
         let direct = timeout_at(until, say_farewell(worker));
         match (&leave.cause, &settings.placeholder) {
@@ -43,7 +43,7 @@ pub async fn run(worker: &Worker) -> Leave {
             (Cause::Signal | Cause::Deadline, Some(_)) | (Cause::TurnedAway(_), _) => false,
             (_, Some(placeholder)) => tokio::select! {
                 outcome = direct => outcome.unwrap_or(false),
-                _ = departure.signalled() => false,
+                _ = shutdown.signalled() => false,
                 () = tokio::time::sleep_until(placeholder.deadline) => false,
             },
             (_, None) => direct.await.unwrap_or(false),
@@ -54,7 +54,7 @@ pub async fn run(worker: &Worker) -> Leave {
         sent_all = sent_all => sent_all,
     };
 
-    let leave = departure.begun().await;
+    let leave = shutdown.begun().await;
     match spool {
         _ if sent_all => {}
         Some(spool) => {
@@ -96,7 +96,7 @@ async fn report(worker: &Worker) -> Infallible {
                 worker.outbox.pass_on(receipt);
             }
             Err(error) => {
-                worker.departure.begin(Cause::TurnedAway(error.to_string()));
+                worker.shutdown.begin(Cause::TurnedAway(error.to_string()));
                 heartbeat = LINGER;
                 sleep(LINGER).await;
             }
@@ -113,7 +113,7 @@ async fn upload(worker: &Worker) -> Infallible {
             Ok(()) => None,
             // The file is not at fault, and stays for the spool.
             Err(error @ client::Error::Refused { status: 401, .. }) => {
-                worker.departure.begin(Cause::TurnedAway(error.to_string()));
+                worker.shutdown.begin(Cause::TurnedAway(error.to_string()));
                 continue;
             }
             Err(error) => Some(format!("a file could not be uploaded: {error}")),

@@ -1,4 +1,4 @@
-//! Deals a worker's room out to jobs, a unit at a time.
+//! Allocates a worker's room to jobs, a unit at a time.
 
 #[cfg(test)]
 mod tests;
@@ -29,9 +29,8 @@ pub fn time_on_offer(offer: &Offer) -> Span {
     offer.time.filter(|time| !time.is_about_longest(time.left)).map_or(Span::MAX, |time| time.left)
 }
 
-/// A project at the table.
-pub struct Player {
-    /// What it has had, with the deposits of this deal.
+pub struct ProjectQueue {
+    /// What it has had, with the deposits of this request.
     pub core_seconds: f64,
     pub weight: f64,
     /// In order of rank.
@@ -45,9 +44,9 @@ pub struct Claim {
     pub deposit: Span,
 }
 
-pub struct Deal {
-    players: Vec<Player>,
-    /// With what has been dealt.
+pub struct Allocator {
+    queues: Vec<ProjectQueue>,
+    /// With what has been allocated.
     loads: Vec<Load>,
     /// What the jobs that have had their turn leave to the others.
     unreserved: Resources,
@@ -61,11 +60,11 @@ pub struct Deal {
     leases_left: u32,
 }
 
-impl Deal {
-    pub fn new(offer: &Offer, players: Vec<Player>) -> Self {
+impl Allocator {
+    pub fn new(offer: &Offer, queues: Vec<ProjectQueue>) -> Self {
         let turnover = offer.loads.iter().map(|load| load.ahead.min(load.units));
         Self {
-            players,
+            queues,
             loads: offer.loads.clone(),
             unreserved: offer.capacity,
             free: offer.free,
@@ -80,8 +79,8 @@ impl Deal {
         self.loads.iter().map(|load| load.ahead).fold(0, u32::saturating_add)
     }
 
-    /// The most units with this need that the deal could give.
-    pub fn appetite(&self, need: Resources) -> u32 {
+    /// The most units with this need that it could give.
+    pub fn most_units(&self, need: Resources) -> u32 {
         let queued = match self.ahead() {
             0 => 0,
             ahead => ahead.saturating_add(self.unreserved.fits(need)),
@@ -89,21 +88,21 @@ impl Deal {
         self.free.fits(need).saturating_add(queued).min(self.leases_left)
     }
 
-    fn player(&mut self) -> Option<&mut Player> {
-        let standing = |player: &Player| player.core_seconds / player.weight;
-        let players = self.players.iter_mut().filter(|player| !player.claims.is_empty());
-        players.min_by(|a, b| standing(a).total_cmp(&standing(b)))
+    fn queue(&mut self) -> Option<&mut ProjectQueue> {
+        let standing = |queue: &ProjectQueue| queue.core_seconds / queue.weight;
+        let queues = self.queues.iter_mut().filter(|queue| !queue.claims.is_empty());
+        queues.min_by(|a, b| standing(a).total_cmp(&standing(b)))
     }
 
     /// Whose turn it is: the first job of the project that has had least for its weight.
-    pub fn turn(&mut self) -> Option<Claim> {
+    pub fn next_claim(&mut self) -> Option<Claim> {
         let has_room = self.free.cores > 0 || (!self.is_draining && self.ahead() > 0);
         let goes_on = has_room && self.unreserved.cores > 0 && self.leases_left > 0;
-        self.player().filter(|_| goes_on)?.claims.front().copied()
+        self.queue().filter(|_| goes_on)?.claims.front().copied()
     }
 
-    /// Plays the turn, and says whether the job gets a unit. One that does not is out of the deal.
-    pub fn play(&mut self, Claim { job, need, deposit }: Claim, has_unit: bool) -> bool {
+    /// Says whether the job gets a unit. One that does not gets no further turn.
+    pub fn allocate(&mut self, Claim { job, need, deposit }: Claim, has_unit: bool) -> bool {
         let place = self.loads.iter().position(|load| load.job == job).unwrap_or_else(|| {
             self.loads.push(Load { job, units: 0, ahead: 0 });
             self.loads.len() - 1
@@ -120,8 +119,8 @@ impl Deal {
             self.borrowed += u32::from(!starts && !queues);
             self.loads[place].units = units.saturating_add(1);
             self.leases_left -= 1;
-            if let Some(player) = self.player() {
-                player.core_seconds += deposit.seconds() * f64::from(need.cores);
+            if let Some(queue) = self.queue() {
+                queue.core_seconds += deposit.seconds() * f64::from(need.cores);
             }
             return true;
         }
@@ -131,7 +130,7 @@ impl Deal {
         self.is_draining |= waits > 0;
         self.free = self.free.less(need, waits);
         self.unreserved = self.unreserved.less(need, slots.min(units.saturating_add(waits)));
-        self.player().map(|player| player.claims.pop_front());
+        self.queue().map(|queue| queue.claims.pop_front());
         false
     }
 }

@@ -8,7 +8,7 @@ use gleaner_workunits::resources::Resources;
 use nix::unistd::{SysconfVar, sysconf};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Grant {
+pub struct Allocation {
     pub cores: u32,
     pub memory: Size,
     /// As `CUDA_VISIBLE_DEVICES` names them.
@@ -25,7 +25,7 @@ struct Machine {
     gpus: usize,
 }
 
-impl Grant {
+impl Allocation {
     pub fn detect() -> Self {
         Self::within(Machine::detect(), &|name| std::env::var(name).ok())
     }
@@ -110,27 +110,27 @@ fn cgroup_memory(mount: &Path, own_groups: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn grant(usable_cores: u32, variables: &[(&str, &str)]) -> (u32, u64, String) {
+    fn allocation(usable_cores: u32, variables: &[(&str, &str)]) -> (u32, u64, String) {
         let machine =
             Machine { online_cores: 64, usable_cores, memory: Size::mebibytes(9000), gpus: 2 };
         let variable = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
-        let grant = Grant::within(machine, &variable);
-        (grant.cores, grant.memory.0 >> 20, grant.gpus.join(","))
+        let allocation = Allocation::within(machine, &variable);
+        (allocation.cores, allocation.memory.0 >> 20, allocation.gpus.join(","))
     }
 
     #[test]
     fn a_worker_by_itself_has_the_machine() {
-        assert_eq!(grant(64, &[]), (64, 9000, "0,1".into()));
-        assert_eq!(grant(3, &[("CUDA_VISIBLE_DEVICES", "-1")]), (3, 9000, String::new()));
+        assert_eq!(allocation(64, &[]), (64, 9000, "0,1".into()));
+        assert_eq!(allocation(3, &[("CUDA_VISIBLE_DEVICES", "-1")]), (3, 9000, String::new()));
     }
 
     #[test]
     fn a_batch_job_has_only_what_it_was_granted() {
         let job =
             [("SLURM_JOB_ID", "7"), ("SLURM_CPUS_ON_NODE", "8"), ("SLURM_MEM_PER_CPU", "100")];
-        assert_eq!(grant(64, &job), (8, 800, String::new()));
-        assert_eq!(grant(4, &job), (4, 400, String::new()));
-        assert_eq!(grant(64, &[("PBS_JOBID", "7"), ("CUDA_VISIBLE_DEVICES", "1")]).2, "1");
+        assert_eq!(allocation(64, &job), (8, 800, String::new()));
+        assert_eq!(allocation(4, &job), (4, 400, String::new()));
+        assert_eq!(allocation(64, &[("PBS_JOBID", "7"), ("CUDA_VISIBLE_DEVICES", "1")]).2, "1");
     }
 
     #[test]

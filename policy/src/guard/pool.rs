@@ -33,7 +33,7 @@ pub struct Running {
 }
 
 #[derive(Debug)]
-pub struct Ledger {
+pub struct PoolModel {
     /// The cores that no owner job has.
     pub room: u64,
     /// The soonest to end first.
@@ -43,13 +43,13 @@ pub struct Ledger {
 
 /// A state of the pool just after one of its jobs has ended.
 pub struct Moment<'a> {
-    pub ledger: &'a Ledger,
+    pub model: &'a PoolModel,
     pub ended: Hold,
     /// Beside the jobs that run now: placeholders, and jobs that have started since.
     pub others: Vec<Hold>,
 }
 
-impl Ledger {
+impl PoolModel {
     /// `node_cores`: what a job that wants whole nodes takes of each.
     pub fn new(cluster: &Cluster, forecast: &Forecast, pool: PoolId, node_cores: u64) -> Self {
         let members = cluster.members(pool);
@@ -95,7 +95,7 @@ impl Ledger {
     }
 
     pub fn as_it_is(&self) -> Moment<'_> {
-        Moment { ledger: self, ended: Hold { cores: 0, left: 0 }, others: Vec::new() }
+        Moment { model: self, ended: Hold { cores: 0, left: 0 }, others: Vec::new() }
     }
 
     /// Stays the same while only time passes.
@@ -110,16 +110,16 @@ impl Ledger {
 impl Moment<'_> {
     /// The cores that are free after some seconds, if every job runs to its limit.
     pub fn free_after(&self, seconds: u64) -> u64 {
-        let running = &self.ledger.running;
+        let running = &self.model.running;
         let over = running[..running.partition_point(|job| job.hold.left <= seconds)].last();
         let early = if self.ended.left > seconds { self.ended.cores } else { 0 };
         let others = self.others.iter().filter(|hold| hold.left > seconds).map(|hold| hold.cores);
-        (self.ledger.room + over.map_or(0, |job| job.freed) + early).saturating_sub(others.sum())
+        (self.model.room + over.map_or(0, |job| job.freed) + early).saturating_sub(others.sum())
     }
 
     /// The seconds until so many cores are free.
     pub fn wait_for(&self, cores: u64) -> u64 {
-        let running = &self.ledger.running;
+        let running = &self.model.running;
         let enough = running.partition_point(|job| self.free_after(job.hold.left) < cores);
         let others = self.others.iter().map(|hold| hold.left).chain([0]);
         let ends = others.filter(|&left| self.free_after(left) >= cores);

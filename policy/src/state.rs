@@ -8,10 +8,10 @@ use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
 use gleaner_workunits::resources::Resources;
 use serde::{Deserialize, Serialize};
 
-use crate::backoff::{LONGEST_PAUSE, Pause};
+use crate::backoff::{Backoff, LONGEST_BACKOFF};
 use crate::budget::Spending;
-use crate::claims::Expectations;
-use crate::placeholder::{Own, Phase};
+use crate::claims::ForecastState;
+use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::shares::Shares;
 use crate::snapshot::Snapshot;
 use crate::{Now, Settings};
@@ -23,45 +23,51 @@ pub const WAITING_TIME: Duration = Duration::from_secs(60);
 pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
 /// How long an ended placeholder is kept for a server that does not answer.
 const SETTLING_TIME: Duration = Duration::from_secs(3600);
-const FIRST_NODE_PAUSE: Duration = Duration::from_secs(15);
-pub const FIRST_BOINC_PAUSE: Duration = Duration::from_secs(60);
-const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const FIRST_NODE_BACKOFF: Duration = Duration::from_secs(15);
+pub const FIRST_BOINC_BACKOFF: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct PolicyState {
     serial: u32,
     pub(crate) failed_polls: u32,
     clock: Duration,
     /// By tag.
-    pub(crate) placeholders: BTreeMap<String, Own>,
-    pub(crate) expectations: Expectations,
+    pub(crate) placeholders: BTreeMap<String, TrackedPlaceholder>,
+    #[serde(rename = "expectations")]
+    pub(crate) forecast: ForecastState,
     /// At the last poll.
     owners_waited: bool,
     /// Nodes on which placeholders came to nothing.
-    pub(crate) node_pauses: BTreeMap<String, Pause>,
-    pub(crate) pause: Pause,
+    #[serde(rename = "node_pauses")]
+    pub(crate) node_backoffs: BTreeMap<String, Backoff>,
+    #[serde(rename = "pause")]
+    pub(crate) backoff: Backoff,
     /// BOINC projects often have no tasks, which must not hold up units.
-    pub(crate) boinc_pause: Pause,
+    #[serde(rename = "boinc_pause")]
+    pub(crate) boinc_backoff: Backoff,
     /// When a client last got no task on each node.
     pub(crate) boinc_misses: BTreeMap<String, Duration>,
     /// Paces the ending of BOINC placeholders, until units get to work in their place.
-    pub(crate) room_pause: Pause,
+    #[serde(rename = "room_pause")]
+    pub(crate) room_backoff: Backoff,
     pub(crate) shares: Shares,
-    pub trouble: Option<Trouble>,
+    #[serde(rename = "trouble")]
+    pub last_failure: Option<LastFailure>,
     pub spending: Spending,
 }
 
 /// Why the scavenger backs off.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trouble {
+pub struct LastFailure {
     /// The placeholder whose log may tell more.
     pub tag: String,
     pub cause: String,
 }
 
-impl Memory {
-    /// `serial` starts the placeholders' numbers. A random one keeps tags unique if memory is lost.
+impl PolicyState {
+    /// `serial` starts the placeholders' numbers. A random one keeps tags unique if the state is lost.
     pub fn new(serial: u32) -> Self {
         Self { serial, ..Self::default() }
     }
@@ -103,7 +109,7 @@ impl Memory {
     }
 
     /// Gives the new placeholder's tag.
-    pub(crate) fn add(&mut self, own: Own, prefix: &str) -> String {
+    pub(crate) fn add(&mut self, own: TrackedPlaceholder, prefix: &str) -> String {
         self.serial = self.serial.wrapping_add(1);
         let tag = format!("{prefix}{:x}", self.serial);
         self.placeholders.insert(tag.clone(), own);
@@ -124,8 +130,8 @@ impl Memory {
 
     /// A submission failed. It may have worked all the same, so its tag is still looked for.
     pub fn submit_failed(&mut self, tag: &str, cause: String) {
-        self.pause.strike(FIRST_PAUSE, self.clock);
-        self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
+        self.backoff.grow(FIRST_BACKOFF, self.clock);
+        self.last_failure = Some(LastFailure { tag: tag.to_owned(), cause });
     }
 
     /// Charges the time since the last poll to the budget.
@@ -156,8 +162,12 @@ impl Memory {
             let own = match self.placeholders.get_mut(&placeholder.tag) {
                 Some(own) => own,
                 None => {
-                    let found =
-                        Own::new(Vec::new(), Resources::default(), placeholder.time_left, now);
+                    let found = TrackedPlaceholder::new(
+                        Vec::new(),
+                        Resources::default(),
+                        placeholder.time_left,
+                        now,
+                    );
                     self.placeholders.entry(placeholder.tag.clone()).or_insert(found)
                 }
             };
@@ -182,8 +192,8 @@ impl Memory {
         // Placeholders that waited in vain may only have waited behind owner jobs.
         let owners_wait = snapshot.queue.has_waiting();
         let queue_emptied = std::mem::replace(&mut self.owners_waited, owners_wait) && !owners_wait;
-        self.node_pauses.retain(|_, pause| {
-            now < pause.until + 2 * LONGEST_PAUSE && (pause.is_fault || !queue_emptied)
+        self.node_backoffs.retain(|_, backoff| {
+            now < backoff.until + 2 * LONGEST_BACKOFF && (backoff.is_fault || !queue_emptied)
         });
     }
 
@@ -194,27 +204,27 @@ impl Memory {
             if !own.worked && own.work.is_some_and(|work| work.worked) {
                 own.worked = true;
                 for node in &own.nodes {
-                    self.node_pauses.remove(node);
+                    self.node_backoffs.remove(node);
                 }
                 match own.payload {
-                    Payload::Units => (self.pause, self.room_pause) = Default::default(),
+                    Payload::Units => (self.backoff, self.room_backoff) = Default::default(),
                     Payload::Boinc => {
-                        (self.boinc_pause, self.boinc_misses) = Default::default();
+                        (self.boinc_backoff, self.boinc_misses) = Default::default();
                         // Its work shows that submissions succeed, but not that workers do.
                         let units_wait = demand.is_none_or(|it| it.has_work(Payload::Units));
-                        if !(self.pause.is_fault && units_wait) {
-                            self.pause = Pause::default();
+                        if !(self.backoff.is_fault && units_wait) {
+                            self.backoff = Backoff::default();
                         }
                     }
                 }
-                self.trouble.take_if(|_| self.pause.strikes == 0);
+                self.last_failure.take_if(|_| self.backoff.failures == 0);
             }
         }
     }
 
     /// Forgets ended placeholders once the server knows of their end, and counts those that were no use.
     fn settle(&mut self, demand: Option<&Demand>, now: Duration) {
-        let settled = |_: &String, own: &mut Own| {
+        let settled = |_: &String, own: &mut TrackedPlaceholder| {
             let heard = own.work.is_some_and(|work| work.settled);
             own.phase == Phase::Gone && (heard || now >= own.since + SETTLING_TIME)
         };
@@ -227,36 +237,43 @@ impl Memory {
         }
     }
 
-    pub(crate) fn pause_nodes(&mut self, nodes: &[String], is_fault: bool, now: Duration) {
+    pub(crate) fn back_off_from(&mut self, nodes: &[String], is_fault: bool, now: Duration) {
         for node in nodes {
-            let pause = self.node_pauses.entry(node.clone()).or_default();
-            pause.strike(FIRST_NODE_PAUSE, now);
-            pause.is_fault |= is_fault;
+            let backoff = self.node_backoffs.entry(node.clone()).or_default();
+            backoff.grow(FIRST_NODE_BACKOFF, now);
+            backoff.is_fault |= is_fault;
         }
     }
 
-    pub(crate) fn came_to_nothing(&mut self, tag: &str, own: &Own, how: &str, now: Duration) {
-        let works = |it: &Own| it.payload == Payload::Units && it.is_live() && it.worked;
-        let (pause, first, kind) = match own.payload {
+    pub(crate) fn came_to_nothing(
+        &mut self,
+        tag: &str,
+        own: &TrackedPlaceholder,
+        how: &str,
+        now: Duration,
+    ) {
+        let works =
+            |it: &TrackedPlaceholder| it.payload == Payload::Units && it.is_live() && it.worked;
+        let (backoff, first, kind) = match own.payload {
             Payload::Units => {
-                self.pause_nodes(&own.nodes, true, now);
+                self.back_off_from(&own.nodes, true, now);
                 // One bad node does not stop the others.
                 if self.placeholders.values().any(works) {
                     return;
                 }
-                (&mut self.pause, FIRST_PAUSE, "placeholder")
+                (&mut self.backoff, FIRST_BACKOFF, "placeholder")
             }
             Payload::Boinc => {
                 self.boinc_misses.extend(own.nodes.iter().map(|node| (node.clone(), now)));
-                (&mut self.boinc_pause, FIRST_BOINC_PAUSE, "BOINC client")
+                (&mut self.boinc_backoff, FIRST_BOINC_BACKOFF, "BOINC client")
             }
         };
         // Those that fail together count once.
-        if pause.strikes == 0 || own.submitted > pause.since {
-            pause.strike(first, now);
-            pause.is_fault = true;
+        if backoff.failures == 0 || own.submitted > backoff.since {
+            backoff.grow(first, now);
+            backoff.is_fault = true;
             let cause = format!("a {kind} on {} {how}", own.nodes.join(","));
-            self.trouble = Some(Trouble { tag: tag.to_owned(), cause });
+            self.last_failure = Some(LastFailure { tag: tag.to_owned(), cause });
         }
     }
 
@@ -268,11 +285,11 @@ impl Memory {
             Phase::Gone => Some(own.since + SETTLING_TIME),
             Phase::Running | Phase::Leaving => None,
         });
-        let pauses = self
-            .node_pauses
+        let backoffs = self
+            .node_backoffs
             .values()
-            .chain([&self.pause, &self.boinc_pause, &self.room_pause])
-            .map(|pause| pause.until);
-        placeholders.chain(self.expectations.alarms()).chain(pauses).chain(self.next_cancel())
+            .chain([&self.backoff, &self.boinc_backoff, &self.room_backoff])
+            .map(|backoff| backoff.until);
+        placeholders.chain(self.forecast.alarms()).chain(backoffs).chain(self.next_cancel())
     }
 }

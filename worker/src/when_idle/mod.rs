@@ -13,14 +13,14 @@ use nix::libc;
 use nix::unistd::getpid;
 use tokio::sync::watch;
 
-pub use self::rule::Stance;
-use self::rule::{Memory, Reading};
-use crate::keeper::Family;
+pub use self::rule::RunMode;
+use self::rule::{History, Reading};
+use crate::keeper::ProcessTree;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
-pub struct Manners {
+pub struct IdleSettings {
     /// In percent of all processors.
     pub busy_above: u8,
     /// In percent of all memory.
@@ -59,7 +59,7 @@ fn numbers(text: &str) -> impl Iterator<Item = f64> {
 }
 
 fn ticks() -> Option<Ticks> {
-    let own = Family::scan().clock_ticks(getpid()) as f64;
+    let own = ProcessTree::scan().clock_ticks(getpid()) as f64;
     let stat = fs::read_to_string("/proc/stat").ok()?;
     let times = Vec::from_iter(numbers(stat.lines().next()?).skip(1).take(8));
     let &[user, nice, system, ..] = &times[..] else { return None };
@@ -72,8 +72,8 @@ fn free_percent() -> Option<f64> {
     Some(100.0 * amount("MemAvailable:")? / amount("MemTotal:")?)
 }
 
-pub async fn watch(manners: Manners, stance: watch::Sender<Stance>) -> Infallible {
-    let (began, mut memory, mut earlier) = (Instant::now(), Memory::default(), None::<Ticks>);
+pub async fn watch(idle_settings: IdleSettings, mode: watch::Sender<RunMode>) -> Infallible {
+    let (began, mut history, mut earlier) = (Instant::now(), History::default(), None::<Ticks>);
     loop {
         let (ticks, free) = blocking(|| Ok((ticks(), free_percent()))).await.unwrap_or_default();
         if let Some((now, then)) = ticks.zip(earlier).filter(|(now, then)| now.all > then.all) {
@@ -82,15 +82,15 @@ pub async fn watch(manners: Manners, stance: watch::Sender<Stance>) -> Infallibl
                 busy_percent: (100.0 * (now.others - then.others) / (now.all - then.all))
                     .min(100.0),
                 free_percent: free.unwrap_or(100.0),
-                is_in_a_window: manners.windows.is_empty()
-                    || manners.windows.iter().any(|window| window.include(time)),
+                is_in_a_window: idle_settings.windows.is_empty()
+                    || idle_settings.windows.iter().any(|window| window.include(time)),
             };
-            let new = memory.decide(&manners, reading, began.elapsed());
-            if stance.send_if_modified(|old| std::mem::replace(old, new) != new) {
+            let new = history.decide(&idle_settings, reading, began.elapsed());
+            if mode.send_if_modified(|old| std::mem::replace(old, new) != new) {
                 match new {
-                    Stance::Work => tracing::info!("the machine is idle, so units run"),
-                    Stance::Pause(why) => tracing::info!("pausing: {why}"),
-                    Stance::Vacate(why) => tracing::info!("holding no units: {why}"),
+                    RunMode::Work => tracing::info!("the machine is idle, so units run"),
+                    RunMode::Pause(why) => tracing::info!("pausing: {why}"),
+                    RunMode::Vacate(why) => tracing::info!("holding no units: {why}"),
                 }
             }
         }
@@ -99,8 +99,8 @@ pub async fn watch(manners: Manners, stance: watch::Sender<Stance>) -> Infallibl
     }
 }
 
-/// Waits until the stance is another. Safe to drop before then.
-pub async fn change(stances: &watch::Sender<Stance>, from: Stance) -> Stance {
+/// Waits until the mode is another. Safe to drop before then.
+pub async fn change(modes: &watch::Sender<RunMode>, from: RunMode) -> RunMode {
     // The sender is borrowed, so the channel stays open.
-    stances.subscribe().wait_for(|stance| *stance != from).await.map_or(from, |stance| *stance)
+    modes.subscribe().wait_for(|mode| *mode != from).await.map_or(from, |mode| *mode)
 }

@@ -9,7 +9,7 @@ use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::invalid;
 use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::quantity::Span;
-use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, Survey};
+use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, SplitSummary};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -19,7 +19,7 @@ use super::submission::Author;
 use super::{Service, job_for};
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
-use crate::model::{SheetId, SheetRow, millis, now};
+use crate::model::{ListedUnit, UnitListId, millis, now};
 use crate::rules::columns;
 use crate::rules::rights::Right;
 
@@ -30,18 +30,18 @@ const MAX_ADDED: usize = 10_000;
 const FILLING_TIME: Span = Span::from_secs(24 * 3600);
 
 /// Gathers rows on a thread that may block.
-struct Gatherer {
+struct UnitListWriter {
     blobs: Blobs,
-    batches: mpsc::Sender<Vec<SheetRow>>,
-    rows: Vec<SheetRow>,
+    batches: mpsc::Sender<Vec<ListedUnit>>,
+    rows: Vec<ListedUnit>,
     bytes: usize,
 }
 
-impl Gatherer {
+impl UnitListWriter {
     fn keep(&mut self, unit: Listed) -> Result<()> {
         let row = match unit {
             Listed::Row(values) => {
-                SheetRow { values: values.into_iter().map(Some).collect(), file: None }
+                ListedUnit { values: values.into_iter().map(Some).collect(), file: None }
             }
             Listed::File { path, executable, content } => self.store(path, executable, content)?,
         };
@@ -54,12 +54,17 @@ impl Gatherer {
         }
     }
 
-    fn store(&self, path: InnerPath, executable: bool, content: &mut dyn Read) -> Result<SheetRow> {
+    fn store(
+        &self,
+        path: InnerPath,
+        executable: bool,
+        content: &mut dyn Read,
+    ) -> Result<ListedUnit> {
         let mut draft = self.blobs.draft()?;
         let (sha256, size) = digest::copy(content, &mut draft, || false)?;
         Handle::current().block_on(self.blobs.keep(draft, sha256, sha256))?;
         let values = vec![Some(path.to_string())];
-        Ok(SheetRow { values, file: Some(StoredFile { path, sha256, size, executable }) })
+        Ok(ListedUnit { values, file: Some(StoredFile { path, sha256, size, executable }) })
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -68,7 +73,7 @@ impl Gatherer {
         sent.map_err(|_| Error::Conflict("the submission was given up".into()))
     }
 
-    fn survey(mut self, spec: &JobSpec) -> Result<Survey> {
+    fn summary(mut self, spec: &JobSpec) -> Result<SplitSummary> {
         let mut files = Vec::new();
         let split = spec.split.with_files(|key, _, &blob| {
             let local = Handle::current().block_on(self.blobs.local(blob))?;
@@ -77,48 +82,56 @@ impl Gatherer {
             Result::<_>::Ok(source)
         })?;
         let mut failure = None;
-        let survey = split::survey(spec, &split, |unit| {
+        let summary = split::summarise(spec, &split, |unit| {
             self.keep(unit).map_err(|error| invalid!("{}", failure.insert(error)))
         });
-        // Also after an error, so that the files stored so far go with the sheet.
+        // Also after an error, so that the files stored so far go with the list.
         self.flush()?;
-        failure.map_or(Ok(survey?), Err)
+        failure.map_or(Ok(summary?), Err)
     }
 }
 
 impl Service {
-    /// Also gives the sheet, and its size in bytes.
-    pub(super) async fn survey(&self, spec: &JobSpec) -> Result<(Survey, Option<SheetId>, i64)> {
-        let (mut sheet, mut bytes, mut _turn) = (None, 0, None);
+    /// Also gives the list, and its size in bytes.
+    pub(super) async fn summarise(
+        &self,
+        spec: &JobSpec,
+    ) -> Result<(SplitSummary, Option<UnitListId>, i64)> {
+        let (mut unit_list, mut bytes, mut _turn) = (None, 0, None);
         if !spec.split.files().is_empty() {
             _turn = Some(self.labour.acquire().await);
         }
         if spec.split.is_listed() {
-            sheet = Some(
-                self.store.write(|db| Box::pin(db.add_sheet(now() + millis(FILLING_TIME)))).await?,
+            unit_list = Some(
+                self.store
+                    .write(|db| Box::pin(db.add_unit_list(now() + millis(FILLING_TIME))))
+                    .await?,
             );
         }
         let (spec, (batches, mut gathered)) = (spec.clone(), mpsc::channel(1));
-        let gatherer = Gatherer { blobs: self.blobs.clone(), batches, rows: Vec::new(), bytes: 0 };
-        let (reading, mut stored) = (spawn_blocking(move || gatherer.survey(&spec)), 0);
+        let gatherer =
+            UnitListWriter { blobs: self.blobs.clone(), batches, rows: Vec::new(), bytes: 0 };
+        let (reading, mut stored) = (spawn_blocking(move || gatherer.summary(&spec)), 0);
         while let Some(rows) = gathered.recv().await {
-            let (Some(sheet), count) = (sheet, rows.len() as i64) else { continue };
-            bytes += rows.iter().map(SheetRow::stored).sum::<i64>();
+            let (Some(unit_list), count) = (unit_list, rows.len() as i64) else { continue };
+            bytes += rows.iter().map(ListedUnit::stored).sum::<i64>();
             let files =
                 Vec::from_iter(rows.iter().filter_map(|row| Some(row.file.as_ref()?.sha256)));
             self.store
-                .write(move |db| Box::pin(async move { db.add_rows(sheet, stored, &rows).await }))
+                .write(move |db| {
+                    Box::pin(async move { db.add_rows(unit_list, stored, &rows).await })
+                })
                 .await?;
             for file in files {
                 self.blobs.confirm(file).await?;
             }
             stored += count;
         }
-        let survey = reading.await?;
-        if let Some(sheet) = sheet.filter(|_| survey.is_err()) {
-            self.store.write(move |db| Box::pin(db.abandon_sheet(sheet))).await?;
+        let summary = reading.await?;
+        if let Some(unit_list) = unit_list.filter(|_| summary.is_err()) {
+            self.store.write(move |db| Box::pin(db.abandon_unit_list(unit_list))).await?;
         }
-        Ok((survey?, sheet, bytes))
+        Ok((summary?, unit_list, bytes))
     }
 
     pub async fn add_units(&self, author: Author, id: JobId, new: NewUnits) -> Result<Added> {
@@ -137,21 +150,21 @@ impl Service {
                         Error::Conflict("the idempotency key was used for other units".into());
                     return if earlier == request { Ok(added) } else { Err(conflict) };
                 }
-                let Some(sheet) = job.layout.sheet.filter(|_| job.progress.open) else {
+                let Some(unit_list) = job.metadata.unit_list.filter(|_| job.progress.open) else {
                     return Err(Error::Conflict(format!("job {id} is not open")));
                 };
                 let first = job.progress.total;
                 let (rows, warnings) =
-                    columns::rows(&job.spec, &mut job.layout.columns, &new.units)?;
+                    columns::rows(&job.spec, &mut job.metadata.columns, &new.units)?;
                 let added = Added { first: UnitIndex(first), count: rows.len() as i64, warnings };
                 job.progress.total += added.count;
                 if job.progress.total > MAX_LISTED {
                     return Err(invalid!("an open job may have at most {MAX_LISTED} units").into());
                 }
-                let bytes = rows.iter().map(SheetRow::stored).sum();
-                job.layout.bytes += bytes;
+                let bytes = rows.iter().map(ListedUnit::stored).sum();
+                job.metadata.bytes += bytes;
                 check_room(db, &job.spec.project, bytes).await?;
-                db.add_rows(sheet, first, &rows).await?;
+                db.add_rows(unit_list, first, &rows).await?;
                 db.put_job(&job).await?;
                 if let Some(key) = &author.key {
                     db.add_addition(id, key, &added, request).await?;
@@ -159,6 +172,6 @@ impl Service {
                 Ok(added)
             })
         });
-        added.await.inspect(|_| self.hints.new_work.give())
+        added.await.inspect(|_| self.wakeups.new_work.give())
     }
 }

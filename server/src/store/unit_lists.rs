@@ -1,5 +1,5 @@
-//! Sheets: the units that are stored one by one. A sheet is filled before its job exists, so that a
-//! long table neither holds up other writes nor shows as half a job.
+//! The units that are stored one by one, in the tables `sheets` and `sheet_rows`. A list is filled
+//! before its job exists, so that a long table neither holds up other writes nor shows as half a job.
 
 use gleaner_protocol::jobs::Added;
 use gleaner_workunits::digest::Digest;
@@ -9,7 +9,7 @@ use super::columns::{Columns, json};
 use super::sql::Listing;
 use super::{Db, Row, query};
 use crate::error::{Error, Result};
-use crate::model::{SheetId, SheetRow};
+use crate::model::{ListedUnit, UnitListId};
 
 const ADD_ROWS: Listing = Listing {
     before: "INSERT INTO sheet_rows (sheet_id, position, cells, file, sha256) VALUES",
@@ -18,35 +18,40 @@ const ADD_ROWS: Listing = Listing {
 const ROWS_READ_AHEAD: i64 = 100;
 
 /// `None` where a join found no row.
-pub fn sheet_row(row: &Row) -> Result<Option<SheetRow>> {
+pub fn listed_unit(row: &Row) -> Result<Option<ListedUnit>> {
     let file = row.json("file")?;
-    Ok(row.json::<Option<_>>("cells")?.map(|values| SheetRow { values, file }))
+    Ok(row.json::<Option<_>>("cells")?.map(|values| ListedUnit { values, file }))
 }
 
 impl Db {
     /// Unless a job takes it, it is removed at `expires_at`.
-    pub async fn add_sheet(&mut self, expires_at: i64) -> Result<SheetId> {
+    pub async fn add_unit_list(&mut self, expires_at: i64) -> Result<UnitListId> {
         let insert =
             query("INSERT INTO sheets (expires_at) VALUES ($1) RETURNING id").bind(expires_at);
-        Ok(SheetId(insert.fetch_one(self).await?.integer("id")?))
+        Ok(UnitListId(insert.fetch_one(self).await?.integer("id")?))
     }
 
     /// Has it removed soon, unless a job has it.
-    pub async fn abandon_sheet(&mut self, sheet: SheetId) -> Result<()> {
-        let update = query("UPDATE sheets SET expires_at = 0 WHERE id = $1").bind(sheet.0);
+    pub async fn abandon_unit_list(&mut self, unit_list: UnitListId) -> Result<()> {
+        let update = query("UPDATE sheets SET expires_at = 0 WHERE id = $1").bind(unit_list.0);
         update.execute(self).await?;
         Ok(())
     }
 
-    pub async fn add_rows(&mut self, sheet: SheetId, first: i64, rows: &[SheetRow]) -> Result<()> {
+    pub async fn add_rows(
+        &mut self,
+        unit_list: UnitListId,
+        first: i64,
+        rows: &[ListedUnit],
+    ) -> Result<()> {
         for file in rows.iter().filter_map(|row| row.file.as_ref()).collect::<Vec<_>>() {
             self.refuse_if_doomed(file.sha256).await?;
         }
-        let values = |(position, SheetRow { values, file }): (i64, &SheetRow)| {
+        let values = |(position, ListedUnit { values, file }): (i64, &ListedUnit)| {
             let (blob, file) =
                 (file.as_ref().map(|it| it.sha256.to_string()), file.as_ref().map(json));
             Ok([
-                sheet.0.into(),
+                unit_list.0.into(),
                 position.into(),
                 json(values)?.into(),
                 file.transpose()?.into(),
@@ -58,29 +63,33 @@ impl Db {
     }
 
     /// Reads on when it is asked for one row after another.
-    pub async fn sheet_row(&mut self, sheet: SheetId, unit: UnitIndex) -> Result<Option<SheetRow>> {
-        let known = &self.backlog.sheet_rows;
-        if !known.contains_key(&(sheet, unit)) {
-            let is_next = known.contains_key(&(sheet, UnitIndex(unit.0 - 1)));
+    pub async fn listed_unit(
+        &mut self,
+        unit_list: UnitListId,
+        unit: UnitIndex,
+    ) -> Result<Option<ListedUnit>> {
+        let known = &self.backlog.listed_units;
+        if !known.contains_key(&(unit_list, unit)) {
+            let is_next = known.contains_key(&(unit_list, UnitIndex(unit.0 - 1)));
             let select = query(
                 "SELECT * FROM sheet_rows WHERE sheet_id = $1 AND position BETWEEN $2 AND $3",
             );
             let last = unit.0 + if is_next { ROWS_READ_AHEAD } else { 0 };
-            let rows = select.bind(sheet.0).bind(unit.0).bind(last).fetch_all(self).await?;
-            self.backlog.sheet_rows.clear();
+            let rows = select.bind(unit_list.0).bind(unit.0).bind(last).fetch_all(self).await?;
+            self.backlog.listed_units.clear();
             for row in rows {
-                let key = (sheet, UnitIndex(row.integer("position")?));
-                self.backlog.sheet_rows.extend(sheet_row(&row)?.map(|listed| (key, listed)));
+                let key = (unit_list, UnitIndex(row.integer("position")?));
+                self.backlog.listed_units.extend(listed_unit(&row)?.map(|listed| (key, listed)));
             }
         }
-        let listed = self.backlog.sheet_rows.get(&(sheet, unit)).cloned();
+        let listed = self.backlog.listed_units.get(&(unit_list, unit)).cloned();
         listed
             .map(Some)
             .ok_or_else(|| Error::Database(format!("the row of unit {unit} is missing")))
     }
 
     /// One that has expired and that no job has.
-    pub async fn stray_sheet(&mut self, now: i64) -> Result<Option<SheetId>> {
+    pub async fn stray_unit_list(&mut self, now: i64) -> Result<Option<UnitListId>> {
         let row = query(
             "SELECT id FROM sheets s
              WHERE expires_at <= $1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE sheet_id = s.id) LIMIT 1",
@@ -88,22 +97,26 @@ impl Db {
         .bind(now)
         .fetch_optional(self)
         .await?;
-        row.map(|row| row.integer("id").map(SheetId)).transpose()
+        row.map(|row| row.integer("id").map(UnitListId)).transpose()
     }
 
-    /// Removes some rows, or the sheet once it has none. Gives the blobs that they used.
-    pub async fn shrink_sheet(&mut self, sheet: SheetId, limit: i64) -> Result<Vec<Digest>> {
+    /// Removes some rows, or the list once it has none. Gives the blobs that they used.
+    pub async fn shrink_unit_list(
+        &mut self,
+        unit_list: UnitListId,
+        limit: i64,
+    ) -> Result<Vec<Digest>> {
         let rows = query(
             "DELETE FROM sheet_rows WHERE sheet_id = $1
                AND position IN (SELECT position FROM sheet_rows WHERE sheet_id = $1 LIMIT $2)
              RETURNING sha256",
         )
-        .bind(sheet.0)
+        .bind(unit_list.0)
         .bind(limit)
         .fetch_all(self)
         .await?;
         if rows.is_empty() {
-            query("DELETE FROM sheets WHERE id = $1").bind(sheet.0).execute(self).await?;
+            query("DELETE FROM sheets WHERE id = $1").bind(unit_list.0).execute(self).await?;
         }
         rows.iter().filter_map(|row| row.optional_word("sha256").transpose()).collect()
     }

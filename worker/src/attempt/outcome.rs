@@ -7,7 +7,7 @@ use gleaner_workunits::lifecycle::Ending;
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
-use crate::keeper::{Exit, Remains};
+use crate::keeper::{Exit, Termination};
 
 /// A batch system signals a job's processes within moments of each other.
 const SAME_SIGNAL: Duration = Duration::from_millis(500);
@@ -21,7 +21,7 @@ pub enum Interruption {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ExitOutcome {
     Finished,
     RunAgain,
     /// `copy`: its files are a place to continue from.
@@ -32,21 +32,25 @@ pub enum Verdict {
 }
 
 /// An interrupted program has not finished, whatever its exit code.
-pub fn of_exit(spec: &JobSpec, remains: &Remains, interruption: Option<Interruption>) -> Verdict {
+pub fn of_exit(
+    spec: &JobSpec,
+    termination: &Termination,
+    interruption: Option<Interruption>,
+) -> ExitOutcome {
     if let Some(interruption) = interruption {
-        let killed = remains.killed || remains.exit == Exit::Signal(Signal::SIGKILL as i32);
+        let killed = termination.killed || termination.exit == Exit::Signal(Signal::SIGKILL as i32);
         // An exit well before the signal was probably a real end, and running the program on from
         // there could repeat its last step. The checkpoint before is safe either way.
         let answered = !matches!(interruption, Interruption::SignalAfter(gap) if gap > SAME_SIGNAL);
-        let said_saved = remains.exit == Exit::Code(RUN_AGAIN);
-        return Verdict::Interrupted { copy: !killed && (answered || said_saved) };
+        let said_saved = termination.exit == Exit::Code(RUN_AGAIN);
+        return ExitOutcome::Interrupted { copy: !killed && (answered || said_saved) };
     }
-    let failed = |reason| Verdict::Other(Ending::Failed { reason });
-    match remains.exit {
-        Exit::Code(code) if spec.is_success(code) => Verdict::Finished,
-        Exit::Code(RUN_AGAIN) => Verdict::RunAgain,
-        Exit::Code(code) => match loader_complaint(remains) {
-            Some(reason) => Verdict::Other(Ending::NodeFault { reason }),
+    let failed = |reason| ExitOutcome::Other(Ending::Failed { reason });
+    match termination.exit {
+        Exit::Code(code) if spec.is_success(code) => ExitOutcome::Finished,
+        Exit::Code(RUN_AGAIN) => ExitOutcome::RunAgain,
+        Exit::Code(code) => match loader_complaint(termination) {
+            Some(reason) => ExitOutcome::Other(Ending::NodeFault { reason }),
             None if code == 0 && spec.split.formula().is_some() => {
                 failed("exit code 0: the solver gave no answer".into())
             }
@@ -63,28 +67,30 @@ pub fn of_exit(spec: &JobSpec, remains: &Remains, interruption: Option<Interrupt
 /// `boinc_finish`. One that was interrupted on its way out may have removed its state, so its last
 /// checkpoint stands.
 pub fn of_a_boinc_app(
-    verdict: Verdict,
+    outcome: ExitOutcome,
     exit: Exit,
     status: Option<i32>,
     has_saved: bool,
-) -> Verdict {
-    match verdict {
-        Verdict::Interrupted { copy } => Verdict::Interrupted { copy: copy && status.is_none() },
-        _ if status.is_some() => verdict,
-        _ if exit == Exit::Code(0) && has_saved => Verdict::RunAgain,
-        _ if exit == Exit::Code(0) => Verdict::Other(Ending::RunAgain),
-        Verdict::Finished => Verdict::Other(Ending::Failed {
+) -> ExitOutcome {
+    match outcome {
+        ExitOutcome::Interrupted { copy } => {
+            ExitOutcome::Interrupted { copy: copy && status.is_none() }
+        }
+        _ if status.is_some() => outcome,
+        _ if exit == Exit::Code(0) && has_saved => ExitOutcome::RunAgain,
+        _ if exit == Exit::Code(0) => ExitOutcome::Other(Ending::RunAgain),
+        ExitOutcome::Finished => ExitOutcome::Other(Ending::Failed {
             reason: "it ended without calling `boinc_finish`".into(),
         }),
-        _ => verdict,
+        _ => outcome,
     }
 }
 
 /// The dynamic loader fails after `exec` has succeeded, so only its words show that the program
 /// never ran.
-fn loader_complaint(remains: &Remains) -> Option<String> {
-    let stderr = remains.streams.stderr.text();
-    let first = stderr.lines().next().filter(|_| remains.streams.stdout.written() == 0)?;
+fn loader_complaint(termination: &Termination) -> Option<String> {
+    let stderr = termination.streams.stderr.text();
+    let first = stderr.lines().next().filter(|_| termination.streams.stdout.written() == 0)?;
     let no_library = first.contains("error while loading shared libraries");
     let old_library = first.contains(": version `") && first.contains("not found (required by");
     (no_library || old_library).then(|| first.chars().take(500).collect())
@@ -125,47 +131,50 @@ mod tests {
         JobSpec::new(vec![program.into()], "1".parse().unwrap())
     }
 
-    fn remains(exit: Exit, killed: bool) -> Remains {
-        Remains { exit, killed, cpu: Default::default(), streams: Streams::default() }
+    fn termination(exit: Exit, killed: bool) -> Termination {
+        Termination { exit, killed, cpu: Default::default(), streams: Streams::default() }
     }
 
     #[test]
     fn success_counts_only_undisturbed() {
         let after = |millis| Some(Interruption::SignalAfter(Duration::from_millis(millis)));
         let cases = [
-            (false, None, Verdict::Finished),
-            (false, Some(Interruption::Asked), Verdict::Interrupted { copy: true }),
-            (true, Some(Interruption::Asked), Verdict::Interrupted { copy: false }),
-            (false, after(10), Verdict::Interrupted { copy: true }),
-            (false, after(1500), Verdict::Interrupted { copy: false }),
+            (false, None, ExitOutcome::Finished),
+            (false, Some(Interruption::Asked), ExitOutcome::Interrupted { copy: true }),
+            (true, Some(Interruption::Asked), ExitOutcome::Interrupted { copy: false }),
+            (false, after(10), ExitOutcome::Interrupted { copy: true }),
+            (false, after(1500), ExitOutcome::Interrupted { copy: false }),
         ];
-        for (killed, interruption, verdict) in cases {
-            assert_eq!(of_exit(&spec("a"), &remains(Exit::Code(0), killed), interruption), verdict);
+        for (killed, interruption, outcome) in cases {
+            assert_eq!(
+                of_exit(&spec("a"), &termination(Exit::Code(0), killed), interruption),
+                outcome
+            );
         }
     }
 
     #[test]
     fn a_boinc_application_is_done_only_with_its_finish_file() {
-        let of = |verdict, status, saved| of_a_boinc_app(verdict, Exit::Code(0), status, saved);
-        let interrupted = |copy| Verdict::Interrupted { copy };
-        assert_eq!(of(Verdict::Finished, Some(0), false), Verdict::Finished);
-        assert_eq!(of(Verdict::Finished, None, true), Verdict::RunAgain);
-        assert_eq!(of(Verdict::Finished, None, false), Verdict::Other(Ending::RunAgain));
+        let of = |outcome, status, saved| of_a_boinc_app(outcome, Exit::Code(0), status, saved);
+        let interrupted = |copy| ExitOutcome::Interrupted { copy };
+        assert_eq!(of(ExitOutcome::Finished, Some(0), false), ExitOutcome::Finished);
+        assert_eq!(of(ExitOutcome::Finished, None, true), ExitOutcome::RunAgain);
+        assert_eq!(of(ExitOutcome::Finished, None, false), ExitOutcome::Other(Ending::RunAgain));
         assert_eq!(of(interrupted(true), None, false), interrupted(true));
         assert_eq!(of(interrupted(true), Some(0), true), interrupted(false));
     }
 
     #[test]
     fn a_missing_library_is_the_nodes_fault() {
-        let mut remains = remains(Exit::Code(127), false);
-        let verdict = |remains: &Remains| of_exit(&spec("a"), remains, None);
+        let mut termination = termination(Exit::Code(127), false);
+        let outcome = |termination: &Termination| of_exit(&spec("a"), termination, None);
         assert_eq!(
-            verdict(&remains),
-            Verdict::Other(Ending::Failed { reason: "exit code 127".into() })
+            outcome(&termination),
+            ExitOutcome::Other(Ending::Failed { reason: "exit code 127".into() })
         );
-        remains.streams.stderr.head =
+        termination.streams.stderr.head =
             b"./a: error while loading shared libraries: libm.so.9\n".to_vec();
-        assert!(matches!(verdict(&remains), Verdict::Other(Ending::NodeFault { .. })));
+        assert!(matches!(outcome(&termination), ExitOutcome::Other(Ending::NodeFault { .. })));
     }
 
     #[test]
