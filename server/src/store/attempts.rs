@@ -6,7 +6,7 @@ use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::output::{Output, Streams};
 
 use super::columns::{Columns, STDERR, STDOUT};
-use super::{Db, PAGE_BYTES, Row, query};
+use super::{Db, PAGE_BYTES, Row, params};
 use crate::error::{Error, Result};
 use crate::model::{Attempt, span};
 
@@ -60,17 +60,15 @@ impl Db {
     }
 
     pub async fn open_attempts(&mut self, worker: WorkerId) -> Result<Vec<OpenAttempt>> {
-        let rows = query(concat!(
+        let select = concat!(
             "SELECT ",
             attempt_columns!(),
             ", u.state, u.suspect, j.state AS job_state FROM attempts a
              JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
              JOIN jobs j ON j.id = a.job_id
              WHERE a.worker_id = $1 AND a.ended IS NULL"
-        ))
-        .bind(worker.to_string())
-        .fetch_all(self)
-        .await?;
+        );
+        let rows = self.fetch_all(select, params![worker]).await?;
         let open = |row: &Row| {
             let done = row.optional_text("state")? == Some("done");
             let job: JobState = row.word("job_state")?;
@@ -91,7 +89,7 @@ impl Db {
             attempt_columns!(),
             " FROM attempts a WHERE job_id = $1 AND ended IS NULL"
         );
-        query(select).bind(job.0).fetch_all(self).await?.iter().map(attempt).collect()
+        self.fetch_all(select, params![job]).await?.iter().map(attempt).collect()
     }
 
     pub async fn attempt_with_stdout(
@@ -100,27 +98,18 @@ impl Db {
         unit: UnitIndex,
         number: u32,
     ) -> Result<(Attempt, Output)> {
-        let row = self.attempt_with_logs(job, unit, number).await?;
+        let select = "SELECT * FROM attempts LEFT JOIN logs ON attempt_id = id
+             WHERE job_id = $1 AND unit_index = $2 AND number = $3";
+        let row = self.fetch_optional(select, params![job, unit, number]).await?;
         let row = row.ok_or_else(|| Error::NotFound(format!("attempt {number} of unit {unit}")))?;
         Ok((attempt(&row)?, row.output(STDOUT)?))
     }
 
     pub async fn stderr(&mut self, job: JobId, unit: UnitIndex, number: u32) -> Result<Output> {
-        let row = self.attempt_with_logs(job, unit, number).await?;
+        let select = "SELECT stderr_head, stderr_skipped, stderr_tail FROM attempts
+             JOIN logs ON attempt_id = id WHERE job_id = $1 AND unit_index = $2 AND number = $3";
+        let row = self.fetch_optional(select, params![job, unit, number]).await?;
         row.map_or(Ok(Output::default()), |row| row.output(STDERR))
-    }
-
-    async fn attempt_with_logs(
-        &mut self,
-        job: JobId,
-        unit: UnitIndex,
-        number: u32,
-    ) -> Result<Option<Row>> {
-        let select = query(
-            "SELECT * FROM attempts LEFT JOIN logs ON attempt_id = id
-             WHERE job_id = $1 AND unit_index = $2 AND number = $3",
-        );
-        select.bind(job.0).bind(unit.0).bind(i64::from(number)).fetch_optional(self).await
     }
 
     pub async fn logs(
@@ -133,12 +122,12 @@ impl Db {
     ) -> Result<Vec<(Attempt, Streams)>> {
         macro_rules! logs {
             ($rest:literal) => {
-                query(concat!(
+                concat!(
                     "SELECT * FROM attempts LEFT JOIN logs ON attempt_id = id
                      WHERE job_id = $1 AND unit_index BETWEEN $2 AND $3 AND ",
                     $rest,
                     " LIMIT $6"
-                ))
+                )
             };
         }
         let select = match select {
@@ -151,7 +140,6 @@ impl Db {
             }
         };
         let (first, last) = unit.map_or((0, i64::MAX), |unit| (unit.0, unit.0));
-        let select = select.bind(job.0).bind(first).bind(last).bind(after.0).bind(after.1);
         let (mut logs, mut bytes) = (Vec::new(), 0);
         let take = |row: Row| {
             let streams = Streams { stdout: row.output(STDOUT)?, stderr: row.output(STDERR)? };
@@ -159,6 +147,7 @@ impl Db {
             logs.push((attempt(&row)?, streams));
             Ok(bytes < PAGE_BYTES)
         };
-        select.bind(limit).fetch_while(self, take).await.map(|()| logs)
+        let params = params![job, first, last, after.0, after.1, limit];
+        self.fetch_while(select, params, take).await.map(|()| logs)
     }
 }

@@ -1,7 +1,7 @@
 //! Reads and writes the units and attempts of one request together. A statement costs far more
 //! than a row, and a request may name a thousand units.
 //!
-//! Writes wait here until another statement names their tables, or the request's change ends.
+//! Writes wait here until the next statement of a [`Db`], or until the request's change ends.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::take;
@@ -13,7 +13,7 @@ use super::attempts::{attempt, attempt_columns};
 use super::columns::json;
 use super::sql::{Listing, Value};
 use super::units::unit;
-use super::{Db, Row};
+use super::{Connection, Db};
 use crate::error::Result;
 use crate::model::{Attempt, ListedUnit, UnitListId, UnitRecord, millis};
 
@@ -51,7 +51,6 @@ const WRITE_LOGS: Listing = Listing {
                 stdout_tail = excluded.stdout_tail, stderr_head = excluded.stderr_head,
                 stderr_skipped = excluded.stderr_skipped, stderr_tail = excluded.stderr_tail",
 };
-const TABLES: [&str; 3] = ["units", "attempts", "logs"];
 
 #[derive(Default)]
 pub struct Backlog {
@@ -115,18 +114,13 @@ impl Db {
     /// Reads attempts and their units, so that asking for each costs no statement.
     pub async fn preload(&mut self, ids: impl Iterator<Item = AttemptId> + Send) -> Result<()> {
         let unknown = Vec::from_iter(ids.filter(|id| !self.backlog.attempts.contains_key(id)));
-        let (mut unknown, mut read) =
-            (unknown.into_iter().map(|id| Ok([id.to_string().into()])), Vec::new());
-        while let Some(select) = READ.next(&mut unknown, self.connection.is_sqlite())? {
-            let take = |row: Row| {
-                read.push((attempt(&row)?, unit(&row)?));
-                Ok(true)
-            };
-            select.fetch_while(self, take).await?;
-        }
-        for (attempt, unit) in read {
-            self.backlog.units.insert((unit.job, unit.index), unit);
-            self.backlog.attempts.insert(attempt.id, attempt);
+        let mut unknown = unknown.into_iter().map(|id| Ok([id.to_string().into()]));
+        while let Some((select, ids)) = READ.next(&mut unknown, self.connection.is_sqlite())? {
+            for row in self.fetch_all(&select, ids).await? {
+                let (attempt, unit) = (attempt(&row)?, unit(&row)?);
+                self.backlog.units.insert((unit.job, unit.index), unit);
+                self.backlog.attempts.insert(attempt.id, attempt);
+            }
         }
         Ok(())
     }
@@ -147,11 +141,7 @@ impl Db {
         self.backlog.logs.insert(id, streams);
     }
 
-    pub(super) async fn flush_for(&mut self, sql: &str) -> Result<()> {
-        if TABLES.iter().any(|table| sql.contains(table)) { self.flush().await } else { Ok(()) }
-    }
-
-    pub(super) async fn flush(&mut self) -> Result<()> {
+    pub(super) async fn flush(&mut self) -> Result<&mut Connection> {
         let Self { backlog, connection, .. } = self;
         let units = take(&mut backlog.changed_units)
             .into_iter()
@@ -161,6 +151,7 @@ impl Db {
             .into_values()
             .map(|id| attempt_values(&backlog.attempts[&id]));
         WRITE_ATTEMPTS.execute(attempts, connection).await?;
-        WRITE_LOGS.execute(take(&mut backlog.logs).into_iter().map(log_values), connection).await
+        WRITE_LOGS.execute(take(&mut backlog.logs).into_iter().map(log_values), connection).await?;
+        Ok(connection)
     }
 }

@@ -1,4 +1,5 @@
-//! Who uploaded each blob, and what refers to it.
+//! Who uploaded each blob, and what refers to it. What a report does for each of its units goes
+//! straight to the connection, so that their backlog is still written together.
 
 use std::collections::HashSet;
 
@@ -7,7 +8,7 @@ use gleaner_workunits::ids::{JobId, UnitIndex};
 
 use super::columns::{Columns, word};
 use super::units::unit;
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::{Error, Result};
 use crate::model::{BlobPurpose, UnitRecord};
 
@@ -30,15 +31,9 @@ impl Db {
     /// Keeps a blob that has just been stored, with or without a use.
     pub async fn protect(&mut self, blob: Digest, free_at: i64) -> Result<()> {
         self.refuse_if_doomed(blob).await?;
-        query(
-            "INSERT INTO loose_blobs (sha256, free_at) VALUES ($1, $2)
-             ON CONFLICT (sha256) DO UPDATE SET job_id = NULL, free_at = $2",
-        )
-        .bind(blob.to_string())
-        .bind(free_at)
-        .execute(self)
-        .await?;
-        Ok(())
+        let insert = "INSERT INTO loose_blobs (sha256, free_at) VALUES ($1, $2)
+             ON CONFLICT (sha256) DO UPDATE SET job_id = NULL, free_at = $2";
+        self.execute(insert, params![blob, free_at]).await
     }
 
     pub async fn add_upload(
@@ -50,25 +45,14 @@ impl Db {
         free_at: i64,
     ) -> Result<()> {
         self.protect(blob, free_at).await?;
-        query(
-            "INSERT INTO blob_uploads (sha256, account_id, size, uploaded_at) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (sha256, account_id) DO UPDATE SET uploaded_at = $4",
-        )
-        .bind(blob.to_string())
-        .bind(account)
-        .bind(size.cast_signed())
-        .bind(now)
-        .execute(self)
-        .await?;
-        Ok(())
+        let insert = "INSERT INTO blob_uploads (sha256, account_id, size, uploaded_at) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (sha256, account_id) DO UPDATE SET uploaded_at = $4";
+        self.execute(insert, params![blob, account, size.cast_signed(), now]).await
     }
 
     pub async fn uploaded_size(&mut self, account: i64, blob: Digest) -> Result<Option<u64>> {
-        let row = query("SELECT size FROM blob_uploads WHERE sha256 = $1 AND account_id = $2")
-            .bind(blob.to_string())
-            .bind(account)
-            .fetch_optional(self)
-            .await?;
+        let select = "SELECT size FROM blob_uploads WHERE sha256 = $1 AND account_id = $2";
+        let row = self.connection.fetch_all(select, params![blob, account]).await?.pop();
         row.map(|row| Ok(row.integer("size")?.cast_unsigned())).transpose()
     }
 
@@ -80,16 +64,11 @@ impl Db {
         blobs: Vec<Digest>,
     ) -> Result<()> {
         for blob in blobs {
-            query(
-                "INSERT INTO blob_uses (job_id, unit_index, purpose, sha256) VALUES ($1, $2, $3, $4)
-                 ON CONFLICT DO NOTHING",
-            )
-            .bind(job.0)
-            .bind(unit_column(unit))
-            .bind(word(&purpose)?)
-            .bind(blob.to_string())
-            .execute(self)
-            .await?;
+            let insert = "INSERT INTO blob_uses (job_id, unit_index, purpose, sha256) VALUES ($1, $2, $3, $4)
+                 ON CONFLICT DO NOTHING";
+            self.connection
+                .execute(insert, params![job, unit_column(unit), word(&purpose)?, blob])
+                .await?;
             self.fasten(blob).await?;
         }
         Ok(())
@@ -101,14 +80,10 @@ impl Db {
         unit: UnitIndex,
         free_at: i64,
     ) -> Result<()> {
-        let rows = query(
+        let delete =
             "DELETE FROM blob_uses WHERE job_id = $1 AND unit_index = $2 AND purpose = 'checkpoint'
-             RETURNING sha256",
-        )
-        .bind(job.0)
-        .bind(unit.0)
-        .fetch_all(self)
-        .await?;
+             RETURNING sha256";
+        let rows = self.connection.fetch_all(delete, params![job, unit]).await?;
         self.loosen(digests(&rows)?, Some(job), free_at).await
     }
 
@@ -120,43 +95,30 @@ impl Db {
         free_at: i64,
     ) -> Result<()> {
         for blob in blobs {
-            query("INSERT INTO loose_blobs (sha256, job_id, free_at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
-                .bind(blob.to_string())
-                .bind(job.map(|job| job.0))
-                .bind(free_at)
-                .execute(self)
-                .await?;
+            let insert = "INSERT INTO loose_blobs (sha256, job_id, free_at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+            self.connection.execute(insert, params![blob, job.map(|job| job.0), free_at]).await?;
         }
         Ok(())
     }
 
     pub async fn fasten(&mut self, blob: Digest) -> Result<()> {
-        query("DELETE FROM loose_blobs WHERE sha256 = $1")
-            .bind(blob.to_string())
-            .execute(self)
-            .await
-            .map(drop)
+        let delete = "DELETE FROM loose_blobs WHERE sha256 = $1";
+        self.connection.execute(delete, params![blob]).await.map(drop)
     }
 
     /// They are then loose no longer.
     pub async fn take_due_blobs(&mut self, now: i64, limit: i64) -> Result<Vec<Digest>> {
-        let delete = query(
-            "DELETE FROM loose_blobs
-             WHERE sha256 IN (SELECT sha256 FROM loose_blobs WHERE free_at <= $1 LIMIT $2) RETURNING sha256",
-        );
-        digests(&delete.bind(now).bind(limit).fetch_all(self).await?)
+        let delete = "DELETE FROM loose_blobs
+             WHERE sha256 IN (SELECT sha256 FROM loose_blobs WHERE free_at <= $1 LIMIT $2) RETURNING sha256";
+        digests(&self.fetch_all(delete, params![now, limit]).await?)
     }
 
     /// Forgets who uploaded it too, so that nobody can refer to it any more.
     pub async fn doom(&mut self, blob: Digest) -> Result<()> {
-        query("DELETE FROM blob_uploads WHERE sha256 = $1")
-            .bind(blob.to_string())
-            .execute(self)
-            .await?;
-        let insert = query(
-            "INSERT INTO doomed_blobs (sha256, retry_at) VALUES ($1, 0) ON CONFLICT DO NOTHING",
-        );
-        insert.bind(blob.to_string()).execute(self).await.map(drop)
+        self.execute("DELETE FROM blob_uploads WHERE sha256 = $1", params![blob]).await?;
+        let insert =
+            "INSERT INTO doomed_blobs (sha256, retry_at) VALUES ($1, 0) ON CONFLICT DO NOTHING";
+        self.execute(insert, params![blob]).await
     }
 
     /// Nobody else gets them before `retry_at`.
@@ -166,25 +128,20 @@ impl Db {
         retry_at: i64,
         limit: i64,
     ) -> Result<Vec<Digest>> {
-        let update = query(
-            "UPDATE doomed_blobs SET retry_at = $2
-             WHERE sha256 IN (SELECT sha256 FROM doomed_blobs WHERE retry_at <= $1 LIMIT $3) RETURNING sha256",
-        );
-        digests(&update.bind(now).bind(retry_at).bind(limit).fetch_all(self).await?)
+        let update = "UPDATE doomed_blobs SET retry_at = $2
+             WHERE sha256 IN (SELECT sha256 FROM doomed_blobs WHERE retry_at <= $1 LIMIT $3) RETURNING sha256";
+        digests(&self.fetch_all(update, params![now, retry_at, limit]).await?)
     }
 
     pub async fn forget_doomed(&mut self, blobs: Vec<Digest>) -> Result<()> {
         for blob in blobs {
-            query("DELETE FROM doomed_blobs WHERE sha256 = $1")
-                .bind(blob.to_string())
-                .execute(self)
-                .await?;
+            self.execute("DELETE FROM doomed_blobs WHERE sha256 = $1", params![blob]).await?;
         }
         Ok(())
     }
 
     async fn finds(&mut self, sql: &'static str, blob: Digest) -> Result<bool> {
-        Ok(query(sql).bind(blob.to_string()).fetch_optional(self).await?.is_some())
+        Ok(self.fetch_optional(sql, params![blob]).await?.is_some())
     }
 
     pub async fn is_used(&mut self, blob: Digest) -> Result<bool> {
@@ -194,20 +151,18 @@ impl Db {
     }
 
     pub async fn used_blobs(&mut self) -> Result<HashSet<Digest>> {
-        let select = query(
-            "SELECT sha256 FROM blob_uses UNION ALL SELECT sha256 FROM sheet_rows WHERE sha256 IS NOT NULL",
-        );
+        let select = "SELECT sha256 FROM blob_uses UNION ALL SELECT sha256 FROM sheet_rows WHERE sha256 IS NOT NULL";
         let mut used = HashSet::new();
-        select
-            .fetch_while(self, |row| row.word("sha256").map(|blob| used.insert(blob)).and(Ok(true)))
-            .await?;
+        self.fetch_while(select, params![], |row| {
+            row.word("sha256").map(|blob| used.insert(blob)).and(Ok(true))
+        })
+        .await?;
         Ok(used)
     }
 
     /// Whether the account uploaded the blob, or a job in one of its projects uses it.
     pub async fn is_known_to(&mut self, account: i64, blob: Digest) -> Result<bool> {
-        let select = query(
-            "SELECT 1 FROM blob_uploads WHERE sha256 = $1 AND account_id = $2
+        let select = "SELECT 1 FROM blob_uploads WHERE sha256 = $1 AND account_id = $2
              UNION ALL
              SELECT 1 FROM blob_uses b JOIN jobs j ON j.id = b.job_id
                JOIN memberships m ON m.project_id = j.project_id
@@ -216,9 +171,8 @@ impl Db {
              SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
                JOIN memberships m ON m.project_id = j.project_id
              WHERE s.sha256 = $1 AND m.account_id = $2
-             LIMIT 1",
-        );
-        Ok(select.bind(blob.to_string()).bind(account).fetch_optional(self).await?.is_some())
+             LIMIT 1";
+        Ok(self.fetch_optional(select, params![blob, account]).await?.is_some())
     }
 
     /// Some of the units that the account's workers hold, and that have the blob in a checkpoint.
@@ -227,39 +181,26 @@ impl Db {
         account: i64,
         blob: Digest,
     ) -> Result<Vec<UnitRecord>> {
-        let select = query(
-            "SELECT u.* FROM blob_uses b
+        let select = "SELECT u.* FROM blob_uses b
              JOIN attempts a ON a.job_id = b.job_id AND a.unit_index = b.unit_index
              JOIN units u ON u.job_id = b.job_id AND u.unit_index = b.unit_index
              WHERE b.sha256 = $1 AND b.purpose = 'checkpoint' AND a.account_id = $2
                AND a.ended IS NULL AND a.resumed_from IS NOT NULL
-             LIMIT 100",
-        );
-        select
-            .bind(blob.to_string())
-            .bind(account)
-            .fetch_all(self)
-            .await?
-            .iter()
-            .map(unit)
-            .collect()
+             LIMIT 100";
+        self.fetch_all(select, params![blob, account]).await?.iter().map(unit).collect()
     }
 
     /// Whether the blob is among the files of a unit that one of the account's workers holds.
     pub async fn is_input_for(&mut self, account: i64, blob: Digest) -> Result<bool> {
-        let row = query(
+        let select =
             "SELECT 1 FROM blob_uses b JOIN attempts a ON a.job_id = b.job_id AND a.ended IS NULL
              WHERE b.sha256 = $1 AND a.account_id = $2 AND b.purpose = 'files'
              UNION ALL
              SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
                JOIN attempts a ON a.job_id = j.id AND a.unit_index = s.position AND a.ended IS NULL
              WHERE s.sha256 = $1 AND a.account_id = $2
-             LIMIT 1",
-        )
-        .bind(blob.to_string())
-        .bind(account)
-        .fetch_optional(self)
-        .await?;
+             LIMIT 1";
+        let row = self.fetch_optional(select, params![blob, account]).await?;
         Ok(row.is_some())
     }
 }

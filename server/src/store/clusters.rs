@@ -4,7 +4,7 @@ use gleaner_protocol::cluster::{ClusterReport, Restraint};
 use gleaner_workunits::ids::JobId;
 
 use super::columns::{Columns, json};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::{Account, Cluster, SetAside, span};
 
@@ -15,28 +15,21 @@ impl Db {
         report: &ClusterReport,
         now: i64,
     ) -> Result<()> {
-        query(
-            "INSERT INTO cluster_reports (account_id, projects, profile, seen_at)
+        let insert = "INSERT INTO cluster_reports (account_id, projects, profile, seen_at)
              VALUES ($1, $2, $3, $4)
-             ON CONFLICT (account_id) DO UPDATE SET projects = $2, profile = $3, seen_at = $4",
+             ON CONFLICT (account_id) DO UPDATE SET projects = $2, profile = $3, seen_at = $4";
+        self.execute(
+            insert,
+            params![cluster.id, json(&report.projects)?, json(&report.profile)?, now],
         )
-        .bind(cluster.id)
-        .bind(json(&report.projects)?)
-        .bind(json(&report.profile)?)
-        .bind(now)
-        .execute(self)
-        .await?;
-        Ok(())
+        .await
     }
 
     pub async fn clusters(&mut self, now: i64) -> Result<Vec<Cluster>> {
-        let rows = query(
-            "SELECT a.id, a.name, a.kept, a.restraint, r.projects, r.profile, r.seen_at
+        let select = "SELECT a.id, a.name, a.kept, a.restraint, r.projects, r.profile, r.seen_at
              FROM accounts a LEFT JOIN cluster_reports r ON r.account_id = a.id
-             WHERE a.kind = 'cluster' ORDER BY a.name",
-        )
-        .fetch_all(self)
-        .await?;
+             WHERE a.kind = 'cluster' ORDER BY a.name";
+        let rows = self.fetch_all(select, params![]).await?;
         let cluster = |row: &Row| {
             Ok(Cluster {
                 id: row.integer("id")?,
@@ -52,54 +45,46 @@ impl Db {
     }
 
     pub async fn restraint(&mut self, cluster: i64) -> Result<Restraint> {
-        let select = query("SELECT restraint FROM accounts WHERE id = $1").bind(cluster);
-        Ok(select.fetch_one(self).await?.json::<Option<_>>("restraint")?.unwrap_or_default())
+        let select = "SELECT restraint FROM accounts WHERE id = $1";
+        Ok(self
+            .fetch_one(select, params![cluster])
+            .await?
+            .json::<Option<_>>("restraint")?
+            .unwrap_or_default())
     }
 
     pub async fn restrain(&mut self, cluster: i64, restraint: Restraint) -> Result<()> {
-        let update = query("UPDATE accounts SET restraint = $2 WHERE id = $1").bind(cluster);
-        update.bind(json(&restraint)?).execute(self).await?;
-        Ok(())
+        let update = "UPDATE accounts SET restraint = $2 WHERE id = $1";
+        self.execute(update, params![cluster, json(&restraint)?]).await
     }
 
     /// The core time of an account's workers that went into results and checkpoints.
     pub async fn kept(&mut self, account: i64) -> Result<i64> {
-        let select = query("SELECT kept FROM accounts WHERE id = $1").bind(account);
-        select.fetch_one(self).await?.integer("kept")
+        let select = "SELECT kept FROM accounts WHERE id = $1";
+        self.fetch_one(select, params![account]).await?.integer("kept")
     }
 
     pub async fn add_kept(&mut self, account: i64, more: i64) -> Result<()> {
         let kept = self.kept(account).await?.saturating_add(more);
-        let update = query("UPDATE accounts SET kept = $2 WHERE id = $1").bind(account).bind(kept);
-        update.execute(self).await?;
-        Ok(())
+        let update = "UPDATE accounts SET kept = $2 WHERE id = $1";
+        self.execute(update, params![account, kept]).await
     }
 
     pub async fn set_aside(&mut self, job: JobId, aside: &SetAside, until: i64) -> Result<()> {
-        query(
-            "INSERT INTO set_asides (job_id, cluster, place, node, reason, expires_at)
+        let insert = "INSERT INTO set_asides (job_id, cluster, place, node, reason, expires_at)
              VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (job_id, cluster, place) DO UPDATE SET reason = $5, expires_at = $6",
+             ON CONFLICT (job_id, cluster, place) DO UPDATE SET reason = $5, expires_at = $6";
+        self.execute(
+            insert,
+            params![job, aside.cluster.as_str(), &aside.place, &aside.node, &aside.reason, until],
         )
-        .bind(job.0)
-        .bind(aside.cluster.as_str())
-        .bind(&aside.place)
-        .bind(&aside.node)
-        .bind(&aside.reason)
-        .bind(until)
-        .execute(self)
-        .await?;
-        Ok(())
+        .await
     }
 
     pub async fn set_asides(&mut self, job: JobId, now: i64) -> Result<Vec<SetAside>> {
-        let rows = query(
-            "SELECT * FROM set_asides WHERE job_id = $1 AND expires_at > $2 ORDER BY cluster, node",
-        )
-        .bind(job.0)
-        .bind(now)
-        .fetch_all(self)
-        .await?;
+        let select =
+            "SELECT * FROM set_asides WHERE job_id = $1 AND expires_at > $2 ORDER BY cluster, node";
+        let rows = self.fetch_all(select, params![job, now]).await?;
         let aside = |row: &Row| {
             Ok(SetAside {
                 cluster: row.word("cluster")?,
@@ -112,8 +97,7 @@ impl Db {
     }
 
     pub async fn forget_set_asides(&mut self, expired_by: i64) -> Result<()> {
-        let delete = query("DELETE FROM set_asides WHERE expires_at <= $1").bind(expired_by);
-        delete.execute(self).await?;
-        Ok(())
+        let delete = "DELETE FROM set_asides WHERE expires_at <= $1";
+        self.execute(delete, params![expired_by]).await
     }
 }

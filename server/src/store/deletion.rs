@@ -4,7 +4,7 @@ use gleaner_workunits::digest::Digest;
 use gleaner_workunits::ids::JobId;
 
 use super::columns::Columns;
-use super::{Db, query};
+use super::{Db, params};
 use crate::error::Result;
 
 /// In the order that their references allow.
@@ -30,41 +30,34 @@ const LAST: [&str; 8] = [
 
 impl Db {
     pub async fn hide_job(&mut self, job: JobId) -> Result<()> {
-        query(
+        let update =
             "UPDATE jobs SET state = 'deleted', wants_workers = 0, wants_cluster = 0, stored = 0,
-                             idempotency_key = NULL WHERE id = $1",
-        )
-        .bind(job.0)
-        .execute(self)
-        .await?;
-        Ok(())
+                             idempotency_key = NULL WHERE id = $1";
+        self.execute(update, params![job]).await
     }
 
     pub async fn hidden_job(&mut self) -> Result<Option<JobId>> {
-        let select = query("SELECT id FROM jobs WHERE state = 'deleted' LIMIT 1");
-        let row = select.fetch_optional(self).await?;
+        let select = "SELECT id FROM jobs WHERE state = 'deleted' LIMIT 1";
+        let row = self.fetch_optional(select, params![]).await?;
         row.map(|row| row.integer("id").map(JobId)).transpose()
     }
 
     /// Removes some of a hidden job's rows, or the job once it has none. Gives the blobs that they used.
     pub async fn shrink_job(&mut self, job: JobId, limit: i64) -> Result<Vec<Digest>> {
-        let uses = query(
-            "DELETE FROM blob_uses WHERE job_id = $1
+        let uses = "DELETE FROM blob_uses WHERE job_id = $1
                AND unit_index IN (SELECT unit_index FROM blob_uses WHERE job_id = $1 LIMIT $2)
-             RETURNING sha256",
-        );
-        let uses = uses.bind(job.0).bind(limit).fetch_all(self).await?;
+             RETURNING sha256";
+        let uses = self.fetch_all(uses, params![job, limit]).await?;
         if !uses.is_empty() {
             return uses.iter().map(|row| row.word("sha256")).collect();
         }
         for sql in SHRINKING {
-            let done = query(sql).bind(job.0).bind(limit).execute(self).await?;
-            if done > 0 {
+            if self.count_changes(sql, params![job, limit]).await? > 0 {
                 return Ok(Vec::new());
             }
         }
         for sql in LAST {
-            query(sql).bind(job.0).execute(self).await?;
+            self.execute(sql, params![job]).await?;
         }
         Ok(Vec::new())
     }

@@ -4,7 +4,7 @@ use gleaner_protocol::jobs::{EventKind, JobEvent, Notification};
 use gleaner_workunits::ids::JobId;
 
 use super::columns::{Columns, json, word};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::now;
 
@@ -35,15 +35,12 @@ impl Db {
         kind: EventKind,
         detail: &str,
     ) -> Result<()> {
-        query("INSERT INTO events (job_id, happened_at, actor, kind, detail) VALUES ($1, $2, $3, $4, $5)")
-            .bind(job.into().map(|job| job.0))
-            .bind(now())
-            .bind(actor)
-            .bind(word(&kind)?)
-            .bind(detail)
-            .execute(self)
-            .await?;
-        Ok(())
+        let insert = "INSERT INTO events (job_id, happened_at, actor, kind, detail) VALUES ($1, $2, $3, $4, $5)";
+        self.execute(
+            insert,
+            params![job.into().map(|job| job.0), now(), actor, word(&kind)?, detail],
+        )
+        .await
     }
 
     /// Each with its place in the log.
@@ -53,40 +50,33 @@ impl Db {
         after: i64,
         limit: i64,
     ) -> Result<Vec<(i64, JobEvent)>> {
-        let select =
-            query("SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id LIMIT $3");
-        let rows = select.bind(job.0).bind(after).bind(limit).fetch_all(self).await?;
+        let select = "SELECT * FROM events WHERE job_id = $1 AND id > $2 ORDER BY id LIMIT $3";
+        let rows = self.fetch_all(select, params![job, after, limit]).await?;
         rows.iter().map(event).collect()
     }
 
     /// Of every job and of the grid, newest first.
     pub async fn events_before(&mut self, before: i64, limit: i64) -> Result<Vec<(i64, JobEvent)>> {
-        let select = query("SELECT * FROM events WHERE id < $1 ORDER BY id DESC LIMIT $2");
-        select.bind(before).bind(limit).fetch_all(self).await?.iter().map(event).collect()
+        let select = "SELECT * FROM events WHERE id < $1 ORDER BY id DESC LIMIT $2";
+        self.fetch_all(select, params![before, limit]).await?.iter().map(event).collect()
     }
 
     /// Oldest first.
     pub async fn latest_events(&mut self, job: JobId, limit: i64) -> Result<Vec<JobEvent>> {
-        let select = query("SELECT * FROM events WHERE job_id = $1 ORDER BY id DESC LIMIT $2");
-        let rows = select.bind(job.0).bind(limit).fetch_all(self).await?;
+        let select = "SELECT * FROM events WHERE job_id = $1 ORDER BY id DESC LIMIT $2";
+        let rows = self.fetch_all(select, params![job, limit]).await?;
         rows.iter().rev().map(|row| Ok(event(row)?.1)).collect()
     }
 
     pub async fn add_delivery(&mut self, url: &str, body: &Notification) -> Result<()> {
-        query(
-            "INSERT INTO deliveries (job_id, url, body, tries, due_at) VALUES ($1, $2, $3, 0, 0)",
-        )
-        .bind(body.id.0)
-        .bind(url)
-        .bind(json(body)?)
-        .execute(self)
-        .await?;
-        Ok(())
+        let insert =
+            "INSERT INTO deliveries (job_id, url, body, tries, due_at) VALUES ($1, $2, $3, 0, 0)";
+        self.execute(insert, params![body.id, url, json(body)?]).await
     }
 
     pub async fn has_due_deliveries(&mut self, now: i64) -> Result<bool> {
-        let select = query("SELECT 1 FROM deliveries WHERE due_at <= $1 LIMIT 1").bind(now);
-        Ok(select.fetch_optional(self).await?.is_some())
+        let select = "SELECT 1 FROM deliveries WHERE due_at <= $1 LIMIT 1";
+        Ok(self.fetch_optional(select, params![now]).await?.is_some())
     }
 
     /// No other replica gets them before `until`.
@@ -96,11 +86,9 @@ impl Db {
         until: i64,
         limit: i64,
     ) -> Result<Vec<Delivery>> {
-        let update = query(
-            "UPDATE deliveries SET due_at = $2
-             WHERE id IN (SELECT id FROM deliveries WHERE due_at <= $1 ORDER BY id LIMIT $3) RETURNING *",
-        );
-        let rows = update.bind(now).bind(until).bind(limit).fetch_all(self).await?;
+        let update = "UPDATE deliveries SET due_at = $2
+             WHERE id IN (SELECT id FROM deliveries WHERE due_at <= $1 ORDER BY id LIMIT $3) RETURNING *";
+        let rows = self.fetch_all(update, params![now, until, limit]).await?;
         let delivery = |row: &Row| {
             Ok(Delivery {
                 id: row.integer("id")?,
@@ -113,14 +101,12 @@ impl Db {
     }
 
     pub async fn postpone_delivery(&mut self, id: i64, due_at: i64) -> Result<()> {
-        let update = query("UPDATE deliveries SET tries = tries + 1, due_at = $2 WHERE id = $1");
-        update.bind(id).bind(due_at).execute(self).await?;
-        Ok(())
+        let update = "UPDATE deliveries SET tries = tries + 1, due_at = $2 WHERE id = $1";
+        self.execute(update, params![id, due_at]).await
     }
 
     /// Says whether it was still there.
     pub async fn remove_delivery(&mut self, id: i64) -> Result<bool> {
-        let done = query("DELETE FROM deliveries WHERE id = $1").bind(id).execute(self).await?;
-        Ok(done > 0)
+        Ok(self.count_changes("DELETE FROM deliveries WHERE id = $1", params![id]).await? > 0)
     }
 }

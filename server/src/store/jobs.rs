@@ -8,7 +8,7 @@ use gleaner_workunits::ids::{JobId, Name};
 use gleaner_workunits::job::JobSpec;
 
 use super::columns::{Columns, json};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::{Error, Result};
 use crate::model::{Account, Job};
 
@@ -31,60 +31,52 @@ impl Db {
         now: i64,
     ) -> Result<JobId> {
         let text = json(spec)?;
-        let id = query(
+        let insert =
             "INSERT INTO jobs (project_id, account_id, idempotency_key, created_at, priority,
                                spec_sha256, layout, progress, state, wants_workers)
-             VALUES ($1, $2, $3, $4, $5, $6, '{}', '{}', 'waiting', 0) RETURNING id",
-        )
-        .bind(project)
-        .bind(author.id)
-        .bind(key)
-        .bind(now)
-        .bind(i64::from(spec.priority))
-        .bind(Digest::of(&text).to_string())
-        .fetch_one(self)
-        .await?
-        .integer("id")?;
-        query("INSERT INTO job_specs (job_id, spec) VALUES ($1, $2)")
-            .bind(id)
-            .bind(text)
-            .execute(self)
-            .await?;
+             VALUES ($1, $2, $3, $4, $5, $6, '{}', '{}', 'waiting', 0) RETURNING id";
+        let id = self
+            .fetch_one(
+                insert,
+                params![project, author.id, key, now, spec.priority, Digest::of(&text).to_string()],
+            )
+            .await?
+            .integer("id")?;
+        let insert = "INSERT INTO job_specs (job_id, spec) VALUES ($1, $2)";
+        self.execute(insert, params![id, text]).await?;
         Ok(JobId(id))
     }
 
     pub async fn put_job(&mut self, job: &Job) -> Result<()> {
         let Job { id, metadata, progress, .. } = job;
-        query(
-            "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
+        let update = "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
                              wants_cluster = $7, stored = $8
-             WHERE id = $1",
+             WHERE id = $1";
+        self.execute(
+            update,
+            params![
+                *id,
+                json(metadata)?,
+                json(progress)?,
+                metadata.unit_list.map(|unit_list| unit_list.0),
+                progress.state().as_str(),
+                progress.wants_workers(),
+                progress.wants_a_cluster(),
+                job.stored()
+            ],
         )
-        .bind(id.0)
-        .bind(json(metadata)?)
-        .bind(json(progress)?)
-        .bind(metadata.unit_list.map(|unit_list| unit_list.0))
-        .bind(progress.state().as_str())
-        .bind(i64::from(progress.wants_workers()))
-        .bind(i64::from(progress.wants_a_cluster()))
-        .bind(job.stored())
-        .execute(self)
-        .await?;
-        Ok(())
+        .await
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Job> {
-        let select = query("SELECT * FROM jobs WHERE id = $1 AND state <> 'deleted'").bind(id.0);
-        let rows = select.fetch_all(self).await?;
+        let select = "SELECT * FROM jobs WHERE id = $1 AND state <> 'deleted'";
+        let rows = self.fetch_all(select, params![id]).await?;
         self.with_specs(rows).await?.pop().ok_or_else(|| Error::NotFound(format!("job {id}")))
     }
 
     pub async fn job_with_key(&mut self, author: &Account, key: &str) -> Result<Option<Job>> {
-        let rows = query("SELECT * FROM jobs WHERE account_id = $1 AND idempotency_key = $2")
-            .bind(author.id)
-            .bind(key)
-            .fetch_all(self)
-            .await?;
+        let select = "SELECT * FROM jobs WHERE account_id = $1 AND idempotency_key = $2";
+        let rows = self.fetch_all(select, params![author.id, key]).await?;
         Ok(self.with_specs(rows).await?.pop())
     }
 
@@ -98,13 +90,13 @@ impl Db {
     ) -> Result<Vec<Job>> {
         macro_rules! jobs {
             ($states:literal) => {
-                query(concat!(
+                concat!(
                     "SELECT * FROM jobs WHERE id < $1 AND state ", $states, "
                        AND ($2 IS NULL OR project_id IN (SELECT id FROM projects WHERE name = $2))
                        AND ($3 IS NULL OR project_id IN
                             (SELECT project_id FROM memberships WHERE account_id = $3))
                      ORDER BY id DESC LIMIT $4"
-                ))
+                )
             };
         }
         let select = match filter.ended {
@@ -112,36 +104,30 @@ impl Db {
             Some(false) => jobs!("IN ('waiting', 'running', 'paused')"),
             Some(true) => jobs!("IN ('done', 'failed', 'cancelled')"),
         };
-        let select = select.bind(id).bind(filter.project.as_ref().map(Name::as_str));
-        let rows = select.bind(member).bind(limit).fetch_all(self).await?;
+        let project = filter.project.as_ref().map(Name::as_str);
+        let rows = self.fetch_all(select, params![id, project, member, limit]).await?;
         self.with_specs(rows).await
     }
 
     /// By priority, and then as submitted.
     pub async fn jobs_that_want_workers(&mut self) -> Result<Vec<Job>> {
-        let select = query(
-            "SELECT * FROM jobs
+        let select = "SELECT * FROM jobs
              WHERE wants_workers = 1 AND project_id NOT IN (SELECT id FROM full_projects)
-             ORDER BY priority DESC, id LIMIT $1",
-        );
-        let rows = select.bind(COMPETING_JOBS).fetch_all(self).await?;
+             ORDER BY priority DESC, id LIMIT $1";
+        let rows = self.fetch_all(select, params![COMPETING_JOBS]).await?;
         self.with_specs(rows).await
     }
 
     pub async fn is_any_worker_wanted(&mut self) -> Result<bool> {
-        Ok(query("SELECT 1 FROM jobs WHERE wants_workers = 1 LIMIT 1")
-            .fetch_optional(self)
-            .await?
-            .is_some())
+        let select = "SELECT 1 FROM jobs WHERE wants_workers = 1 LIMIT 1";
+        Ok(self.fetch_optional(select, params![]).await?.is_some())
     }
 
     pub async fn jobs_that_want_a_cluster(&mut self) -> Result<Vec<Job>> {
-        let select = query(
-            "SELECT * FROM jobs
+        let select = "SELECT * FROM jobs
              WHERE wants_cluster = 1 AND project_id NOT IN (SELECT id FROM full_projects)
-             ORDER BY id LIMIT $1",
-        );
-        let rows = select.bind(PLACED_JOBS).fetch_all(self).await?;
+             ORDER BY id LIMIT $1";
+        let rows = self.fetch_all(select, params![PLACED_JOBS]).await?;
         self.with_specs(rows).await
     }
 
@@ -164,8 +150,8 @@ impl Db {
         if let Some(spec) = self.specs.get(&digest) {
             return Ok(spec);
         }
-        let select = query("SELECT spec FROM job_specs WHERE job_id = $1").bind(job.0);
-        let spec: Arc<JobSpec> = select.fetch_one(self).await?.json("spec")?;
+        let select = "SELECT spec FROM job_specs WHERE job_id = $1";
+        let spec: Arc<JobSpec> = self.fetch_one(select, params![job]).await?.json("spec")?;
         self.specs.insert(digest, spec.clone());
         Ok(spec)
     }

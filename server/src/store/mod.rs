@@ -40,7 +40,7 @@ pub use self::events::Delivery;
 use self::jobs::SpecCache;
 use self::pools::{Pool, Pools};
 pub use self::projects::Project;
-use self::sql::{Connection, Row, query};
+use self::sql::{Connection, Row, params};
 pub use self::units::ResultRow;
 use self::writer::Writer;
 use crate::error::Result;

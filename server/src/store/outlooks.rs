@@ -3,29 +3,22 @@
 use gleaner_protocol::outlook::Outlook;
 
 use super::columns::{Columns, json};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::span;
 
 impl Db {
     pub async fn put_outlook(&mut self, cluster: i64, outlook: &Outlook, at: i64) -> Result<()> {
-        query(
-            "INSERT INTO outlooks (account_id, outlook, polled_at) VALUES ($1, $2, $3)
-             ON CONFLICT (account_id) DO UPDATE SET outlook = $2, polled_at = $3",
-        )
-        .bind(cluster)
-        .bind(json(outlook)?)
-        .bind(at)
-        .execute(self)
-        .await?;
-        Ok(())
+        let insert = "INSERT INTO outlooks (account_id, outlook, polled_at) VALUES ($1, $2, $3)
+             ON CONFLICT (account_id) DO UPDATE SET outlook = $2, polled_at = $3";
+        self.execute(insert, params![cluster, json(outlook)?, at]).await
     }
 
     pub async fn outlook(&mut self, cluster: i64, now: i64) -> Result<Option<Outlook>> {
-        let select = query("SELECT * FROM outlooks WHERE account_id = $1").bind(cluster);
+        let select = "SELECT * FROM outlooks WHERE account_id = $1";
         let aged = |row: Row| {
             Ok(Outlook { age: span(now - row.integer("polled_at")?), ..row.json("outlook")? })
         };
-        select.fetch_optional(self).await?.map(aged).transpose()
+        self.fetch_optional(select, params![cluster]).await?.map(aged).transpose()
     }
 }

@@ -5,7 +5,7 @@ use gleaner_workunits::ids::Name;
 use gleaner_workunits::quantity::Size;
 
 use super::columns::{Columns, json};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::{Error, Result};
 use crate::rules::share::Share;
 
@@ -22,31 +22,28 @@ pub struct Project {
 impl Db {
     /// Adds the project if it is new.
     pub async fn put_share(&mut self, project: &Name, share: &Share) -> Result<()> {
-        query("INSERT INTO projects (name, share) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET share = $2")
-            .bind(project.as_str())
-            .bind(json(share)?)
-            .execute(self)
-            .await?;
-        Ok(())
+        let insert = "INSERT INTO projects (name, share) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET share = $2";
+        self.execute(insert, params![project.as_str(), json(share)?]).await
     }
 
     pub async fn project_id(&mut self, name: &Name) -> Result<Option<i64>> {
-        let select = query("SELECT id FROM projects WHERE name = $1").bind(name.as_str());
-        select.fetch_optional(self).await?.map(|row| row.integer("id")).transpose()
+        let select = "SELECT id FROM projects WHERE name = $1";
+        self.fetch_optional(select, params![name.as_str()])
+            .await?
+            .map(|row| row.integer("id"))
+            .transpose()
     }
 
     pub async fn share(&mut self, project: &Name) -> Result<Share> {
-        let select = query("SELECT share FROM projects WHERE name = $1").bind(project.as_str());
-        let row = select.fetch_optional(self).await?;
+        let select = "SELECT share FROM projects WHERE name = $1";
+        let row = self.fetch_optional(select, params![project.as_str()]).await?;
         row.ok_or_else(|| Error::NotFound(format!("project {project}")))?.json("share")
     }
 
     /// By name.
     pub async fn projects(&mut self) -> Result<Vec<Project>> {
-        let select = query(
-            "SELECT p.*, (SELECT CAST(SUM(stored) AS BIGINT) FROM jobs WHERE project_id = p.id) AS stored
-             FROM projects p ORDER BY name",
-        );
+        let select = "SELECT p.*, (SELECT CAST(SUM(stored) AS BIGINT) FROM jobs WHERE project_id = p.id) AS stored
+             FROM projects p ORDER BY name";
         let project = |row: &Row| {
             Ok(Project {
                 name: row.word("name")?,
@@ -57,7 +54,7 @@ impl Db {
                 volunteers: row.flag("volunteers")?,
             })
         };
-        select.fetch_all(self).await?.iter().map(project).collect()
+        self.fetch_all(select, params![]).await?.iter().map(project).collect()
     }
 
     pub async fn project(&mut self, name: &Name) -> Result<Project> {
@@ -67,23 +64,26 @@ impl Db {
 
     pub async fn put_project(&mut self, project: &Project) -> Result<()> {
         self.put_share(&project.name, &project.share).await?;
-        query("UPDATE projects SET quota = $2, public = $3, volunteers = $4 WHERE name = $1")
-            .bind(project.name.as_str())
-            .bind(project.quota.0.map(|size| size.0.cast_signed()))
-            .bind(i64::from(project.public))
-            .bind(i64::from(project.volunteers))
-            .execute(self)
-            .await?;
-        Ok(())
+        let update = "UPDATE projects SET quota = $2, public = $3, volunteers = $4 WHERE name = $1";
+        self.execute(
+            update,
+            params![
+                project.name.as_str(),
+                project.quota.0.map(|size| size.0.cast_signed()),
+                project.public,
+                project.volunteers
+            ],
+        )
+        .await
     }
 
     pub async fn public_projects(&mut self) -> Result<Vec<Name>> {
-        let select = query("SELECT name FROM projects WHERE public = 1 ORDER BY name");
-        select.fetch_all(self).await?.iter().map(|row| row.word("name")).collect()
+        let select = "SELECT name FROM projects WHERE public = 1 ORDER BY name";
+        self.fetch_all(select, params![]).await?.iter().map(|row| row.word("name")).collect()
     }
 
     pub async fn full_projects(&mut self) -> Result<Vec<Name>> {
-        let rows = query("SELECT name FROM full_projects").fetch_all(self).await?;
+        let rows = self.fetch_all("SELECT name FROM full_projects", params![]).await?;
         rows.iter().map(|row| row.word("name")).collect()
     }
 }

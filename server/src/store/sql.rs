@@ -1,11 +1,12 @@
 //! Runs one text of SQL on either database.
 
-use std::borrow::Cow;
 use std::fmt::Write;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::{join, lazy};
+use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::{InstallationId, JobId, UnitIndex, VolunteerId, WorkerId};
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
@@ -15,6 +16,7 @@ use tokio::time::timeout;
 
 use super::Db;
 use crate::error::{Error, Result};
+use crate::model::UnitListId;
 
 /// The most rows that one statement lists. Fewer go by powers of four, so that few statements
 /// are ever prepared.
@@ -95,6 +97,16 @@ macro_rules! values {
 values! {
     i64: |it| Value::Integer(Some(it));
     Option<i64>: Value::Integer;
+    u32: |it: u32| i64::from(it).into();
+    i32: |it: i32| i64::from(it).into();
+    bool: |it: bool| i64::from(it).into();
+    JobId: |JobId(it)| Value::from(it);
+    UnitIndex: |UnitIndex(it)| Value::from(it);
+    UnitListId: |UnitListId(it)| Value::from(it);
+    VolunteerId: |VolunteerId(it)| Value::from(it);
+    Digest: as_text;
+    InstallationId: as_text;
+    WorkerId: as_text;
     String: |it| Value::Text(Some(it));
     Option<String>: Value::Text;
     &str: |it: &str| Value::Text(Some(it.to_owned()));
@@ -103,67 +115,55 @@ values! {
     Vec<u8>: Value::Bytes;
 }
 
+fn as_text(value: impl ToString) -> Value {
+    value.to_string().into()
+}
+
 /// PostgreSQL's text cannot hold a NUL.
 fn without_nul(text: String) -> String {
     if text.contains('\0') { text.replace('\0', "\u{fffd}") } else { text }
 }
 
-#[must_use]
-pub struct Query {
-    sql: Cow<'static, str>,
-    values: Vec<Value>,
+/// The values of `$1`, `$2` and so on.
+macro_rules! params {
+    ($($value:expr),* $(,)?) => { vec![$($crate::store::sql::Value::from($value)),*] };
 }
-
-pub fn query(sql: &'static str) -> Query {
-    Query { sql: sql.into(), values: Vec::new() }
-}
+pub(super) use params;
 
 macro_rules! bound {
-    ($query:expr) => {
-        $query.values.into_iter().fold(sqlx::query(AssertSqlSafe($query.sql)), |query, value| {
-            match value {
-                Value::Integer(integer) => query.bind(integer),
-                Value::Text(text) => query.bind(text.map(without_nul)),
-                Value::Bytes(bytes) => query.bind(bytes),
-            }
+    ($sql:expr, $params:expr) => {
+        $params.into_iter().fold(sqlx::query(AssertSqlSafe($sql)), |query, value| match value {
+            Value::Integer(integer) => query.bind(integer),
+            Value::Text(text) => query.bind(text.map(without_nul)),
+            Value::Bytes(bytes) => query.bind(bytes),
         })
     };
 }
 
-impl Query {
-    pub fn bind(mut self, value: impl Into<Value>) -> Self {
-        self.values.push(value.into());
-        self
-    }
-
+/// These leave the backlog unwritten, so they are not for its tables.
+impl Connection {
     /// Gives how many rows it changed.
-    pub async fn execute(self, db: &mut Db) -> Result<u64> {
-        db.flush_for(&self.sql).await?;
-        self.execute_on(&mut db.connection).await
-    }
-
-    pub async fn execute_on(self, connection: &mut Connection) -> Result<u64> {
-        let patience = connection.patience();
+    pub async fn execute(&mut self, sql: &str, params: Vec<Value>) -> Result<u64> {
+        let patience = self.patience();
         let run = async {
-            Ok(
-                either!(&mut *connection, Connection(it) => bound!(self).execute(&mut **it).await?.rows_affected()),
-            )
+            either!(&mut *self, Connection(it) => {
+                Ok(bound!(sql, params).execute(&mut **it).await?.rows_affected())
+            })
         };
         let outcome = timeout(patience, run).await;
-        connection.judge(outcome)
+        self.judge(outcome)
     }
 
-    /// Passes each row to `take`, for as long as that wants more.
-    pub async fn fetch_while(
-        self,
-        db: &mut Db,
+    async fn fetch_while(
+        &mut self,
+        sql: &str,
+        params: Vec<Value>,
         mut take: impl FnMut(Row) -> Result<bool>,
     ) -> Result<()> {
-        db.flush_for(&self.sql).await?;
-        let patience = db.connection.patience();
+        let patience = self.patience();
         let run = async {
-            either!(&mut db.connection, Connection(it) => {
-                let mut rows = bound!(self).fetch(&mut **it);
+            either!(&mut *self, Connection(it) => {
+                let mut rows = bound!(sql, params).fetch(&mut **it);
                 while let Some(row) = rows.try_next().await?
                     && take(row.into())?
                 {}
@@ -171,24 +171,50 @@ impl Query {
             Ok(())
         };
         let outcome = timeout(patience, run).await;
-        db.connection.judge(outcome)
+        self.judge(outcome)
     }
 
-    pub async fn fetch_all(self, db: &mut Db) -> Result<Vec<Row>> {
+    pub async fn fetch_all(&mut self, sql: &str, params: Vec<Value>) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         let keep = |row| {
             rows.push(row);
             Ok(true)
         };
-        self.fetch_while(db, keep).await.map(|()| rows)
+        self.fetch_while(sql, params, keep).await.map(|()| rows)
+    }
+}
+
+/// Each of these writes the backlog first.
+impl Db {
+    pub async fn execute(&mut self, sql: &str, params: Vec<Value>) -> Result<()> {
+        self.count_changes(sql, params).await.map(drop)
     }
 
-    pub async fn fetch_optional(self, db: &mut Db) -> Result<Option<Row>> {
-        Ok(self.fetch_all(db).await?.pop())
+    pub async fn count_changes(&mut self, sql: &str, params: Vec<Value>) -> Result<u64> {
+        self.flush().await?.execute(sql, params).await
     }
 
-    pub async fn fetch_one(self, db: &mut Db) -> Result<Row> {
-        self.fetch_optional(db).await?.ok_or_else(|| Error::Database("a row is missing".into()))
+    /// Passes each row to `take`, for as long as that wants more.
+    pub async fn fetch_while(
+        &mut self,
+        sql: &str,
+        params: Vec<Value>,
+        take: impl FnMut(Row) -> Result<bool>,
+    ) -> Result<()> {
+        self.flush().await?.fetch_while(sql, params, take).await
+    }
+
+    pub async fn fetch_all(&mut self, sql: &str, params: Vec<Value>) -> Result<Vec<Row>> {
+        self.flush().await?.fetch_all(sql, params).await
+    }
+
+    pub async fn fetch_optional(&mut self, sql: &str, params: Vec<Value>) -> Result<Option<Row>> {
+        Ok(self.fetch_all(sql, params).await?.pop())
+    }
+
+    pub async fn fetch_one(&mut self, sql: &str, params: Vec<Value>) -> Result<Row> {
+        let row = self.fetch_optional(sql, params).await?;
+        row.ok_or_else(|| Error::Database("a row is missing".into()))
     }
 }
 
@@ -214,7 +240,7 @@ impl Listing {
         &self,
         rows: &mut impl Rows<COLUMNS>,
         is_sqlite: bool,
-    ) -> Result<Option<Query>> {
+    ) -> Result<Option<(String, Vec<Value>)>> {
         let Some(power) = rows.len().min(MOST_ROWS).checked_ilog(4) else { return Ok(None) };
         let (count, mut sql) = (4usize.pow(power), self.before.to_owned());
         for place in 0..count * COLUMNS {
@@ -232,7 +258,7 @@ impl Listing {
         for row in rows.take(count) {
             values.extend(row?);
         }
-        Ok(Some(Query { sql: format!("{sql}) {}", self.after).into(), values }))
+        Ok(Some((format!("{sql}) {}", self.after), values)))
     }
 
     /// Each statement is put together while the database works on the one before.
@@ -243,9 +269,10 @@ impl Listing {
     ) -> Result<()> {
         let is_sqlite = connection.is_sqlite();
         let mut next = self.next(&mut rows, is_sqlite)?;
-        while let Some(query) = next {
+        while let Some((sql, values)) = next {
             let (done, built) =
-                join(query.execute_on(connection), lazy(|_| self.next(&mut rows, is_sqlite))).await;
+                join(connection.execute(&sql, values), lazy(|_| self.next(&mut rows, is_sqlite)))
+                    .await;
             next = done.and(built)?;
         }
         Ok(())

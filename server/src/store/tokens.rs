@@ -6,7 +6,7 @@ use gleaner_workunits::digest::Digest;
 
 use super::accounts::{account, accounts};
 use super::columns::{Columns, word};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::{Account, TokenPurpose, now};
 
@@ -25,18 +25,14 @@ impl Db {
         label: &str,
         expires_at: Option<i64>,
     ) -> Result<i64> {
-        query("DELETE FROM tokens WHERE expires_at <= $1").bind(now()).execute(self).await?;
-        query(
+        self.execute("DELETE FROM tokens WHERE expires_at <= $1", params![now()]).await?;
+        let insert =
             "INSERT INTO tokens (sha256, account_id, purpose, label, created_at, expires_at)
-             VALUES ($1, $2, $3, $4, $5, $6) RETURNING id",
+             VALUES ($1, $2, $3, $4, $5, $6) RETURNING id";
+        self.fetch_one(
+            insert,
+            params![hash(token), owner.id, word(&purpose)?, label, now(), expires_at],
         )
-        .bind(hash(token))
-        .bind(owner.id)
-        .bind(word(&purpose)?)
-        .bind(label)
-        .bind(now())
-        .bind(expires_at)
-        .fetch_one(self)
         .await?
         .integer("id")
     }
@@ -46,26 +42,21 @@ impl Db {
         token: &Token,
         purpose: TokenPurpose,
     ) -> Result<Option<Account>> {
-        let row = accounts!(
+        let select = accounts!(
             "JOIN tokens t ON t.account_id = a.id
              WHERE t.sha256 = $1 AND t.purpose = $2 AND (t.expires_at IS NULL OR t.expires_at > $3)
                AND a.disabled = 0"
-        )
-        .bind(hash(token))
-        .bind(word(&purpose)?)
-        .bind(now())
-        .fetch_optional(self)
-        .await?;
+        );
+        let row = self.fetch_optional(select, params![hash(token), word(&purpose)?, now()]).await?;
         row.as_ref().map(account).transpose()
     }
 
     /// Those for the API: all, or one account's.
     pub async fn tokens(&mut self, owner: Option<i64>) -> Result<Vec<TokenStatus>> {
-        let select = query(
+        let select =
             "SELECT t.*, a.name, a.role FROM tokens t JOIN accounts a ON a.id = t.account_id
              WHERE t.purpose = 'api' AND ($1 IS NULL OR a.id = $1)
-               AND (t.expires_at IS NULL OR t.expires_at > $2)",
-        );
+               AND (t.expires_at IS NULL OR t.expires_at > $2)";
         let token = |row: &Row| {
             Ok(TokenStatus {
                 id: row.integer("id")?,
@@ -76,40 +67,30 @@ impl Db {
                 expires_at: row.optional_integer("expires_at")?.map(|at| at / 1000),
             })
         };
-        select.bind(owner).bind(now()).fetch_all(self).await?.iter().map(token).collect()
+        self.fetch_all(select, params![owner, now()]).await?.iter().map(token).collect()
     }
 
     pub async fn remove_token(&mut self, token: &Token) -> Result<()> {
-        query("DELETE FROM tokens WHERE sha256 = $1").bind(hash(token)).execute(self).await?;
-        Ok(())
+        self.execute("DELETE FROM tokens WHERE sha256 = $1", params![hash(token)]).await
     }
 
     /// With it go its owner's sessions and login links, which it may have been used to get.
     pub async fn revoke_token(&mut self, id: i64, but_for: Option<&Token>) -> Result<()> {
-        let delete = query("DELETE FROM tokens WHERE id = $1 RETURNING account_id").bind(id);
-        let owner = delete.fetch_one(self).await?.integer("account_id")?;
+        let delete = "DELETE FROM tokens WHERE id = $1 RETURNING account_id";
+        let owner = self.fetch_one(delete, params![id]).await?.integer("account_id")?;
         self.end_sessions(owner, but_for).await
     }
 
     pub async fn end_sessions(&mut self, owner: i64, but_for: Option<&Token>) -> Result<()> {
-        query("DELETE FROM tokens WHERE account_id = $1 AND purpose <> 'api' AND sha256 <> $2")
-            .bind(owner)
-            .bind(but_for.map(hash).unwrap_or_default())
-            .execute(self)
-            .await?;
-        Ok(())
+        let delete =
+            "DELETE FROM tokens WHERE account_id = $1 AND purpose <> 'api' AND sha256 <> $2";
+        self.execute(delete, params![owner, but_for.map(hash).unwrap_or_default()]).await
     }
 
     /// Ends all but an account's newest sessions and login links.
     pub async fn trim_sessions(&mut self, owner: i64, kept: i64) -> Result<()> {
-        query(
-            "DELETE FROM tokens WHERE account_id = $1 AND purpose <> 'api' AND id NOT IN
-               (SELECT id FROM tokens WHERE account_id = $1 AND purpose <> 'api' ORDER BY id DESC LIMIT $2)",
-        )
-        .bind(owner)
-        .bind(kept)
-        .execute(self)
-        .await?;
-        Ok(())
+        let delete = "DELETE FROM tokens WHERE account_id = $1 AND purpose <> 'api' AND id NOT IN
+               (SELECT id FROM tokens WHERE account_id = $1 AND purpose <> 'api' ORDER BY id DESC LIMIT $2)";
+        self.execute(delete, params![owner, kept]).await
     }
 }

@@ -7,7 +7,7 @@ use gleaner_workunits::ids::{JobId, UnitIndex};
 
 use super::columns::{Columns, json};
 use super::sql::Listing;
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::{Error, Result};
 use crate::model::{ListedUnit, UnitListId};
 
@@ -26,16 +26,14 @@ pub fn listed_unit(row: &Row) -> Result<Option<ListedUnit>> {
 impl Db {
     /// Unless a job takes it, it is removed at `expires_at`.
     pub async fn add_unit_list(&mut self, expires_at: i64) -> Result<UnitListId> {
-        let insert =
-            query("INSERT INTO sheets (expires_at) VALUES ($1) RETURNING id").bind(expires_at);
-        Ok(UnitListId(insert.fetch_one(self).await?.integer("id")?))
+        let insert = "INSERT INTO sheets (expires_at) VALUES ($1) RETURNING id";
+        Ok(UnitListId(self.fetch_one(insert, params![expires_at]).await?.integer("id")?))
     }
 
     /// Has it removed soon, unless a job has it.
     pub async fn abandon_unit_list(&mut self, unit_list: UnitListId) -> Result<()> {
-        let update = query("UPDATE sheets SET expires_at = 0 WHERE id = $1").bind(unit_list.0);
-        update.execute(self).await?;
-        Ok(())
+        let update = "UPDATE sheets SET expires_at = 0 WHERE id = $1";
+        self.execute(update, params![unit_list]).await
     }
 
     pub async fn add_rows(
@@ -71,11 +69,10 @@ impl Db {
         let known = &self.backlog.listed_units;
         if !known.contains_key(&(unit_list, unit)) {
             let is_next = known.contains_key(&(unit_list, UnitIndex(unit.0 - 1)));
-            let select = query(
-                "SELECT * FROM sheet_rows WHERE sheet_id = $1 AND position BETWEEN $2 AND $3",
-            );
+            let select =
+                "SELECT * FROM sheet_rows WHERE sheet_id = $1 AND position BETWEEN $2 AND $3";
             let last = unit.0 + if is_next { ROWS_READ_AHEAD } else { 0 };
-            let rows = select.bind(unit_list.0).bind(unit.0).bind(last).fetch_all(self).await?;
+            let rows = self.connection.fetch_all(select, params![unit_list, unit, last]).await?;
             self.backlog.listed_units.clear();
             for row in rows {
                 let key = (unit_list, UnitIndex(row.integer("position")?));
@@ -90,13 +87,9 @@ impl Db {
 
     /// One that has expired and that no job has.
     pub async fn stray_unit_list(&mut self, now: i64) -> Result<Option<UnitListId>> {
-        let row = query(
-            "SELECT id FROM sheets s
-             WHERE expires_at <= $1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE sheet_id = s.id) LIMIT 1",
-        )
-        .bind(now)
-        .fetch_optional(self)
-        .await?;
+        let select = "SELECT id FROM sheets s
+             WHERE expires_at <= $1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE sheet_id = s.id) LIMIT 1";
+        let row = self.fetch_optional(select, params![now]).await?;
         row.map(|row| row.integer("id").map(UnitListId)).transpose()
     }
 
@@ -106,25 +99,20 @@ impl Db {
         unit_list: UnitListId,
         limit: i64,
     ) -> Result<Vec<Digest>> {
-        let rows = query(
-            "DELETE FROM sheet_rows WHERE sheet_id = $1
+        let delete = "DELETE FROM sheet_rows WHERE sheet_id = $1
                AND position IN (SELECT position FROM sheet_rows WHERE sheet_id = $1 LIMIT $2)
-             RETURNING sha256",
-        )
-        .bind(unit_list.0)
-        .bind(limit)
-        .fetch_all(self)
-        .await?;
+             RETURNING sha256";
+        let rows = self.fetch_all(delete, params![unit_list, limit]).await?;
         if rows.is_empty() {
-            query("DELETE FROM sheets WHERE id = $1").bind(unit_list.0).execute(self).await?;
+            self.execute("DELETE FROM sheets WHERE id = $1", params![unit_list]).await?;
         }
         rows.iter().filter_map(|row| row.optional_word("sha256").transpose()).collect()
     }
 
     /// What an earlier request with this key added, and that request's digest.
     pub async fn addition(&mut self, job: JobId, key: &str) -> Result<Option<(Added, Digest)>> {
-        let select = query("SELECT * FROM additions WHERE job_id = $1 AND idempotency_key = $2");
-        let row = select.bind(job.0).bind(key).fetch_optional(self).await?;
+        let select = "SELECT * FROM additions WHERE job_id = $1 AND idempotency_key = $2";
+        let row = self.fetch_optional(select, params![job, key]).await?;
         row.map(|row| Ok((row.json("added")?, row.word("request_sha256")?))).transpose()
     }
 
@@ -135,13 +123,7 @@ impl Db {
         added: &Added,
         request: Digest,
     ) -> Result<()> {
-        query("INSERT INTO additions (job_id, idempotency_key, request_sha256, added) VALUES ($1, $2, $3, $4)")
-            .bind(job.0)
-            .bind(key)
-            .bind(request.to_string())
-            .bind(json(added)?)
-            .execute(self)
-            .await?;
-        Ok(())
+        let insert = "INSERT INTO additions (job_id, idempotency_key, request_sha256, added) VALUES ($1, $2, $3, $4)";
+        self.execute(insert, params![job, key, request, json(added)?]).await
     }
 }

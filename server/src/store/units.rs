@@ -7,7 +7,7 @@ use gleaner_workunits::quantity::Span;
 
 use super::columns::{Columns, STDOUT};
 use super::unit_lists::listed_unit;
-use super::{Db, PAGE_BYTES, Row, query};
+use super::{Db, PAGE_BYTES, Row, params};
 use crate::error::Result;
 use crate::model::{ListedUnit, Outcome, UnitListId, UnitRecord, millis, span};
 
@@ -54,11 +54,8 @@ impl Db {
         if let Some(known) = self.backlog.units.get(&(job, index)) {
             return Ok(known.clone());
         }
-        let row = query("SELECT * FROM units WHERE job_id = $1 AND unit_index = $2")
-            .bind(job.0)
-            .bind(index.0)
-            .fetch_optional(self)
-            .await?;
+        let select = "SELECT * FROM units WHERE job_id = $1 AND unit_index = $2";
+        let row = self.fetch_optional(select, params![job, index]).await?;
         row.map_or(Ok(UnitRecord::new(job, index)), |row| unit(&row))
     }
 
@@ -70,17 +67,10 @@ impl Db {
         suspects: bool,
         limit: u32,
     ) -> Result<Vec<UnitRecord>> {
-        let rows = query(
-            "SELECT * FROM units
+        let select = "SELECT * FROM units
              WHERE job_id = $1 AND state = 'waiting' AND min_time <= $2 AND suspect <= $3
-             ORDER BY resumable DESC, unit_index LIMIT $4",
-        )
-        .bind(job.0)
-        .bind(millis(time))
-        .bind(i64::from(suspects))
-        .bind(i64::from(limit))
-        .fetch_all(self)
-        .await?;
+             ORDER BY resumable DESC, unit_index LIMIT $4";
+        let rows = self.fetch_all(select, params![job, millis(time), suspects, limit]).await?;
         rows.iter().map(unit).collect()
     }
 
@@ -114,9 +104,9 @@ impl Db {
         let newer = left_since.map(|time| AttemptId::random_at(time).to_string());
         let mut units = Vec::new();
         for sql in kinds {
-            let select = query(sql).bind(job.0).bind(volunteer.0).bind(format!("%<{volunteer}>%"));
-            let select = select.bind(i64::from(limit) - units.len() as i64);
-            let rows = select.bind(newer.clone()).fetch_all(self).await?;
+            let (saver, room) = (format!("%<{volunteer}>%"), i64::from(limit) - units.len() as i64);
+            let rows =
+                self.fetch_all(sql, params![job, volunteer, saver, room, newer.clone()]).await?;
             units.extend(rows.iter().map(unit).collect::<Result<Vec<_>>>()?);
         }
         Ok(units)
@@ -129,30 +119,21 @@ impl Db {
         after: Option<UnitIndex>,
         limit: i64,
     ) -> Result<Vec<UnitRecord>> {
-        let rows = query(
-            "SELECT * FROM units WHERE job_id = $1 AND unit_index IN (
+        let select = "SELECT * FROM units WHERE job_id = $1 AND unit_index IN (
                  SELECT unit_index FROM units
                  WHERE job_id = $1 AND state = 'failed' AND unit_index > $2
                  ORDER BY unit_index LIMIT $3
-             ) ORDER BY unit_index",
-        )
-        .bind(job.0)
-        .bind(after.map_or(-1, |index| index.0))
-        .bind(limit)
-        .fetch_all(self)
-        .await?;
+             ) ORDER BY unit_index";
+        let rows =
+            self.fetch_all(select, params![job, after.map_or(-1, |index| index.0), limit]).await?;
         rows.iter().map(unit).collect()
     }
 
     /// How many waiting units have outlasted a placeholder, and the most time that one of them needs.
     pub async fn overlong_units(&mut self, job: JobId) -> Result<(i64, Span)> {
-        let row = query(
-            "SELECT COUNT(*) AS units, COALESCE(MAX(min_time), 0) AS longest FROM units
-             WHERE job_id = $1 AND state = 'waiting' AND min_time > 0",
-        )
-        .bind(job.0)
-        .fetch_one(self)
-        .await?;
+        let select = "SELECT COUNT(*) AS units, COALESCE(MAX(min_time), 0) AS longest FROM units
+             WHERE job_id = $1 AND state = 'waiting' AND min_time > 0";
+        let row = self.fetch_one(select, params![job]).await?;
         Ok((row.integer("units")?, span(row.integer("longest")?)))
     }
 
@@ -168,7 +149,7 @@ impl Db {
             ResultOrder::Commit => results_by!("u.settled"),
             ResultOrder::Index => results_by!("u.unit_index"),
         };
-        let select = query(sql).bind(job.0).bind(after).bind(limit);
+        let select = sql;
         let (mut results, mut bytes) = (Vec::new(), 0);
         let take = |row: Row| {
             let (stdout, listed) = (row.output(STDOUT)?, listed_unit(&row)?);
@@ -183,11 +164,13 @@ impl Db {
             });
             Ok(bytes < PAGE_BYTES)
         };
-        select
-            .bind(unit_list.map(|unit_list| unit_list.0))
-            .fetch_while(self, take)
-            .await
-            .map(|()| results)
+        self.fetch_while(
+            select,
+            params![job, after, limit, unit_list.map(|unit_list| unit_list.0)],
+            take,
+        )
+        .await
+        .map(|()| results)
     }
 }
 
@@ -203,11 +186,12 @@ mod tests {
     async fn questions_about_unfinished_units_pass_over_the_finished() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::sqlite(&folder.path().join("db"), false).await.unwrap();
-        let fill = query(
-            "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 5000)
-             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0, NULL FROM n",
+        let fill = "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 5000)
+             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0, NULL FROM n";
+        assert_eq!(
+            store.write(|db| Box::pin(db.count_changes(fill, params![]))).await.unwrap(),
+            5000
         );
-        assert_eq!(store.write(|db| Box::pin(fill.execute(db))).await.unwrap(), 5000);
 
         let (mut db, steps) = (store.read().await.unwrap(), Arc::new(AtomicU32::new(0)));
         let Connection::Sqlite(sqlite) = &mut db.connection else { unreachable!() };

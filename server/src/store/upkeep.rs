@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::columns::Columns;
 use super::pools::{Pool, Pools};
-use super::sql::{Connection, query};
+use super::sql::{Connection, params};
 use super::{Db, Store};
 use crate::error::Result;
 use crate::model::now;
@@ -29,7 +29,7 @@ impl Db {
             }
         };
         for statement in statements {
-            query(statement).execute(self).await?;
+            self.execute(statement, params![]).await?;
         }
         Ok(())
     }
@@ -39,9 +39,8 @@ impl Db {
         if self.connection.is_sqlite() {
             return Ok(now());
         }
-        let select =
-            query("SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT) AS now");
-        select.fetch_one(self).await?.integer("now")
+        let select = "SELECT CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT) AS now";
+        self.fetch_one(select, params![]).await?.integer("now")
     }
 
     /// Gives some of SQLite's unused room back to the disk, and says whether there is more.
@@ -49,20 +48,17 @@ impl Db {
         if !self.connection.is_sqlite() {
             return Ok(false);
         }
-        Ok(!query("PRAGMA incremental_vacuum(2000)").fetch_all(self).await?.is_empty())
+        Ok(!self.fetch_all("PRAGMA incremental_vacuum(2000)", params![]).await?.is_empty())
     }
 
     /// For a copy that will stand alone with the blobs that are in use.
     pub async fn make_independent(&mut self) -> Result<()> {
-        query("DELETE FROM blob_uploads").execute(self).await?;
-        query("DELETE FROM loose_blobs").execute(self).await?;
-        query("DELETE FROM doomed_blobs").execute(self).await?;
+        self.execute("DELETE FROM blob_uploads", params![]).await?;
+        self.execute("DELETE FROM loose_blobs", params![]).await?;
+        self.execute("DELETE FROM doomed_blobs", params![]).await?;
+        let update = "UPDATE sqlite_sequence SET seq = (seq / $1 + 2) * $1 WHERE name = 'jobs'";
         // The number of a job that came after the copy must never mean another.
-        query("UPDATE sqlite_sequence SET seq = (seq / $1 + 2) * $1 WHERE name = 'jobs'")
-            .bind(JOBS_SKIPPED)
-            .execute(self)
-            .await
-            .map(drop)
+        self.execute(update, params![JOBS_SKIPPED]).await
     }
 }
 
@@ -71,7 +67,7 @@ impl Store {
     pub async fn snapshot(file: &Path, to: &Path) -> Result<()> {
         let to = to.to_str().ok_or_else(|| invalid!("{} is not UTF-8", to.display()))?;
         let pool = Pools::sqlite_to_read(file).await?;
-        let copied = query("VACUUM INTO $1").bind(to).execute_on(&mut pool.acquire().await?).await;
+        let copied = pool.acquire().await?.execute("VACUUM INTO $1", params![to]).await;
         pool.close().await;
         copied.map(drop)
     }
@@ -82,12 +78,7 @@ impl Store {
 
     /// Tells every replica that listens, also this one.
     pub async fn broadcast(&self, message: String) -> Result<()> {
-        query("SELECT pg_notify($1, $2)")
-            .bind(CHANNEL)
-            .bind(message)
-            .execute(&mut self.read().await?)
-            .await
-            .map(drop)
+        self.read().await?.execute("SELECT pg_notify($1, $2)", params![CHANNEL, message]).await
     }
 
     /// Never returns. `None` stands for messages that may have been missed.

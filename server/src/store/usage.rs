@@ -3,7 +3,7 @@
 use gleaner_protocol::usage::{Grouping, Usage};
 
 use super::columns::Columns;
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::{CoreTime, Payer, hours};
 
@@ -11,22 +11,23 @@ const DAY: i64 = 24 * 3600 * 1000;
 
 impl Db {
     pub async fn add_usage(&mut self, payer: &Payer, time: CoreTime, now: i64) -> Result<()> {
-        query(
-            "INSERT INTO usages (day_at, project, author, cluster, used, kept, mpi)
+        let insert = "INSERT INTO usages (day_at, project, author, cluster, used, kept, mpi)
              VALUES ($1, $2, $3, $4, $5, $6, $7)
              ON CONFLICT (day_at, project, author, cluster) DO UPDATE
-             SET used = usages.used + $5, kept = usages.kept + $6, mpi = usages.mpi + $7",
+             SET used = usages.used + $5, kept = usages.kept + $6, mpi = usages.mpi + $7";
+        self.execute(
+            insert,
+            params![
+                now / DAY * DAY,
+                payer.project.as_str(),
+                payer.author.as_str(),
+                payer.cluster.as_str(),
+                time.used,
+                time.kept,
+                time.mpi
+            ],
         )
-        .bind(now / DAY * DAY)
-        .bind(payer.project.as_str())
-        .bind(payer.author.as_str())
-        .bind(payer.cluster.as_str())
-        .bind(time.used)
-        .bind(time.kept)
-        .bind(time.mpi)
-        .execute(self)
-        .await?;
-        Ok(())
+        .await
     }
 
     /// Of the days that begin within `days`. With a `member`, only in that account's projects.
@@ -36,16 +37,14 @@ impl Db {
         by: Grouping,
         member: Option<i64>,
     ) -> Result<Vec<Usage>> {
-        let select = query(
-            "SELECT CASE WHEN $3 IN ('all', 'project') THEN project END AS project,
+        let select = "SELECT CASE WHEN $3 IN ('all', 'project') THEN project END AS project,
                     CASE WHEN $3 IN ('all', 'user') THEN author END AS author,
                     CASE WHEN $3 IN ('all', 'cluster') THEN cluster END AS cluster,
                     CAST(SUM(used) AS BIGINT) AS used, CAST(SUM(kept) AS BIGINT) AS kept,
                     CAST(SUM(mpi) AS BIGINT) AS mpi
              FROM usages WHERE day_at BETWEEN $1 AND $2 AND ($4 IS NULL OR usages.project IN
                (SELECT name FROM projects p JOIN memberships m ON m.project_id = p.id WHERE account_id = $4))
-             GROUP BY 1, 2, 3",
-        );
+             GROUP BY 1, 2, 3";
         let usage = |row: &Row| {
             Ok(Usage {
                 project: row.optional_word("project")?,
@@ -56,7 +55,7 @@ impl Db {
                 mpi_core_hours: hours(row.integer("mpi")?),
             })
         };
-        let select = select.bind(days[0]).bind(days[1]).bind(by.as_str()).bind(member);
-        select.fetch_all(self).await?.iter().map(usage).collect()
+        let rows = self.fetch_all(select, params![days[0], days[1], by.as_str(), member]).await?;
+        rows.iter().map(usage).collect()
     }
 }

@@ -3,7 +3,7 @@
 use gleaner_workunits::ids::{Name, WorkerId};
 
 use super::columns::{Columns, json, word};
-use super::{Db, Row, query};
+use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::{Machine, Worker};
 
@@ -23,82 +23,68 @@ fn worker(row: &Row) -> Result<Worker> {
 impl Db {
     /// The lease clock, and the time at which it was last advanced.
     pub async fn clock(&mut self) -> Result<(i64, i64)> {
-        let row = query("SELECT * FROM installation").fetch_one(self).await?;
+        let row = self.fetch_one("SELECT * FROM installation", params![]).await?;
         Ok((row.integer("tick")?, row.integer("ticked_at")?))
     }
 
     pub async fn set_clock(&mut self, tick: i64, now: i64) -> Result<()> {
-        let update =
-            query("UPDATE installation SET tick = $1, ticked_at = $2").bind(tick).bind(now);
-        update.execute(self).await?;
-        Ok(())
+        let update = "UPDATE installation SET tick = $1, ticked_at = $2";
+        self.execute(update, params![tick, now]).await
     }
 
     pub async fn worker(&mut self, id: WorkerId) -> Result<Option<Worker>> {
-        let select = query("SELECT * FROM workers WHERE id = $1").bind(id.to_string());
-        select.fetch_optional(self).await?.as_ref().map(worker).transpose()
+        let select = "SELECT * FROM workers WHERE id = $1";
+        self.fetch_optional(select, params![id]).await?.as_ref().map(worker).transpose()
     }
 
     pub async fn put_worker(&mut self, worker: &Worker) -> Result<()> {
-        query(
+        let insert =
             "INSERT INTO workers (id, account_id, placeholder, state, machine, lease_sequence,
                                   worked, expiry_tick)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
              ON CONFLICT (id) DO UPDATE
-             SET state = $4, machine = $5, lease_sequence = $6, worked = $7, expiry_tick = $8",
+             SET state = $4, machine = $5, lease_sequence = $6, worked = $7, expiry_tick = $8";
+        self.execute(
+            insert,
+            params![
+                worker.id,
+                worker.account,
+                worker.placeholder.as_ref().map(Name::as_str),
+                word(&worker.state)?,
+                json(&worker.machine)?,
+                worker.lease_sequence,
+                worker.worked,
+                worker.expiry_tick
+            ],
         )
-        .bind(worker.id.to_string())
-        .bind(worker.account)
-        .bind(worker.placeholder.as_ref().map(Name::as_str))
-        .bind(word(&worker.state)?)
-        .bind(json(&worker.machine)?)
-        .bind(i64::from(worker.lease_sequence))
-        .bind(i64::from(worker.worked))
-        .bind(worker.expiry_tick)
-        .execute(self)
-        .await?;
-        Ok(())
+        .await
     }
 
     /// Active workers whose leases expire before `tick`.
     pub async fn workers_expiring(&mut self, tick: i64, limit: i64) -> Result<Vec<Worker>> {
-        let rows =
-            query("SELECT * FROM workers WHERE state = 'active' AND expiry_tick < $1 LIMIT $2")
-                .bind(tick)
-                .bind(limit)
-                .fetch_all(self)
-                .await?;
+        let select = "SELECT * FROM workers WHERE state = 'active' AND expiry_tick < $1 LIMIT $2";
+        let rows = self.fetch_all(select, params![tick, limit]).await?;
         rows.iter().map(worker).collect()
     }
 
     pub async fn workers_in(&mut self, account: i64, placeholder: &Name) -> Result<Vec<Worker>> {
-        let rows = query("SELECT * FROM workers WHERE account_id = $1 AND placeholder = $2")
-            .bind(account)
-            .bind(placeholder.as_str())
-            .fetch_all(self)
-            .await?;
+        let select = "SELECT * FROM workers WHERE account_id = $1 AND placeholder = $2";
+        let rows = self.fetch_all(select, params![account, placeholder.as_str()]).await?;
         rows.iter().map(worker).collect()
     }
 
     /// Each size of active worker that is in no placeholder, with its cluster if it has one.
     pub async fn standalone_workers(&mut self) -> Result<Vec<(Option<Name>, Machine)>> {
-        let rows = query(
-            "SELECT DISTINCT CASE c.kind WHEN 'cluster' THEN c.name WHEN 'volunteer' THEN $1 END AS name,
+        let select = "SELECT DISTINCT CASE c.kind WHEN 'cluster' THEN c.name WHEN 'volunteer' THEN $1 END AS name,
                              w.machine
              FROM workers w JOIN accounts c ON c.id = w.account_id
-             WHERE w.state = 'active' AND w.placeholder IS NULL",
-        )
-        .bind(Name::volunteers().as_str())
-        .fetch_all(self)
-        .await?;
+             WHERE w.state = 'active' AND w.placeholder IS NULL";
+        let rows = self.fetch_all(select, params![Name::volunteers().as_str()]).await?;
         rows.iter().map(|row| Ok((row.optional_word("name")?, row.json("machine")?))).collect()
     }
 
     pub async fn forget_workers(&mut self, gone_before_tick: i64) -> Result<()> {
-        query("DELETE FROM workers WHERE state IN ('lost', 'left') AND expiry_tick < $1")
-            .bind(gone_before_tick)
-            .execute(self)
-            .await?;
-        Ok(())
+        let delete = "DELETE FROM workers WHERE state IN ('lost', 'left') AND expiry_tick < $1";
+        self.execute(delete, params![gone_before_tick]).await
     }
 }

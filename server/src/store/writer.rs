@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Backlog, Db, Pool, SpecCache, query};
+use super::{Backlog, Db, Pool, SpecCache, params};
 use crate::error::{Error, Result};
 
 const QUEUE: usize = 1024;
@@ -47,7 +47,7 @@ impl Writer {
         let change: Change = Box::new(move |db| {
             Box::pin(async move {
                 let outcome = match change(db).await {
-                    Ok(value) => db.flush().await.map(|()| value),
+                    Ok(value) => db.flush().await.map(|_| value),
                     failure => failure,
                 };
                 db.backlog = Backlog::default();
@@ -79,27 +79,21 @@ async fn commit(
     let outcome = async {
         db.begin().await?;
         for change in group {
-            db.command("SAVEPOINT change").await?;
+            db.execute("SAVEPOINT change", params![]).await?;
             let (keep, reply) = change(&mut db).await;
             replies.push(reply);
             if !keep {
-                db.command("ROLLBACK TO change").await?;
+                db.execute("ROLLBACK TO change", params![]).await?;
             }
-            db.command("RELEASE change").await?;
+            db.execute("RELEASE change", params![]).await?;
         }
-        db.command("COMMIT").await
+        db.execute("COMMIT", params![]).await
     };
     let outcome = outcome.await;
-    if outcome.is_err() && db.command("ROLLBACK").await.is_err() {
+    if outcome.is_err() && db.execute("ROLLBACK", params![]).await.is_err() {
         db.connection.give_up();
     }
     outcome
-}
-
-impl Db {
-    async fn command(&mut self, sql: &'static str) -> Result<()> {
-        query(sql).execute(self).await.map(drop)
-    }
 }
 
 #[cfg(test)]
