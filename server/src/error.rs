@@ -7,6 +7,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use gleaner_protocol::Problem;
 use gleaner_workunits::digest::Digest;
+use gleaner_workunits::ids::Name;
 use gleaner_workunits::{Invalid, bundle};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -23,6 +24,12 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("the {0} {1} exists already")]
+    Exists(&'static str, Name),
+    #[error("you are no member of the project {project}; yours are: {own}")]
+    NoMember { project: Name, own: String },
+    #[error("{0}")]
+    OverQuota(String),
     #[error("the route does not take this method")]
     WrongMethod,
     #[error("{1}")]
@@ -72,9 +79,9 @@ impl Error {
         match self {
             Self::Invalid(_) => StatusCode::BAD_REQUEST,
             Self::Unauthorized(_) => StatusCode::UNAUTHORIZED,
-            Self::Forbidden(_) => StatusCode::FORBIDDEN,
+            Self::Forbidden(_) | Self::NoMember { .. } => StatusCode::FORBIDDEN,
             Self::NotFound(_) => StatusCode::NOT_FOUND,
-            Self::Conflict(_) => StatusCode::CONFLICT,
+            Self::Conflict(_) | Self::Exists(..) | Self::OverQuota(_) => StatusCode::CONFLICT,
             Self::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Self::Http(status, _) => *status,
             Self::Database(_) | Self::Disk(_) => StatusCode::INTERNAL_SERVER_ERROR,

@@ -6,6 +6,7 @@ pub mod bundle;
 pub mod cnf;
 pub mod digest;
 pub mod durable;
+mod error;
 pub mod files;
 pub mod ids;
 pub mod job;
@@ -25,6 +26,8 @@ pub mod template;
 pub mod text;
 pub mod times;
 pub mod toml_file;
+
+pub use crate::error::{Field, Invalid};
 
 /// Serialises a type as the text of its `Display`, and reads it back with `FromStr`.
 #[macro_export]
@@ -95,29 +98,4 @@ macro_rules! states {
 /// For fields that are left out of records that are stored by the million.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
-}
-
-/// Input that cannot be used, with the cause in words for the person who wrote it.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Invalid(pub String);
-
-impl Invalid {
-    /// Says which key or file the problem is in.
-    #[must_use]
-    pub fn within(self, place: impl std::fmt::Display) -> Self {
-        Self(format!("{place}: {}", self.0))
-    }
-}
-
-impl From<Invalid> for std::io::Error {
-    fn from(invalid: Invalid) -> Self {
-        Self::new(std::io::ErrorKind::InvalidData, invalid)
-    }
-}
-
-/// Formats an [`Invalid`].
-#[macro_export]
-macro_rules! invalid {
-    ($($format:tt)*) => { $crate::Invalid(format!($($format)*)) };
 }

@@ -15,7 +15,7 @@ use crate::params::Params;
 use crate::pattern::{Found, Kind, Pattern};
 use crate::platform::Arch;
 use crate::split::{self, Holds, Listed, Source, SplitSummary};
-use crate::{Invalid, bundle, invalid};
+use crate::{Field, Invalid, bundle, invalid};
 
 type Result<T> = std::result::Result<T, Invalid>;
 
@@ -83,15 +83,17 @@ impl Packed {
                 .map_err(|error| invalid!("cannot read {program}: {error}"))?;
             job.needs.arch = job.needs.arch.or(Arch::of_program(&start));
             if !is_runnable(&start) {
-                return Err(invalid!(
-                    "command: {program} is neither a Linux program nor a script with a `#!` line"
-                ));
+                return Err(
+                    invalid!(Command: "command: {program} is neither a Linux program nor a script with a `#!` line"
+                    ),
+                );
             }
         }
         if job.command.len() == 1 && job.program().contains(' ') && !job.program().contains('/') {
-            return Err(invalid!(
-                "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
-            ));
+            return Err(
+                invalid!(Command: "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
+                ),
+            );
         }
 
         let (mut blobs, mut names) = (Blobs::default(), HashMap::new());
@@ -103,7 +105,8 @@ impl Packed {
                     each_file(pattern, folder, skip).and_then(|it| blobs.pack(folder, &it, None))
                 }
             };
-            blob.map_err(|error| error.within(key))
+            let field = if holds == Holds::Bundle { Field::EachFile } else { Field::Table };
+            blob.map_err(|error| error.within(key).about(field))
         })?;
         let sources = split.with_files(|key, _, blob| {
             Result::Ok(Source { name: names[key].clone(), path: blobs.sources[blob].1.clone() })
@@ -185,13 +188,15 @@ fn each_file(pattern: &Pattern, folder: &Path, skip: Option<&Path>) -> Result<Fo
 fn find_files(job: &JobFile, folder: &Path, skip: Option<&Path>) -> Result<Found> {
     let mut all = Found::new();
     for pattern in &job.files {
-        all.append(&mut find(pattern, folder, skip).map_err(|error| error.within("files"))?);
+        all.append(
+            &mut find(pattern, folder, skip)
+                .map_err(|error| error.within("files").about(Field::Files))?,
+        );
     }
     if let Some(program) = job.own_program()? {
         let mut found = program.as_str().parse::<Pattern>()?.find(folder, skip)?;
         if found.get(&program) != Some(&Kind::File) {
-            return Err(invalid!(
-                "command: there is no program {:?} in {}",
+            return Err(invalid!(Command: "command: there is no program {:?} in {}",
                 job.program(),
                 folder.display()
             ));
@@ -200,10 +205,11 @@ fn find_files(job: &JobFile, folder: &Path, skip: Option<&Path>) -> Result<Found
     } else if all.keys().any(|file| file.as_str() == job.program())
         && which::which(job.program()).is_err()
     {
-        return Err(invalid!(
-            "command: write \"./{}\" to run the job's own file of that name",
-            job.program()
-        ));
+        return Err(
+            invalid!(Command: "command: write \"./{}\" to run the job's own file of that name",
+                job.program()
+            ),
+        );
     }
     Ok(all)
 }

@@ -62,7 +62,7 @@ pub fn parse_with<'a, T: DeserializeOwned>(
                 invalid!("line {}: {message}; it has a no-break space", line_at(text, span.start))
             }
             Some(span) => invalid!("line {}: {message}", line_at(text, span.start)),
-            None => Invalid(message),
+            None => Invalid(message, None),
         }
     })
 }

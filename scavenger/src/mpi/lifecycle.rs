@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gleaner_protocol::work::{End, Event};
-use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::lifecycle::{Ending, ExitKind};
 use gleaner_workunits::mpi::Mpi;
 use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
@@ -108,7 +108,7 @@ fn end(Observation { traces, missed_for, copies, .. }: &Observation, mpi: &Mpi) 
                 None,
             )
         }
-        Some(code) => (failed(&format!("exit code {code}")), Some(code)),
+        Some(code) => (failed(&format!("{} {code}", ExitKind::Code)), Some(code)),
         None if reports().count() >= *copies as usize => {
             (Ending::Finished { outputs: Vec::new() }, Some(0))
         }

@@ -4,13 +4,12 @@ use std::cmp::Reverse;
 
 use gleaner_protocol::jobs::Failure;
 use gleaner_protocol::units::Cause;
+use gleaner_workunits::lifecycle::ExitKind;
 use gleaner_workunits::output::Output;
 
 const UNITS_NAMED: usize = 8;
 const STDERR_LINES: usize = 10;
 const STDERR_BYTES: u64 = 2000;
-/// Only the numbers in such reasons tell one cause from another.
-const CODES: [&str; 2] = ["exit code", "killed by"];
 
 pub fn last_lines(stderr: &Output) -> String {
     let tail = stderr.after(stderr.written().saturating_sub(STDERR_BYTES));
@@ -28,7 +27,8 @@ fn gist(text: &str) -> String {
 pub fn group(failures: Vec<Failure>) -> Vec<Cause> {
     let mut causes: Vec<((String, String), Cause)> = Vec::new();
     for Failure { index, reason, stderr } in failures {
-        let is_code = CODES.iter().any(|start| reason.starts_with(start));
+        // Only the numbers in such reasons tell one cause from another.
+        let is_code = ExitKind::ALL.iter().any(|kind| reason.starts_with(kind.as_str()));
         let last_line = stderr.lines().last().unwrap_or_default();
         let key = (if is_code { reason.clone() } else { gist(&reason) }, gist(last_line));
         match causes.iter_mut().find(|(known, _)| *known == key) {

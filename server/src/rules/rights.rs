@@ -90,9 +90,7 @@ impl Account {
             self.require(Rank::Contributor)?;
         }
         let own = Vec::from_iter(self.projects.iter().map(Name::as_str)).join(", ");
-        let own = if own.is_empty() { "none" } else { &own };
-        Err(Error::Forbidden(
-            format!("you are no member of the project {project}; yours are: {own}").into(),
-        ))
+        let own = if own.is_empty() { "none".to_owned() } else { own };
+        Err(Error::NoMember { project: project.clone(), own })
     }
 }

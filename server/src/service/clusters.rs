@@ -56,7 +56,9 @@ impl Service {
     pub async fn add_cluster(&self, caller: Account, name: Name) -> Result<Credentials> {
         caller.require(Rank::Admin)?;
         if name.stands_for_no_cluster() {
-            return Err(invalid!("the name {name} stands for workers outside any cluster").into());
+            return Err(
+                invalid!(Name: "the name {name} stands for workers outside any cluster").into()
+            );
         }
         let added = self.store.write(move |db| {
             Box::pin(async move {

@@ -106,8 +106,13 @@ impl Service {
         match estimates.first().map(|best| best.verdict) {
             Some(Feasibility::Fits) => Ok(Vec::new()),
             Some(Feasibility::Away) => Ok(vec![format!("no cluster can take it now: {obstacles}")]),
-            Some(Feasibility::Never) => Err(invalid!("no cluster can run it: {obstacles}").into()),
-            None => Err(invalid!("the server has no cluster; on a login node, use --here").into()),
+            Some(Feasibility::Never) => {
+                Err(invalid!(Cluster: "no cluster can run it: {obstacles}").into())
+            }
+            None => {
+                Err(invalid!(Cluster: "the server has no cluster; on a login node, use --here")
+                    .into())
+            }
         }
     }
 

@@ -37,7 +37,7 @@ pub async fn check_room(db: &mut Db, name: &Name, bytes: i64) -> Result<()> {
     let wanted = Size(stored.saturating_add(bytes).unsigned_abs());
     match quota.0.filter(|&quota| wanted > quota) {
         None => Ok(()),
-        Some(quota) => Err(Error::Conflict(format!(
+        Some(quota) => Err(Error::OverQuota(format!(
             "the project {name} would store {}, over its quota of {quota}; {MAKE_ROOM}",
             wanted.roughly()
         ))),
@@ -56,7 +56,7 @@ async fn put(
     project.volunteers = change.volunteers.unwrap_or(project.volunteers);
     let Project { name, share: Share { weight, .. }, quota, public, volunteers, .. } = &project;
     if !(1e-6..=1e6).contains(weight) {
-        return Err(invalid!("weight: it must be from 0.000001 to 1000000").into());
+        return Err(invalid!(Weight: "weight: it must be from 0.000001 to 1000000").into());
     }
     let detail = format!(
         "project {name}: weight {weight}, quota {quota}{}{}",
@@ -75,7 +75,7 @@ impl Service {
         let added = self.store.write(move |db| {
             Box::pin(async move {
                 if db.project_id(&name).await?.is_some() {
-                    return Err(Error::Conflict(format!("the project {name} exists already")));
+                    return Err(Error::Exists("project", name));
                 }
                 let share = Share::new(DEFAULT_WEIGHT);
                 let project = Project {

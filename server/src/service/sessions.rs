@@ -126,7 +126,10 @@ impl Service {
         let user = user_for(&mut self.store.read().await?, caller, name).await?;
         if !PASSWORD_LENGTH.contains(&password.chars().count()) {
             let (least, most) = PASSWORD_LENGTH.into_inner();
-            return Err(invalid!("password: it must have from {least} to {most} characters").into());
+            return Err(
+                invalid!(Password: "password: it must have from {least} to {most} characters")
+                    .into(),
+            );
         }
         let (hash, actor) = (self.hashing(move || hash(&password)).await??, caller.name.clone());
         let set = self.store.write(move |db| {

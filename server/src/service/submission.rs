@@ -176,11 +176,11 @@ async fn check_uploads(db: &mut Db, author: &Account, spec: &JobSpec) -> Result<
 async fn check_names(db: &mut Db, spec: &JobSpec) -> Result<i64> {
     for name in spec.needs.clusters.iter().filter(|name| !name.stands_for_no_cluster()) {
         if db.account(name, Role::Cluster).await?.is_none() {
-            return Err(invalid!("there is no cluster {name}").into());
+            return Err(invalid!(Cluster: "there is no cluster {name}").into());
         }
     }
     let project = db.project_id(&spec.project).await?;
-    Ok(project.ok_or_else(|| invalid!("there is no project {}", spec.project))?)
+    Ok(project.ok_or_else(|| invalid!(Project: "there is no project {}", spec.project))?)
 }
 
 async fn add_job(

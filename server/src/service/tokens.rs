@@ -59,7 +59,7 @@ pub async fn new_account(
     role: Role,
 ) -> Result<Account> {
     if db.account(name, role).await?.is_some() {
-        return Err(Error::Conflict(format!("the {role} {name} exists already")));
+        return Err(Error::Exists(role.as_str(), name.clone()));
     }
     db.log(None, caller.name.as_str(), EventKind::Added, &format!("{role} {name}")).await?;
     db.add_account(name, role).await
@@ -100,10 +100,11 @@ impl Service {
     pub async fn add_token(&self, caller: Account, new: NewToken) -> Result<Credentials> {
         caller.require(Rank::User)?;
         if new.label.chars().count() > LONGEST_LABEL || new.label.contains(char::is_control) {
-            return Err(invalid!(
-                "label: it must be one line of at most {LONGEST_LABEL} characters"
-            )
-            .into());
+            return Err(
+                invalid!(Label: "label: it must be one line of at most {LONGEST_LABEL} characters"
+                )
+                .into(),
+            );
         }
         let added = self.store.write(move |db| {
             Box::pin(async move {

@@ -21,7 +21,7 @@ impl Service {
         let start = |day: NaiveDate| day.and_time(NaiveTime::MIN).and_utc().timestamp_millis();
         let days = [from.map_or(i64::MIN, start), to.map_or(i64::MAX, start)];
         if !days.is_sorted() {
-            return Err(invalid!("the period ends before it begins").into());
+            return Err(invalid!(To: "the period ends before it begins").into());
         }
         let rows = self.store.read().await?.usages(days, by, caller.scope()).await?;
         Ok(page_of(rows, query, |row| row.names().map(|name| format!("{name},")).collect()))

@@ -27,11 +27,12 @@ async fn standing(db: &mut Db, name: &Name) -> Result<User> {
 /// Writes the user, and says in words what they now are.
 async fn put(db: &mut Db, id: i64, user: &mut User) -> Result<String> {
     if !user.role.is_a_users() {
-        return Err(invalid!("role: `gleaner {0} add` makes a {0}", user.role).into());
+        return Err(invalid!(Role: "role: `gleaner {0} add` makes a {0}", user.role).into());
     }
     if user.name.as_str() == ADMIN && (user.role != Role::Admin || user.disabled) {
         return Err(
-            invalid!("role: {ADMIN} stays an administrator, so that there always is one").into()
+            invalid!(Role: "role: {ADMIN} stays an administrator, so that there always is one")
+                .into(),
         );
     }
     user.projects.sort();
@@ -39,7 +40,7 @@ async fn put(db: &mut Db, id: i64, user: &mut User) -> Result<String> {
     for project in &user.projects {
         db.project_id(project)
             .await?
-            .ok_or_else(|| invalid!("projects: there is no project {project}"))?;
+            .ok_or_else(|| invalid!(Projects: "projects: there is no project {project}"))?;
     }
     db.put_user(id, user).await?;
     let projects: String = user.projects.iter().map(|project| format!(", in {project}")).collect();
@@ -70,7 +71,8 @@ impl Service {
         caller.require(Rank::Admin)?;
         if name.as_str() == SERVER {
             return Err(
-                invalid!("name: in the event log, {SERVER} stands for the server itself").into()
+                invalid!(Name: "name: in the event log, {SERVER} stands for the server itself")
+                    .into(),
             );
         }
         let added = self.store.write(move |db| {
@@ -81,7 +83,7 @@ impl Service {
                     .iter()
                     .any(|it| it.name.as_str().eq_ignore_ascii_case(name.as_str()))
                 {
-                    return Err(Error::Conflict(format!("the user {name} exists already")));
+                    return Err(Error::Exists("user", name));
                 }
                 let account = db.add_account(&name, Role::Member).await?;
                 let projects = projects.unwrap_or_else(|| vec![Name::default_project()]);

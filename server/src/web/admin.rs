@@ -16,14 +16,6 @@ use crate::api::{App, Path, Query};
 use crate::error::Result;
 use crate::rules::rights::Rank;
 
-const FIELDS: [(&str, &str); 5] = [
-    ("role:", "role"),
-    ("projects:", "projects"),
-    ("weight:", "weight"),
-    ("name", "name"),
-    ("exists", "name"),
-];
-
 #[derive(Template)]
 #[template(path = "admin/users.html")]
 struct UsersPage {
@@ -103,7 +95,7 @@ pub async fn add_user(app: App, visit: Visit, Posted(mut form): Posted) -> Resul
     let UserChange { role, projects, .. } = standing(&mut form);
     if let Some((name, role)) = form.required("name").zip(role).filter(|_| form.is_sound()) {
         let added = app.add_user(visit.user()?.clone(), NewUser { name, role, projects }).await;
-        if let Some(added) = form.blame(added, &FIELDS)? {
+        if let Some(added) = form.blame(added)? {
             let back = format!("admin/users/{}", added.name);
             return tokens::hand_over(visit, added, role, back);
         }
@@ -136,7 +128,7 @@ pub async fn change_user(
         session::change_password(&app, &visit, &name, &mut form).await?;
     }
     if form.is_sound() {
-        form.blame(app.change_user(visit.user()?.clone(), name.clone(), change).await, &FIELDS)?;
+        form.blame(app.change_user(visit.user()?.clone(), name.clone(), change).await)?;
     }
     if form.is_sound() {
         Ok(visit.go("admin/users"))
@@ -175,7 +167,6 @@ pub async fn add_project(app: App, visit: Visit, Posted(mut form): Posted) -> Re
                 NewProject { name, weight, quota, public, volunteers },
             )
             .await,
-            &FIELDS,
         )?;
     }
     if form.is_sound() {
@@ -208,7 +199,7 @@ pub async fn change_project(
     visit.user()?.require(Rank::Admin)?;
     let change = terms(&mut form);
     if form.is_sound() {
-        form.blame(app.change_project(visit.user()?.clone(), name.clone(), change).await, &FIELDS)?;
+        form.blame(app.change_project(visit.user()?.clone(), name.clone(), change).await)?;
     }
     if form.is_sound() {
         Ok(visit.go("admin/projects"))
@@ -229,8 +220,7 @@ pub async fn clusters(app: App, visit: Visit, Query(query): Query<PageQuery>) ->
 
 pub async fn add_cluster(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Response> {
     if let Some(name) = form.required("name")
-        && let Some(added) =
-            form.blame(app.add_cluster(visit.user()?.clone(), name).await, &FIELDS)?
+        && let Some(added) = form.blame(app.add_cluster(visit.user()?.clone(), name).await)?
     {
         return tokens::hand_over(visit, added, Role::Cluster, "admin/clusters".into());
     }

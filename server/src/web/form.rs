@@ -8,9 +8,8 @@ use axum::RequestExt;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
-
-use gleaner_workunits::invalid;
 use gleaner_workunits::pattern::Pattern;
+use gleaner_workunits::{Field, Invalid, invalid};
 
 use super::visit::Visit;
 use crate::error::{Error, Result};
@@ -145,20 +144,21 @@ impl Form {
         self.check(name, patterns).unwrap_or_default()
     }
 
-    /// Shows a service's refusal in the form. `fields` pairs words of a message with the field that
-    /// it is then about. Any other error is passed on.
-    pub fn blame<T>(
-        &mut self,
-        outcome: Result<T>,
-        fields: &[(&str, &'static str)],
-    ) -> Result<Option<T>> {
-        let error = match outcome {
-            Err(error @ (Error::Invalid(_) | Error::Conflict(_) | Error::Forbidden(_))) => error,
-            outcome => return outcome.map(Some),
+    /// Shows a service's refusal beside the field that it is about, or else above the form. Any
+    /// other error is passed on.
+    pub fn blame<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
+        let Err(error) = outcome else { return outcome.map(Some) };
+        let field = match &error {
+            Error::Invalid(Invalid(_, field)) => *field,
+            Error::Exists(..) => Some(Field::Name),
+            Error::NoMember { .. } | Error::OverQuota(_) => Some(Field::Project),
+            Error::Conflict(_) | Error::Forbidden(_) => None,
+            _ => return Err(error),
         };
+        // A job file stands for all the fields that its form lacks.
+        let mut fields = field.into_iter().chain([Field::Job]).map(Field::as_str);
+        let field = fields.find(|name| self.all(name).next().is_some()).unwrap_or(WHOLE);
         let message = error.to_string();
-        let field =
-            fields.iter().find(|(words, _)| message.contains(words)).map_or(WHOLE, |it| it.1);
         self.status = Some(error.status());
         Ok(self.check(field, Err(message.strip_prefix(&format!("{field}: ")).unwrap_or(&message))))
     }

@@ -40,7 +40,7 @@ async fn read(app: App, visit: Visit, query: Option<String>) -> Result<ReportPag
     let period = UsageQuery { from: day(&mut form, "from"), to: day(&mut form, "to"), by };
     let (user, mut rows, mut next) = (visit.user()?, Vec::new(), PageQuery::default());
     while form.is_sound()
-        && let Some(page) = form.blame(app.usage(user, period, &next).await, &[("period", "to")])?
+        && let Some(page) = form.blame(app.usage(user, period, &next).await)?
         && !page.items.is_empty()
     {
         rows.extend(page.items);

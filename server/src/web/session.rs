@@ -104,5 +104,5 @@ pub async fn change_password(
 ) -> Result<()> {
     let new = NewPassword { password: form.raw("password").to_owned() };
     let outcome = service.set_password(visit.user()?, name, new, visit.session.clone()).await;
-    form.blame(outcome, &[("password", "password")]).map(drop)
+    form.blame(outcome).map(drop)
 }

@@ -28,29 +28,6 @@ use crate::service::Author;
 
 /// What only a shell would understand.
 const SHELL_WORDS: [&str; 9] = ["|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"];
-const UNIT_FIELDS: [(&str, &str); 11] = [
-    ("split.table", "table"),
-    ("split.each_file", EACH_FILE),
-    ("outputs:", "outputs"),
-    ("env:", "env"),
-    ("command", "command"),
-    ("files:", "files"),
-    ("`name`", "name"),
-    ("needs.cores", "cores"),
-    ("`retries`", "retries"),
-    ("checkpoint", "checkpoint"),
-    ("project", "project"),
-];
-const MPI_FIELDS: [(&str, &str); 8] = [
-    ("time: ", "time"),
-    ("the nodes must", "nodes"),
-    ("ranks times", "ranks"),
-    ("cluster", "cluster"),
-    ("env:", "env"),
-    ("command", "command"),
-    ("`name`", "name"),
-    ("project", "project"),
-];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -112,10 +89,10 @@ pub async fn submit(
     parts: Multipart,
 ) -> Result<Response> {
     let (mut upload, mut warnings) = (Upload::receive(&app, &visit, parts).await?, Vec::new());
-    let (job, fields): (_, &[_]) = match kind {
-        Kind::Units => (units(&mut upload), &UNIT_FIELDS),
-        Kind::Mpi => (mpi(&mut upload, &mut warnings), &MPI_FIELDS),
-        Kind::File => (job_file(&mut upload), &[("", "job")]),
+    let job = match kind {
+        Kind::Units => units(&mut upload),
+        Kind::Mpi => mpi(&mut upload, &mut warnings),
+        Kind::File => job_file(&mut upload),
     };
     if let Some(job) = job.filter(|_| upload.form.is_sound()) {
         let author = Author { account: visit.user()?.clone(), key: upload.form.optional("key") };
@@ -126,7 +103,7 @@ pub async fn submit(
                     error => error,
                 }
             });
-        if let Some(mut job) = upload.form.blame(outcome, fields)? {
+        if let Some(mut job) = upload.form.blame(outcome)? {
             job.warnings.append(&mut warnings);
             return announce(visit, job);
         }
@@ -279,7 +256,7 @@ fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
         arch: None,
         webhook: None,
         project: form.required("project").filter(|_| form.is_sound())?,
-        mpi: form.blame(script.complete(given).map_err(Error::from), &MPI_FIELDS).ok()??,
+        mpi: form.blame(script.complete(given).map_err(Error::from)).ok()??,
     };
     Some(request.into())
 }

@@ -58,8 +58,7 @@ pub async fn add(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Res
     };
     let role = if new.cluster.is_some() { Role::Cluster } else { Role::Member };
     if form.is_sound()
-        && let Some(added) =
-            form.blame(app.add_token(visit.user()?.clone(), new).await, &[("label", "label")])?
+        && let Some(added) = form.blame(app.add_token(visit.user()?.clone(), new).await)?
     {
         return hand_over(visit, added, role, "tokens".into());
     }

@@ -102,6 +102,7 @@ impl Upload {
                 continue;
             };
             visit.check_csrf(upload.form.raw("csrf"))?;
+            upload.form.put(&name, "");
             let folder = if name == EACH_FILE { EACH_FILE } else { "." };
             let path = (!file_name.is_empty()).then(|| {
                 upload.form.check("files", format!("{folder}/{file_name}").parse::<InnerPath>())
@@ -119,9 +120,12 @@ impl Upload {
     }
 
     /// Where the server keeps the files means nothing to their sender.
-    pub fn without_folder(&self, Invalid(text): Invalid) -> Invalid {
+    pub fn without_folder(&self, Invalid(text, field): Invalid) -> Invalid {
         let folder = self.staging.path().display().to_string();
-        Invalid(text.replace(&format!("{folder}/"), "").replace(&folder, "the uploaded files"))
+        Invalid(
+            text.replace(&format!("{folder}/"), "").replace(&folder, "the uploaded files"),
+            field,
+        )
     }
 
     pub fn files_in<'a>(&'a self, field: &'a str) -> impl Iterator<Item = &'a InnerPath> {

@@ -35,7 +35,7 @@ pub async fn add(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Res
     visit.user()?.require(Rank::Admin)?;
     if let Some(name) = form.required("name") {
         let added = app.add_volunteer(visit.user()?.clone(), name).await;
-        if let Some(added) = form.blame(added, &[("exists", "name")])? {
+        if let Some(added) = form.blame(added)? {
             return tokens::hand_over(visit, added, Role::Volunteer, "volunteers".into());
         }
     }

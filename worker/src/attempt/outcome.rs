@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gleaner_workunits::job::{Invocation, JobSpec, RUN_AGAIN};
-use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::lifecycle::{Ending, ExitKind};
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
@@ -52,13 +52,13 @@ pub fn of_exit(
         Exit::Code(code) => match loader_complaint(termination) {
             Some(reason) => ExitOutcome::Other(Ending::NodeFault { reason }),
             None if code == 0 && spec.split.formula().is_some() => {
-                failed("exit code 0: the solver gave no answer".into())
+                failed(format!("{} 0: the solver gave no answer", ExitKind::Code))
             }
-            None => failed(format!("exit code {code}")),
+            None => failed(format!("{} {code}", ExitKind::Code)),
         },
         Exit::Signal(number) => match Signal::try_from(number) {
-            Ok(signal) => failed(format!("killed by {signal}")),
-            Err(_) => failed("killed by a signal".into()),
+            Ok(signal) => failed(format!("{} {signal}", ExitKind::Signal)),
+            Err(_) => failed(format!("{} a signal", ExitKind::Signal)),
         },
     }
 }

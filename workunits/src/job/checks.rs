@@ -20,21 +20,24 @@ impl<F> Job<F> {
                 || (self.mpi.is_some() && !is_for_a_shell(name))
         };
         let wrong = self.env.keys().find(is_wrong);
-        wrong.map_or(Ok(()), |name| Err(invalid!("env: {name:?} cannot be the name of a variable")))
+        wrong.map_or(Ok(()), |name| {
+            Err(invalid!(Env: "env: {name:?} cannot be the name of a variable"))
+        })
     }
 
     pub fn check(&self) -> Result<(), Invalid> {
         if self.program().is_empty() {
-            return Err(invalid!(
-                "`command` must name a program, as in [\"./model\", \"{{index}}\"]"
-            ));
+            return Err(
+                invalid!(Command: "`command` must name a program, as in [\"./model\", \"{{index}}\"]"
+                ),
+            );
         }
         self.mpi.iter().try_for_each(Mpi::check)?;
         self.own_program()?;
         self.check_templates()?;
         self.check_env()?;
         if self.name.as_ref().is_some_and(|name| name.len() > 200 || name.contains('\0')) {
-            return Err(invalid!("`name` may have at most 200 bytes, and no NUL"));
+            return Err(invalid!(Name: "`name` may have at most 200 bytes, and no NUL"));
         }
         let are_codes = |codes: &Vec<i32>| codes.iter().all(|code| (0..=255).contains(code));
         if self.success.as_ref().is_some_and(|codes| codes.is_empty() || !are_codes(codes)) {
@@ -50,10 +53,10 @@ impl<F> Job<F> {
             return Err(invalid!("a limit of 0 would fail every unit; leave it out for none"));
         }
         if self.retries > 1000 {
-            return Err(invalid!("`retries` may be at most 1000"));
+            return Err(invalid!(Retries: "`retries` may be at most 1000"));
         }
         if self.needs.cores == 0 {
-            return Err(invalid!("`needs.cores` must be at least 1"));
+            return Err(invalid!(Cores: "`needs.cores` must be at least 1"));
         }
         self.check_quorum()?;
         self.check_checkpoint()
@@ -75,13 +78,15 @@ impl<F> Job<F> {
         let is_for_boinc = self.kind == Kind::BoincApp;
         match &self.checkpoint {
             Some(it) if is_for_boinc && !(is_default(&it.signal) && is_default(&it.signal_to)) => {
-                Err(invalid!("[checkpoint]: a BOINC application is told to quit, with no `signal`"))
+                Err(
+                    invalid!(Checkpoint: "[checkpoint]: a BOINC application is told to quit, with no `signal`"),
+                )
             }
             Some(it) if it.files.is_empty() && self.outputs.is_empty() && !is_for_boinc => {
-                Err(invalid!("[checkpoint] has nothing to save: list its `files`"))
+                Err(invalid!(Checkpoint: "[checkpoint] has nothing to save: list its `files`"))
             }
             Some(checkpoint) if checkpoint.copy_every < Span::from_millis(100) => {
-                Err(invalid!("`checkpoint.copy_every` must be at least 100ms"))
+                Err(invalid!(Checkpoint: "`checkpoint.copy_every` must be at least 100ms"))
             }
             _ => Ok(()),
         }

@@ -5,7 +5,7 @@ use crate::ids::UnitIndex;
 use crate::params::{self, BUILT_IN, Params};
 use crate::pattern::Pattern;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
-use crate::{Invalid, invalid, template};
+use crate::{Field, Invalid, invalid, template};
 
 /// What one unit runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,13 +22,17 @@ impl<F> Job<F> {
         self.checkpoint.as_ref().map_or(&[], |checkpoint| &checkpoint.files)
     }
 
-    /// Each text in which parameters are replaced, with its key.
-    fn templates(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        (self.command.iter().map(|text| ("command", text.as_str())))
-            .chain(self.env.values().map(|text| ("env", text.as_str())))
-            .chain(self.outputs.iter().map(|path| ("outputs", path.as_str())))
-            .chain(self.checkpoint_files().iter().map(|path| ("checkpoint.files", path.as_str())))
-            .chain(self.done_when.iter().map(|it| ("done_when", it.file.as_str())))
+    /// Each text in which parameters are replaced, with its key and its field.
+    fn templates(&self) -> impl Iterator<Item = ((&'static str, Field), &str)> {
+        (self.command.iter().map(|text| (("command", Field::Command), text.as_str())))
+            .chain(self.env.values().map(|text| (("env", Field::Env), text.as_str())))
+            .chain(self.outputs.iter().map(|path| (("outputs", Field::Outputs), path.as_str())))
+            .chain(
+                self.checkpoint_files()
+                    .iter()
+                    .map(|path| (("checkpoint.files", Field::Checkpoint), path.as_str())),
+            )
+            .chain(self.done_when.iter().map(|it| (("done_when", Field::Job), it.file.as_str())))
     }
 
     /// What the templates may mean as parameters of the splitter.
@@ -79,8 +83,9 @@ impl<F> Job<F> {
 
     pub(super) fn check_templates(&self) -> Result<(), Invalid> {
         match self.templates().find(|(_, text)| text.contains('\0')) {
-            Some((key, text)) => {
-                Err(invalid!("{key}: {text:?} holds a NUL, which no program can be given"))
+            Some(((key, field), text)) => {
+                Err(invalid!("{key}: {text:?} holds a NUL, which no program can be given")
+                    .about(field))
             }
             None => Ok(()),
         }
@@ -93,8 +98,8 @@ impl<F> Job<F> {
         known.extend(self.split.formula().map(|_| CNF).into_iter().chain(BUILT_IN));
         let mut warnings = Vec::new();
         // An MPI job has no parameters, and its arguments stay exactly as they are.
-        for (key, text) in self.templates().filter(|_| self.mpi.is_none()) {
-            template::check(text, &known).map_err(|error| error.within(key))?;
+        for ((key, field), text) in self.templates().filter(|_| self.mpi.is_none()) {
+            template::check(text, &known).map_err(|error| error.within(key).about(field))?;
             let is_unknown = |&(name, in_shell): &(&str, bool)| {
                 let is_name = template::is_word(name) && name.starts_with(char::is_alphabetic);
                 is_name && !in_shell && !known.contains(&name)

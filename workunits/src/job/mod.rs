@@ -27,7 +27,7 @@ use crate::quantity::{Size, Span};
 use crate::range::Range;
 use crate::resources::Resources;
 use crate::split::{Grid, Keys, Split};
-use crate::{Invalid, invalid, template, toml_file};
+use crate::{Field, Invalid, invalid, template, toml_file};
 
 /// The exit code that means "saved, run me again".
 pub const RUN_AGAIN: i32 = 75;
@@ -299,7 +299,7 @@ impl<F> Job<F> {
         let program = self.program();
         let relative = program.contains('/') && !program.starts_with('/');
         let own = (relative && !self.program_varies()).then(|| program.parse::<InnerPath>());
-        own.transpose().map_err(|error| error.within("command"))
+        own.transpose().map_err(|error| error.within("command").about(Field::Command))
     }
 
     /// A BOINC application saves its state without being told to.

@@ -49,6 +49,15 @@ states!(UnitState {
     Failed = "failed",
 });
 
+states!(
+    /// Starts the reason of a program that has failed, before its number or signal.
+    ExitKind {
+        #[default]
+        Code = "exit code",
+        Signal = "killed by",
+    }
+);
+
 impl UnitState {
     pub fn is_settled(self) -> bool {
         matches!(self, Self::Done | Self::Failed)

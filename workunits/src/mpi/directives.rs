@@ -63,8 +63,9 @@ impl Directives {
         let time = [given.time, asked.time].into_iter().find(|&time| time > Span::ZERO);
         let mpi = Mpi {
             ranks: if given.ranks > 0 { given.ranks } else { asked.ranks.max(1) },
-            time: time
-                .ok_or_else(|| invalid!("time: the script gives no time limit, so give one"))?,
+            time: time.ok_or_else(
+                || invalid!(Time: "time: the script gives no time limit, so give one"),
+            )?,
             nodes: given.nodes.or(asked.nodes),
             threads: given.threads.or(asked.threads),
             memory: given.memory.or(asked.memory),

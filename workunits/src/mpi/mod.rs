@@ -209,24 +209,24 @@ impl Mpi {
         let is_plain =
             self.launcher.as_ref().is_some_and(|it| PLAIN_LAUNCHERS.contains(&it.as_str()));
         let fault = if !(1..=MAX_CORES).contains(&self.cores()) {
-            format!("ranks times threads must be from 1 to {MAX_CORES}")
+            invalid!(Ranks: "ranks times threads must be from 1 to {MAX_CORES}")
         } else if self.nodes.is_some_and(|nodes| !(1..=self.ranks).contains(&nodes)) {
-            format!("the nodes must be from 1 to the number of ranks, {}", self.ranks)
+            invalid!(Nodes: "the nodes must be from 1 to the number of ranks, {}", self.ranks)
         } else if self.time == Span::ZERO || self.pulse.is_some_and(|it| it < Span::from_secs(1)) {
-            "its time must be above 0, and its pulse at least 1s".to_owned()
+            invalid!("its time must be above 0, and its pulse at least 1s")
         } else if self.memory.is_some() && self.rank_memory.is_some() {
-            "give memory for each node or for each rank, not both".to_owned()
+            invalid!("give memory for each node or for each rank, not both")
         } else if is_plain && self.ranks > 1 {
-            "that launcher starts one process; ask for 1 rank with several threads".to_owned()
+            invalid!("that launcher starts one process; ask for 1 rank with several threads")
         } else if self.script.as_ref().is_some_and(|it| it.len() > MAX_SCRIPT || it.contains('\0'))
         {
-            "the script is over 1MiB, or is not text".to_owned()
+            invalid!("the script is over 1MiB, or is not text")
         } else if self.script.is_some() && self.launcher.is_some() {
-            "a script launches its own ranks, so it takes no launcher".to_owned()
+            invalid!("a script launches its own ranks, so it takes no launcher")
         } else {
             return Ok(());
         };
-        Err(Invalid(fault))
+        Err(fault)
     }
 
     /// Refuses what a kind of system cannot be asked for.
