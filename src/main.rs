@@ -4,6 +4,7 @@ mod account;
 mod admin;
 mod control;
 mod demo;
+mod log;
 mod logs;
 mod manual;
 mod mpi;
@@ -138,7 +139,7 @@ fn on_a_runtime(command: Command, printer: Printer) -> anyhow::Result<Outcome> {
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = builder.enable_all().build()?;
-    terminal::start_log();
+    log::start();
     let outcome = runtime.block_on(execute(command, printer));
     // An abandoned copy on a hung file system must not keep a node from its owner.
     runtime.shutdown_background();

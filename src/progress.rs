@@ -11,8 +11,8 @@ use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::quantity::Span;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::Outcome;
 use crate::terminal::{self, BARS, Printer, one_line, say};
+use crate::{Outcome, log};
 
 /// A reason for waiting is shown once it has held for this many refreshes.
 const STEADY: u32 = 3;
@@ -30,7 +30,7 @@ impl gleaner_local::Console for Terminal {
     }
 
     fn log_warnings_only(&self) {
-        terminal::log_warnings_only();
+        log::warnings_only();
     }
 }
 

@@ -10,7 +10,7 @@ use gleaner_workunits::quantity::Span;
 
 use crate::progress::{self, Terminal};
 use crate::terminal::{self, Printer, say};
-use crate::{Outcome, worker};
+use crate::{Outcome, log, worker};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -43,7 +43,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
     let Arguments { job, out, retry, duration, installed: is_installed, .. } = arguments;
     let run =
         Run { job, folder: RunFolder(out), retry, duration, is_installed, console: &Terminal };
-    terminal::log_warnings_only();
+    log::warnings_only();
     let ending = match arguments.scavenge {
         true => run.on_idle_nodes(arguments.config, terminal::interruption()?).await?,
         false => run.on_this_machine(&arguments.machine.limits()).await?,

@@ -12,8 +12,8 @@ use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
 use serde_json::json;
 
-use crate::Outcome;
 use crate::terminal::{self, Printer, say};
+use crate::{Outcome, log};
 
 #[derive(Debug, clap::Args)]
 struct Data {
@@ -88,7 +88,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let (data, blobs) = (data.folder()?, data.blobs);
     let shutdown = terminal::interruption()?;
     if tied {
-        terminal::log_warnings_only();
+        log::warnings_only();
         let guard = shutdown.clone().drop_guard();
         std::thread::spawn(move || drop((io::copy(&mut io::stdin(), &mut io::sink()), guard)));
     }

@@ -3,21 +3,14 @@
 use std::fmt::Display;
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::MultiProgress;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::writer::MakeWriterExt;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::registry::LookupSpan;
 
 /// Draws only on a terminal.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-static WARNINGS_ONLY: AtomicBool = AtomicBool::new(false);
 
 /// Like `eprintln!`, but above any progress bar, and with no panic when nobody listens.
 macro_rules! say {
@@ -136,62 +129,6 @@ pub fn interruption() -> io::Result<CancellationToken> {
         });
     }
     Ok(token)
-}
-
-pub fn start_log() {
-    let log = tracing_subscriber::fmt().with_max_level(Level::INFO).event_format(LogLine);
-    let sink = || LogSink { is_shown: true };
-    let quiet = || LogSink { is_shown: !WARNINGS_ONLY.load(Ordering::Relaxed) };
-    log.with_writer(sink.with_max_level(Level::WARN).or_else(quiet)).init();
-}
-
-/// For commands in which a server's or worker's ordinary doings are noise.
-pub fn log_warnings_only() {
-    WARNINGS_ONLY.store(true, Ordering::Relaxed);
-}
-
-struct LogLine;
-
-impl<S, N> FormatEvent<S, N> for LogLine
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-{
-    fn format_event(
-        &self,
-        context: &FmtContext<'_, S, N>,
-        mut line: Writer<'_>,
-        event: &Event<'_>,
-    ) -> std::fmt::Result {
-        let label = match *event.metadata().level() {
-            Level::ERROR => "error: ",
-            Level::WARN => "warning: ",
-            _ => "",
-        };
-        write!(line, "{} {label}", chrono::Local::now().format("%F %T"))?;
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
-    }
-}
-
-/// The scavenger's log also keeps what the terminal is spared.
-struct LogSink {
-    is_shown: bool,
-}
-
-impl Write for LogSink {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.is_shown {
-            tell(&String::from_utf8_lossy(line));
-        }
-        // A full disk is no reason to stop watching over owners.
-        let _ = gleaner_scavenger::state::log::append(line);
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 #[cfg(test)]

@@ -179,6 +179,7 @@ impl Call {
         if let Some(folder) = &self.folder {
             command.current_dir(folder).env("PWD", folder);
         }
+        tracing::debug!(args = ?self.args, "running {}", self.program);
         let mut child = command.spawn().map_err(|error| failed(error.to_string()))?;
 
         let (stdin, stdout, stderr) =
@@ -198,6 +199,8 @@ impl Call {
             .map_err(|_| failed(format!("no answer in {}s", TIMEOUT.as_secs())))?
             .map_err(|error| failed(error.to_string()))?;
         let Self { commands, program, args, .. } = self;
+        tracing::debug!("{program} ended with {status}, and printed {} bytes", stdout.len());
+        tracing::trace!("{}", String::from_utf8_lossy(&stdout));
         let reply = Reply { program, args, status: status.code(), stdout, stderr };
         if let Some(transcript) = commands.transcript {
             transcript.lock().unwrap_or_else(PoisonError::into_inner).push(reply.clone());

@@ -79,6 +79,15 @@ impl Decision {
     }
 }
 
+impl std::fmt::Display for Decision {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { actions, hindrance, held_jobs, stuck_jobs, .. } = self;
+        write!(f, "decided: held jobs {held_jobs:?}; stuck jobs {stuck_jobs:?}")?;
+        actions.iter().try_for_each(|action| write!(f, "; {action}"))?;
+        hindrance.iter().try_for_each(|reason| write!(f, "; take no more: {reason}"))
+    }
+}
+
 /// `demand` is absent while the server cannot be reached.
 pub fn decide(
     snapshot: &Snapshot,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gleaner_adapters::{Abilities, Launch, NAME_PREFIX, Submission};
 use gleaner_policy::snapshot::Capacity;
-use gleaner_worker::placeholder::PROVIDES_VARIABLE;
+use gleaner_worker::placeholder::{LOG_VARIABLE, PROVIDES_VARIABLE};
 use gleaner_workunits::ids::InstallationId;
 use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::{Invalid, invalid};
@@ -144,6 +144,9 @@ impl Template<'_> {
             quote(&provides)?,
             quote(text_of(self.binary)?)?
         );
+        if let Ok(filter) = std::env::var(LOG_VARIABLE) {
+            command.insert_str(0, &format!("{LOG_VARIABLE}={} ", quote(&filter)?));
+        }
         command += if config.confine { " --confine" } else { "" };
         for (name, value) in options {
             command += &format!(" --{name} {}", quote(&value)?);

@@ -1,7 +1,6 @@
 //! Replays of made-up workloads, and of the real logs in `$GLEANER_SAMPLES/traces`.
 #![allow(clippy::unwrap_used, reason = "all of this is a test")]
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use gleaner_simulator::figures::{Figures, WaitChange};
@@ -129,19 +128,14 @@ fn jitter_keeps_the_jobs_and_their_order() {
     assert_eq!((change.mean_pct, change.standard_error_pct), (2.0, 1.0));
 }
 
-fn traces() -> Option<PathBuf> {
-    let folder = std::env::var_os("GLEANER_SAMPLES").filter(|folder| !folder.is_empty());
-    if folder.is_none() {
-        // Not `eprintln!`, which the test runner would hide.
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(std::io::stderr(), "skipped {test}: GLEANER_SAMPLES is unset");
-    }
-    Some(PathBuf::from(folder?).join("traces"))
+fn traces() -> PathBuf {
+    PathBuf::from(std::env::var_os("GLEANER_SAMPLES").unwrap()).join("traces")
 }
 
 #[test]
+#[ignore = "needs GLEANER_SAMPLES"]
 fn with_no_scavenger_real_logs_give_the_reference_schedules() {
-    let Some(traces) = traces() else { return };
+    let traces = traces();
     let table = std::fs::read_to_string(traces.join("baseline.csv")).unwrap();
     assert_eq!(table.lines().count(), 9);
     for row in table.lines().skip(1).map(|line| line.split(',').collect::<Vec<_>>()) {
@@ -157,8 +151,9 @@ fn with_no_scavenger_real_logs_give_the_reference_schedules() {
 
 /// Theta takes minutes, and is left to the benchmark.
 #[test]
+#[ignore = "needs GLEANER_SAMPLES"]
 fn on_real_logs_it_takes_nearly_all_and_owners_barely_wait() {
-    let Some(traces) = traces() else { return };
+    let traces = traces();
     for (log, node_size) in
         [("KTH-SP2-1996-2", 1), ("COARE-Saliksik-2020-cln", 72), ("RICC-2010-2", 8)]
     {

@@ -5,6 +5,7 @@ mod bad_input;
 mod boinc;
 mod commands;
 mod conformance;
+mod debugging;
 mod jobs;
 mod local;
 mod mpi;

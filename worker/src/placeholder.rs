@@ -11,6 +11,8 @@ use tokio::time::Instant;
 
 /// Carries `[provides]` to the worker, out of sight of `ps`.
 pub const PROVIDES_VARIABLE: &str = "GLEANER_PROVIDES";
+/// The log's filter, which a scavenger passes on to its crontab line and its workers.
+pub const LOG_VARIABLE: &str = "GLEANER_LOG";
 
 /// The scavenger's state folder, as far as workers use it.
 #[derive(Debug, Clone, Copy)]

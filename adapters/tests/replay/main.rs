@@ -7,7 +7,6 @@ mod suppz;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gleaner_adapters::command::Commands;
@@ -31,14 +30,8 @@ fn captures(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures").join(path)
 }
 
-fn samples() -> Option<PathBuf> {
-    let folder = std::env::var_os("GLEANER_SAMPLES").filter(|folder| !folder.is_empty());
-    if folder.is_none() {
-        // Not `eprintln!`, which the test runner would hide.
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(std::io::stderr(), "skipped {test}: GLEANER_SAMPLES is unset");
-    }
-    Some(PathBuf::from(folder?).join("samples"))
+fn samples() -> PathBuf {
+    PathBuf::from(std::env::var_os("GLEANER_SAMPLES").unwrap()).join("samples")
 }
 
 impl Recording {

@@ -193,8 +193,9 @@ fn a_failed_command_a_cut_or_the_other_dialect_is_never_an_idle_cluster() {
 }
 
 #[test]
+#[ignore = "needs GLEANER_SAMPLES"]
 fn output_from_real_sites_is_read() {
-    let Some(samples) = samples() else { return };
+    let samples = samples();
     let read = |file: &str| fs::read(samples.join(file)).unwrap();
     let torque = || {
         state(System::Torque, "01").without("showq").replacing(

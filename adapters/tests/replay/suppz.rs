@@ -60,8 +60,9 @@ fn mqinfo_counts_only_where_it_agrees() {
 }
 
 #[test]
+#[ignore = "needs GLEANER_SAMPLES"]
 fn output_from_real_sites_is_read() {
-    let Some(samples) = samples() else { return };
+    let samples = samples();
     let read = |file: &str| fs::read(samples.join("suppz").join(file)).unwrap();
     let busy = made_up()
         .with("pult t", read("pult-t-others-waiting.txt"))

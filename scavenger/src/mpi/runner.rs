@@ -23,6 +23,7 @@ use super::lifecycle::{self, Observation, Phase, Step, abandoned};
 use super::{RAREST_ROUND, Script, Supervision, family};
 use crate::config::Config;
 use crate::state::StateFolder;
+use crate::state::log::Complaint;
 use crate::{Error, about, batch_system};
 
 /// One job's transfers then give way to the others, and go on in the next round.
@@ -69,18 +70,11 @@ impl MpiRunner {
     }
 
     pub async fn run(mut self) -> Infallible {
-        let mut complaint = None;
+        let mut complaint = Complaint::default();
         loop {
-            let outcome = self.round().await.map_err(|error| error.to_string());
-            if let Err(error) = &outcome
-                && complaint.as_ref() != Some(error)
-            {
-                tracing::error!("MPI jobs: {error}");
-            }
-            if outcome != Ok(true) {
+            if complaint.note("MPI jobs", self.round().await) != Some(true) {
                 sleep(self.config.poll.duration().min(RAREST_ROUND)).await;
             }
-            complaint = outcome.err();
         }
     }
 
@@ -96,7 +90,13 @@ impl MpiRunner {
         }
         let installation = *self.installation.insert(self.client.identity().await?.installation);
         for entry in std::fs::read_dir(&self.root).into_iter().flatten().flatten() {
-            let record = Folder(entry.path()).load().ok();
+            let record = match Folder(entry.path()).load() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                record => Complaint::default().note(
+                    &format!("cannot follow the MPI job in {}", entry.path().display()),
+                    record,
+                ),
+            };
             let own = record.filter(|it| self.folder(it.assignment.job).0 == entry.path());
             self.jobs.extend(own.map(|record| (record.assignment.job, record)));
         }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use gleaner_adapters::BatchSystem;
 use gleaner_policy::Now;
-use gleaner_workunits::Invalid;
+use gleaner_workunits::{Invalid, invalid};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -69,20 +69,18 @@ pub async fn with_reloads(
 
 /// Waits until `load` gives other settings that can be used.
 async fn changed(config: &Config, load: impl Fn() -> Result<Config, Invalid>) -> Config {
-    let mut complaint = None;
+    let mut complaint = log::Complaint::default();
     loop {
         sleep(config.poll.duration()).await;
-        let problem = match load() {
-            Ok(new) if new == *config => continue,
-            Ok(new) if new.state_dir != config.state_dir => "`state_dir` needs a new run".into(),
-            Ok(new) => match new.any_client() {
-                Ok(_) => return new,
-                Err(error) => error.to_string(),
-            },
-            Err(error) => error.0,
-        };
-        if complaint.replace(problem.clone()).as_ref() != Some(&problem) {
-            tracing::error!("it keeps its earlier settings: {problem}");
+        let usable = load().map_err(Error::from).and_then(|new| match new {
+            _ if new == *config => Ok(None),
+            _ if new.state_dir != config.state_dir => {
+                Err(invalid!("`state_dir` needs a new run").into())
+            }
+            _ => new.any_client().map(|_| Some(new)),
+        });
+        if let Some(new) = complaint.note("it keeps its earlier settings", usable).flatten() {
+            return new;
         }
     }
 }

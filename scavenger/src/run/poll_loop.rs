@@ -127,6 +127,7 @@ impl<'a> PollLoop<'a> {
         self.saved.restraint = answer.demand().map_or(self.saved.restraint, |it| it.restraint);
         settings.restrain(self.saved.restraint);
         let decision = gleaner_policy::decide(&snapshot, demand, &settings, policy, now);
+        tracing::debug!("{decision}");
         let sees = !matches!(snapshot.queue, Queue::Unknown(_));
         if sees {
             let meter = &mut self.saved.meter;

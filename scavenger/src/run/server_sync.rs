@@ -20,6 +20,7 @@ use crate::config::{Config, Link};
 use crate::mpi::MpiRunner;
 use crate::run::spool_relay::SpoolRelay;
 use crate::state::StateFolder;
+use crate::state::log::Complaint;
 
 /// Bounds how often a slow poll's scavenger keeps leases alive and looks for work.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -116,19 +117,13 @@ async fn keep_reading_folders(
     readings: watch::Sender<Option<BoincFolders>>,
     period: Duration,
 ) -> Infallible {
-    let mut complaint = None;
+    let mut complaint = Complaint::default();
     loop {
         let (settings, root, began) = (settings.clone(), root.clone(), Instant::now());
         let boinc_folders = blocking(move || {
             settings.client_config().map_err(Into::into).and_then(|_| BoincFolders::read(&root))
         });
-        let boinc_folders = boinc_folders.await;
-        let problem = boinc_folders.as_ref().err().map(ToString::to_string);
-        if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
-            tracing::error!("taking no nodes for BOINC: {problem}");
-        }
-        complaint = problem;
-        readings.send_replace(boinc_folders.ok());
+        readings.send_replace(complaint.note("taking no nodes for BOINC", boinc_folders.await));
         // With many folders, the shared file system is left alone for most of the time.
         sleep(period.max(began.elapsed() * 10)).await;
     }

@@ -20,6 +20,8 @@ use tokio::sync::{Mutex, OnceCell, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
+use crate::state::log::Complaint;
+
 const AT_ONCE: usize = 16;
 /// A file that is still incomplete or refused after this long is reported. It is never removed.
 const STUCK: Duration = Duration::from_secs(30);
@@ -89,10 +91,10 @@ impl SpoolRelay {
         pause: Duration,
     ) -> Infallible {
         let (mut deliveries, mut busy) = (JoinSet::new(), HashSet::new());
-        let mut swept = Instant::now();
+        let (mut swept, mut complaint) = (Instant::now(), Complaint::default());
         loop {
-            // The reports say so when the spool cannot be read.
-            for path in self.due(self.list().await.unwrap_or_default()) {
+            let listed = complaint.note("cannot read the spool", self.list().await);
+            for path in self.due(listed.unwrap_or_default()) {
                 if busy.len() < AT_ONCE && busy.insert(lane(&path)) {
                     let phase = |tag| report.borrow().placeholders.get(&tag).copied();
                     let is_live = spool::placeholder_of(&path).and_then(phase)

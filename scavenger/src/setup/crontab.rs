@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use gleaner_adapters::command::INHERITED;
+use gleaner_worker::placeholder::LOG_VARIABLE;
 use gleaner_workunits::digest::Digest;
 use gleaner_workunits::{Invalid, invalid};
 
@@ -107,8 +108,10 @@ fn environment(config: &Config, table: Table) -> Result<Vec<(String, String)>, I
     let path = folders.join(":");
 
     let set_by_cron = ["HOME", "USER", "LOGNAME", "PATH"];
-    let names =
-        INHERITED.into_iter().chain(["XDG_STATE_HOME"]).filter(|name| !set_by_cron.contains(name));
+    let names = INHERITED
+        .into_iter()
+        .chain(["XDG_STATE_HOME", LOG_VARIABLE])
+        .filter(|name| !set_by_cron.contains(name));
     let carried = names.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
     Ok([("PATH".to_owned(), path)].into_iter().chain(carried).collect())
 }

@@ -29,3 +29,18 @@ pub fn last_line(path: &Path) -> Option<String> {
     file.take(TAIL).read_to_end(&mut tail).ok()?;
     Some(String::from_utf8_lossy(&tail).trim_end().lines().last()?.to_owned())
 }
+
+/// Logs an error that comes again and again only when it changes.
+#[derive(Debug, Default)]
+pub(crate) struct Complaint(Option<String>);
+
+impl Complaint {
+    pub fn note<T>(&mut self, topic: &str, outcome: Result<T, impl ToString>) -> Option<T> {
+        let earlier =
+            std::mem::replace(&mut self.0, outcome.as_ref().err().map(ToString::to_string));
+        if let Some(error) = self.0.as_ref().filter(|_| self.0 != earlier) {
+            tracing::error!("{topic}: {error}");
+        }
+        outcome.ok()
+    }
+}

@@ -158,6 +158,13 @@ pub struct Outcome {
     pub presumed: bool,
 }
 
+impl std::fmt::Display for Attempt {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { job, index, number, node, cluster, .. } = self;
+        write!(f, "job {job}, unit {index}, attempt {number} on {node} ({cluster})")
+    }
+}
+
 impl Attempt {
     pub fn new(unit: &UnitRecord, run: Run, caller: &Account, sender: &Sender, tick: i64) -> Self {
         Self {

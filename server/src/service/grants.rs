@@ -190,6 +190,7 @@ impl LeaseTransaction<'_> {
         self.share(&job.spec.project)
             .await?
             .hold(job.spec.needs.cores.into(), attempt.charged_from);
+        tracing::debug!("leased {attempt}");
         let lease = self.lease_of(job, &unit, &attempt).await;
         self.db.put_unit(unit);
         self.db.put_attempt(attempt);

@@ -226,6 +226,10 @@ impl LeaseTransaction<'_> {
         let mut unit = self.db.unit(attempt.job, attempt.index).await?;
         let (before, attempt_before) = (unit.lifecycle.clone(), attempt.clone());
         change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
+        if let Some(ending) = attempt.ending().filter(|_| attempt.outcome != attempt_before.outcome)
+        {
+            tracing::debug!("{attempt} has ended: {ending}");
+        }
         self.book(&job, &attempt_before, &attempt).await?;
         self.book_vote(&job, (&before, &unit.lifecycle), &attempt_before, &attempt).await?;
         self.changed_jobs.insert(job.id, job);

@@ -1,6 +1,5 @@
 //! Other ways in which sites are set up, and several sites at once.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use crate::spool::a_run_that_is_killed_continues;
@@ -74,12 +73,9 @@ fn a_run_with_no_server_continues_after_it_is_killed() {
 }
 
 #[test]
-#[ignore = "needs Slurm and root: use tests/run"]
+#[ignore = "needs Slurm, root and GLEANER_SCRONTAB, since Debian's Slurm lacks scrontab"]
 fn scrontab_runs_a_job_to_its_end_and_then_removes_its_line() {
-    // Debian's Slurm lacks it.
-    let Some(scrontab) = std::env::var_os("GLEANER_SCRONTAB").map(PathBuf::from) else {
-        return drop(writeln!(std::io::stderr(), "skipped scrontab: GLEANER_SCRONTAB is unset"));
-    };
+    let scrontab = PathBuf::from(std::env::var_os("GLEANER_SCRONTAB").unwrap());
     let bed = Testbed::with_slurm_conf(3, "", "ScronParameters=enable");
     bed.job("1-4", "echo $(($1 * $1))", "");
     let install = |more: &str| {

@@ -74,7 +74,8 @@ pub async fn run(
     slot: Slot,
     cancellation: Cancellation,
 ) {
-    let Assignment { spec, lease, .. } = &assignment;
+    let Assignment { job, spec, lease, .. } = &assignment;
+    tracing::debug!("starting job {job}, unit {}, under lease {}", lease.index, lease.attempt);
     let mut folder = Folder::new(&worker, lease.attempt);
     let (event, blobs) = match spec.invocation(lease.index, &lease.params) {
         Ok(invocation) => {
@@ -103,8 +104,9 @@ pub async fn run(
         && worker.confinement.is_some()
     {
         // Only this machine's owner can give its units more.
-        tracing::warn!("job {} cannot run here: {reason}", assignment.job);
+        tracing::warn!("job {job} cannot run here: {reason}");
     }
+    event.end.iter().for_each(|end| tracing::debug!("lease {}: {}", lease.attempt, end.ending));
     // A program counts as started only once its keeper has seen its last process go.
     let is_deserted = event.started;
     worker.outbox.post(event, blobs);
