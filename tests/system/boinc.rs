@@ -153,8 +153,7 @@ fn a_task_is_yielded_to_an_owner_and_continues_on_another_node_with_no_server() 
 
     let _scavenger = bed.start_scavenger();
     let state = bed.folder().join("state");
-    let slot = state.join("boinc/1/data/slots/0");
-    let saved = || std::fs::read_to_string(slot.join("state")).unwrap_or_default();
+    let saved = || bed.read("slurm/home/grid/state/boinc/1/data/slots/0/state");
     wait_until("a checkpoint", || saved().starts_with("20 ") && saved().ends_with('\n'));
     wait_until("the status", || bed.scavenger("status --json").json()["boinc_tasks"] == 1);
     let first = bed.slurm("squeue --noheader --user=grid --states=R --format=%N");

@@ -103,7 +103,7 @@ fn mpi_jobs_run_by_both_routes_and_can_be_cancelled<S: Site>(make: Maker<S>) {
         .args(["printf %s \"$(printf '<%s>' \"$@\")\" >>got", "-"])
         .args(AWKWARD)
         .text();
-    let got = || std::fs::read_to_string(site.folder().join("got")).unwrap_or_default();
+    let got = || site.read(site.folder().join("got").to_str().unwrap());
     wait_until("the job to run in its folder", || got().len() >= expected.len());
     assert_eq!(got(), expected);
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::standin::Standin;
-use crate::support::{Grid, Home, Run, Site, is_empty, wait_until};
+use crate::support::{Grid, Home, Run, Site, is_empty, wait_for, wait_until};
 
 pub const LISTED: &str = "[mpi]\nusers = ['admin']\nlaunchers.own = 'env RANKS={ranks}'";
 pub const PRINT_ARGUMENTS: [&str; 2] = ["printf", "<%s>"];
@@ -118,8 +118,9 @@ fn what_no_cluster_could_run_is_refused_with_the_reason() {
 
 /// Answers the first call with an error. Gives the bodies of the others.
 fn hooks(listener: &TcpListener, count: usize) -> Vec<Value> {
+    listener.set_nonblocking(true).unwrap();
     let serve = |status| {
-        let mut reader = BufReader::new(listener.accept().unwrap().0);
+        let mut reader = BufReader::new(wait_for("a webhook's call", || listener.accept().ok()).0);
         let head = Vec::from_iter(
             (&mut reader).lines().map(Result::unwrap).take_while(|it| !it.is_empty()),
         );

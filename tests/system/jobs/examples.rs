@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Grid, Home, Run, wait_until};
+use crate::support::{Grid, Home, Run, files_in, wait_until};
 
 fn copy(example: &str, home: &Home) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(example).join(".");
@@ -39,8 +39,8 @@ fn basin_hopping_finds_the_known_minima_although_it_is_interrupted() {
         .text();
     home.write("job.toml", home.read("job.toml").replace("[13, 38]", "[38, 13]"));
     let mut first = home.gleaner("run job.toml --scratch scratch").stderr(home.log("run")).start();
-    let files = || walkdir::WalkDir::new(home.path("scratch")).into_iter().flatten();
-    wait_until("a checkpoint", || files().any(|file| file.file_name() == "state"));
+    let files = || files_in(&home.path("scratch"));
+    wait_until("a checkpoint", || files().iter().any(|file| file.ends_with("state")));
     first.signal(Signal::SIGINT);
     first.ended();
     home.gleaner("run job.toml").text();

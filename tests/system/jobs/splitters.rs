@@ -117,11 +117,12 @@ fn an_open_job_takes_each_request_once_and_gives_each_result_once() {
     );
 
     let (mut seen, mut cursor) = (Vec::new(), String::new());
-    while seen.len() < 3 {
+    wait_until("three results", || {
         let (_, page) = grid.api("GET", &format!("jobs/1/results?wait=20s&after={cursor}"), "");
         seen.extend(page["items"].as_array().unwrap().iter().map(|row| row["stdout"].to_string()));
         cursor = page["cursor"].as_str().unwrap().to_owned();
-    }
+        seen.len() >= 3
+    });
     seen.sort();
     assert_eq!(seen.concat(), r#""1.50\n""123456789012345678901234567890\n""z\n""#);
     assert!(grid.gleaner("status 1").text().contains("open for more units"));

@@ -14,9 +14,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use gleaner_adapters::System;
-use gleaner_simulator::live::{JobRequest, LiveCluster, Payload, Signal};
+use gleaner_simulator::live::{Job, JobRequest, LiveCluster, Payload, Signal};
 
-use crate::support::{Grid, Run, Site};
+use crate::support::{Grid, Run, Site, note};
 
 const COMMAND: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/standin/command");
 const CORES: u32 = 2;
@@ -134,6 +134,16 @@ impl Standin {
             settings,
         )
     }
+
+    fn jobs(&self) -> Vec<Job> {
+        let jobs = self.model.cluster.jobs();
+        let line = |Job { id, request, nodes, is_cancelled, .. }: &Job| {
+            let cancelled = if *is_cancelled { ", cancelled" } else { "" };
+            format!("\n{id} of {} on {nodes:?}{cancelled}", request.user)
+        };
+        note(|| format!("the cluster's jobs:{}", String::from_iter(jobs.iter().map(line))));
+        jobs
+    }
 }
 
 impl Site for Standin {
@@ -166,7 +176,7 @@ impl Site for Standin {
     }
 
     fn runs(&self, job: &str) -> bool {
-        self.model.cluster.jobs().iter().any(|it| it.id.to_string() == job && it.has_started())
+        self.jobs().iter().any(|it| it.id.to_string() == job && it.has_started())
     }
 
     fn owner_cancels(&self, job: &str) {
@@ -174,8 +184,7 @@ impl Site for Standin {
     }
 
     fn own_jobs(&self) -> Vec<String> {
-        let own =
-            self.model.cluster.jobs().into_iter().filter(|job| job.request.user == self.model.user);
+        let own = self.jobs().into_iter().filter(|job| job.request.user == self.model.user);
         own.map(|job| job.id.to_string()).collect()
     }
 }

@@ -13,7 +13,7 @@ use gleaner_workunits::ids::random_hex;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Process, Run, files_in, free_ports, wait_for, wait_until};
+use super::{Process, Run, files_in, free_ports, note, wait_for, wait_until};
 
 pub struct Home(TempDir);
 
@@ -41,7 +41,9 @@ impl Home {
     }
 
     pub fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.path(name)).unwrap_or_default()
+        let text = fs::read_to_string(self.path(name));
+        note(|| format!("{name}: {text:?}"));
+        text.unwrap_or_default()
     }
 
     /// A log that is shown if the test fails.
@@ -227,6 +229,7 @@ impl Grid {
         stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
         let mut reply = String::new();
         stream.read_to_string(&mut reply).unwrap();
+        note(|| format!("{request}: {reply}"));
         (reply[9..12].parse().unwrap(), reply)
     }
 

@@ -6,6 +6,7 @@ mod site;
 mod testbed;
 pub mod walk;
 
+use std::cell::RefCell;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -24,14 +25,51 @@ pub use self::testbed::Testbed;
 /// Only a test that is failing waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 
+thread_local! {
+    /// What the probe that is under way has seen.
+    static SEEN: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+/// Keeps an observation for a wait to show if it gives up. Outside a wait it costs nothing.
+pub fn note(observation: impl FnOnce() -> String) {
+    SEEN.with_borrow_mut(|seen| {
+        if let Some(seen) = seen {
+            seen.push(observation());
+        }
+    });
+}
+
+/// The latest observations, and of a long one its two ends.
+fn summary(seen: &[String]) -> String {
+    const MOST: usize = 8;
+    const END: usize = 1500;
+    let line = |text: &String| match Vec::from_iter(text.trim_end().chars()) {
+        all if all.len() <= 2 * END => format!("\n> {}", String::from_iter(all)),
+        all => {
+            let [head, tail] = [&all[..END], &all[all.len() - END..]].map(String::from_iter);
+            format!("\n> {head} [...] {tail}")
+        }
+    };
+    match seen {
+        [] => String::new(),
+        _ => format!(
+            "; it last saw:{}",
+            String::from_iter(seen[seen.len().saturating_sub(MOST)..].iter().map(line))
+        ),
+    }
+}
+
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
-        if let Some(value) = probe() {
+        // A probe may itself wait.
+        let outer = SEEN.replace(Some(Vec::new()));
+        let (value, seen) = (probe(), SEEN.replace(outer).unwrap_or_default());
+        if let Some(value) = value {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}{}", summary(&seen));
         std::thread::sleep(Duration::from_millis(100));
     }
 }
@@ -88,11 +126,13 @@ impl Run for Command {
     fn ran(&mut self) -> Ran {
         let output = self.output().unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Ran {
-            code: output.status.code(),
-            stdout: text(&output.stdout),
-            stderr: text(&output.stderr),
-        }
+        let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
+        note(|| {
+            let words = std::iter::once(self.get_program()).chain(self.get_args());
+            let line = Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" ");
+            format!("{line} ({}):\n{stdout}{stderr}", output.status)
+        });
+        Ran { code: output.status.code(), stdout, stderr }
     }
 
     fn start(&mut self) -> Process {
@@ -121,7 +161,11 @@ impl Process {
 
     #[track_caller]
     pub fn ended(&mut self) -> ExitStatus {
-        wait_for("a process to end", || self.0.try_wait().unwrap())
+        wait_for("a process to end", || {
+            let line = std::fs::read_to_string(format!("/proc/{}/cmdline", self.id()));
+            note(|| format!("{}: {}", self.id(), line.unwrap_or_default().replace('\0', " ")));
+            self.0.try_wait().unwrap()
+        })
     }
 }
 
@@ -139,14 +183,22 @@ pub fn processes_in(folder: &Path) -> Vec<(Pid, String)> {
         let works_there = entry.path().join("cwd").read_link().ok()?.starts_with(folder);
         (works_there || line.contains(folder.to_str()?)).then_some((pid, line))
     };
-    std::fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
+    let found = std::fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect();
+    note(|| format!("the processes in {}: {found:?}", folder.display()));
+    found
 }
 
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
-    entries.filter(|it| it.file_type().is_file()).map(walkdir::DirEntry::into_path).collect()
+    let files = entries.filter(|it| it.file_type().is_file());
+    let files = files.map(walkdir::DirEntry::into_path).collect();
+    note(|| format!("the files in {}: {files:?}", folder.display()));
+    files
 }
 
 pub fn is_empty(folder: &Path) -> bool {
-    folder.read_dir().map_or(true, |mut entries| entries.next().is_none())
+    let entries = folder.read_dir().into_iter().flatten();
+    let names = Vec::from_iter(entries.map(|entry| entry.map(|it| it.file_name())));
+    note(|| format!("in {}: {names:?}", folder.display()));
+    names.is_empty()
 }

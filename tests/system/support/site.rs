@@ -6,7 +6,7 @@ use std::process::Command;
 
 use gleaner_adapters::System;
 
-use super::{Grid, Process, Run, wait_for, wait_until};
+use super::{Grid, Process, Run, note, wait_for, wait_until};
 
 pub trait Site: Deref<Target = Grid> {
     fn system(&self) -> System;
@@ -50,6 +50,7 @@ pub trait Site: Deref<Target = Grid> {
         let mut seen = std::collections::BTreeSet::new();
         wait_for("polls", || {
             seen.extend(self.heartbeat());
+            note(|| format!("the heartbeats {seen:?}"));
             seen.iter().nth(count).copied()
         });
     }

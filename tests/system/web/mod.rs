@@ -11,7 +11,7 @@ use regex::Regex;
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::COOKIE;
 
-use crate::support::{Grid, Run};
+use crate::support::{Grid, Run, note};
 
 /// Somebody with a token, a browser's cookie, or neither.
 #[derive(Clone)]
@@ -79,14 +79,18 @@ impl Visitor {
     }
 
     pub fn status(&self, request: &str) -> u16 {
-        self.ask(request).send().unwrap().status().as_u16()
+        let status = self.ask(request).send().unwrap().status();
+        note(|| format!("{request}: {status}"));
+        status.as_u16()
     }
 
     #[track_caller]
     pub fn read(&self, path: &str) -> String {
         let response = self.ask(&format!("GET {path}")).send().unwrap();
         assert_eq!(response.status(), 200, "{path}");
-        response.text().unwrap()
+        let page = response.text().unwrap();
+        note(|| format!("{path}: {page}"));
+        page
     }
 
     pub fn csrf(&self) -> String {
