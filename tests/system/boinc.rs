@@ -56,9 +56,7 @@ fn an_application_is_interrupted_and_continues_on_another_worker() {
         ["out", "state"]
     );
     let second = grid.worker(1);
-    wait_until("a second start", || {
-        grid.attempts(job).get(1).is_some_and(|it| it["started"] == true)
-    });
+    wait_until("a second start", || grid.attempts(job).len() >= 2);
     drop(second);
     std::fs::remove_file(gate).unwrap();
 

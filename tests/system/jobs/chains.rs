@@ -16,7 +16,7 @@ fn a_later_job_waits_through_a_failure_and_then_gets_the_results() {
     let _worker = grid.worker(2);
     grid.finish(first);
     assert!(grid.gleaner("status 2").text().contains("waiting: it needs job 1, which failed"));
-    assert!(grid.attempts(second).is_empty() && grid.attempts(third).is_empty());
+    assert!(grid.leases(second).is_empty() && grid.leases(third).is_empty());
     grid.gleaner("delete 1").is_refused("job 2 waits for job 1");
 
     grid.kill_server();

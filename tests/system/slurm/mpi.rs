@@ -48,7 +48,7 @@ fn a_real_program_runs_by_both_routes_while_placeholders_hold_every_node() {
     let estimate = &bed.ask("mpi estimate -n 4 --nodes 2 --time 5min")[0];
     assert!(estimate["starts_in"] == "0s" && estimate["login"] == "grid", "{estimate}");
     let job = submit(&bed, "-n 4 --nodes 2 --time 5min", &["./primes", "1000000"]);
-    assert_eq!(bed.finish(job)[0]["stdout"], ANSWER, "{:?}", bed.attempts(job));
+    assert_eq!(bed.finish(job)[0]["stdout"], ANSWER, "{:?}", bed.leases(job));
     let id = bed.ask(&format!("status {job}"))["mpi"]["batch_id"].as_str().unwrap().to_owned();
     assert_eq!(bed.slurm(&format!("squeue -h --states=all -o %u,%D,%y -j {id}")), "grid,2,0");
 

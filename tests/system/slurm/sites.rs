@@ -22,9 +22,9 @@ fn a_unit_moves_between_clusters_and_outlives_one_of_them() {
     spooled.wait_for_sleepers(2);
     let alpha = direct.start_scavenger();
     let owner = spooled.owner_submits(1, false);
-    let is_on_alpha = |it: &&serde_json::Value| it["cluster"] == "alpha" && it["started"] == true;
+    let is_on_alpha = |it: &&serde_json::Value| it["cluster"] == "alpha";
     wait_until("both to start there", || {
-        direct.attempts(job).iter().filter(is_on_alpha).count() == 2
+        direct.attempts(job).iter().filter(is_on_alpha).count() >= 2
     });
 
     drop(alpha);

@@ -206,8 +206,14 @@ impl Grid {
         self.ask(&format!("results {job}")).as_array().unwrap().clone()
     }
 
-    pub fn attempts(&self, job: u64) -> Vec<Value> {
+    /// With those that a worker fetched ahead or handed back, whose number is a matter of timing.
+    pub fn leases(&self, job: u64) -> Vec<Value> {
         self.ask(&format!("logs {job}")).as_array().unwrap().clone()
+    }
+
+    /// The leases whose program is known to have started.
+    pub fn attempts(&self, job: u64) -> Vec<Value> {
+        self.leases(job).into_iter().filter(|it| it["started"] == true).collect()
     }
 
     pub fn is_over(&self, job: u64) -> bool {

@@ -7,7 +7,7 @@ use gleaner_workunits::quantity::Span;
 use serde_json::Value;
 
 use super::{grid_with, install, worker_of};
-use crate::support::{FakeWorker, Grid, Run, wait_for, wait_until};
+use crate::support::{FakeWorker, Grid, Run, wait_until};
 
 fn standing(grid: &Grid, name: &str) -> Value {
     let all = grid.ask("volunteer list");
@@ -57,7 +57,7 @@ fn with_two_honest_volunteers_and_a_liar_every_result_is_right() {
         assert_eq!((&row["state"], &row["stdout"]), (&"done".into(), &square.as_str().into()));
         assert_eq!(grid.read(&format!("out/{index}/out")), square);
     }
-    assert!(grid.attempts(private).is_empty());
+    assert!(grid.leases(private).is_empty());
     assert!(grid.gleaner("status 1").text().contains("volunteers do not work for the project"));
 
     assert_eq!(liar.ended().code(), Some(2));
@@ -137,8 +137,9 @@ fn numbers_agree_within_a_tolerance_and_what_is_not_compared_is_not_shown() {
     ];
     for (script, more) in differing {
         let job = submit(script, more);
-        wait_until("both results", || grid.attempts(job).len() == 2);
+        wait_until("both results", || grid.attempts(job).len() >= 2);
         wait_for_confirmation(&grid, job, "1 unit");
+        assert_eq!(grid.attempts(job).len(), 2);
     }
 }
 
@@ -190,7 +191,7 @@ async fn a_volunteers_checkpoint_is_given_to_nobody_else() {
     assert_eq!(next(&mut ann).await.checkpoint, Some(files));
     ann.client.download(sha256, &grid.path("copy")).await.unwrap();
     assert_eq!(grid.ask("status 1")["stored_bytes"], stored);
-    let last = wait_for("the attempt", || grid.attempts(job).pop());
+    let last = grid.leases(job).pop().unwrap();
     assert_eq!((&last["cluster"], &last["node"]), (&"volunteers".into(), &"ann".into()));
 }
 
@@ -216,8 +217,9 @@ fn a_job_whose_results_never_repeat_bars_nobody_and_says_so() {
     let grid = grid_with(&["ann", "bob"]);
     let job = grid.submit("1-8", "date +%N", "");
     let _workers = ["ann", "bob"].map(|name| worker_of(&grid, name).start());
-    wait_until("all results", || grid.attempts(job).len() == 16);
+    wait_until("all results", || grid.attempts(job).len() >= 16);
     wait_for_confirmation(&grid, job, "8 units");
+    assert_eq!(grid.attempts(job).len(), 16);
     assert!(grid.gleaner("status 1").text().contains("server: disputed unit"));
     let _trusted = grid.worker(1);
     wait_until("the verdicts", || standing(&grid, "ann")["disagreed"] == 8);

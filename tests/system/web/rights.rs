@@ -275,5 +275,5 @@ fn nothing_of_another_project_shows_in_lists_or_comes_by_its_hash() {
     );
     let _worker = grid.worker_command(4).env("GLEANER_TOKEN", stranger.token.unwrap()).start();
     grid.finish(theirs);
-    assert_eq!(grid.attempts(ours).len(), 0);
+    assert_eq!(grid.leases(ours).len(), 0);
 }
