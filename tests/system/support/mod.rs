@@ -7,15 +7,16 @@ mod testbed;
 pub mod walk;
 
 use std::cell::RefCell;
-use std::net::TcpListener;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
+use tokio::net::TcpSocket;
 
 pub use self::fake::FakeWorker;
 pub use self::grid::{Grid, Home};
@@ -79,14 +80,23 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
 
-/// The first of `count` free ports. They lie below the range of outgoing connections, so that a
-/// server can come back on its own.
+/// The first of `count` free ports, which no other test gets while this process lives. They lie
+/// below the range of outgoing connections, so that a server can come back on its own.
 pub fn free_ports(count: u16) -> u16 {
-    static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let base = 17000 + (std::process::id() % 30) as u16 * 500;
-    let candidates = std::iter::repeat_with(|| base + TAKEN.fetch_add(count, Ordering::Relaxed));
-    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
-    candidates.take(100).find(|&first| (first..first + count).all(is_free)).unwrap()
+    // An abstract name holds against other processes too, and goes with this one.
+    let claim = |port: u16| {
+        let name = SocketAddr::from_abstract_name(format!("gleaner-test-port-{port}")).unwrap();
+        let claim = UnixDatagram::bind_addr(&name).ok()?;
+        // Another test's fork may keep this socket open, so it must not be one that listens.
+        let trial = TcpSocket::new_v4().unwrap();
+        trial.set_reuseaddr(true).unwrap();
+        trial.bind(([127, 0, 0, 1], port).into()).ok().map(|()| claim)
+    };
+    let claim_from =
+        |first| Some((first, (first..first + count).map(claim).collect::<Option<Vec<_>>>()?));
+    let (first, claims) = (17000..32000).find_map(claim_from).unwrap();
+    std::mem::forget(claims);
+    first
 }
 
 #[derive(Debug)]
