@@ -37,7 +37,8 @@ fn submit_app(grid: &Grid, more: &str) -> u64 {
 #[test]
 #[ignore = "needs BOINC's library: use tests/run"]
 fn an_application_is_interrupted_and_continues_on_another_worker() {
-    let grid = Grid::new();
+    let mut grid = Grid::new();
+    grid.shorten_leases();
     let gate = grid.write("gate", "");
     let job = submit_app(&grid, "files = ['in']\ncheckpoint.copy_every = '1s'");
     let has_saved =

@@ -80,6 +80,7 @@ fn cancel_ends_the_programs_and_keeps_the_results_so_far() {
 #[test]
 fn following_shows_each_line_once_and_rides_out_a_restart() {
     let mut grid = Grid::new();
+    grid.shorten_leases();
     let _worker = grid.worker(1);
     let script = "echo early; until [[ -e $TEST/go ]]; do sleep 0.1; done; echo late";
     let job = grid.submit("1", script, "");

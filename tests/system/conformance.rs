@@ -73,7 +73,7 @@ fn an_owner_gets_nodes_and_the_results_are_exact<S: Site>(make: Maker<S>) {
 }
 
 fn when_it_cannot_see_it_gives_back_even_a_stubborn_program<S: Site>(make: Maker<S>) {
-    let site = make(1, "");
+    let site = make(1, "grace = '2s'");
     let _scavenger = site.start_scavenger();
     site.submit("1-9", "trap '' TERM INT HUP\nsleep 9999", "");
     site.wait_for_sleepers(2);

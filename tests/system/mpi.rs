@@ -208,7 +208,8 @@ fn a_scavenger_killed_during_a_submit_queues_the_job_once() {
 
 #[test]
 fn jobs_leave_a_silent_cluster_only_where_that_is_safe_or_allowed() {
-    let (alpha, beta) = (Standin::pbs(1, LISTED), Standin::pbs(1, LISTED));
+    let (mut alpha, beta) = (Standin::pbs(1, LISTED), Standin::pbs(1, LISTED));
+    alpha.shorten_leases();
     beta.write("cluster.token", alpha.gleaner("cluster add beta").text());
     beta.write(
         "scavenger.toml",

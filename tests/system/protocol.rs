@@ -30,7 +30,8 @@ async fn every_request_can_be_sent_twice() {
 
 #[tokio::test]
 async fn the_first_result_stands_even_from_an_expired_lease() {
-    let grid = Grid::new();
+    let mut grid = Grid::new();
+    grid.shorten_leases();
     let job = grid.submit("1", "true", "retries = 0");
     let (slow, quick) = (FakeWorker::new(&grid, "a").await, FakeWorker::new(&grid, "b").await);
     let expired = slow.lease().await;

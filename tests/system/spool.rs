@@ -88,6 +88,7 @@ submit.prologue = '''exec() { builtin exec "${@/%\/state//far}"; }'''"#;
 #[test]
 fn a_job_finishes_although_files_are_late_and_the_server_is_away() {
     let mut site = Standin::pbs(2, FAR);
+    site.shorten_leases();
     let _laggard = Laggard::start(&site);
     let gate = site.write("gate", "");
     let job = submit_walk(&site, WALKS[2], 6, 0.2);
@@ -141,7 +142,8 @@ fn units_of_a_cluster_that_owners_fill_go_to_others() {
 
 #[test]
 fn a_spool_that_cannot_be_written_loses_nothing() {
-    let site = Standin::pbs(1, "link = 'spool'");
+    let mut site = Standin::pbs(1, "link = 'spool'");
+    site.shorten_leases();
     let gate = site.write("gate", "");
     let job = submit_walk(&site, WALKS[2], 2, 0.05);
     let lead_spool_to = |target: &str| {

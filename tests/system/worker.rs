@@ -82,7 +82,8 @@ fn slots_are_bounded_by_memory_too() {
 
 #[test]
 fn a_periodic_checkpoint_outlives_its_worker() {
-    let grid = Grid::new();
+    let mut grid = Grid::new();
+    grid.shorten_leases();
     let script = "[[ -e state ]] && exec cat state; echo saved >new; mv new state; sleep 9999";
     let job = grid.submit(
         "1",

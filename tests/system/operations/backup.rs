@@ -19,6 +19,7 @@ fn path_of(blob: Digest) -> String {
 #[test]
 fn a_backup_of_a_busy_server_replaces_a_ruined_one() {
     let mut grid = Grid::local();
+    grid.shorten_leases();
     let worker = grid.worker(4);
     let job = submit_walk(&grid, WALKS[2], 16, 0.02);
     for done in [1, 5] {
@@ -52,6 +53,7 @@ fn a_backup_of_a_busy_server_replaces_a_ruined_one() {
 #[test]
 fn a_cluster_continues_from_a_checkpoint_in_a_backup() {
     let mut grid = Grid::local();
+    grid.shorten_leases();
     let token = grid.gleaner("cluster add alpha").text();
     let start = |grid: &Grid| grid.worker_command(1).env("GLEANER_TOKEN", &token).start();
     let script = "cat state || { echo saved >state; sleep 9999; }";

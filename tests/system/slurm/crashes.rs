@@ -21,6 +21,7 @@ fn committed(bed: &Testbed, job: u64) -> Vec<(Value, Value, Value)> {
 fn kill_9_of_any_part_loses_no_result_and_records_none_twice() {
     const UNITS: u32 = 60;
     let mut bed = Testbed::new(3, "");
+    bed.shorten_leases();
     let job = submit_walk(&bed, WALKS[2], UNITS, 0.05);
     let mut scavenger = bed.start_scavenger();
     let (mut random, mut acknowledged) = (StdRng::seed_from_u64(9), Vec::new());

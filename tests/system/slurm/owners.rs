@@ -50,7 +50,7 @@ fn the_accounts_other_jobs_are_owners_and_are_never_cancelled() {
 #[test]
 #[ignore = "needs Slurm and root: use tests/run"]
 fn a_program_that_ignores_signals_does_not_keep_the_node() {
-    let bed = Testbed::new(1, "");
+    let bed = Testbed::new(1, "grace = '2s'");
     let _scavenger = bed.start_scavenger();
     let (job, _) = bed.occupy(1, "trap '' TERM INT HUP USR1\n(setsid sleep 9999 &)\nsleep 9999");
     let scratch = bed.path("slurm/home/grid/scratch");

@@ -9,8 +9,9 @@ use crate::support::{Run, Site, Testbed, wait_until};
 #[test]
 #[ignore = "needs Slurm and root: use tests/run"]
 fn a_unit_moves_between_clusters_and_outlives_one_of_them() {
-    let (direct, spooled) =
+    let (mut direct, spooled) =
         (Testbed::new(1, "heartbeat_timeout = '10s'"), Testbed::new(1, "link = 'spool'"));
+    direct.shorten_leases();
     spooled.write("cluster.token", direct.gleaner("cluster add beta").text());
     spooled.write(
         "scavenger.toml",

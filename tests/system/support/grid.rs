@@ -15,6 +15,11 @@ use tempfile::TempDir;
 
 use super::{Process, Run, files_in, free_ports, note, wait_for, wait_until};
 
+/// Outlasts a stall of a loaded machine, and the silence of a fake worker.
+const LEASE_TIME: &str = "--lease-time 30s";
+/// Only a program that ignores its signal uses it up.
+const GRACE: &str = "10s";
+
 pub struct Home(TempDir);
 
 impl Home {
@@ -82,6 +87,7 @@ pub struct Grid {
     pub address: String,
     /// The server's options for them.
     stores: String,
+    lease_time: &'static str,
 }
 
 impl Deref for Grid {
@@ -117,7 +123,8 @@ impl Grid {
 
     fn on(stores: String) -> Self {
         let address = format!("127.0.0.1:{}", free_ports(1));
-        let mut grid = Self { server: None, home: Home::new(), address, stores };
+        let (home, lease_time) = (Home::new(), LEASE_TIME);
+        let mut grid = Self { server: None, home, address, stores, lease_time };
         grid.start_server();
         grid.gleaner(&format!("login {} --token-file data/admin.token", grid.url())).text();
         grid
@@ -147,12 +154,19 @@ impl Grid {
         self.server = None;
     }
 
+    /// For a test in which leases are to expire. It must bear that any of them may.
+    pub fn shorten_leases(&mut self) {
+        self.lease_time = "--lease-time 4s";
+        self.kill_server();
+        self.start_server();
+    }
+
     pub fn start_server(&mut self) {
         self.start_server_with("");
     }
 
     pub fn start_server_with(&mut self, options: &str) {
-        let leases = if options.contains("--lease-time") { "" } else { "--lease-time 4s" };
+        let leases = if options.contains("--lease-time") { "" } else { self.lease_time };
         let Self { address, stores, .. } = self;
         let line =
             format!("server --json --data data {leases} --listen {address} {stores} {options}");
@@ -169,9 +183,14 @@ impl Grid {
         fs::set_permissions(token, Permissions::from_mode(0o600)).unwrap();
         let [state, scratch] = ["state", "scratch"]
             .map(|name| self.root().join(folder).join(name).components().collect::<PathBuf>());
+        let grace = if settings.contains("grace =") {
+            String::new()
+        } else {
+            format!("grace = '{GRACE}'\n")
+        };
         let file = format!(
             "server = '{}'\ntoken_file = 'cluster.token'\nprojects = ['default']\n\
-             scheduler = '{}'\nbudget = 'unlimited'\npoll = '1s'\ngrace = '2s'\n\
+             scheduler = '{}'\nbudget = 'unlimited'\npoll = '1s'\n{grace}\
              state_dir = {state:?}\nscratch = {scratch:?}\n{settings}",
             self.url(),
             system.name(),
@@ -180,7 +199,8 @@ impl Grid {
     }
 
     pub fn worker_command(&self, cores: u32) -> Command {
-        let mut command = self.gleaner(&format!("worker --cores {cores} --grace 1s --scratch"));
+        let mut command =
+            self.gleaner(&format!("worker --cores {cores} --grace {GRACE} --scratch"));
         command.arg(self.path("scratch")).stdout(Stdio::null()).stderr(self.log("worker"));
         command
     }

@@ -94,7 +94,8 @@ fn one_volunteer_with_two_workers_is_no_quorum_but_a_cluster_settles_alone() {
 
 #[tokio::test]
 async fn a_volunteer_cannot_vote_twice_through_an_expired_lease_or_claim_more_time_than_passed() {
-    let grid = grid_with(&["ann", "bob"]);
+    let mut grid = grid_with(&["ann", "bob"]);
+    grid.shorten_leases();
     let job = grid.submit("1", "true", "");
     let (mut first, mut second) = (fake(&grid, "ann").await, fake(&grid, "ann").await);
     let (expired, again) = (next(&mut first).await, next(&mut second).await);
