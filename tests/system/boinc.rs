@@ -188,6 +188,7 @@ fn a_confined_client_shares_the_nodes_with_units_uses_a_proxy_and_leaves_when_it
     let job = bed.submit("1-100", "sleep 9999", "");
     let _scavenger = bed.start_scavenger();
     project.wait_for_success();
+    wait_until("units on the other node", || bed.units(job, "running") >= 2);
     assert_eq!(bed.units(job, "running"), 2);
     assert!(project.requests(".head").iter().all(|it| it.contains(" http://127.0.0.1:")));
 

@@ -80,11 +80,12 @@ fn cancel_ends_the_programs_and_keeps_the_results_so_far() {
 #[test]
 fn following_shows_each_line_once_and_rides_out_a_restart() {
     let mut grid = Grid::new();
-    grid.shorten_leases();
-    let _worker = grid.worker(1);
     let script = "echo early; until [[ -e $TEST/go ]]; do sleep 0.1; done; echo late";
     let job = grid.submit("1", script, "");
     let mut waiting = grid.gleaner("wait 1").stderr(grid.log("wait")).start();
+    // Only a server that has answered once is tried again.
+    wait_until("its first answers", || grid.read("wait.log").contains("waiting: "));
+    let _worker = grid.worker(1);
     let followed = File::create(grid.path("followed")).unwrap();
     let mut following =
         grid.gleaner("logs 1 1 --follow").stdout(followed).stderr(grid.log("logs")).start();

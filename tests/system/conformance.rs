@@ -89,7 +89,9 @@ fn when_it_cannot_see_it_gives_back_even_a_stubborn_program<S: Site>(make: Maker
     );
     wait_until("every placeholder to go", || site.own_jobs().is_empty());
     wait_until("the programs to go", || processes_in(&site.folder().join("scratch")).is_empty());
-    assert!(site.scavenger("status").text().contains("the queue cannot be seen"));
+    wait_until("the reason", || {
+        site.scavenger("status").text().contains("the queue cannot be seen")
+    });
 }
 
 fn mpi_jobs_run_by_both_routes_and_can_be_cancelled<S: Site>(make: Maker<S>) {

@@ -56,7 +56,7 @@ fn a_cluster_continues_from_a_checkpoint_in_a_backup() {
     grid.shorten_leases();
     let token = grid.gleaner("cluster add alpha").text();
     let start = |grid: &Grid| grid.worker_command(1).env("GLEANER_TOKEN", &token).start();
-    let script = "cat state || { echo saved >state; sleep 9999; }";
+    let script = "cat state || { echo saved >new; mv new state; sleep 9999; }";
     let job = grid.submit("1", script, "checkpoint = { files = ['state'], copy_every = '100ms' }");
     let worker = start(&grid);
     wait_until("a checkpoint", || grid.attempts(job).iter().any(|it| it["kept_seconds"] != 0.0));

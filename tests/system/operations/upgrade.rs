@@ -95,7 +95,12 @@ fn opens(fixture: &Path) {
         "{status}"
     );
 
-    let _scavenger = site.start_scavenger();
+    // The stored leases may have run out by now, so no worker may come before the checkpoints do.
+    let (owner, _scavenger) = (site.owner_submits(1, false), site.start_scavenger());
+    wait_until("the spool to be sent", || {
+        site.scavenger("status --json").json()["unsent_parcels"] == 0
+    });
+    site.owner_cancels(&owner);
     assert!(site.finish(2).iter().all(|row| row["resumes"] == 1));
     assert_exact(&site, 2, WALKS[0].0, 2);
     let _bob = volunteer(&site, "bob");

@@ -27,6 +27,10 @@ fn kill_9_of_any_part_loses_no_result_and_records_none_twice() {
     let (mut random, mut acknowledged) = (StdRng::seed_from_u64(9), Vec::new());
     let mut workers_killed = 0;
     for round in 0..18 {
+        // However slow the machine, the later kills have results to lose.
+        if round == 9 {
+            wait_until("a result", || !committed(&bed, job).is_empty());
+        }
         // The pause chooses the moment of the kill.
         std::thread::sleep(Duration::from_millis(random.random_range(200..2200)));
         let now = committed(&bed, job);
@@ -62,7 +66,7 @@ fn without_their_scavenger_workers_save_and_leave() {
     bed.write("gate", "");
     let job = submit_walk(&bed, WALKS[0], 4, 0.1);
     let scavenger = bed.start_scavenger();
-    wait_until("every unit to run", || bed.units(job, "running") == 4);
+    bed.wait_for_sleepers(4);
 
     drop(scavenger);
     bed.wait_for_no_placeholders();

@@ -26,7 +26,7 @@ fn results_are_exact_although_owners_come_and_go() {
     wait_until("every unit to run", || jobs.iter().all(|&job| bed.units(job, "running") == 2));
 
     let (mut random, mut owner) = (StdRng::seed_from_u64(1), None);
-    wait_until("the jobs to end", || {
+    let mut change_owners = || {
         if let Some(earlier) = owner.take() {
             bed.slurm(&format!("scancel {earlier}"));
         }
@@ -34,12 +34,20 @@ fn results_are_exact_although_owners_come_and_go() {
         let nodes = nodes.copied().collect::<Vec<_>>().join(",");
         bed.wait_to_run(owner.insert(bed.sbatch("owner", &format!("--nodelist={nodes}"))));
         bed.wait_for_polls(4);
-        if gate.exists() && jobs.iter().all(|&job| has_moved(&bed, job)) {
-            std::fs::remove_file(&gate).unwrap();
-        }
+    };
+    for job in jobs {
+        wait_until("a unit to move", || {
+            has_moved(&bed, job) || {
+                change_owners();
+                has_moved(&bed, job)
+            }
+        });
+    }
+    std::fs::remove_file(gate).unwrap();
+    wait_until("the jobs to end", || {
+        change_owners();
         jobs.iter().all(|&job| bed.is_over(job))
     });
-    assert!(!gate.exists());
     for (job, (kind, _)) in jobs.into_iter().zip(WALKS) {
         assert_exact(&bed, job, kind, 2);
         assert!(bed.rows(job).iter().any(|row| row["resumes"].as_u64() > Some(0)));
@@ -56,10 +64,10 @@ fn placeholders_exist_only_while_there_is_work_that_fits() {
     let bed = Testbed::new(3, "");
     let too_large = bed.submit("1", "true", "needs.cores = 3");
     let _scavenger = bed.start_scavenger();
+    let reasons = || bed.ask(&format!("status {too_large}"))["waiting_reasons"].to_string();
+    wait_until("the reason", || reasons().contains("no node has 3 cores"));
     bed.wait_for_polls(2);
     assert_eq!(bed.slurm("squeue --noheader --states=all"), "");
-    let reasons = bed.ask(&format!("status {too_large}"))["waiting_reasons"].to_string();
-    assert!(reasons.contains("no node has 3 cores"), "{reasons}");
 
     let job = bed.submit("1-2", "echo $GLEANER_CORES ${SLURM_JOB_ID:-hidden}", "");
     assert!(bed.finish(job).iter().all(|row| row["stdout"] == "1 hidden\n"));
@@ -79,7 +87,7 @@ fn a_yield_needs_no_server_and_loses_no_checkpoint() {
     let gate = bed.write("gate", "");
     let job = submit_walk(&bed, WALKS[0], 2, 0.05);
     let _scavenger = bed.start_scavenger();
-    wait_until("both units to start", || bed.attempts(job).len() == 2);
+    bed.wait_for_sleepers(2);
     bed.wait_for_polls(2);
 
     bed.kill_server();

@@ -20,7 +20,9 @@ fn a_unit_moves_between_clusters_and_outlives_one_of_them() {
     let gate = direct.write("gate", "");
     let job = submit_walk(&direct, WALKS[2], 2, 0.1);
     let _beta = spooled.start_scavenger();
-    spooled.wait_for_sleepers(2);
+    wait_until("both to save", || {
+        direct.attempts(job).iter().filter(|it| it["kept_seconds"] != 0.0).count() >= 2
+    });
     let alpha = direct.start_scavenger();
     let owner = spooled.owner_submits(1, false);
     let is_on_alpha = |it: &&serde_json::Value| it["cluster"] == "alpha";
