@@ -68,7 +68,10 @@ pub fn client_with(url: Option<ServerUrl>, token: Option<Token>) -> Result<Clien
         );
     }
     let saved: Login = toml_file::read(&file)?;
-    Ok(Client::new(url.unwrap_or(saved.server), token.unwrap_or(saved.token))?)
+    if let Some(url) = url.filter(|url| *url != saved.server) {
+        bail!("no token is known for {url}: run `gleaner login {url}`, or set {TOKEN_VARIABLE}");
+    }
+    Ok(Client::new(saved.server, token.unwrap_or(saved.token))?)
 }
 
 fn token_from_input() -> Result<Token> {

@@ -59,7 +59,7 @@ fn a_wrong_server_token_or_job_is_named() {
     ];
     for line in lines {
         grid.gleaner(line)
-            .env("GLEANER_URL", &nowhere)
+            .envs([("GLEANER_URL", &nowhere), ("GLEANER_TOKEN", &grid.token())])
             .is_refused(&format!("cannot reach the server at {nowhere}"));
         grid.gleaner(line).env("GLEANER_TOKEN", "gl_wrong").is_refused("refused the token");
         grid.gleaner(line).env("XDG_CONFIG_HOME", grid.path("none")).is_refused("gleaner login");

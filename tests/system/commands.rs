@@ -125,4 +125,7 @@ fn secrets_are_private_and_the_environment_goes_before_the_login() {
     assert!(!grid.read("server.log").contains(&grid.token()));
     grid.gleaner("status").env("GLEANER_URL", "").env("GLEANER_TOKEN", "").text();
     grid.gleaner("status").env("GLEANER_TOKEN", "gl_wrong").is_refused("refused the token");
+    let other = Grid::new();
+    grid.gleaner("status").env("GLEANER_URL", other.url()).is_refused("no token is known for");
+    grid.gleaner("status").env("GLEANER_URL", grid.url() + "/").text();
 }

@@ -12,14 +12,15 @@ fn a_job_outlives_the_replica_that_took_it() {
     let mut first = Grid::new();
     let second = first.replica();
     let balancer = Meddler::start(vec![first.address.clone(), second.address.clone()], 0);
-    let url = format!("http://{}", balancer.address);
-    let _workers = [0; 2].map(|_| second.worker_command(3).env("GLEANER_URL", &url).start());
+    let login =
+        [("GLEANER_URL", format!("http://{}", balancer.address)), ("GLEANER_TOKEN", first.token())];
+    let _workers = [0; 2].map(|_| second.worker_command(3).envs(login.clone()).start());
 
     // Each of its pieces goes to another replica than the last.
     let large = Vec::from_iter((0..10 << 20).map(|_| rand::random::<u8>()));
     first.write("large", &large);
     let copy = "submit --wait --range 1 --file large --output copy -- cp large copy";
-    first.gleaner(copy).env("GLEANER_URL", &url).text();
+    first.gleaner(copy).envs(login.clone()).text();
     second.gleaner("results 1 --out out").text();
     assert!(std::fs::read(second.path("out/1/copy")).unwrap() == large);
 

@@ -25,6 +25,7 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
         let mut command = grid.gleaner(line);
         command
             .env("GLEANER_URL", format!("https://{}", grid.address))
+            .env("GLEANER_TOKEN", grid.token())
             .env("SSL_CERT_FILE", trusted);
         command
     };
