@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use gleaner_protocol::jobs::{Action, JobStatus};
+use gleaner_protocol::jobs::{Action, AttemptLog, AttemptsQuery, JobStatus};
 use gleaner_scavenger::state::lock;
 use gleaner_server::{Options, Server, admin_token_file};
 use gleaner_transport::Link;
@@ -151,7 +151,7 @@ impl Run<'_> {
         if matches!(engine, Engine::Cluster(it) if it.goes_on(&status)) {
             return Ok(Ending::TimeIsUp(status));
         }
-        if !is_stuck(&status) || status.units.done + status.units.failed > 0 {
+        if !is_stuck(&status) || has_work_to_keep(client, &status).await? {
             self.folder.write_results(client, &status).await?;
         }
         if status.units.failed > 0 {
@@ -204,4 +204,15 @@ impl Run<'_> {
 /// The only machine has been set aside.
 fn is_stuck(status: &JobStatus) -> bool {
     !status.set_aside.is_empty() && status.units.running == 0
+}
+
+/// Whether a unit has ended, or saved a checkpoint.
+async fn has_work_to_keep(client: &Client, status: &JobStatus) -> Result<bool> {
+    let mut has_saved = false;
+    let look = |attempt: &AttemptLog| {
+        has_saved |= attempt.resumed || attempt.kept_seconds > 0.0;
+        anyhow::Ok(())
+    };
+    client.each_attempt(status.id, &mut AttemptsQuery::default(), look).await?;
+    Ok(has_saved || status.units.done + status.units.failed > 0)
 }

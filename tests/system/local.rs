@@ -1,5 +1,7 @@
 //! `gleaner run` and `gleaner demo`, which need no server.
 
+use std::process::Command;
+
 use nix::sys::signal::Signal;
 
 use crate::support::{Home, Run, is_empty, processes_in, wait_until};
@@ -63,6 +65,24 @@ fn a_run_that_cannot_start_leaves_nothing_and_a_failed_one_says_why() {
 
     home.write("mine/results.csv", "precious");
     home.gleaner("run job.toml --cores 2 --out mine").is_refused("not from a run of this job");
+}
+
+#[test]
+fn a_first_run_that_cannot_go_on_keeps_its_checkpoint() {
+    let home = Home::new();
+    let script = "#!/bin/bash\n[[ -e state ]] && exec cat state\n\
+                  echo saved >state; mv $TEST/software $TEST/away; exit 75";
+    let program = home.path("software/model");
+    home.write("software/source", script);
+    Command::new("install").arg(home.path("software/source")).arg(&program).text();
+    home.write(
+        "job.toml",
+        format!("command = [{program:?}]\nsplit.range = '1'\ncheckpoint.files = ['state']"),
+    );
+    home.gleaner("run job.toml").is_refused("there is no such program");
+    std::fs::rename(home.path("away"), home.path("software")).unwrap();
+    home.gleaner("run job.toml").text();
+    assert!(home.read("results/results.csv").contains("\n1,done,,0,saved,"));
 }
 
 #[test]
