@@ -88,6 +88,8 @@ pub struct Grid {
     /// The server's options for them.
     stores: String,
     lease_time: &'static str,
+    /// That of the workers and scavengers that are set up from now on.
+    pub grace: &'static str,
 }
 
 impl Deref for Grid {
@@ -124,7 +126,7 @@ impl Grid {
     fn on(stores: String) -> Self {
         let address = format!("127.0.0.1:{}", free_ports(1));
         let (home, lease_time) = (Home::new(), LEASE_TIME);
-        let mut grid = Self { server: None, home, address, stores, lease_time };
+        let mut grid = Self { server: None, home, address, stores, lease_time, grace: GRACE };
         grid.start_server();
         grid.gleaner(&format!("login {} --token-file data/admin.token", grid.url())).text();
         grid
@@ -186,7 +188,7 @@ impl Grid {
         let grace = if settings.contains("grace =") {
             String::new()
         } else {
-            format!("grace = '{GRACE}'\n")
+            format!("grace = '{}'\n", self.grace)
         };
         let file = format!(
             "server = '{}'\ntoken_file = 'cluster.token'\nprojects = ['default']\n\
@@ -200,7 +202,7 @@ impl Grid {
 
     pub fn worker_command(&self, cores: u32) -> Command {
         let mut command =
-            self.gleaner(&format!("worker --cores {cores} --grace {GRACE} --scratch"));
+            self.gleaner(&format!("worker --cores {cores} --grace {} --scratch", self.grace));
         command.arg(self.path("scratch")).stdout(Stdio::null()).stderr(self.log("worker"));
         command
     }

@@ -1,8 +1,8 @@
 //! Workers that are not trusted, on machines whose owners do not trust the units.
 
 mod confinement;
-mod courtesy;
 mod quorum;
+mod when_idle;
 
 use std::process::Command;
 

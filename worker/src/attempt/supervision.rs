@@ -15,7 +15,7 @@ use super::{Attempt, HOLD};
 use crate::boinc::app::App;
 use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, Termination};
 use crate::memory;
-use crate::when_idle::{self, RunMode};
+use crate::when_idle::{self, ExtraGrace, RunMode};
 
 /// A unit that ends sooner reports its start with its end.
 const FIRST_PEEK: Duration = Duration::from_millis(200);
@@ -45,6 +45,7 @@ pub struct Supervision<'a, 'b> {
     /// When the main process exited.
     exited_at: Option<Instant>,
     kill_at: Option<Instant>,
+    extra_grace: Option<ExtraGrace>,
     asked: Option<Stop>,
     mode: RunMode,
     paused_at: Option<Instant>,
@@ -69,6 +70,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
             keeper,
             exited_at: None,
             kill_at: None,
+            extra_grace: None,
             asked: None,
             mode: RunMode::Work,
             paused_at: None,
@@ -101,10 +103,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
             tokio::select! {
                 biased;
                 notice = self.keeper.notice() => drop(self.take(notice?)),
-                () = at(self.kill_at) => {
-                    self.kill_at = None;
-                    self.keeper.send(&KeeperCommand::Kill).await?;
-                }
+                () = at(self.kill_at) => self.end_grace().await?,
                 leave = worker.shutdown.begun(), if self.asked.is_none() => {
                     self.stop(Stop::Shutdown, leave.at).await?;
                 }
@@ -212,7 +211,12 @@ impl<'a, 'b> Supervision<'a, 'b> {
 
     async fn stop(&mut self, why: Stop, since: Instant) -> io::Result<()> {
         self.asked = Some(why);
-        self.kill_at = Some(since + self.attempt.worker.settings.grace);
+        let (settings, keeper) = (&self.attempt.worker.settings, self.keeper.pid);
+        let grace = settings.grace;
+        self.kill_at = Some(since + grace);
+        if settings.idle_settings.is_some() && self.attempt.spec.checkpointing().is_some() {
+            self.extra_grace = Some(blocking(move || Ok(ExtraGrace::begin(keeper, grace))).await?);
+        }
         self.end_pause();
         if let Some(app) = &self.attempt.boinc {
             app.ask_to_quit();
@@ -220,6 +224,18 @@ impl<'a, 'b> Supervision<'a, 'b> {
         }
         let how = self.attempt.spec.checkpoint.clone().unwrap_or_default();
         self.keeper.send(&KeeperCommand::Ask { signal: how.signal, target: how.signal_to }).await
+    }
+
+    async fn end_grace(&mut self) -> io::Result<()> {
+        let may_save = self.kill_reason.is_none() && !self.attempt.worker.shutdown.has_begun();
+        if let Some(extra) = self.extra_grace.filter(|_| may_save)
+            && blocking(move || Ok(extra.lasts())).await?
+        {
+            self.kill_at = Some(Instant::now() + memory::LOOK_EVERY);
+            return Ok(());
+        }
+        self.kill_at = None;
+        self.keeper.send(&KeeperCommand::Kill).await
     }
 
     /// Says whether the files were seen at rest.

@@ -44,6 +44,11 @@ impl ProcessTree {
         stats.map(|it| it.utime + it.stime + (it.cutime + it.cstime).unsigned_abs()).sum()
     }
 
+    /// Whether `root` or one below it uses a processor or a disk, or waits for its turn at one.
+    pub fn is_busy(&self, root: Pid) -> bool {
+        self.below(root).into_iter().chain([root]).flat_map(states).any(|it| "RD".contains(it))
+    }
+
     /// How many there are, less those that only wait to be reaped.
     pub fn living_below(&self, root: Pid) -> usize {
         let lives = |pid: &Pid| states(*pid).any(|state| !"ZX".contains(state));

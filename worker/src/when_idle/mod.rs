@@ -10,7 +10,7 @@ use gleaner_transport::blocking;
 use gleaner_workunits::times::Times;
 use nix::errno::Errno;
 use nix::libc;
-use nix::unistd::getpid;
+use nix::unistd::{Pid, getpid};
 use tokio::sync::watch;
 
 pub use self::rule::RunMode;
@@ -18,6 +18,7 @@ use self::rule::{History, Reading};
 use crate::keeper::ProcessTree;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+const LONGEST_EXTRA_GRACE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone)]
 pub struct IdleSettings {
@@ -44,6 +45,31 @@ pub fn take_lowest_priority() -> io::Result<()> {
         libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_IDLE);
     }
     fs::write("/proc/self/oom_score_adj", "1000")
+}
+
+/// At the lowest priority a program may get no turn in which to save, so its grace is counted in
+/// processor time for as long as it is busy.
+#[derive(Debug, Clone, Copy)]
+pub struct ExtraGrace {
+    keeper: Pid,
+    used_up_at_ticks: u64,
+    until: Instant,
+}
+
+impl ExtraGrace {
+    /// It blocks, as does `lasts`.
+    pub fn begin(keeper: Pid, grace: Duration) -> Self {
+        let ticks = grace.as_secs_f64() * procfs::ticks_per_second() as f64;
+        let used_up_at_ticks = ProcessTree::scan().clock_ticks(keeper) + ticks as u64;
+        Self { keeper, used_up_at_ticks, until: Instant::now() + grace + LONGEST_EXTRA_GRACE }
+    }
+
+    pub fn lasts(&self) -> bool {
+        let tree = ProcessTree::scan();
+        Instant::now() < self.until
+            && tree.is_busy(self.keeper)
+            && tree.clock_ticks(self.keeper) < self.used_up_at_ticks
+    }
 }
 
 /// Clock ticks since the machine started.

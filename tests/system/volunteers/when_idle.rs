@@ -1,5 +1,11 @@
 use std::cell::Cell;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
 
 use super::{grid_with, under, worker_of};
 use crate::support::{Grid, Run, processes_in, wait_until};
@@ -44,13 +50,21 @@ impl Machine<'_> {
     }
 }
 
+fn share_a_processor(processes: [i32; 2]) {
+    let (allowed, mut one) = (sched_getaffinity(Pid::this()).unwrap(), CpuSet::new());
+    one.set((0..).find(|&processor| allowed.is_set(processor).unwrap()).unwrap()).unwrap();
+    processes.iter().for_each(|&pid| sched_setaffinity(Pid::from_raw(pid), &one).unwrap());
+}
+
 #[test]
 #[ignore = "needs root: use tests/run"]
 fn a_worker_makes_way_for_its_machines_owner() {
-    let grid = grid_with(&["ann"]);
+    let mut grid = grid_with(&["ann"]);
+    grid.grace = "1s";
     let machine = Machine { grid: &grid, ticks: Cell::default() };
     let script = "[[ -e state ]] && exec cat state\n\
-                  trap 'echo saved >state; exit' TERM; sleep 9999 & wait";
+                  trap ': >asked; until [[ -e go ]]; do :; done; echo saved >state; exit' TERM\n\
+                  sleep 9999 & wait";
     let job = grid.submit("1-2", script, "quorum = 1\ncheckpoint.files = ['state']");
     machine.shows(0, 80, "its figures", || true);
     let mut worker = worker_of(&grid, "ann");
@@ -65,6 +79,17 @@ fn a_worker_makes_way_for_its_machines_owner() {
     machine.shows(0, 80, "it to go on", || machine.unit_is("S"));
     machine.shows(60, 80, "it to be frozen again", || machine.unit_is("T"));
     assert_eq!(grid.attempts(job).len(), 1);
+
+    // The owner's program leaves it next to no processor time, for far longer than its grace.
+    let owner = Command::new("sh").args(["-c", "while :; do :; done"]).start();
+    let script = machine.unit()[1].parse().unwrap();
+    share_a_processor([script, owner.id().cast_signed()]);
+    let folder = Path::new("/proc").join(script.to_string()).join("cwd").canonicalize().unwrap();
+    machine.shows(60, 5, "it to be asked to save", || folder.join("asked").exists());
+    let asked = Instant::now();
+    machine.shows(60, 5, "three times its grace", || asked.elapsed().as_secs() >= 3);
+    std::fs::write(folder.join("go"), "").expect("it was killed before it could save");
+    drop(owner);
 
     machine.shows(60, 5, "it to be given back", || grid.units(job, "running") == 0);
     assert!(machine.unit().is_empty());
