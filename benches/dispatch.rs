@@ -12,8 +12,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gleaner_protocol::work::Event;
+use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::{FakeWorker, Grid, Run};
 use tokio::task::JoinSet;

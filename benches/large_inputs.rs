@@ -9,9 +9,8 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::time::Instant;
 
-use gleaner_workunits::digest;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Span, digest};
 use support::{FakeWorker, Grid, Run};
 
 const ROWS: usize = 1_000_000;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use gleaner_protocol::jobs::Action;
-use gleaner_workunits::ids::{JobId, random_hex};
+use gleaner_workunits::{JobId, random_hex};
 use serde_json::json;
 
 use crate::terminal::Printer;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, Selection};
 use gleaner_protocol::transcript::Transcript;
 use gleaner_transport::client::{self, Client, DOWNTIME};
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::{JobId, UnitIndex};
 
 use crate::account;
 use crate::terminal::{self, JsonArray, Printer};

@@ -24,7 +24,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use gleaner_worker::{confinement, keeper};
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 
 use crate::terminal::{Printer, say};
 

@@ -6,9 +6,8 @@ use anyhow::Result;
 use gleaner_protocol::jobs::{Failure, JobEvent, JobStatus, UnitCounts};
 use gleaner_protocol::mpi::MpiLocation;
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Span};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::terminal::{self, BARS, Printer, one_line, say};

@@ -4,7 +4,7 @@ use anyhow::Result;
 use chrono::NaiveDate;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gleaner_protocol::usage::{self, Grouping, Usage, UsageQuery};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use crate::account;
 use crate::terminal::{self, Printer};

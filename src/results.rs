@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use gleaner_protocol::jobs::{JobStatus, UnitResult};
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 
 use crate::account;
 use crate::terminal::{self, JsonArray, Printer, say};

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use gleaner_local::run::{Ending, Run};
 use gleaner_local::{ADVICE, RunFolder};
+use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::quantity::Span;
 
 use crate::progress::{self, Terminal};
 use crate::terminal::{self, Printer, say};

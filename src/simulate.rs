@@ -12,8 +12,7 @@ use gleaner_simulator::replay::{Conditions, Policy, QueueVisibility, jittered, r
 use gleaner_simulator::scheduler::{Backfill, Priority, Scheduler};
 use gleaner_simulator::workload::{self, Workload};
 use gleaner_simulator::{Seconds, chart};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{Span, counted};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use gleaner_protocol::jobs::Submitted;
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::{Name, random_hex};
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::range::Range;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{Name, counted, random_hex};
 use serde_json::json;
 
 use crate::terminal::{self, Printer};

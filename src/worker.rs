@@ -7,9 +7,8 @@ use gleaner_transport::client::{ServerUrl, read_token};
 use gleaner_worker::confinement::ConfinementSettings;
 use gleaner_worker::when_idle::IdleSettings;
 use gleaner_worker::{Limits, Startup, placeholder};
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::{Size, Span};
 use gleaner_workunits::times::Times;
+use gleaner_workunits::{Name, Size, Span};
 
 use crate::account;
 

@@ -9,12 +9,10 @@ use anyhow::{Result, bail, ensure};
 use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, JobStatus, UnitResult};
 use gleaner_protocol::transcript::Transcript;
 use gleaner_transport::client::Client;
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::UnitState;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::Split;
+use gleaner_workunits::{JobSpec, Name, durable};
 
 pub const ADVICE: &str = "choose another folder with --out, or remove that one";
 

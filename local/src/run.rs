@@ -13,11 +13,9 @@ use gleaner_server::{Options, Server, admin_token_file};
 use gleaner_transport::Link;
 use gleaner_transport::client::{Client, read_token};
 use gleaner_worker::{Cause, Limits, Settings, Shutdown};
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::JobId;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::platform::{Platform, Provision};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Span, durable};
 use tokio_util::sync::CancellationToken;
 
 use crate::scavenge::Scavenging;

@@ -10,7 +10,7 @@ use gleaner_scavenger::run;
 use gleaner_scavenger::setup::crontab;
 use gleaner_server::Server;
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::{JobId, Name};
 use tokio_util::sync::CancellationToken;
 
 use crate::Console;

@@ -3,8 +3,7 @@
 use std::fmt;
 
 use gleaner_protocol::cluster::Payload;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{Span, counted};
 use serde::Serialize;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gleaner_protocol::cluster::NodeState;
 use gleaner_protocol::outlook::{Booking, Load, NodeGroup, Outlook, Prospect};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 
 use crate::snapshot::{
     Capacity, Node, Obstacle, Partition, PoolId, Queue, RunningJob, Snapshot, WaitingJob,

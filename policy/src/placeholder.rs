@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{Payload, PlaceholderWork};
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::Resources;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::resources;

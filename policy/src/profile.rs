@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{NodeState, Profile};
-use gleaner_workunits::quantity::Size;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{Resources, Size};
 
 use crate::snapshot::{Capacity, Condition, Partition, PlaceholderState, Snapshot};
 use crate::{Settings, whole_minutes};

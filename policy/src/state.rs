@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::Resources;
 use serde::{Deserialize, Serialize};
 
 use crate::backoff::{Backoff, LONGEST_BACKOFF};

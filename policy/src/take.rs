@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{Demand, Payload, WaitingUnits};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{Resources, Span};
 
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};

@@ -1,6 +1,6 @@
 //! Each rule by example. `tests/rules` checks them all on random clusters.
 
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 
 use super::*;
 use crate::scene::{Scene, minutes};

@@ -1,8 +1,6 @@
 //! What the API says about users and tokens.
 
-use gleaner_workunits::ids::{InstallationId, Name};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::states;
+use gleaner_workunits::{InstallationId, Name, Span, states};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gleaner_workunits::ids::{InstallationId, Name};
 use gleaner_workunits::platform::Platform;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{InstallationId, Name, Resources, Span};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::num::NonZero;
 
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::{JobState, UnitState};
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::{Object, Params};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Name, Span, StoredFile, UnitIndex};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 

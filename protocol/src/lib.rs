@@ -43,7 +43,7 @@ impl Token {
     }
 
     pub fn random() -> Self {
-        Self(format!("gl_{}", gleaner_workunits::ids::random_hex(24)))
+        Self(format!("gl_{}", gleaner_workunits::random_hex(24)))
     }
 
     pub fn expose(&self) -> &str {

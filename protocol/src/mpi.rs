@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::Manifest;
-use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::mpi::{Mpi, SchedulerFamily};
 use gleaner_workunits::platform::Arch;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{
+    AttemptId, Digest, InstallationId, Invalid, JobId, JobSpec, Name, Span, invalid,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -1,9 +1,6 @@
 //! A cluster as its scavenger sees it: its nodes, its load and the schedule that it expects.
 
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
-use gleaner_workunits::states;
+use gleaner_workunits::{Name, Resources, Span, states};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 

@@ -1,8 +1,6 @@
 //! What the API says about projects.
 
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Size;
-use gleaner_workunits::{Invalid, serde_as_text};
+use gleaner_workunits::{Invalid, Name, Size, serde_as_text};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io;
 
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use gleaner_workunits::params::as_text;
 
 use crate::jobs::{Columns, UnitResult};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 
-use gleaner_workunits::ids::UnitIndex;
+use gleaner_workunits::UnitIndex;
 
 use crate::jobs::AttemptLog;
 

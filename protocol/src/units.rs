@@ -1,9 +1,8 @@
 //! What the API says about a job's units, one by one and at a glance.
 
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::UnitIndex;
 use gleaner_workunits::lifecycle::UnitState;
 use gleaner_workunits::params::Params;
+use gleaner_workunits::{StoredFile, UnitIndex};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -3,8 +3,7 @@
 use std::io;
 
 use chrono::NaiveDate;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::states;
+use gleaner_workunits::{Name, states};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 

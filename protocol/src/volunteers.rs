@@ -1,7 +1,6 @@
 //! What the API says about volunteers.
 
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::states;
+use gleaner_workunits::{Name, states};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

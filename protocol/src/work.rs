@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::files::{Manifest, StoredFile};
-use gleaner_workunits::ids::{AttemptId, InstallationId, JobId, Name, UnitIndex, WorkerId};
-use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::files::Manifest;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::Params;
 use gleaner_workunits::platform::Platform;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{
+    AttemptId, Digest, InstallationId, JobId, JobSpec, Name, Resources, Span, StoredFile,
+    UnitIndex, WorkerId,
+};
 use serde::{Deserialize, Serialize};
 
 /// The most units that one request is given.

@@ -10,8 +10,7 @@ use gleaner_protocol::cluster::{
     ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase,
 };
 use gleaner_protocol::outlook::Reading;
-use gleaner_workunits::invalid;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{counted, invalid};
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 

@@ -9,9 +9,7 @@ use std::time::Duration;
 use gleaner_adapters::{Abilities, Launch, NAME_PREFIX, Submission};
 use gleaner_policy::snapshot::Capacity;
 use gleaner_worker::placeholder::{LOG_VARIABLE, PROVIDES_VARIABLE};
-use gleaner_workunits::ids::InstallationId;
-use gleaner_workunits::quantity::{Size, Span};
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{InstallationId, Invalid, Size, Span, invalid};
 
 use crate::config::{Config, Link};
 use crate::state::StateFolder;

@@ -3,8 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::{durable, invalid};
+use gleaner_workunits::{Digest, durable, invalid};
 use serde::Serialize;
 
 use crate::blobs::Blobs;

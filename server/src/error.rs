@@ -6,9 +6,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use gleaner_protocol::Problem;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::{Invalid, bundle};
+use gleaner_workunits::{Digest, Invalid, Name, bundle};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -25,9 +25,7 @@ use std::time::Duration;
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::RustlsAcceptor;
 use gleaner_protocol::accounts::Role;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{durable, invalid};
+use gleaner_workunits::{Name, Span, durable, invalid};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 

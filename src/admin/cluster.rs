@@ -4,7 +4,7 @@ use anyhow::Result;
 use gleaner_protocol::cluster::{ByState, Restraint};
 use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use super::hand_over;
 use crate::terminal::{self, Printer};

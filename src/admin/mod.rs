@@ -8,7 +8,7 @@ mod volunteer;
 
 use anyhow::Result;
 use gleaner_protocol::accounts::Credentials;
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use crate::account;
 use crate::terminal::{Printer, say};

@@ -3,8 +3,7 @@
 use anyhow::Result;
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Size;
+use gleaner_workunits::{Name, Size};
 
 use super::yes_or_no;
 use crate::terminal::{self, Printer, say};

@@ -3,8 +3,7 @@
 use anyhow::Result;
 use gleaner_protocol::accounts::{NewToken, TokenStatus};
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Name, Span};
 use serde_json::json;
 
 use super::hand_over;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gleaner_protocol::accounts::{NewPassword, NewUser, Role, User, UserChange};
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use serde_json::json;
 
 use super::{hand_over, listed, yes_or_no};

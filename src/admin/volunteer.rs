@@ -3,7 +3,7 @@
 use anyhow::Result;
 use gleaner_protocol::volunteers::{VolunteerChange, VolunteerStatus};
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use super::hand_over;
 use crate::terminal::{self, Printer};

@@ -5,10 +5,8 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::mpi::{Directives, Mpi, SchedulerFamily};
-use gleaner_workunits::quantity::{Size, Span};
-use gleaner_workunits::toml_file;
+use gleaner_workunits::{Name, Size, Span, toml_file};
 
 use crate::terminal;
 

@@ -8,13 +8,13 @@ use anyhow::{Result, ensure};
 use gleaner_adapters::System;
 use gleaner_protocol::mpi::{Estimate, EstimateRequest, Feasibility};
 use gleaner_scavenger::mpi::here::{LoginNode, Request};
-use gleaner_workunits::ids::{JobId, Name, random_hex};
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::mpi::{MpiRequest, SchedulerFamily};
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::platform::Arch;
 use gleaner_workunits::range::Range;
+use gleaner_workunits::{JobId, Name, random_hex};
 use serde_json::json;
 
 use self::description::{Description, Shape};

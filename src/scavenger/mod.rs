@@ -11,8 +11,7 @@ use gleaner_scavenger::config::Config;
 use gleaner_scavenger::setup::crontab;
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::{batch_system, control, run};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{Span, counted};
 use serde_json::json;
 
 use self::report::{Report, plan_text};

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use gleaner_protocol::cluster::NodeState;
 use gleaner_protocol::outlook::Reading;
 use gleaner_scavenger::control::{Plan, Status};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{Span, counted};
 use serde::Serialize;
 
 use crate::terminal;

@@ -14,8 +14,7 @@ use gleaner_scavenger::setup::crontab::{Entry, Table, Task};
 use gleaner_scavenger::setup::{capture, init};
 use gleaner_scavenger::state::StateFolder;
 use gleaner_transport::client::ServerUrl;
-use gleaner_workunits::durable;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{counted, durable};
 use serde_json::json;
 
 use crate::Outcome;

@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use gleaner_workunits::digest::Digest;
+use gleaner_workunits::Digest;
 use serde_json::json;
 use tar::EntryType;
 

@@ -2,9 +2,7 @@
 
 use gleaner_protocol::jobs::Action;
 use gleaner_transport::client::Error;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{InstallationId, JobId};
+use gleaner_workunits::{Digest, InstallationId, JobId, StoredFile};
 
 use crate::support::{FakeWorker, Grid, wait_until};
 

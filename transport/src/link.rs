@@ -4,8 +4,7 @@ use std::path::Path;
 
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::InstallationId;
+use gleaner_workunits::{Digest, InstallationId};
 
 use crate::client::{BlobSource, Client, Error};
 use crate::spool::Mailbox;

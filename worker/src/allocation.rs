@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use gleaner_workunits::quantity::Size;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{Resources, Size};
 use nix::unistd::{SysconfVar, sysconf};
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,10 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gleaner_transport::{Link, blocking, client};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::quantity::Size;
 use gleaner_workunits::split::cubes::CNF_FILE;
-use gleaner_workunits::{bundle, cnf, durable, script};
+use gleaner_workunits::{Digest, Size, bundle, cnf, durable, script};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
 use walkdir::WalkDir;

@@ -8,11 +8,9 @@ use std::time::Duration;
 
 use gleaner_protocol::work::{Batch, Event, LeaseReply, LeaseRequest, Load, Offer, Receipt};
 use gleaner_transport::client;
-use gleaner_workunits::ids::{AttemptId, JobId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::platform::Platform;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{AttemptId, JobId, Resources, Span};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};

@@ -81,7 +81,7 @@ impl Elected {
 mod tests {
     use std::os::fd::AsRawFd;
 
-    use gleaner_workunits::ids::random_hex;
+    use gleaner_workunits::random_hex;
     use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 
     use super::*;

@@ -33,8 +33,8 @@ use gleaner_protocol::accounts::Role;
 use gleaner_protocol::work::Sender;
 use gleaner_transport::Link;
 use gleaner_transport::client::{self, Client};
-use gleaner_workunits::ids::{Name, WorkerId};
 use gleaner_workunits::platform::Provision;
+use gleaner_workunits::{Name, WorkerId};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 

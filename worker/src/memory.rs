@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use gleaner_workunits::quantity::Size;
+use gleaner_workunits::Size;
 use nix::unistd::Pid;
 use procfs::process::Process;
 

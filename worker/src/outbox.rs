@@ -6,9 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use gleaner_protocol::work::{Event, Receipt};
 use gleaner_transport::client::BlobSource;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::AttemptId;
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::{AttemptId, Digest};
 use tempfile::TempPath;
 use tokio::sync::Notify;
 
@@ -223,7 +222,7 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use gleaner_protocol::work::Save;
-    use gleaner_workunits::files::StoredFile;
+    use gleaner_workunits::StoredFile;
 
     use super::*;
 

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use gleaner_protocol::work::TimeOffer;
 use gleaner_transport::spool::Spool;
-use gleaner_workunits::ids::{InstallationId, Name};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{InstallationId, Name, Span};
 use tokio::time::Instant;
 
 /// Carries `[provides]` to the worker, out of sight of `ps`.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 
 const MOST_JOBS: usize = 1000;
 const LONGEST_HORIZON: Duration = Duration::from_secs(180);

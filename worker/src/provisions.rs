@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::process::Stdio;
 use std::time::Duration;
 
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use gleaner_workunits::platform::Provision;
 use tokio::process::Command;
 use tokio::sync::Mutex;

@@ -7,8 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::random_hex;
+use gleaner_workunits::{durable, random_hex};
 use nix::fcntl::OFlag;
 use nix::unistd::{gethostname, getuid};
 

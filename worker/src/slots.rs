@@ -1,7 +1,6 @@
 //! Shares a worker's cores, memory and GPUs among units.
 
-use gleaner_workunits::quantity::Size;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{Resources, Size};
 
 use crate::allocation::Allocation;
 

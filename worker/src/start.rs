@@ -8,9 +8,8 @@ use std::time::Duration;
 use gleaner_transport::Link;
 use gleaner_transport::client::Client;
 use gleaner_transport::spool::Mailbox;
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::platform::{Provision, host};
-use gleaner_workunits::quantity::Size;
+use gleaner_workunits::{Name, Size};
 
 use crate::allocation::{self, Allocation};
 use crate::boinc::folder::Folder;

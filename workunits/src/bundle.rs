@@ -13,8 +13,7 @@ use tar::{Archive, Entry, EntryType, Header};
 
 use crate::files::InnerPath;
 use crate::pattern::{Found, Kind, unreadable};
-use crate::quantity::Size;
-use crate::{Invalid, invalid};
+use crate::{Invalid, Size, invalid};
 
 pub const MAX_UNPACKED: Size = Size::gibibytes(256);
 pub const MAX_ENTRIES: usize = 1_000_000;

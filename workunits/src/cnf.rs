@@ -3,9 +3,8 @@
 use std::io::{self, BufRead, Write};
 use std::path::Path;
 
-use crate::quantity::Size;
 use crate::text::{Encoding, Lines};
-use crate::{Invalid, invalid};
+use crate::{Invalid, Size, invalid};
 
 const MAX_LINE: Size = Size::mebibytes(16);
 const MAX_CLAUSE: usize = 4 << 20;

@@ -7,9 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::digest::Digest;
-use crate::quantity::Size;
-use crate::{Invalid, invalid, serde_as_text};
+use crate::{Digest, Invalid, Size, invalid, serde_as_text};
 
 pub const MAX_BLOB: Size = Size::gibibytes(256);
 /// The most files in one checkpoint or result.

@@ -8,7 +8,7 @@ pub mod digest;
 pub mod durable;
 mod error;
 pub mod files;
-pub mod ids;
+mod ids;
 pub mod job;
 pub mod lifecycle;
 pub mod mpi;
@@ -17,9 +17,9 @@ pub mod packing;
 pub mod params;
 pub mod pattern;
 pub mod platform;
-pub mod quantity;
+mod quantity;
 pub mod range;
-pub mod resources;
+mod resources;
 pub mod script;
 pub mod split;
 pub mod template;
@@ -27,7 +27,13 @@ pub mod text;
 pub mod times;
 pub mod toml_file;
 
+pub use crate::digest::Digest;
 pub use crate::error::{Field, Invalid};
+pub use crate::files::StoredFile;
+pub use crate::ids::*;
+pub use crate::job::JobSpec;
+pub use crate::quantity::{Size, Span};
+pub use crate::resources::{Resources, counted};
 
 /// Serialises a type as the text of its `Display`, and reads it back with `FromStr`.
 #[macro_export]

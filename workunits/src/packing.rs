@@ -7,15 +7,13 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-use crate::digest::{self, Digest};
 use crate::files::{InnerPath, MAX_BLOB};
-use crate::ids::UnitIndex;
-use crate::job::{Invocation, JobFile, JobSpec};
+use crate::job::{Invocation, JobFile};
 use crate::params::Params;
 use crate::pattern::{Found, Kind, Pattern};
 use crate::platform::Arch;
 use crate::split::{self, Holds, Listed, Source, SplitSummary};
-use crate::{Field, Invalid, bundle, invalid};
+use crate::{Digest, Field, Invalid, JobSpec, UnitIndex, bundle, digest, invalid};
 
 type Result<T> = std::result::Result<T, Invalid>;
 

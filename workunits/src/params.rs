@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use crate::quantity::Size;
-use crate::{Invalid, invalid};
+use crate::{Invalid, Size, invalid};
 
 /// What every unit has.
 pub const BUILT_IN: [&str; 3] = ["index", "cores", "gpus"];

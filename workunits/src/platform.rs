@@ -7,9 +7,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::ids::Name;
 use crate::job::Needs;
-use crate::{Invalid, invalid, serde_as_text};
+use crate::{Invalid, Name, invalid, serde_as_text};
 
 /// Each architecture's names, ours first, and its number in an ELF header.
 const ARCHITECTURES: [(&[&str], u16); 4] = [

@@ -4,8 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use utoipa::ToSchema;
 
-use crate::ids::UnitIndex;
-use crate::{Invalid, invalid, serde_as_text};
+use crate::{Invalid, UnitIndex, invalid, serde_as_text};
 
 pub const MAX_UNITS: i64 = 1_000_000_000_000;
 const MAX_PARTS: usize = 10_000;

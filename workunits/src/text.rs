@@ -11,8 +11,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use utoipa::ToSchema;
 
-use crate::quantity::Size;
-use crate::{Invalid, invalid, serde_as_text};
+use crate::{Invalid, Size, invalid, serde_as_text};
 
 /// How many times the evidence for one encoding must outweigh that for the other.
 const CLEAR_LEAD: usize = 4;

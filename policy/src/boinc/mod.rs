@@ -1,7 +1,7 @@
 //! BOINC as endless work that fits anywhere, with a back-off of its own.
 
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::state::{FIRST_BOINC_BACKOFF, LastFailure, PolicyState};

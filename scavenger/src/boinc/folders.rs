@@ -7,7 +7,7 @@ use std::{fs, io};
 use gleaner_policy::PolicyState;
 use gleaner_protocol::cluster::{PlaceholderPhase, PlaceholderWork};
 use gleaner_worker::boinc::folder::{ClientConfig, ClientStatus, Folder};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 #[derive(Debug, Clone, Default)]
 pub struct BoincFolders {

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use gleaner_protocol::Token;
 use gleaner_worker::boinc::folder::{self, ClientConfig, Proxy};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{Invalid, Span, invalid};
 use serde::Deserialize;
 
 pub use self::folders::BoincFolders;

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{Invalid, toml_file};
+use gleaner_workunits::{Invalid, Span, toml_file};
 use serde::Deserialize;
 
 pub const SITE_FILE: &str = "/etc/gleaner/site.toml";

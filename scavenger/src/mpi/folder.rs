@@ -16,11 +16,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gleaner_protocol::mpi::MpiAssignment;
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest, StoredFile};
+use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest};
 use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
 use gleaner_workunits::pattern::{Kind, Pattern};
-use gleaner_workunits::{bundle, durable, invalid, script};
+use gleaner_workunits::{Digest, StoredFile, bundle, digest, durable, invalid, script};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 
 use gleaner_adapters::command::Commands;
 use gleaner_adapters::{BatchSystem, MpiJob, System};
-use gleaner_workunits::ids::random_hex;
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::mpi::{Directives, Mpi, SchedulerFamily};
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{Invalid, invalid, random_hex};
 
 use super::{Script, Settings, Supervision, family};
 use crate::Error;

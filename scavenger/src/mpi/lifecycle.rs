@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use gleaner_protocol::work::{End, Event};
+use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::{Ending, ExitKind};
 use gleaner_workunits::mpi::Mpi;
-use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
 /// How long a submit that gave no answer may still take effect, and files may take to show.

@@ -10,10 +10,8 @@ use std::time::Duration;
 
 use gleaner_adapters::{MpiJob, System};
 use gleaner_protocol::mpi::MpiAdmission;
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::mpi::{Mpi, PLAIN_LAUNCHERS, SchedulerFamily};
-use gleaner_workunits::quantity::Size;
-use gleaner_workunits::{Invalid, invalid, template};
+use gleaner_workunits::{Invalid, Name, Size, invalid, template};
 use indexmap::IndexMap;
 use serde::Deserialize;
 

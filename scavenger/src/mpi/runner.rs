@@ -11,10 +11,9 @@ use gleaner_adapters::{BatchSystem, OwnJob};
 use gleaner_protocol::mpi::{MpiAssignment, News, Round};
 use gleaner_protocol::work::{End, Event, Save};
 use gleaner_transport::client::{self, BlobSource, Client};
-use gleaner_workunits::ids::{AttemptId, InstallationId, JobId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::mpi::Mpi;
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{AttemptId, InstallationId, Invalid, JobId, invalid};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 

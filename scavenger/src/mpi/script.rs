@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use gleaner_adapters::{MpiJob, System};
-use gleaner_workunits::digest::Digest;
 use gleaner_workunits::mpi::{Mpi, VARIABLES};
 use gleaner_workunits::params::Params;
-use gleaner_workunits::{Invalid, template};
+use gleaner_workunits::{Digest, Invalid, template};
 
 use super::family;
 use crate::placeholder::{OWN_HOME, quote, text_of};

@@ -9,7 +9,7 @@ use gleaner_policy::{Action, ActionKind, Decision, Hindrance, Now};
 use gleaner_protocol::cluster::{ClusterReport, Payload, Profile};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_transport::client::Client;
-use gleaner_workunits::ids::InstallationId;
+use gleaner_workunits::InstallationId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 

@@ -10,7 +10,7 @@ use gleaner_protocol::cluster::{ClusterReport, Demand, PlaceholderPhase};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_transport::blocking;
 use gleaner_transport::client::{self, Client};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};

@@ -9,7 +9,7 @@ use gleaner_policy::snapshot::{Queue, Snapshot};
 use gleaner_protocol::PROTOCOL;
 use gleaner_protocol::accounts::Role;
 use gleaner_transport::client::Client;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::counted;
 use serde::Serialize;
 
 use super::trial;

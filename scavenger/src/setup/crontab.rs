@@ -7,8 +7,7 @@ use std::process::{Command, Output, Stdio};
 
 use gleaner_adapters::command::INHERITED;
 use gleaner_worker::placeholder::LOG_VARIABLE;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{Digest, Invalid, invalid};
 
 use crate::config::Config;
 use crate::placeholder::{quote, text_of};

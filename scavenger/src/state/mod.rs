@@ -17,10 +17,8 @@ use gleaner_policy::meter::Meter;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::PastDecision;
 use gleaner_worker::placeholder::SharedFolder;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::random_hex;
 use gleaner_workunits::platform::host;
+use gleaner_workunits::{Digest, durable, random_hex};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, about};

@@ -6,7 +6,7 @@ use gleaner_protocol::accounts::{
     Credentials, Identity, LoginLink, NewPassword, NewToken, NewUser, TokenStatus, User, UserChange,
 };
 use gleaner_protocol::jobs::{Page, PageQuery};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use utoipa_axum::routes;
 
 use super::extract::{Body, Path, Query};

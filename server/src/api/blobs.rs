@@ -6,7 +6,7 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use gleaner_protocol::{Piece, UploadProgress};
-use gleaner_workunits::digest::Digest;
+use gleaner_workunits::Digest;
 use utoipa_axum::routes;
 
 use super::extract::{Path, Query};

@@ -5,8 +5,7 @@ use axum::extract::{self, FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use gleaner_protocol::{IDEMPOTENCY_HEADER, Token};
-use gleaner_workunits::quantity::Size;
-use gleaner_workunits::{invalid, toml_file};
+use gleaner_workunits::{Size, invalid, toml_file};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};

@@ -8,7 +8,7 @@ use gleaner_protocol::outlook::{ClusterStatus, LoadsQuery, PastLoad};
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_protocol::usage::{Usage, UsageQuery};
 use gleaner_protocol::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use utoipa_axum::routes;
 
 use super::extract::{Body, Path, Query};

@@ -8,10 +8,9 @@ use gleaner_protocol::jobs::{
 };
 use gleaner_protocol::mpi::{Estimate, EstimateRequest};
 use gleaner_protocol::units::{Cause, Tile, UnitStatus};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{JobId, UnitIndex};
-use gleaner_workunits::job::{Job, JobSpec};
+use gleaner_workunits::job::Job;
 use gleaner_workunits::mpi::MpiRequest;
+use gleaner_workunits::{Digest, JobId, JobSpec, UnitIndex};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 

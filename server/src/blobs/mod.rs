@@ -14,9 +14,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use axum::body::Bytes;
 use futures_util::stream::BoxStream;
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::ids::InstallationId;
-use gleaner_workunits::{Invalid, durable, invalid};
+use gleaner_workunits::{Digest, InstallationId, Invalid, digest, durable, invalid};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 use tokio::task::spawn_blocking;
 

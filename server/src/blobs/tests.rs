@@ -1,7 +1,7 @@
 //! The same suite for a folder and a bucket. `GLEANER_TEST_BLOBS` names a real bucket.
 
 use futures_util::TryStreamExt;
-use gleaner_workunits::ids::random_hex;
+use gleaner_workunits::random_hex;
 
 use super::*;
 

@@ -6,15 +6,10 @@ use std::sync::Arc;
 use gleaner_protocol::jobs::{Columns, EventKind, UnitCounts};
 use gleaner_protocol::mpi::MpiLocation;
 use gleaner_protocol::work::COMPLETE;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{JobId, Name, UnitIndex};
-use gleaner_workunits::is_default;
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::params::Params;
-use gleaner_workunits::quantity::Span;
 use gleaner_workunits::split::Split;
+use gleaner_workunits::{Digest, JobId, JobSpec, Name, Span, StoredFile, UnitIndex, is_default};
 use serde::{Deserialize, Serialize};
 
 use crate::rules::pace::Pace;

@@ -8,12 +8,11 @@ use gleaner_protocol::accounts::Role;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::ClusterState;
 use gleaner_protocol::work::{End, Sender};
-use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId, WorkerId};
-use gleaner_workunits::is_default;
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{
+    AttemptId, JobId, Name, Resources, Span, UnitIndex, VolunteerId, WorkerId, is_default,
+};
 use serde::{Deserialize, Serialize};
 
 pub use self::job::{Dependency, Job, JobMetadata, ListedUnit, Pause, Progress, UnitListId};

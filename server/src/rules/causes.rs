@@ -45,7 +45,7 @@ pub fn group(failures: Vec<Failure>) -> Vec<Cause> {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_workunits::ids::UnitIndex;
+    use gleaner_workunits::UnitIndex;
 
     use super::*;
 

@@ -1,10 +1,9 @@
 //! The columns of a job's results, which grow as units are added and as results come.
 
 use gleaner_protocol::jobs::{Columns, NewUnit};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::output::Output;
 use gleaner_workunits::params::{self, Object};
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{Invalid, JobSpec, invalid};
 use serde_json::value::RawValue;
 
 use crate::model::ListedUnit;

@@ -1,12 +1,9 @@
 //! Keeps an attempt, its unit and its job's counters in step.
 
 use gleaner_protocol::work::{COMPLETE, End, Save};
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::VolunteerId;
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Checkpoint, Ending, Finding, Run, SaveOrder, UnitState};
 use gleaner_workunits::output::{Output, Streams};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobSpec, Span, StoredFile, VolunteerId};
 
 use super::columns;
 use crate::model::{Attempt, CoreTime, Job, Outcome, Pause, UnitRecord, millis, span};

@@ -1,8 +1,8 @@
 //! Which changes of a job's state go into its log, and which call its webhook.
 
 use gleaner_protocol::jobs::EventKind;
+use gleaner_workunits::counted;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::resources::counted;
 
 use crate::model::{Pause, Progress};
 

@@ -2,10 +2,9 @@
 
 use gleaner_protocol::mpi::{Estimate, Feasibility, MpiAdmission};
 use gleaner_protocol::outlook::{Outlook, Prospect};
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::job::Needs;
 use gleaner_workunits::mpi::Mpi;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Name, Span};
 
 use crate::model::Cluster;
 
@@ -153,8 +152,8 @@ pub fn obstacles(estimates: &[Estimate]) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use gleaner_protocol::cluster::Profile;
+    use gleaner_workunits::Resources;
     use gleaner_workunits::mpi::SchedulerFamily;
-    use gleaner_workunits::resources::Resources;
 
     use super::*;
 

@@ -4,10 +4,8 @@ use std::collections::HashSet;
 
 use gleaner_protocol::volunteers::VolunteerState;
 use gleaner_protocol::work::End;
-use gleaner_workunits::ids::{Name, VolunteerId};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{Ending, Finding};
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{JobSpec, Name, VolunteerId, counted};
 use serde::{Deserialize, Serialize};
 
 /// With this many units waiting to be confirmed, volunteers begin no more of a job.
@@ -150,7 +148,7 @@ pub fn count(spec: &JobSpec, votes: &[Vote], agreements: &Agreements) -> Finding
 
 #[cfg(test)]
 mod tests {
-    use gleaner_workunits::quantity::Span;
+    use gleaner_workunits::Span;
 
     use super::*;
 

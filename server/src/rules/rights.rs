@@ -1,7 +1,7 @@
 //! Who may do what.
 
 use gleaner_protocol::accounts::Role;
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use crate::error::{Error, Result};
 use crate::model::Account;

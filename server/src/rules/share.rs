@@ -1,6 +1,6 @@
 //! A project's share of the grid. The one that has had least for its weight goes first.
 
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Job, millis};

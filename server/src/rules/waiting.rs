@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{JobId, JobSpec, Name, counted};
 
 use crate::model::{Cluster, Dependency, Machine, Pause, Progress, SetAside};
 
@@ -165,8 +163,7 @@ fn misfit(spec: &JobSpec, cluster: &Cluster) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use gleaner_protocol::cluster::Profile;
-    use gleaner_workunits::quantity::Span;
-    use gleaner_workunits::resources::Resources;
+    use gleaner_workunits::{Resources, Span};
 
     use super::*;
 

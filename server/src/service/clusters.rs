@@ -4,9 +4,7 @@ use gleaner_protocol::accounts::{Credentials, Role};
 use gleaner_protocol::cluster::Restraint;
 use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
 use gleaner_protocol::outlook::{ClusterStatus, Outlook, PastLoad};
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::invalid;
-use gleaner_workunits::resources::counted;
+use gleaner_workunits::{Name, counted, invalid};
 
 use super::{Service, page_of, tokens};
 use crate::error::{Error, Result};

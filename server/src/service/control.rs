@@ -1,9 +1,8 @@
 //! Pausing, resuming, cancelling, closing, retrying and deleting jobs.
 
 use gleaner_protocol::jobs::{Action, EventKind, JobStatus};
-use gleaner_workunits::ids::{JobId, Name, UnitIndex};
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Name, Span, UnitIndex};
 
 use super::transaction::LeaseTransaction;
 use super::{Service, events, job_for};

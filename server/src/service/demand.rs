@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use gleaner_protocol::cluster::{
     ClusterReport, Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits,
 };
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Name, Span};
 
 use super::Service;
 use super::leases::places_to_avoid;

@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use gleaner_protocol::jobs::{EventKind, ResultOrder, UnitResult};
 use gleaner_workunits::bundle::Packer;
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::ids::JobId;
-use gleaner_workunits::invalid;
+use gleaner_workunits::{Digest, JobId, digest, invalid};
 use tempfile::NamedTempFile;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;

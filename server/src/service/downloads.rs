@@ -8,9 +8,8 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::{TryStreamExt, stream};
 use gleaner_protocol::jobs::{Columns, ResultOrder, UnitResult};
-use gleaner_workunits::digest::{Digest, Hasher};
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::digest::Hasher;
+use gleaner_workunits::{Digest, JobId, StoredFile};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 

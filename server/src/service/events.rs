@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use gleaner_protocol::jobs::{EventKind, JobEvent, Notification, Page, PageQuery};
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 use tokio::time::timeout;
 
 use super::{Service, job_for, parse_cursor};

@@ -1,7 +1,7 @@
 //! Takes leases back from workers that have fallen silent.
 
+use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
 use tokio::time::Instant;
 
 use super::Service;

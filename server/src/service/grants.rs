@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use gleaner_protocol::work::{Batch, Lease, LeaseRequest};
-use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Name, Span};
 
 use super::leases::{place, places_to_avoid};
 use super::transaction::LeaseTransaction;

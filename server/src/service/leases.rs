@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use gleaner_protocol::work::{Batch, LeaseReply, LeaseRequest, Offer, Sender};
-use gleaner_workunits::ids::{AttemptId, JobId, Name};
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::{AttemptId, JobId, Name};
 use tokio::sync::watch;
 use tokio::time::Instant;
 

@@ -33,9 +33,7 @@ mod wakeups;
 use std::sync::{Arc, Mutex};
 
 use gleaner_protocol::jobs::{Page, PageQuery};
-use gleaner_workunits::ids::{InstallationId, JobId, Name};
-use gleaner_workunits::invalid;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{InstallationId, JobId, Name, Span, invalid};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;

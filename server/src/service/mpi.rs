@@ -5,11 +5,9 @@ use gleaner_protocol::mpi::{
     Estimate, EstimateRequest, Feasibility, MpiAssignment, MpiLocation, News, Round,
 };
 use gleaner_protocol::work::Sender;
-use gleaner_workunits::ids::{JobId, Name, UnitIndex, WorkerId};
-use gleaner_workunits::invalid;
-use gleaner_workunits::job::{JobSpec, Needs};
+use gleaner_workunits::job::Needs;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, JobSpec, Name, Span, UnitIndex, WorkerId, invalid};
 
 use super::Service;
 use super::events::{self, SERVER};

@@ -2,9 +2,7 @@
 
 use gleaner_protocol::jobs::{EventKind, JobFilter, Page, PageQuery};
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
-use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::invalid;
-use gleaner_workunits::quantity::Size;
+use gleaner_workunits::{JobId, Name, Size, invalid};
 
 use super::{Service, page_of};
 use crate::error::{Error, Result};

@@ -4,9 +4,8 @@ use std::collections::HashSet;
 
 use gleaner_protocol::work::{Event, Receipt, Report, Sender};
 use gleaner_workunits::files::{MAX_FILES, Manifest};
-use gleaner_workunits::ids::AttemptId;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{AttemptId, Span};
 
 use super::Service;
 use super::leases::place;

@@ -3,10 +3,10 @@
 use gleaner_protocol::jobs::{
     AttemptLog, AttemptsQuery, Page, ResultOrder, ResultsQuery, Selection, UnitResult,
 };
-use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::params::Object;
+use gleaner_workunits::{JobId, UnitIndex};
 
 use super::{Service, deadline, job_for, parse_cursor};
 use crate::error::{Error, Result};

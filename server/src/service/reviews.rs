@@ -9,11 +9,10 @@ use std::time::Duration;
 use gleaner_protocol::jobs::EventKind;
 use gleaner_protocol::volunteers::VolunteerState;
 use gleaner_protocol::work::End;
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{JobId, UnitIndex};
-use gleaner_workunits::job::{JobSpec, Tolerance};
+use gleaner_workunits::job::Tolerance;
 use gleaner_workunits::lifecycle::{Ending, Finding, Unit, UnitState};
 use gleaner_workunits::output::Output;
+use gleaner_workunits::{JobId, JobSpec, StoredFile, UnitIndex};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 

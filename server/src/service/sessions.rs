@@ -10,9 +10,7 @@ use axum::http::StatusCode;
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::{LoginLink, NewPassword};
 use gleaner_protocol::jobs::EventKind;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::invalid;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Name, Span, invalid};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 

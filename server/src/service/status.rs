@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use gleaner_protocol::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
 use gleaner_protocol::mpi::{Feasibility, MpiLocation};
-use gleaner_workunits::ids::{JobId, Name, UnitIndex};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, JobSpec, Name, Span, UnitIndex};
 
 use super::mpi::{self, Watch};
 use super::projects::MAKE_ROOM;

@@ -7,12 +7,10 @@ use std::sync::Arc;
 
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::jobs::{Columns, EventKind, Submitted};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::JobId;
-use gleaner_workunits::job::{JobFile, JobSpec};
+use gleaner_workunits::job::JobFile;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::{Split, SplitSummary};
-use gleaner_workunits::{bundle, invalid};
+use gleaner_workunits::{Digest, JobId, JobSpec, bundle, invalid};
 use tempfile::TempDir;
 use tokio::task::spawn_blocking;
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 
 use super::Service;
 use crate::error::Result;

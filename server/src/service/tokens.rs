@@ -3,8 +3,7 @@
 use gleaner_protocol::accounts::{Credentials, Identity, NewToken, Role, TokenStatus};
 use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
 use gleaner_protocol::{PROTOCOL, Token};
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::invalid;
+use gleaner_workunits::{Name, invalid};
 
 use super::users::user_for;
 use super::{Service, page_of};

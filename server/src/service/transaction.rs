@@ -5,9 +5,8 @@ use std::collections::{HashMap, hash_map};
 
 use futures_util::future::BoxFuture;
 use gleaner_protocol::work::Sender;
-use gleaner_workunits::ids::{AttemptId, JobId, Name, WorkerId};
 use gleaner_workunits::lifecycle::{Ending, Unit, UnitState};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{AttemptId, JobId, Name, Span, WorkerId};
 
 use super::Service;
 use super::events::{self, SERVER};

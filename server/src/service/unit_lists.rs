@@ -3,13 +3,9 @@
 use std::io::Read;
 
 use gleaner_protocol::jobs::{Added, NewUnits};
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::files::{InnerPath, StoredFile};
-use gleaner_workunits::ids::{JobId, UnitIndex};
-use gleaner_workunits::invalid;
-use gleaner_workunits::job::JobSpec;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, SplitSummary};
+use gleaner_workunits::{Digest, JobId, JobSpec, Span, StoredFile, UnitIndex, digest, invalid};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;

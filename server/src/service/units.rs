@@ -3,8 +3,8 @@
 use gleaner_protocol::jobs::{Page, PageQuery, ResultOrder};
 use gleaner_protocol::units::{Cause, SavedCheckpoint, Tile, UnitStatus};
 use gleaner_protocol::work::COMPLETE;
-use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::lifecycle::Checkpoint;
+use gleaner_workunits::{JobId, UnitIndex};
 
 use super::results::check_unit;
 use super::{Service, job_for, parse_cursor, status};

@@ -2,8 +2,7 @@
 
 use gleaner_protocol::accounts::{Credentials, NewUser, Role, User, UserChange};
 use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::invalid;
+use gleaner_workunits::{Name, invalid};
 
 use super::events::SERVER;
 use super::{Service, page_of, tokens};

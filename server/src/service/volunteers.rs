@@ -3,7 +3,7 @@
 use gleaner_protocol::accounts::{Credentials, Role};
 use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
 use gleaner_protocol::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
-use gleaner_workunits::ids::{Name, VolunteerId};
+use gleaner_workunits::{Name, VolunteerId};
 
 use super::{Service, page_of, tokens};
 use crate::error::{Error, Result};

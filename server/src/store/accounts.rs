@@ -1,7 +1,7 @@
 //! The installation, and its accounts.
 
 use gleaner_protocol::accounts::{Role, User};
-use gleaner_workunits::ids::{InstallationId, Name};
+use gleaner_workunits::{InstallationId, Name};
 
 use super::columns::Columns;
 use super::{Db, Row, params};

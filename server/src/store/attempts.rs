@@ -1,9 +1,9 @@
 //! Attempts, with their outcomes and output.
 
 use gleaner_protocol::jobs::Selection;
-use gleaner_workunits::ids::{AttemptId, JobId, UnitIndex, WorkerId};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::output::{Output, Streams};
+use gleaner_workunits::{AttemptId, JobId, UnitIndex, WorkerId};
 
 use super::columns::{Columns, STDERR, STDOUT};
 use super::{Db, PAGE_BYTES, Row, params};

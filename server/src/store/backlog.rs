@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::take;
 
-use gleaner_workunits::ids::{AttemptId, JobId, UnitIndex};
 use gleaner_workunits::output::{Output, Streams};
+use gleaner_workunits::{AttemptId, JobId, UnitIndex};
 
 use super::attempts::{attempt, attempt_columns};
 use super::columns::json;

@@ -3,8 +3,7 @@
 
 use std::collections::HashSet;
 
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::{Digest, JobId, UnitIndex};
 
 use super::columns::{Columns, word};
 use super::units::unit;

@@ -1,7 +1,7 @@
 //! What scavengers report, and where jobs cannot start.
 
 use gleaner_protocol::cluster::{ClusterReport, Restraint};
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 
 use super::columns::{Columns, json};
 use super::{Db, Row, params};

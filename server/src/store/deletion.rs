@@ -1,7 +1,6 @@
 //! Deleting a job. It vanishes in one write; its rows then go a few at a time.
 
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::{Digest, JobId};
 
 use super::columns::Columns;
 use super::{Db, params};

@@ -1,6 +1,6 @@
 //! Which jobs wait for which, in the table `gates`.
 
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 use gleaner_workunits::lifecycle::JobState;
 
 use super::columns::Columns;

@@ -1,7 +1,7 @@
 //! Each job's log of events, and the webhook calls that are still to be made.
 
 use gleaner_protocol::jobs::{EventKind, JobEvent, Notification};
-use gleaner_workunits::ids::JobId;
+use gleaner_workunits::JobId;
 
 use super::columns::{Columns, json, word};
 use super::{Db, Row, params};

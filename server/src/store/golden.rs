@@ -5,9 +5,8 @@ use gleaner_protocol::accounts::Role;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::jobs::{Added, EventKind, Notification};
 use gleaner_protocol::outlook::{Outlook, PastLoad};
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::{JobState, SaveOrder, Unit, UnitState};
+use gleaner_workunits::{JobSpec, StoredFile};
 
 use crate::model;
 use crate::rules::share::Share;

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use gleaner_protocol::jobs::JobFilter;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::{Digest, JobId, JobSpec, Name};
 
 use super::columns::{Columns, json};
 use super::{Db, Row, params};

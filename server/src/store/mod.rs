@@ -108,7 +108,7 @@ impl Store {
         let Ok(server) = std::env::var("GLEANER_TEST_DATABASE") else {
             return Self::sqlite(&folder.join("db"), false).await;
         };
-        let name = format!("t{}", gleaner_workunits::ids::random_hex(8));
+        let name = format!("t{}", gleaner_workunits::random_hex(8));
         let pool = sqlx::PgPool::connect(&format!("{server}/postgres")).await?;
         sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}")))
             .execute(&pool)

@@ -1,8 +1,7 @@
 //! Projects and their shares.
 
 use gleaner_protocol::projects::Quota;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Size;
+use gleaner_workunits::{Name, Size};
 
 use super::columns::{Columns, json};
 use super::{Db, Row, params};

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::{join, lazy};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{InstallationId, JobId, UnitIndex, VolunteerId, WorkerId};
+use gleaner_workunits::{Digest, InstallationId, JobId, UnitIndex, VolunteerId, WorkerId};
 use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;

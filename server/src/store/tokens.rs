@@ -2,7 +2,7 @@
 
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::TokenStatus;
-use gleaner_workunits::digest::Digest;
+use gleaner_workunits::Digest;
 
 use super::accounts::{account, accounts};
 use super::columns::{Columns, word};

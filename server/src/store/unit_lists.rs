@@ -2,8 +2,7 @@
 //! before its job exists, so that a long table neither holds up other writes nor shows as half a job.
 
 use gleaner_protocol::jobs::Added;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::{Digest, JobId, UnitIndex};
 
 use super::columns::{Columns, json};
 use super::sql::Listing;

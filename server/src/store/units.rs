@@ -1,9 +1,8 @@
 //! Units and their results.
 
 use gleaner_protocol::jobs::ResultOrder;
-use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
 use gleaner_workunits::output::Output;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{AttemptId, JobId, Name, Span, UnitIndex, VolunteerId};
 
 use super::columns::{Columns, STDOUT};
 use super::unit_lists::listed_unit;

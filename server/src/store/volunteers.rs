@@ -1,7 +1,6 @@
 //! Volunteers, and their votes in the table `ballots`.
 
-use gleaner_workunits::ids::{AttemptId, JobId, Name, UnitIndex, VolunteerId};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{AttemptId, JobId, Name, Span, UnitIndex, VolunteerId};
 
 use super::columns::Columns;
 use super::{Db, Row, params};

@@ -1,6 +1,6 @@
 //! Workers, and the clock by which their leases expire.
 
-use gleaner_workunits::ids::{Name, WorkerId};
+use gleaner_workunits::{Name, WorkerId};
 
 use super::columns::{Columns, json, word};
 use super::{Db, Row, params};

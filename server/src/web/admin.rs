@@ -7,7 +7,7 @@ use gleaner_protocol::accounts::{NewUser, Role, User, UserChange};
 use gleaner_protocol::jobs::{JobEvent, Page, PageQuery};
 use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use super::form::{Form, Posted};
 use super::visit::{Visit, page};

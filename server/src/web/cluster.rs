@@ -4,7 +4,7 @@ use askama::Template;
 use axum::response::Response;
 use gleaner_protocol::cluster::{NodeState, Restraint};
 use gleaner_protocol::outlook::{Booking, ClusterState, ClusterStatus, Outlook};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use serde::Deserialize;
 
 use super::chart::Chart;

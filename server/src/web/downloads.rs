@@ -3,8 +3,7 @@
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::ids::{JobId, UnitIndex};
+use gleaner_workunits::{Digest, JobId, UnitIndex};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 

@@ -10,11 +10,8 @@ use gleaner_protocol::jobs::{
     Action, JobStatus, Page, PageQuery, ResultOrder, ResultsQuery, UnitCounts, UnitResult,
 };
 use gleaner_protocol::units::{Cause, Tile};
-use gleaner_workunits::ids::{JobId, UnitIndex, random_hex};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{invalid, params};
+use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex, invalid, params, random_hex};
 use serde::Deserialize;
 
 use super::form::Posted;

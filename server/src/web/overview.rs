@@ -7,7 +7,7 @@ use gleaner_protocol::cluster::ByState;
 use gleaner_protocol::jobs::{JobFilter, JobStatus, Page, PageQuery};
 use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_protocol::projects::ProjectStatus;
-use gleaner_workunits::ids::{JobId, Name};
+use gleaner_workunits::{JobId, Name};
 
 use super::show::{self, Part};
 use super::visit::{Visit, page};

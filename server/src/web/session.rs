@@ -5,8 +5,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::NewPassword;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Name, Span};
 use serde::Deserialize;
 
 use super::form::{Form, Posted};

@@ -5,8 +5,7 @@ use std::fmt::Display;
 
 use chrono::DateTime;
 use gleaner_protocol::jobs::UnitCounts;
-use gleaner_workunits::quantity::{Size, Span};
-use gleaner_workunits::resources;
+use gleaner_workunits::{Size, Span, resources};
 
 /// With a comma between thousands.
 pub fn count(number: impl Display) -> String {

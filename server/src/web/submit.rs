@@ -8,13 +8,12 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::jobs::{PageQuery, Submitted};
 use gleaner_workunits::files::InnerPath;
-use gleaner_workunits::ids::{Name, random_hex};
 use gleaner_workunits::job::{Checkpointing, JobFile, Needs};
 use gleaner_workunits::mpi::{Directives, Mpi, MpiRequest};
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::range::Range;
 use gleaner_workunits::split::{Format, Grid, Split};
-use gleaner_workunits::{Invalid, toml_file};
+use gleaner_workunits::{Invalid, Name, random_hex, toml_file};
 use serde::Deserialize;
 
 use super::form::Form;

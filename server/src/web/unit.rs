@@ -5,9 +5,8 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, JobStatus};
 use gleaner_protocol::units::UnitStatus;
-use gleaner_workunits::ids::{JobId, UnitIndex};
 use gleaner_workunits::output::Output;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Span, UnitIndex};
 use serde::Deserialize;
 
 use super::show;

@@ -10,8 +10,7 @@ use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use gleaner_protocol::{Problem, Token};
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Digest, Span};
 
 use super::form::Form;
 use super::session;

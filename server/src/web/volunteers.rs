@@ -5,7 +5,7 @@ use axum::response::Response;
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 
 use super::form::{Form, Posted};
 use super::visit::{self, Visit};

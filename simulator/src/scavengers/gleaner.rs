@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta};
 use gleaner_policy::{ActionKind, Now, PolicyState, Settings};
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 
 use super::Scavenger;
 use super::view::View;

@@ -6,9 +6,8 @@ mod swf;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use gleaner_workunits::quantity::Size;
 use gleaner_workunits::text::{Encoding, Lines};
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{Invalid, Size, invalid};
 
 use crate::Seconds;
 

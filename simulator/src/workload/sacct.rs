@@ -1,8 +1,7 @@
 //! The output of Slurm's `sacct --parsable2`, with whichever columns the user chose.
 
 use chrono::NaiveDateTime;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{Invalid, invalid};
+use gleaner_workunits::{Invalid, Span, invalid};
 
 use super::{Flaw, Format, MAX_RECORDS, MachineSize, Record};
 

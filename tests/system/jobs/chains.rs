@@ -1,6 +1,6 @@
 //! `after` and `inputs_from`.
 
-use gleaner_workunits::digest::Digest;
+use gleaner_workunits::Digest;
 
 use crate::support::{Grid, Run, wait_until};
 

@@ -1,9 +1,8 @@
 //! Who gets a worker, shown with a worker that only says how long its units took.
 
 use gleaner_protocol::work::{Event, Lease, Save, TimeOffer};
-use gleaner_workunits::ids::JobId;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, Span};
 use serde_json::json;
 
 use super::column;

@@ -1,6 +1,6 @@
 //! Each splitter, from its files to the table of results.
 
-use gleaner_workunits::digest::Digest;
+use gleaner_workunits::Digest;
 use serde_json::json;
 
 use super::{blobs, column, submit};

@@ -3,10 +3,9 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use gleaner_workunits::digest::Digest;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Digest, Span};
 use nix::sys::signal::Signal;
 
 use crate::support::walk::{WALKS, assert_exact, submit_walk};

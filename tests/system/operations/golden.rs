@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use gleaner_golden::{assert_names_stay, assert_reads_back, files, leaves, round_trip};
-use gleaner_workunits::job::JobSpec;
+use gleaner_workunits::JobSpec;
 use regex::Regex;
 
 use crate::standin::Standin;

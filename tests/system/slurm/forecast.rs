@@ -1,4 +1,4 @@
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 use serde_json::json;
 
 use crate::support::walk::{WALKS, assert_exact, submit_walk};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::Utc;
 use gleaner_adapters::System;
 use gleaner_simulator::live::{Job, JobRequest, Signal, node_name};
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::Span;
 
 use super::{Answer, CORES, Call, Model, bash, printed};
 

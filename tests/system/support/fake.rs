@@ -3,12 +3,9 @@
 use gleaner_protocol::Token;
 use gleaner_protocol::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sender, TimeOffer};
 use gleaner_transport::client::{Client, Error};
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::{JobId, WorkerId};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{JobId, Resources, Span, StoredFile, WorkerId};
 
 use super::{Grid, Run};
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use gleaner_adapters::System;
-use gleaner_workunits::ids::random_hex;
+use gleaner_workunits::random_hex;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -1,9 +1,7 @@
 use gleaner_protocol::work::{Event, Lease, Save};
 use gleaner_transport::client::BlobSource;
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::files::StoredFile;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Digest, Span, StoredFile};
 use serde_json::Value;
 
 use super::{grid_with, install, worker_of};

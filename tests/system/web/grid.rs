@@ -1,7 +1,7 @@
 //! What the server shows and reports of jobs and clusters.
 
+use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::quantity::Span;
 use serde_json::{Value, json};
 
 use super::{Visitor, header};

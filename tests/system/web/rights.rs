@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER};
-use gleaner_workunits::digest::Digest;
+use gleaner_workunits::Digest;
 use reqwest::blocking::Response;
 
 use super::Visitor;

@@ -9,7 +9,7 @@ use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_protocol::usage::{Usage, UsageQuery};
 use gleaner_protocol::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::Name;
 use reqwest::Method;
 
 use super::{Client, Error};

@@ -7,10 +7,8 @@ use gleaner_protocol::jobs::{
     Action, AttemptLog, AttemptsQuery, JobStatus, Page, ResultOrder, ResultsQuery, StatusQuery,
     Submitted, UnitResult,
 };
-use gleaner_workunits::ids::{JobId, UnitIndex};
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::packing::Packed;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex};
 use reqwest::{Method, RequestBuilder};
 
 use super::{BlobSource, Client, Error, PATIENCE, retry};

@@ -7,10 +7,7 @@ use std::path::Path;
 use gleaner_protocol::jobs::{
     AttemptLog, AttemptsQuery, JobStatus, ResultOrder, ResultsQuery, UnitResult,
 };
-use gleaner_workunits::files::StoredFile;
-use gleaner_workunits::ids::JobId;
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::{digest, durable};
+use gleaner_workunits::{JobId, Span, StoredFile, digest, durable};
 
 use super::{Client, DOWNTIME, Error, PATIENCE, retry};
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gleaner_protocol::{Piece, UploadProgress};
-use gleaner_workunits::digest::{self, Digest};
+use gleaner_workunits::{Digest, digest};
 use reqwest::{Method, StatusCode, header};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;

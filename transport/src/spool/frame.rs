@@ -5,8 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
-use gleaner_workunits::digest::Digest;
-use gleaner_workunits::durable;
+use gleaner_workunits::{Digest, durable};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

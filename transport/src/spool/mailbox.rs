@@ -7,9 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::{InstallationId, random_hex};
+use gleaner_workunits::{Digest, InstallationId, digest, durable, random_hex};
 use tokio::time::{Instant, sleep};
 
 use super::{Message, Parcel, REQUEST, Reply, Spool, frame};

@@ -22,9 +22,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use gleaner_protocol::work::Report;
-use gleaner_workunits::digest::Digest;
 use gleaner_workunits::durable::{self, UNPUBLISHED};
-use gleaner_workunits::ids::{Name, random_hex};
+use gleaner_workunits::{Digest, Name, random_hex};
 
 pub use self::mailbox::Mailbox;
 pub use self::parcel::{Message, Parcel, Reply};

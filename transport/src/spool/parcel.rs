@@ -5,8 +5,7 @@ use std::io;
 use std::path::Path;
 
 use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report, Sender};
-use gleaner_workunits::digest::{self, Digest};
-use gleaner_workunits::ids::Name;
+use gleaner_workunits::{Digest, Name, digest};
 use serde::{Deserialize, Serialize};
 
 use super::frame;

@@ -1,5 +1,5 @@
 use gleaner_protocol::work::Sender;
-use gleaner_workunits::ids::{InstallationId, WorkerId};
+use gleaner_workunits::{InstallationId, WorkerId};
 
 use super::*;
 

@@ -8,13 +8,12 @@ use std::sync::Arc;
 
 use gleaner_transport::blocking;
 use gleaner_transport::client::{self, BlobSource};
-use gleaner_workunits::files::{MAX_FILES, Manifest, StoredFile};
-use gleaner_workunits::ids::AttemptId;
+use gleaner_workunits::files::{MAX_FILES, Manifest};
 use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Found, Kind, Pattern};
 use gleaner_workunits::split::cubes::CUBE;
-use gleaner_workunits::{Invalid, digest, durable, invalid};
+use gleaner_workunits::{AttemptId, Invalid, StoredFile, digest, durable, invalid};
 use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 

@@ -9,11 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_protocol::work::{COMPLETE, End, Event, Lease, Save};
-use gleaner_workunits::digest::Digest;
 use gleaner_workunits::files::Manifest;
-use gleaner_workunits::ids::JobId;
-use gleaner_workunits::job::{Invocation, JobSpec, Kind, StopSignal};
+use gleaner_workunits::job::{Invocation, Kind, StopSignal};
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::{Digest, JobId, JobSpec};
 use nix::errno::Errno;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use gleaner_workunits::job::{Invocation, JobSpec, RUN_AGAIN};
+use gleaner_workunits::JobSpec;
+use gleaner_workunits::job::{Invocation, RUN_AGAIN};
 use gleaner_workunits::lifecycle::{Ending, ExitKind};
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -122,7 +123,7 @@ pub fn of_failed_start(
 
 #[cfg(test)]
 mod tests {
-    use gleaner_workunits::ids::UnitIndex;
+    use gleaner_workunits::UnitIndex;
     use gleaner_workunits::output::Streams;
 
     use super::*;

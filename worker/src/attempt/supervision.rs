@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use gleaner_protocol::work::Event;
 use gleaner_transport::blocking;
+use gleaner_workunits::Size;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
-use gleaner_workunits::quantity::Size;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Attempt, HOLD};

@@ -10,9 +10,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use gleaner_workunits::durable;
-use gleaner_workunits::job::JobSpec;
 use gleaner_workunits::output::{Capture, Output, STDERR_END};
+use gleaner_workunits::{JobSpec, durable};
 use tokio::time::Instant;
 use walkdir::WalkDir;
 

@@ -5,10 +5,9 @@ use std::time::Duration;
 use std::{fs, io};
 
 use gleaner_transport::blocking;
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::Name;
 use gleaner_workunits::job::{SignalTarget, StopSignal};
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::{Name, durable};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{element, settings};

@@ -7,9 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use gleaner_protocol::Token;
-use gleaner_workunits::durable;
-use gleaner_workunits::ids::Name;
-use gleaner_workunits::quantity::Span;
+use gleaner_workunits::{Name, Span, durable};
 use serde::{Deserialize, Serialize};
 
 const LOAN: &str = "lent-";

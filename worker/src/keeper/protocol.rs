@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::io;
 
+use gleaner_workunits::Span;
 use gleaner_workunits::job::{SignalTarget, StopSignal};
 use gleaner_workunits::output::Streams;
-use gleaner_workunits::quantity::Span;
 use serde::{Deserialize, Serialize};
 
 use crate::confinement::Confinement;

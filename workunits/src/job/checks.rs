@@ -2,8 +2,7 @@
 
 use super::{Job, Kind, StopWhen};
 use crate::mpi::Mpi;
-use crate::quantity::{Size, Span};
-use crate::{Invalid, invalid, is_default, template};
+use crate::{Invalid, Size, Span, invalid, is_default, template};
 
 const MAX_EARLIER_JOBS: usize = 1000;
 const MAX_QUORUM: u32 = 10;

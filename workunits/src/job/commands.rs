@@ -1,11 +1,10 @@
 //! From a job's templates and a unit's parameters to what the unit runs.
 
 use super::{Job, Kind};
-use crate::ids::UnitIndex;
 use crate::params::{self, BUILT_IN, Params};
 use crate::pattern::Pattern;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
-use crate::{Field, Invalid, invalid, template};
+use crate::{Field, Invalid, UnitIndex, invalid, template};
 
 /// What one unit runs.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -17,17 +17,15 @@ use utoipa::ToSchema;
 pub use self::commands::Invocation;
 pub use self::endings::{DoneWhen, StopWhen};
 pub use self::tolerance::Tolerance;
-use crate::digest::Digest;
 use crate::files::InnerPath;
-use crate::ids::{JobId, Name};
 use crate::mpi::Mpi;
 use crate::pattern::Pattern;
 use crate::platform::Arch;
-use crate::quantity::{Size, Span};
 use crate::range::Range;
-use crate::resources::Resources;
 use crate::split::{Grid, Keys, Split};
-use crate::{Field, Invalid, invalid, template, toml_file};
+use crate::{
+    Digest, Field, Invalid, JobId, Name, Resources, Size, Span, invalid, template, toml_file,
+};
 
 /// The exit code that means "saved, run me again".
 pub const RUN_AGAIN: i32 = 75;

@@ -1,5 +1,5 @@
 use super::*;
-use crate::ids::UnitIndex;
+use crate::UnitIndex;
 use crate::params::Params;
 
 fn job(text: &str) -> Result<JobFile, Invalid> {

@@ -9,9 +9,7 @@ use serde::{Deserialize, Serialize};
 pub use self::volunteers::Finding;
 use self::volunteers::Volunteering;
 use crate::files::Manifest;
-use crate::ids::VolunteerId;
-use crate::quantity::Span;
-use crate::{is_default, states};
+use crate::{Span, VolunteerId, is_default, states};
 
 /// A resumed attempt that fails within this time casts doubt on its checkpoint.
 const AT_ONCE: Span = Span::from_secs(30);

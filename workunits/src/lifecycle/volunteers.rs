@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{AT_ONCE, Checkpoint, Ending, Run, SaveOrder, Unit, UnitState};
-use crate::ids::VolunteerId;
+use crate::VolunteerId;
 
 /// How many volunteers can each have their own checkpoint of a unit.
 const MOST_SAVERS: usize = 8;

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use super::{Mpi, SchedulerFamily, pbs, slurm};
-use crate::quantity::{Size, Span};
-use crate::{Invalid, invalid};
+use crate::{Invalid, Size, Span, invalid};
 
 /// The variables of either system that a script gets on both.
 pub const VARIABLES: [&str; 19] = [

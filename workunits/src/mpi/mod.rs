@@ -12,15 +12,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::directives::{Directives, Leftover, VARIABLES};
-use crate::digest::Digest;
-use crate::ids::{JobId, Name};
 use crate::job::{Job, Needs};
 use crate::pattern::Pattern;
 use crate::platform::Arch;
-use crate::quantity::{Size, Span};
 use crate::range::Range;
-use crate::resources::{Resources, counted};
-use crate::{Invalid, invalid};
+use crate::{Digest, Invalid, JobId, Name, Resources, Size, Span, counted, invalid};
 
 const MAX_CORES: u64 = 10_000_000;
 const MAX_SCRIPT: usize = 1 << 20;

@@ -1,8 +1,7 @@
 //! The options of `sbatch`.
 
 use super::directives::{Directives, Fate, clock, number, size};
-use crate::Invalid;
-use crate::quantity::Span;
+use crate::{Invalid, Span};
 
 const CARRIED: [&str; 13] = [
     "--nodes",

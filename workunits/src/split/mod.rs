@@ -14,11 +14,10 @@ pub use self::cubes::Cubes;
 pub use self::grid::Grid;
 pub use self::summary::{Listed, MAX_LISTED, Source, SplitSummary, summarise};
 pub use self::table::Format;
-use crate::ids::UnitIndex;
 use crate::params::Params;
 use crate::range::Range;
 use crate::text::Encoding;
-use crate::{Invalid, invalid};
+use crate::{Invalid, UnitIndex, invalid};
 
 /// The parameter that `each_file` gives.
 pub const FILE: &str = "file";

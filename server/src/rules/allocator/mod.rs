@@ -6,9 +6,7 @@ mod tests;
 use std::collections::VecDeque;
 
 use gleaner_protocol::work::{Load, MAX_LEASES, Offer};
-use gleaner_workunits::ids::{JobId, Name};
-use gleaner_workunits::quantity::Span;
-use gleaner_workunits::resources::Resources;
+use gleaner_workunits::{JobId, Name, Resources, Span};
 
 use crate::model::Job;
 
