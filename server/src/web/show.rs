@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use chrono::DateTime;
 use gleaner_protocol::jobs::UnitCounts;
-use gleaner_workunits::{Size, Span, resources};
+use gleaner_workunits::{Size, Span};
 
 /// With a comma between thousands.
 pub fn count(number: impl Display) -> String {
@@ -60,7 +60,7 @@ pub fn words(name: impl Display) -> String {
 }
 
 pub fn counted(number: impl Display, noun: &str) -> String {
-    resources::counted(count(number), noun)
+    gleaner_workunits::counted(count(number), noun)
 }
 
 /// Messages are written to follow a colon.
