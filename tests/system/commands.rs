@@ -11,10 +11,14 @@ use crate::support::{Grid, Run, processes_in, wait_until};
 fn a_job_runs_with_its_files_and_brings_its_outputs_back() {
     let grid = Grid::new();
     let _worker = grid.worker(2);
-    grid.write("data/deep/input", "text");
+    grid.write("inputs/deep/input", "text");
     let script =
-        "mkdir out; echo \"$(<data/deep/input) $1 $WIDTH\" | tee out/$1.txt; echo note >&2";
-    grid.job("0-10:5", script, "files = ['data/']\noutputs = ['out/*.txt']\nenv.WIDTH = '{cores}'");
+        "mkdir out; echo \"$(<inputs/deep/input) $1 $WIDTH\" | tee out/$1.txt; echo note >&2";
+    grid.job(
+        "0-10:5",
+        script,
+        "files = ['inputs/']\noutputs = ['out/*.txt']\nenv.WIDTH = '{cores}'",
+    );
     assert_eq!(grid.ask("submit job.toml --wait"), json!({ "id": 1 }));
 
     let status = grid.ask("status 1");
