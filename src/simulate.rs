@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use gleaner_policy::{DEFAULT_CAUTION, MAX_CAUTION};
 use gleaner_simulator::figures::{Figures, WaitChange};
-use gleaner_simulator::replay::{Conditions, Policy, QueueVisibility, jittered, replay};
+use gleaner_simulator::replay::{Conditions, Placement, Policy, QueueVisibility, jittered, replay};
 use gleaner_simulator::scheduler::{Backfill, Priority, Scheduler};
 use gleaner_simulator::workload::{self, Workload};
 use gleaner_simulator::{Seconds, chart};
@@ -49,6 +49,9 @@ struct ClusterOptions {
     /// Processors in a node [default: from the log, or else 1]
     #[arg(long, value_name = "N")]
     node_size: Option<u32>,
+    /// Where jobs run
+    #[arg(long, value_enum, default_value_t)]
+    placement: Placement,
     /// Which jobs may pass one that does not fit
     #[arg(long, value_enum, default_value_t)]
     scheduler: Backfill,
@@ -120,6 +123,7 @@ impl Arguments {
         Conditions {
             policy: scavenger.policy,
             scheduler: Scheduler { backfill, priority, cycle },
+            placement: cluster.placement,
             visibility: cluster.queue,
             node_size: cluster.node_size.unwrap_or(workload.node_size),
             poll: scavenger.poll,
@@ -212,6 +216,7 @@ impl Report {
         let mut rows = vec![
             ("log", format!("{} over {days:.1} days", counted(figures.jobs, "job"))),
             ("machine", format!("{processors} processors, {node_size} in a node")),
+            ("placement", name(conditions.placement)),
             ("scheduler", format!("{backfill}, priority by {priority}{cycle}, queue {visibility}")),
             ("policy", name(conditions.policy)),
         ];

@@ -6,6 +6,7 @@ pub mod chart;
 pub mod figures;
 pub mod live;
 mod machine;
+mod nodes;
 pub mod replay;
 mod scavengers;
 pub mod scheduler;

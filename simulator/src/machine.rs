@@ -1,11 +1,13 @@
-//! The model cluster of a replay: one pool of interchangeable processors, and its queue.
+//! The model cluster of a replay: one pool of like nodes, and its queue.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
+use gleaner_policy::snapshot::NodeId;
 use itertools::{Either, merge};
 
 use crate::Seconds;
 use crate::figures::{Level, Tally};
+use crate::nodes::{Nodes, Shares};
 use crate::scheduler::{self, Ask, Priority, Release, Scheduler, Usage};
 use crate::workload::{Job, Workload};
 
@@ -13,7 +15,7 @@ use crate::workload::{Job, Workload};
 pub type JobId = usize;
 pub type PlaceholderId = u64;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Who {
     Owner(JobId),
     Placeholder(PlaceholderId),
@@ -31,9 +33,11 @@ pub struct PlaceholderSpec {
 }
 
 /// A placeholder, as the cluster sees it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct ModelPlaceholder {
     pub spec: PlaceholderSpec,
+    /// The nodes that it asks for. With none, any one idle node will do.
+    named: Vec<NodeId>,
     /// From when to when it runs. Absent while it waits.
     pub run: Option<(Seconds, Seconds)>,
     pub is_leaving: bool,
@@ -44,6 +48,9 @@ pub struct Machine<'a> {
     scheduler: Scheduler,
     pub now: Seconds,
     pub free: u32,
+    /// Absent where jobs have no place, and only their widths count.
+    nodes: Option<Nodes>,
+    shares: HashMap<Who, Shares>,
     arrived: usize,
     /// In order of arrival.
     queue: VecDeque<(Who, Ask)>,
@@ -68,12 +75,14 @@ fn releases<Id>(running: &BTreeMap<(Seconds, Id), u32>) -> impl Iterator<Item = 
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(workload: &'a Workload, scheduler: Scheduler) -> Self {
+    pub fn new(workload: &'a Workload, scheduler: Scheduler, nodes: Option<Nodes>) -> Self {
         Self {
             jobs: &workload.jobs,
             scheduler,
             now: workload.window().start,
             free: workload.processors,
+            nodes,
+            shares: HashMap::new(),
             arrived: 0,
             queue: VecDeque::new(),
             low_queue: VecDeque::new(),
@@ -141,9 +150,25 @@ impl<'a> Machine<'a> {
 
     /// What would start now, if `more` stood at the very end of the queue.
     pub fn pass(&self, more: impl Iterator<Item = (Who, Ask)>) -> Vec<Who> {
-        let queue = self.in_order().chain(self.low_queue.iter().copied()).chain(more);
+        let queue = self.in_order().chain(self.low_queue.iter().copied());
+        let queue = queue.filter(|&(who, _)| self.has_its_nodes(who)).chain(more);
         let running = merge(releases(&self.owner_limits), releases(&self.placeholder_limits));
         scheduler::pass(self.scheduler.backfill, self.now, self.free, running, queue)
+    }
+
+    /// An owner job can start on any processors, but a placeholder only on idle nodes.
+    fn has_its_nodes(&self, who: Who) -> bool {
+        let (Who::Placeholder(id), Some(nodes)) = (who, &self.nodes) else { return true };
+        let ModelPlaceholder { named, spec, .. } = &self.placeholders[&id];
+        match named.is_empty() {
+            true => nodes.idle(spec.ask.width).next().is_some(),
+            false => named.iter().all(|&node| nodes.is_idle(node)),
+        }
+    }
+
+    /// How many nodes of this size a scavenger sees idle.
+    pub fn idle_nodes(&self, size: u32) -> usize {
+        self.nodes.as_ref().map_or((self.free / size) as usize, |nodes| nodes.idle(size).count())
     }
 
     /// Notes the jobs that would start now if there were no placeholders.
@@ -184,6 +209,11 @@ impl<'a> Machine<'a> {
     }
 
     fn start(&mut self, who: Who) {
+        // A job before it in this pass may have got them.
+        if !self.has_its_nodes(who) {
+            return;
+        }
+        self.give_nodes(who);
         let now = self.now;
         match who {
             Who::Owner(id) => {
@@ -209,7 +239,28 @@ impl<'a> Machine<'a> {
         }
     }
 
+    fn give_nodes(&mut self, who: Who) {
+        let Some(nodes) = &mut self.nodes else { return };
+        let shares = match who {
+            Who::Owner(id) => nodes.place(self.jobs[id].width),
+            Who::Placeholder(id) => match &self.placeholders[&id] {
+                ModelPlaceholder { named, spec, .. } if named.is_empty() => {
+                    nodes.place(spec.ask.width)
+                }
+                ModelPlaceholder { named, .. } => {
+                    let shares = Vec::from_iter(named.iter().map(|&it| (it, nodes.size(it))));
+                    nodes.take(&shares);
+                    shares
+                }
+            },
+        };
+        self.shares.insert(who, shares);
+    }
+
     fn end(&mut self, who: Who) {
+        if let Some((nodes, shares)) = self.nodes.as_mut().zip(self.shares.remove(&who)) {
+            nodes.release(&shares);
+        }
         match who {
             Who::Owner(id) => {
                 let Job { run, limit, width, user, .. } = self.jobs[id];
@@ -233,10 +284,10 @@ impl<'a> Machine<'a> {
         }
     }
 
-    pub fn submit(&mut self, spec: PlaceholderSpec) -> PlaceholderId {
+    pub fn submit(&mut self, spec: PlaceholderSpec, named: Vec<NodeId>) -> PlaceholderId {
         self.serial += 1;
         self.placeholders
-            .insert(self.serial, ModelPlaceholder { spec, run: None, is_leaving: false });
+            .insert(self.serial, ModelPlaceholder { spec, named, run: None, is_leaving: false });
         let queue = if spec.is_low_priority { &mut self.low_queue } else { &mut self.queue };
         queue.push_back((Who::Placeholder(self.serial), spec.ask));
         self.tally.submitted(self.now);
@@ -265,9 +316,10 @@ impl<'a> Machine<'a> {
         self.queue.iter().copied()
     }
 
-    /// The owner jobs that run, each with the instant of its time limit.
-    pub fn running(&self) -> impl Iterator<Item = (Seconds, &Job)> {
-        self.owner_limits.keys().map(|&(limit, id)| (limit, &self.jobs[id]))
+    /// The owner jobs that run, each with the instant of its time limit, and its place if it has one.
+    pub fn running(&self) -> impl Iterator<Item = (Seconds, &Job, Option<&Shares>)> {
+        let jobs = self.owner_limits.keys();
+        jobs.map(|&(limit, id)| (limit, &self.jobs[id], self.shares.get(&Who::Owner(id))))
     }
 
     pub fn into_tally(mut self) -> Tally {

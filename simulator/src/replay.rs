@@ -1,6 +1,5 @@
 //! Replays a workload with a scavenger on the cluster.
 
-use gleaner_policy;
 use gleaner_workunits::{Invalid, invalid};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -8,6 +7,7 @@ use rand::{RngExt, SeedableRng};
 use crate::Seconds;
 use crate::figures::{Figures, Tally};
 use crate::machine::Machine;
+use crate::nodes::Nodes;
 use crate::scavengers::{Cluborun, Gleaner, Naive, Scavenger};
 use crate::scheduler::Scheduler;
 use crate::workload::Workload;
@@ -38,10 +38,21 @@ pub enum QueueVisibility {
     Counted,
 }
 
+/// Where the owners' jobs run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Placement {
+    /// A job stays on the nodes where it began, so some nodes are partly used
+    #[default]
+    Fixed,
+    /// Jobs are packed perfectly at every instant, as published simulators assume
+    Ideal,
+}
+
 #[derive(Debug, Clone)]
 pub struct Conditions {
     pub policy: Policy,
     pub scheduler: Scheduler,
+    pub placement: Placement,
     pub visibility: QueueVisibility,
     pub node_size: u32,
     pub poll: Seconds,
@@ -63,6 +74,7 @@ impl Conditions {
         Self {
             policy: Policy::Gleaner,
             scheduler: Scheduler::default(),
+            placement: Placement::default(),
             visibility: QueueVisibility::Listed,
             node_size,
             poll: 5,
@@ -105,8 +117,13 @@ pub fn replay(
     progress: &dyn Fn(f64),
 ) -> Result<Replay, Invalid> {
     conditions.check(workload.processors)?;
-    let machine = || Machine::new(workload, conditions.scheduler);
-    let base = run(machine(), None, 0, &|_| ());
+    let machine = |nodes| Machine::new(workload, conditions.scheduler, nodes);
+    // Owner jobs start on any free processors, so their places matter only to a scavenger.
+    let base = run(machine(None), None, 0, &|_| ());
+    let nodes = || {
+        let is_fixed = conditions.placement == Placement::Fixed;
+        is_fixed.then(|| Nodes::new(workload.processors, conditions.node_size))
+    };
     let scavenger: Option<Box<dyn Scavenger>> = match conditions.policy {
         Policy::None => None,
         Policy::Naive => Some(Box::new(Naive(conditions))),
@@ -115,7 +132,7 @@ pub fn replay(
     };
     let removal = base.starts.iter().max().unwrap_or(&0) + OVERTIME;
     let tally = match scavenger {
-        Some(_) => run(machine(), scavenger, removal, progress),
+        Some(_) => run(machine(nodes()), scavenger, removal, progress),
         None => base.clone(),
     };
     Ok(Replay { figures: Figures::new(workload, &base, &tally), tally })

@@ -4,7 +4,9 @@
 use std::path::PathBuf;
 
 use gleaner_simulator::figures::{Figures, WaitChange};
-use gleaner_simulator::replay::{Conditions, Policy, QueueVisibility, Replay, jittered, replay};
+use gleaner_simulator::replay::{
+    Conditions, Placement, Policy, QueueVisibility, Replay, jittered, replay,
+};
 use gleaner_simulator::scheduler::{Backfill, Priority, Scheduler};
 use gleaner_simulator::workload::{Job, Workload};
 use rand::rngs::Xoshiro256PlusPlus;
@@ -66,6 +68,17 @@ fn each_baseline_gives_a_node_back_in_its_own_time() {
     let workload = workload(2, &[(0, 1, 5000, 5000), (97, 1, 10, 10)]);
     let start = |policy| run(&workload, &with(policy)).tally.starts[1];
     assert_eq!([Policy::None, Policy::Naive, Policy::Cluborun].map(start), [97, 1800, 345]);
+}
+
+#[test]
+fn what_an_ended_job_leaves_of_a_node_is_lost_unless_jobs_can_move() {
+    // From 100 s on, each of the two nodes has one job on one of its two processors.
+    let jobs = [(0, 1, 9000, 9000), (0, 1, 100, 100), (0, 1, 9000, 9000), (8000, 4, 1, 1)];
+    let harvest = |placement| {
+        run(&workload(4, &jobs), &Conditions { placement, ..Conditions::standard(2) }).figures
+    };
+    assert_eq!(harvest(Placement::Fixed).harvest_pct, 0.0);
+    assert!(harvest(Placement::Ideal).harvest_pct > 98.0);
 }
 
 #[test]
@@ -152,17 +165,19 @@ fn with_no_scavenger_real_logs_give_the_reference_schedules() {
 /// Theta takes minutes, and is left to the benchmark.
 #[test]
 #[ignore = "needs GLEANER_SAMPLES"]
-fn on_real_logs_it_takes_nearly_all_and_owners_barely_wait() {
+fn on_real_logs_it_takes_nearly_all_idle_nodes_and_owners_barely_wait() {
     let traces = traces();
-    for (log, node_size) in
-        [("KTH-SP2-1996-2", 1), ("COARE-Saliksik-2020-cln", 72), ("RICC-2010-2", 8)]
-    {
+    for (log, node_size, least) in [
+        ("KTH-SP2-1996-2", 1, 96.5),
+        ("COARE-Saliksik-2020-cln", 72, 75.0),
+        ("RICC-2010-2", 8, 93.0),
+    ] {
         let mut workload = Workload::open(&traces.join(format!("{log}.swf.gz")), None).unwrap();
         workload.jobs.truncate(40_000);
         let figures = run(&workload, &Conditions::standard(node_size)).figures;
         let is_polite = figures.held_p99_s <= 10
             && figures.held_mean_s <= 8.0
             && figures.held_over_60s_pct <= 0.1;
-        assert!(figures.harvest_pct >= 95.0 && is_polite, "{log}: {figures:?}");
+        assert!(figures.harvest_pct >= least && is_polite, "{log}: {figures:?}");
     }
 }

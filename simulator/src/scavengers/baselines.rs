@@ -25,7 +25,7 @@ impl Scavenger for Naive<'_> {
             return None;
         }
         let (ask, new) = (Ask { width: node_size, limit }, Who::Placeholder(0));
-        let idle = std::iter::repeat_n((new, ask), (machine.free / node_size) as usize);
+        let idle = std::iter::repeat_n((new, ask), machine.idle_nodes(node_size));
         let spec = PlaceholderSpec {
             ask,
             runs: limit,
@@ -33,7 +33,7 @@ impl Scavenger for Naive<'_> {
             is_low_priority: true,
         };
         for _ in machine.pass(idle).into_iter().filter(|&who| who == new) {
-            machine.submit(spec);
+            machine.submit(spec, Vec::new());
         }
         None
     }
@@ -60,7 +60,7 @@ impl Scavenger for Cluborun {
     }
 
     fn poll(&mut self, machine: &mut Machine) -> Option<Seconds> {
-        let (now, free) = (machine.now, (machine.free / self.node_size) as usize);
+        let (now, free) = (machine.now, machine.idle_nodes(self.node_size));
         let first = machine.waiting().next().map_or(0, |(_, ask)| ask.width);
         let lacking = first.saturating_sub(machine.free).div_ceil(self.node_size) as usize;
         let running =
@@ -79,7 +79,7 @@ impl Scavenger for Cluborun {
                 is_low_priority: false,
             };
             for _ in 0..free {
-                machine.submit(spec);
+                machine.submit(spec, Vec::new());
             }
         }
         Some(now + Self::POLL)

@@ -69,12 +69,8 @@ impl<'a> Gleaner<'a> {
                 let (nodes, limit) = (self.view.nodes_named(&nodes), time.duration().as_secs());
                 let cores = nodes.iter().map(|&node| self.view.snapshot.nodes[node].capacity.cores);
                 let (ask, overhead) = (Ask { width: cores.sum(), limit }, (start_up, leave));
-                let id = machine.submit(PlaceholderSpec {
-                    ask,
-                    runs: limit,
-                    overhead,
-                    is_low_priority: true,
-                });
+                let spec = PlaceholderSpec { ask, runs: limit, overhead, is_low_priority: true };
+                let id = machine.submit(spec, nodes.clone());
                 self.state.submitted(&tag);
                 self.view.add(id, tag, nodes);
             }

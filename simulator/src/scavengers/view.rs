@@ -1,7 +1,7 @@
 //! The model cluster as a poll would show it.
 //!
-//! Its processors are interchangeable, but the policy thinks in nodes. So each placeholder keeps
-//! the nodes that it asked for, and at each poll the owners' jobs are poured into the others.
+//! The policy thinks in nodes. Where jobs have no place, each placeholder keeps the nodes that it
+//! asked for, and at each poll the owners' jobs are poured into the others.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use gleaner_policy::snapshot::{
 };
 
 use crate::machine::{Machine, ModelPlaceholder, PlaceholderId, Who};
+use crate::nodes;
 use crate::replay::QueueVisibility;
 
 pub struct View {
@@ -24,11 +25,8 @@ pub struct View {
 
 impl View {
     pub fn new(processors: u32, node_size: u32, visibility: QueueVisibility) -> Self {
-        let node = |first: u32| {
-            let capacity = Capacity::cores(node_size.min(processors - first));
-            Node::idle(format!("n{}", first / node_size), capacity)
-        };
-        let nodes: Vec<Node> = (0..processors).step_by(node_size as usize).map(node).collect();
+        let node = |(id, size)| Node::idle(format!("n{id}"), Capacity::cores(size));
+        let nodes = Vec::from_iter(nodes::sizes(processors, node_size).enumerate().map(node));
         let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), id)).collect();
         let snapshot = Snapshot {
             pools: vec![(0..nodes.len()).collect()],
@@ -60,7 +58,7 @@ impl View {
 
     pub fn refresh(&mut self, machine: &Machine) {
         self.refresh_placeholders(machine);
-        let running = self.pour_owners(machine);
+        let running = self.place_owners(machine);
         let waiting = machine.waiting().filter_map(|(who, ask)| {
             let Who::Owner(job) = who else { return None };
             Some(WaitingJob {
@@ -101,8 +99,9 @@ impl View {
         self.ids.extend(machine.placeholders.keys());
     }
 
-    /// Fills first the nodes that no placeholder names, and then those that one waits for.
-    fn pour_owners(&mut self, machine: &Machine) -> Vec<RunningJob> {
+    /// Jobs with no place fill first the nodes that no placeholder names, and then those that one
+    /// waits for.
+    fn place_owners(&mut self, machine: &Machine) -> Vec<RunningJob> {
         let Snapshot { nodes, placeholders, .. } = &mut self.snapshot;
         nodes.iter_mut().for_each(|node| node.used.cores = 0);
         let (mut is_named, mut wanted) = (vec![false; nodes.len()], Vec::new());
@@ -112,15 +111,16 @@ impl View {
                 wanted.extend(&placeholder.nodes);
             }
         }
-        let mut spec = (0..nodes.len()).filter(|&node| !is_named[node]).chain(wanted).peekable();
-        let running = machine.running().map(|(ends, job)| {
-            let (mut shares, mut lacking) = (Vec::new(), job.width);
-            while let Some(&id) = spec.peek().filter(|_| lacking > 0) {
+        let mut order = (0..nodes.len()).filter(|&node| !is_named[node]).chain(wanted).peekable();
+        let running = machine.running().map(|(ends, job, place)| {
+            let (mut shares, mut lacking) = place.map_or((vec![], job.width), |it| (it.clone(), 0));
+            shares.iter().for_each(|&(node, cores)| nodes[node].used.cores += cores);
+            while let Some(&id) = order.peek().filter(|_| lacking > 0) {
                 let Node { capacity, used, .. } = &mut nodes[id];
                 let cores = lacking.min(capacity.cores - used.cores);
                 shares.push((id, cores));
                 (used.cores, lacking) = (used.cores + cores, lacking - cores);
-                spec.next_if(|_| used.cores == capacity.cores);
+                order.next_if(|_| used.cores == capacity.cores);
             }
             let left = ends - machine.now;
             let elapsed = Duration::from_secs(job.limit - left);
