@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use gleaner_policy::outlook::outlook;
 use gleaner_policy::snapshot::{
-    Capacity, Node, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
-    Snapshot, WaitingJob,
+    Capacity, Node, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob, Snapshot,
+    WaitingJob,
 };
 use gleaner_policy::{Now, PolicyState, Settings};
 use gleaner_protocol::cluster::{Demand, Payload};
@@ -40,14 +40,9 @@ fn cluster(pools: usize, request: Requests) -> Snapshot {
         time_left: Some(hours(random)),
     });
     let running = running.collect();
-    let waiting = (0..WAITING).map(|place| WaitingJob {
-        id: place.to_string(),
-        copies: 1,
-        pools: vec![place % pools],
-        required: Vec::new(),
-        request: request(place, random),
-        time_limit: Some(hours(random)),
-        obstacle: Obstacle::Nodes,
+    let waiting = (0..WAITING).map(|place| {
+        let request = request(place, random);
+        WaitingJob::new(place.to_string(), place % pools, request, Some(hours(random)))
     });
     let placeholder = |first: usize| Placeholder {
         id: first.to_string(),
@@ -55,13 +50,14 @@ fn cluster(pools: usize, request: Requests) -> Snapshot {
         state: PlaceholderState::Running,
         nodes: (first..first + 5).collect(),
         time_left: Duration::from_secs(900),
+        remark: None,
     };
     Snapshot {
         nodes: (0..NODES).map(node).collect(),
         pools: (0..pools)
             .map(|pool| (0..NODES).filter(|node| pool == 0 || node % 40 != pool).collect())
             .collect(),
-        partitions: vec![Partition { name: "all".into(), pool: 0, max_time: None }],
+        partitions: vec![Partition::new("all", 0)],
         placeholders: (OWNED..OWNED + 1000).step_by(5).map(placeholder).collect(),
         queue: Queue::Listed { running, waiting: waiting.collect() },
         ..Snapshot::unknown(String::new())

@@ -4,6 +4,7 @@
 
 mod cleo;
 pub mod command;
+mod limits;
 mod mpi;
 mod pbs;
 mod settings;
@@ -88,6 +89,25 @@ impl Submission {
     }
 }
 
+/// What an ordinary account can find out about where placeholders do the least harm.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Survey {
+    /// Those whose jobs are preempted or cost nothing. With none, the default one is the best.
+    pub partitions: Vec<String>,
+    /// Likewise.
+    pub qos: Option<String>,
+    /// What remains with the present settings.
+    pub risks: Vec<Risk>,
+    /// What the site's administrator could add, so that placeholders can delay nobody.
+    pub guide: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+pub struct Risk {
+    pub detail: String,
+    pub fix: String,
+}
+
 #[async_trait]
 pub trait BatchSystem: Send + Sync {
     fn abilities(&self) -> Abilities;
@@ -97,6 +117,11 @@ pub trait BatchSystem: Send + Sync {
 
     /// Gives no id: the next poll finds the job by its tag. It may do so even after an error.
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error>;
+
+    /// Lets placeholders start that were submitted held.
+    async fn release(&mut self, _ids: &[String]) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Ends jobs by their ids. One that has gone already is no error.
     async fn cancel(&mut self, ids: &[String]) -> Result<(), Error>;
@@ -111,8 +136,9 @@ pub trait BatchSystem: Send + Sync {
     /// Never takes a failed command for none.
     async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error>;
 
-    /// The partitions whose jobs are preempted or cost nothing, as far as the system tells.
-    async fn cheap_partitions(&mut self) -> Result<Vec<String>, Error> {
-        Ok(Vec::new())
+    /// Reads the site's settings, as far as the system tells them.
+    async fn survey(&mut self) -> Result<Survey, Error> {
+        let guide = "Gleaner knows of no setting in this batch system that preempts its jobs.\n";
+        Ok(Survey { guide: guide.into(), ..Survey::default() })
     }
 }

@@ -25,6 +25,12 @@ pub struct Settings {
     pub qos: Option<String>,
     pub args: Vec<String>,
     pub commands: Commands,
+    /// Nodes are taken although other people's preemptible jobs may pay for it.
+    pub risk_preemption: bool,
+    /// Nodes are taken although they would otherwise power down.
+    pub keep_awake: bool,
+    /// A file in which what rarely changes is kept from one run to the next.
+    pub cache: Option<PathBuf>,
 }
 
 /// One of the cluster's partitions.

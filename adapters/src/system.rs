@@ -51,7 +51,7 @@ impl System {
     /// Those that only some sites have or need.
     pub fn optional_commands(self) -> &'static [&'static str] {
         match self {
-            Self::Slurm => &["srun", "sdiag"],
+            Self::Slurm => &["srun", "sdiag", "sacctmgr"],
             Self::Pbs => &["pbs_rstat"],
             Self::Torque => &["showq"],
             Self::Cleo => &[],
@@ -62,7 +62,7 @@ impl System {
     /// Command lines that change nothing, and show what a poll does not.
     pub fn diagnostics(self) -> &'static [&'static str] {
         match self {
-            Self::Slurm => &["sinfo --version", "scontrol show partition", "sdiag"],
+            Self::Slurm => &["sinfo --version", "sdiag"],
             Self::Pbs => &["qstat --version", "qstat -Qf", "pbs_rstat -f"],
             Self::Torque => &["qstat --version", "qstat -Qf", "showq", "showres", "showbf -S"],
             Self::Cleo => &["cleo-client -m version", "tasks -r -l -b -t -e"],

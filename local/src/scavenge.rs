@@ -34,7 +34,11 @@ impl Scavenging {
         quit: CancellationToken,
     ) -> Result<Self> {
         let file = file.map_or_else(Config::default_path, Ok)?;
-        Config::load_alone(&file)?;
+        // A run from cron may follow one that left placeholders.
+        match end {
+            Some(_) => Config::or_last(&file, Config::load_alone)?,
+            None => Config::load_alone(&file)?,
+        };
         let token_file = std::path::absolute(state.join("cluster.token"))?;
         Ok(Self { file: file.canonicalize()?, token_file, end, quit })
     }
@@ -59,7 +63,7 @@ impl Scavenging {
                 projects,
                 link: Link::Spool,
                 boinc: None,
-                ..Config::load_alone(&self.file)?
+                ..Config::or_last(&self.file, Config::load_alone)?
             })
         };
         let over = self.quit.child_token();

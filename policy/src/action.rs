@@ -6,6 +6,8 @@ use gleaner_protocol::cluster::Payload;
 use gleaner_workunits::{Span, counted};
 use serde::Serialize;
 
+use crate::snapshot::Capacity;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Action {
     #[serde(flatten)]
@@ -17,10 +19,7 @@ pub struct Action {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum ActionKind {
     /// Cancels a placeholder that has not started.
-    Withdraw {
-        job: String,
-        nodes: Vec<String>,
-    },
+    Withdraw { job: String, nodes: Vec<String> },
     /// Ends a running placeholder.
     Yield {
         job: String,
@@ -29,13 +28,26 @@ pub enum ActionKind {
         asked: Option<String>,
         nodes: Vec<String>,
     },
+    /// Lets a placeholder start that was submitted held.
+    Release { job: String, nodes: Vec<String> },
     Submit {
         tag: String,
         nodes: Vec<String>,
+        /// What it asks of each.
+        #[serde(skip)]
+        each: Capacity,
         partition: String,
         time: Span,
         payload: Payload,
     },
+}
+
+impl Action {
+    /// The job that it releases, if it is a release.
+    pub fn released(&self) -> Option<String> {
+        let ActionKind::Release { job, .. } = &self.kind else { return None };
+        Some(job.clone())
+    }
 }
 
 impl fmt::Display for ActionKind {
@@ -45,6 +57,7 @@ impl fmt::Display for ActionKind {
                 write!(f, "withdraw from {} (job {job})", nodes.join(","))
             }
             Self::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(",")),
+            Self::Release { job, nodes } => write!(f, "release job {job} on {}", nodes.join(",")),
             Self::Submit { nodes, time, payload, .. } => {
                 let purpose = if *payload == Payload::Boinc { " of BOINC" } else { "" };
                 write!(f, "take {} for {time}{purpose}", nodes.join(","))
@@ -75,7 +88,8 @@ pub enum Hindrance {
     },
     /// The claim on the idle nodes.
     LeftFree(String),
-    HiddenJobWaits,
+    /// The batch system's limit, by its name.
+    SiteLimit(String),
     NodeLimit(usize),
     JobLimit(u32),
     KeepFree(u32),
@@ -96,7 +110,7 @@ impl fmt::Display for Hindrance {
             Self::NoIdleNode { boinc_holds_some: false } => "no node is idle",
             Self::NoIdleNode { boinc_holds_some: true } => "no node is idle, and BOINC holds some",
             Self::LeftFree(claim) => &format!("the idle nodes are left free: {claim}"),
-            Self::HiddenJobWaits => "an owner job waits, and its size is hidden",
+            Self::SiteLimit(name) => &format!("placeholders have their share of {name}"),
             Self::NodeLimit(n) => &format!("the limit of {} is reached", counted(*n, "node")),
             Self::JobLimit(n) => &format!("the limit of {} is reached", counted(*n, "job")),
             Self::KeepFree(n) => &format!("`keep_free` is {n}"),

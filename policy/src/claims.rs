@@ -1,27 +1,28 @@
 //! What owners' jobs ask of each node: that it be free now, or free again by some time.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, Usage};
-use crate::doubt::Doubt;
-use crate::forecast::{Forecast, Promise, Reservation, book};
+use crate::distrust::Distrust;
+use crate::forecast::{Forecast, Reservation, book};
 use crate::guard::{self, Guard, PoolModel, Stakes};
-use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, RunningJob, WaitingJob};
-use crate::{Hindrance, Settings, widths};
-
-/// With a counted queue, the first step yields one part in this many, and each step doubles.
-const FIRST_STEP: usize = 8;
+use crate::meter::Hold;
+use crate::owed::Offers;
+use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, Queue, WaitingJob, digest};
+use crate::{Settings, widths};
 
 /// Why a node must be free of placeholders now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Claim<'a> {
     Starts(&'a str),
     StillWaits(&'a str),
-    Trial(&'a str),
+    MayStart(&'a str),
+    SharesLimit(&'a str),
+    /// A placeholder that waits there could be started on a node that is being given back.
+    Awaited(&'a str),
     Guards(&'a str),
     /// Only a shorter placeholder may be there.
     TooLong(&'a str),
@@ -35,14 +36,18 @@ impl std::fmt::Display for Claim<'_> {
             Self::StillWaits(job) => {
                 write!(f, "job {job} has not started on the nodes it was given")
             }
-            Self::Trial(job) => {
+            Self::SharesLimit(job) => {
+                write!(f, "job {job} waits for a limit that placeholders count toward")
+            }
+            Self::Awaited(job) => write!(f, "nodes are being given back for job {job}"),
+            Self::MayStart(job) => {
                 write!(f, "job {job} fits there, and the scheduler may let it start")
             }
             Self::Guards(job) => {
                 write!(f, "job {job} could otherwise lose its turn to a later job")
             }
             Self::TooLong(job) => write!(f, "it runs so long that job {job} could lose its turn"),
-            Self::Hidden => Hindrance::HiddenJobWaits.fmt(f),
+            Self::Hidden => f.write_str("an owner job waits, and its size is hidden"),
         }
     }
 }
@@ -51,15 +56,12 @@ impl std::fmt::Display for Claim<'_> {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ForecastState {
-    /// By the waiting job's id.
-    promises: BTreeMap<String, Promise>,
+    offers: Offers,
     /// When the forecast changes by itself.
     expires: Option<Duration>,
-    doubt: Doubt,
+    distrust: Distrust,
     /// Kept until the queue changes, so that a close call does not flip with every poll.
     guards: Vec<StandingGuard>,
-    /// How many nodes the last step for a counted queue yielded.
-    step: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,8 +73,8 @@ struct StandingGuard {
 
 impl ForecastState {
     pub fn alarms(&self) -> impl Iterator<Item = Duration> {
-        let promises = self.promises.values().map(|promise| promise.until).chain(self.expires);
-        promises.chain(self.guards.iter().map(|standing| standing.until)).chain(self.doubt.alarms())
+        let guards = self.guards.iter().map(|standing| standing.until);
+        self.offers.alarms().chain(self.expires).chain(guards).chain([self.distrust.until])
     }
 }
 
@@ -91,18 +93,19 @@ pub struct Claims<'a> {
     /// With what the placeholders that may stay take from them.
     pub reservations: Vec<Reservation<'a>>,
     pub shortenings: Vec<Shortening<'a>>,
-    /// The jobs that would start now but for placeholders.
-    pub held_jobs: Vec<&'a str>,
-    /// The jobs that have had their nodes for long and not started, so something else holds them.
-    pub stuck_jobs: Vec<&'a str>,
-    /// An owner job is waiting for a placeholder to leave.
-    pub awaits_our_nodes: bool,
+    /// The jobs that placeholders hold up.
+    pub holds: Vec<Hold>,
+    /// The jobs that have just failed to start on free nodes, so that something else holds them.
+    pub declined: Vec<String>,
+    /// A job will be offered more nodes within seconds, unless it starts.
+    pub is_urgent: bool,
+    /// The pools in which a job waits for placeholders to leave.
+    awaited: BTreeMap<PoolId, &'a str>,
 }
 
-/// All that the claims of a listed queue depend on, beside the cluster.
+/// All that the claims depend on, beside the cluster.
 #[derive(Clone, Copy)]
-pub struct Listed<'a, 's> {
-    pub jobs: (&'a [RunningJob], &'a [WaitingJob]),
+pub struct Moment<'s> {
     pub settings: &'s Settings,
     /// How long the placeholders would be if no owner job waited.
     pub length: Duration,
@@ -110,61 +113,60 @@ pub struct Listed<'a, 's> {
 }
 
 impl<'a> Claims<'a> {
-    /// Nobody knows what the waiting jobs need, so placeholders go in fast-growing steps.
-    pub fn counted(cluster: &Cluster<'a>, somebody_waits: bool, state: &mut ForecastState) -> Self {
-        let mut claims = Self { now: vec![None; cluster.usage.len()], ..Self::default() };
-        if !somebody_waits {
-            *state = ForecastState::default();
-            return claims;
-        }
-        let widths: Vec<usize> = cluster.held.iter().map(|held| held.nodes.len()).collect();
-        let held_nodes: usize = widths.iter().sum();
-        let step = (2 * state.step).max(held_nodes.div_ceil(FIRST_STEP)).min(held_nodes);
-        *state = ForecastState { step, ..ForecastState::default() };
-        let yielded = widths::covering(&widths, step).into_iter().map(|place| cluster.held[place]);
-        let unheld = cluster.spare.iter().filter(|&&node| cluster.usage[node] != Usage::Held);
-        claims.claim(yielded.flat_map(|held| &held.nodes).chain(unheld).copied(), Claim::Hidden);
-        Self { awaits_our_nodes: true, ..claims }
-    }
-
-    pub fn listed(
-        cluster: &Cluster<'a>,
-        listed: Listed<'a, '_>,
-        state: &mut ForecastState,
-    ) -> Self {
-        let mut claims = Self::foreseen(cluster, listed, state);
-        // The forecast takes nodes one by one, but a wide placeholder goes whole.
+    pub fn new(cluster: &Cluster<'a>, moment: Moment, state: &mut ForecastState) -> Self {
+        let has_wide = cluster.held.iter().any(|held| held.nodes.len() > 1);
+        let untouched = has_wide.then(|| state.clone());
+        let mut claims = Self::in_order(cluster, moment, state);
+        // Nodes are claimed one by one, but a wide placeholder goes whole.
         let needed = cluster.held.iter().map(|held| claims.claimed(held)).sum();
-        if claims.cost(cluster) > needed {
+        if let Some(mut other_state) = untouched.filter(|_| claims.cost(cluster) > needed) {
             let widths: Vec<usize> = cluster.held.iter().map(|held| held.nodes.len()).collect();
             let thriftier = cluster.yielding_first(&widths::covering(&widths, needed));
-            let thriftier = Self::foreseen(&thriftier, listed, state);
+            let thriftier = Self::in_order(&thriftier, moment, &mut other_state);
             if thriftier.cost(cluster) < claims.cost(cluster) {
-                claims = thriftier;
+                (claims, *state) = (thriftier, other_state);
             }
+        }
+        for (pool, job) in std::mem::take(&mut claims.awaited) {
+            let unheld = cluster.spare_in(pool).filter(|&node| cluster.usage[node] != Usage::Held);
+            claims.claim(unheld, Claim::Awaited(job));
         }
         claims.book_placeholders(cluster);
         claims
     }
 
-    fn foreseen(cluster: &Cluster<'a>, listed: Listed<'a, '_>, state: &mut ForecastState) -> Self {
-        let Listed { jobs, settings, now, .. } = listed;
-        let forecast = Forecast::new(cluster, jobs, &state.promises, settings.patience, now);
-        state.doubt.observe(&forecast, settings.margin, now);
-
+    /// What is owed and then what is guarded, with placeholders going in the cluster's order.
+    fn in_order(cluster: &Cluster<'a>, moment: Moment, state: &mut ForecastState) -> Self {
         let mut claims = Self { now: vec![None; cluster.usage.len()], ..Self::default() };
-        claims.make_way(cluster, &forecast);
-        if state.doubt.is_on_trial(now) {
-            claims.make_way_on_trial(cluster, &forecast);
+        let earlier_guards = std::mem::take(&mut state.guards);
+        let jobs = match &cluster.snapshot.queue {
+            Queue::Listed { running, waiting } => (&running[..], &waiting[..]),
+            &Queue::Counted { waiting, may_be_held } => {
+                state.offers.serve_hidden(cluster, (waiting, may_be_held), moment, &mut claims);
+                return claims;
+            }
+            Queue::Unknown(_) => return claims,
+        };
+        let stalled = state.offers.stalled_kinds();
+        let forecast = Forecast::new(cluster, jobs, &stalled);
+        let distrust = state.distrust.observe(&forecast, moment.now);
+        state.offers.serve_listed((cluster, &forecast), distrust, moment, &mut claims);
+
+        for due in forecast.reservations.iter().filter(|_| moment.settings.caution > 0) {
+            let earlier = (distrust.is_some(), &earlier_guards[..]);
+            state.guards.extend(claims.guard(cluster, &forecast, due, moment, earlier));
         }
-        let earlier = std::mem::take(&mut state.guards);
-        for due in forecast.reservations.iter().filter(|_| settings.caution > 0) {
-            let in_doubt = state.doubt.distrusts();
-            state.guards.extend(claims.guard(cluster, &forecast, due, listed, in_doubt, &earlier));
-        }
-        state.expires = forecast.steady_for(cluster).and_then(|time| now.checked_add(time));
-        (state.promises, state.step) = (forecast.promises, 0);
+        let steady_for = match state.offers.stalled_kinds() == stalled {
+            true => forecast.steady_for(cluster),
+            false => Some(Duration::from_secs(1)),
+        };
+        state.expires = steady_for.and_then(|time| moment.now.checked_add(time));
         Self { reservations: forecast.reservations, ..claims }
+    }
+
+    /// Stops the taking of nodes in the job's own pools.
+    pub fn pause(&mut self, job: &'a WaitingJob) {
+        job.pools.iter().for_each(|&pool| _ = self.awaited.entry(pool).or_insert(&job.id));
     }
 
     /// Whether a job is about to take the node, which is not merely being kept free.
@@ -173,7 +175,7 @@ impl<'a> Claims<'a> {
     }
 
     /// The first claim on a node stands.
-    fn claim(&mut self, nodes: impl Iterator<Item = NodeId>, claim: Claim<'a>) {
+    pub fn claim(&mut self, nodes: impl Iterator<Item = NodeId>, claim: Claim<'a>) {
         nodes.for_each(|node| self.now[node] = self.now[node].or(Some(claim)));
     }
 
@@ -186,55 +188,13 @@ impl<'a> Claims<'a> {
         cluster.held.iter().filter(|held| self.claimed(held) > 0).map(|held| held.nodes.len()).sum()
     }
 
-    fn make_way(&mut self, cluster: &Cluster<'a>, forecast: &Forecast<'a>) {
-        let is_ours = |&node: &NodeId| matches!(cluster.usage[node], Usage::Freed | Usage::Held);
-        for start in &forecast.starts {
-            self.claim(start.nodes.iter().copied(), Claim::Starts(&start.job.id));
-            self.held_jobs.extend(start.nodes.iter().any(is_ours).then_some(start.job.id.as_str()));
-        }
-        self.awaits_our_nodes = !self.held_jobs.is_empty();
-        let mut cleared = vec![false; cluster.snapshot.pools.len()];
-        for job in forecast.starts.iter().filter(|start| start.overdue).map(|start| start.job) {
-            self.stuck_jobs.push(&job.id);
-            for &pool in
-                job.pools.iter().filter(|&&pool| !std::mem::replace(&mut cleared[pool], true))
-            {
-                self.claim(cluster.spare_in(pool), Claim::StillWaits(&job.id));
-            }
-        }
-    }
-
-    /// Frees enough for all the jobs that were passed over, since any of them may be the one.
-    fn make_way_on_trial(&mut self, cluster: &Cluster<'a>, forecast: &Forecast<'a>) {
-        let mut by_pool: BTreeMap<PoolId, Vec<&WaitingJob>> = BTreeMap::new();
-        for &job in &forecast.passed_over {
-            job.pools.iter().for_each(|&pool| by_pool.entry(pool).or_default().push(job));
-            self.claim(job.required.iter().copied(), Claim::Trial(&job.id));
-        }
-        for (pool, jobs) in by_pool {
-            let cores = |node: NodeId| u64::from(cluster.capacity(node).cores);
-            let node_cores = cluster.spare_in(pool).map(cores).max().unwrap_or(1);
-            let widths =
-                jobs.iter().map(|job| job.request.cores_taken(node_cores) * u64::from(job.copies));
-            let mut lacking = widths.fold(0, u64::saturating_add);
-            let nodes = cluster.spare_in(pool).take_while(|&node| {
-                // Only a whole node is sure to suit them.
-                let whole = forecast.free[node] == cluster.capacity(node);
-                let left = lacking.saturating_sub(if whole { cores(node) } else { 0 });
-                std::mem::replace(&mut lacking, left) > 0
-            });
-            self.claim(nodes, Claim::Trial(&jobs[0].id));
-        }
-    }
-
     fn guard(
         &mut self,
         cluster: &Cluster<'a>,
         forecast: &Forecast<'a>,
         &Reservation { job, pool, .. }: &Reservation<'a>,
-        Listed { settings, length, now, .. }: Listed,
-        in_doubt: bool,
-        earlier: &[StandingGuard],
+        Moment { settings, length, now }: Moment,
+        (is_distrusted, earlier): (bool, &[StandingGuard]),
     ) -> Option<StandingGuard> {
         let is_vacant = |&node: &NodeId| forecast.free[node] == cluster.capacity(node);
         let vacant = cluster.spare_in(pool).filter(is_vacant);
@@ -247,11 +207,9 @@ impl<'a> Claims<'a> {
         let node_cores = cores.checked_div(vacant.len() as u64)?.max(1);
         let model = PoolModel::new(cluster, forecast, pool, node_cores);
         let (nodes, overhead, caution) = (vacant.len(), settings.overhead(), settings.caution);
-        let stakes = Stakes { nodes, node_cores, length, overhead, caution, in_doubt };
+        let stakes = Stakes { nodes, node_cores, length, overhead, caution, is_distrusted };
 
-        let mut hasher = DefaultHasher::new();
-        (model.fingerprint(), stakes).hash(&mut hasher);
-        let fingerprint = hasher.finish();
+        let fingerprint = digest((model.fingerprint(), stakes));
         let stands =
             |standing: &&StandingGuard| standing.fingerprint == fingerprint && now < standing.until;
         let standing = earlier.iter().find(stands).copied().unwrap_or_else(|| {

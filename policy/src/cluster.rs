@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::placeholder::TrackedPlaceholder;
 use crate::snapshot::{
-    Capacity, Condition, NodeId, Placeholder, PlaceholderState, PoolId, Snapshot,
+    Capacity, Condition, NodeId, Partition, Placeholder, PlaceholderState, PoolId, Snapshot,
 };
 
 /// Who is on a node. Owner jobs are taken to get nodes in this order, as the cheapest come first.
@@ -103,14 +103,33 @@ impl<'a> Cluster<'a> {
     }
 
     /// Cheapest first.
-    pub fn spare_in(&self, pool: PoolId) -> impl Iterator<Item = NodeId> {
+    pub fn spare_in(&self, pool: PoolId) -> impl Iterator<Item = NodeId> + Clone {
         let members = self.members(pool);
         self.spare.iter().copied().filter(|&node| members[node])
     }
 
+    /// The cores in the pool that no owner job has.
+    pub fn room(&self, pool: PoolId) -> u64 {
+        self.free_cores(self.spare_in(pool))
+    }
+
+    pub fn free_cores(&self, nodes: impl Iterator<Item = NodeId>) -> u64 {
+        let nodes = nodes.map(|node| &self.snapshot.nodes[node]);
+        nodes.map(|node| u64::from(node.capacity.less(node.used).cores)).sum()
+    }
+
+    /// Whether a placeholder is on the node, if only to leave it.
+    pub fn is_ours(&self, node: NodeId) -> bool {
+        matches!(self.usage[node], Usage::Freed | Usage::Held)
+    }
+
     /// Whether placeholders may go there.
     pub fn is_usable(&self, node: NodeId) -> bool {
-        self.snapshot.partitions.iter().any(|partition| self.members(partition.pool)[node])
+        self.snapshot.partitions.iter().any(|partition| self.admits(partition, node))
+    }
+
+    pub fn admits(&self, partition: &Partition, node: NodeId) -> bool {
+        self.members(partition.pool)[node] && partition.bars_on(node).next().is_none()
     }
 
     /// Whether a job with this time limit would end before the node's maintenance or reservation.

@@ -7,9 +7,10 @@ use gleaner_protocol::cluster::Demand;
 
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
+use crate::headroom::Headroom;
 use crate::placeholder::{Phase, TrackedPlaceholder};
-use crate::snapshot::{NodeId, Placeholder, PlaceholderState};
-use crate::state::{ARRIVAL_TIME, PolicyState, WAITING_TIME};
+use crate::snapshot::{NodeId, Placeholder, PlaceholderState, Remark};
+use crate::state::{ARRIVAL_TIME, PolicyState};
 use crate::{Action, ActionKind, Settings};
 
 /// The placeholders to end, by tag, each with its reason.
@@ -27,19 +28,12 @@ pub fn actions(
     let mut reasons = Reasons::new();
     for placeholder in placeholders.filter(|own| own.state != PlaceholderState::Leaving) {
         let reason = (settings.off.clone())
-            .or_else(|| useless(&placeholder.tag, demand, state))
+            .or_else(|| useless(placeholder, demand, state))
             .or_else(|| in_the_way(placeholder, cluster, claims));
         reasons.extend(reason.map(|reason| (placeholder.tag.as_str(), reason)));
     }
     keep_within_limits((cluster, claims), limit, settings, state, &mut reasons);
 
-    if claims.awaits_our_nodes {
-        for placeholder in cluster.waiting() {
-            reasons
-                .entry(&placeholder.tag)
-                .or_insert_with(|| "it could take a node that is being given back".into());
-        }
-    }
     let now = state.clock();
     let ended = reasons.into_iter().filter_map(|(tag, reason)| {
         end(state.placeholders.get_mut(tag)?, tag, reason, settings, now)
@@ -47,13 +41,10 @@ pub fn actions(
     withdrawals_first(ended.collect())
 }
 
-/// From the state alone. Those past their time limit are left out: their ids may be others' by now.
+/// From the state alone.
 pub fn everything(state: &mut PolicyState, reason: &str, settings: &Settings) -> Vec<Action> {
-    let is_held = |own: &TrackedPlaceholder| {
-        matches!(own.phase, Phase::Waiting | Phase::Running) && !own.time_left.is_zero()
-    };
     let now = state.clock();
-    let held = state.placeholders.iter_mut().filter(|(_, own)| is_held(own));
+    let held = state.placeholders.iter_mut().filter(|(_, own)| own.should_be_there());
     withdrawals_first(
         held.filter_map(|(tag, own)| end(own, tag, reason.into(), settings, now)).collect(),
     )
@@ -86,6 +77,9 @@ fn withdrawals_first(mut actions: Vec<Action>) -> Vec<Action> {
 }
 
 fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> Option<String> {
+    if let Some(Remark::MustLeave(reason)) = &placeholder.remark {
+        return Some(reason.clone());
+    }
     placeholder.nodes.iter().find_map(|&node| match claims.now[node] {
         Some(claim) => Some(claim.to_string()),
         None if !cluster.is_open(node) => Some("the node is being drained or is reserved".into()),
@@ -98,7 +92,11 @@ fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> 
     })
 }
 
-fn useless(tag: &str, demand: Option<&Demand>, state: &mut PolicyState) -> Option<String> {
+fn useless(
+    Placeholder { tag, remark, .. }: &Placeholder,
+    demand: Option<&Demand>,
+    state: &mut PolicyState,
+) -> Option<String> {
     let (own, now) = (state.placeholders.get(tag)?, state.clock());
     let nothing_waits = demand.is_some_and(|demand| !demand.has_work(own.payload));
     let never_arrived = own.work.is_some_and(|work| !work.arrived) && !own.worked;
@@ -106,9 +104,12 @@ fn useless(tag: &str, demand: Option<&Demand>, state: &mut PolicyState) -> Optio
         "it was given back and is still there".into()
     } else if nothing_waits && own.work.is_some_and(|work| work.units == 0) {
         "there is no work for it".into()
-    } else if own.phase == Phase::Waiting && now >= own.since + WAITING_TIME {
+    } else if own.phase == Phase::Waiting && now >= own.since + state.waiting_time {
         state.back_off_from(&own.nodes.clone(), false, now);
-        "the scheduler has not started it".into()
+        match remark {
+            Some(Remark::Waits(reason)) => format!("the scheduler has not started it ({reason})"),
+            _ => "the scheduler has not started it".into(),
+        }
     } else if never_arrived && now >= own.since + ARRIVAL_TIME {
         state.came_to_nothing(tag, &own.clone(), "never reached the server", now);
         "its worker has not reached the server".into()
@@ -139,6 +140,7 @@ fn keep_within_limits<'a>(
     let free = free.filter(|&&node| cluster.is_usable(node) && !claims.is_for_a_job(node));
     let mut free = free.take(settings.keep_free as usize).count();
     let (mut jobs, mut nodes) = (kept.len(), kept.iter().map(|own| own.nodes.len()).sum::<usize>());
+    let mut headroom = Headroom::beside(&cluster.snapshot.limits, kept.iter().copied());
     for placeholder in kept {
         let reason = if state.spending.core_seconds_left(settings.budget) <= 0.0 {
             "the budget is spent".to_owned()
@@ -148,9 +150,12 @@ fn keep_within_limits<'a>(
             format!("`max_jobs` is {}", settings.max_jobs)
         } else if free < settings.keep_free as usize {
             format!("`keep_free` is {}", settings.keep_free)
+        } else if let Some(limit) = headroom.exceeded_by(placeholder) {
+            format!("others need room under {}", limit.name)
         } else {
-            return;
+            continue;
         };
+        headroom.give_back(placeholder);
         reasons.insert(&placeholder.tag, reason);
         (jobs, nodes, free) =
             (jobs - 1, nodes - placeholder.nodes.len(), free + placeholder.nodes.len());

@@ -1,7 +1,7 @@
 //! The policy: a pure function from what a poll shows to what to do about it.
 //!
-//! [`decide`] brings its state up to date, forecasts the schedule that the cluster would follow
-//! with no placeholders, gives back what is in the way of it, and takes what it leaves idle.
+//! [`decide`] observes, finds the nodes that are owed to waiting jobs, guards against overtaking,
+//! gives back what is in the way, and takes what is left idle.
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
@@ -11,12 +11,15 @@ mod boinc;
 mod budget;
 mod claims;
 mod cluster;
-mod doubt;
+mod distrust;
 mod forecast;
 mod give_back;
 mod guard;
+mod headroom;
+mod ladder;
 pub mod meter;
 pub mod outlook;
+mod owed;
 mod placeholder;
 mod profile;
 #[cfg(test)]
@@ -35,9 +38,10 @@ use gleaner_protocol::cluster::Demand;
 
 pub use self::action::{Action, ActionKind, Hindrance};
 pub use self::budget::{Budget, Period};
-use self::claims::{Claims, Listed};
+use self::claims::{Claims, Moment};
 use self::cluster::Cluster;
-pub use self::profile::{node_states, profile, resources};
+use self::meter::Hold;
+pub use self::profile::{never_takes, node_states, profile, resources};
 pub use self::settings::{DEFAULT_CAUTION, MAX_CAUTION, Settings, Window};
 pub use self::state::{LastFailure, PolicyState};
 use crate::snapshot::{Queue, Snapshot};
@@ -56,13 +60,15 @@ pub struct Now {
 
 #[derive(Debug, Clone)]
 pub struct Decision {
-    /// In the order in which to carry them out: withdrawals, yields, submissions.
+    /// In the order in which to carry them out: withdrawals, yields, releases, submissions.
     pub actions: Vec<Action>,
     pub hindrance: Option<Hindrance>,
-    /// The owner jobs that would start now but for placeholders.
-    pub held_jobs: Vec<String>,
-    /// The owner jobs that do not start although their nodes are free.
-    pub stuck_jobs: Vec<String>,
+    /// The owner jobs that placeholders hold up.
+    pub holds: Vec<Hold>,
+    /// The owner jobs that have just failed to start on free nodes.
+    pub declined: Vec<String>,
+    /// An owner job may be owed more nodes within seconds.
+    pub is_urgent: bool,
     pub state: PolicyState,
     /// The next reading of the clock at which the same input could give another answer.
     pub next: Option<Duration>,
@@ -81,8 +87,9 @@ impl Decision {
 
 impl std::fmt::Display for Decision {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { actions, hindrance, held_jobs, stuck_jobs, .. } = self;
-        write!(f, "decided: held jobs {held_jobs:?}; stuck jobs {stuck_jobs:?}")?;
+        let Self { actions, hindrance, holds, declined, .. } = self;
+        let held = Vec::from_iter(holds.iter().map(|hold| &hold.job));
+        write!(f, "decided: held jobs {held:?}; excused jobs {declined:?}")?;
         actions.iter().try_for_each(|action| write!(f, "; {action}"))?;
         hindrance.iter().try_for_each(|reason| write!(f, "; take no more: {reason}"))
     }
@@ -103,34 +110,23 @@ pub fn decide(
     state.observe(snapshot, demand, settings, now.clock);
 
     let cluster = Cluster::new(snapshot, &state.placeholders);
-    let claims = match &snapshot.queue {
-        Queue::Listed { running, waiting } => {
-            let length = usual_length(&cluster, demand, settings);
-            let listed = Listed { jobs: (running, waiting), settings, length, now: now.clock };
-            Claims::listed(&cluster, listed, &mut state.forecast)
-        }
-        queue => Claims::counted(&cluster, queue.has_waiting(), &mut state.forecast),
-    };
-    let owned = |jobs: &[&str]| jobs.iter().map(|&job| job.to_owned()).collect();
-    let (held_jobs, stuck_jobs) = (owned(&claims.held_jobs), owned(&claims.stuck_jobs));
-    let limit = settings.node_limit(now.local);
+    let length = usual_length(&cluster, demand, settings);
+    let moment = Moment { settings, length, now: now.clock };
+    let mut claims = Claims::new(&cluster, moment, &mut state.forecast);
+    let (holds, declined) =
+        (std::mem::take(&mut claims.holds), std::mem::take(&mut claims.declined));
+    let (limit, is_urgent) = (settings.node_limit(now.local), claims.is_urgent);
     let mut actions = give_back::actions((&cluster, &claims), limit, demand, settings, &mut state);
-    let mut hindrance = settings.off.clone().map(Hindrance::Off);
-    // A waiting placeholder could be started on the very node that is being given back.
-    if !claims.awaits_our_nodes {
-        let taken = take::actions((&cluster, claims), limit, demand, settings, &mut state);
-        actions.extend(taken.actions);
-        hindrance = taken.hindrance;
-    } else if let Queue::Counted { .. } = snapshot.queue {
-        hindrance.get_or_insert(Hindrance::HiddenJobWaits);
-    }
+    actions.extend(take::releases(&cluster, &state));
+    let taken = take::actions((&cluster, claims), limit, demand, settings, &mut state);
+    actions.extend(taken.actions);
 
     let by_the_calendar = !settings.windows.is_empty() || settings.budget.is_some();
     let next_minute = by_the_calendar.then(|| {
         now.clock + MINUTE - Duration::from_secs(chrono::Timelike::second(&now.local).into())
     });
     let next = state.alarms().chain(next_minute).filter(|&alarm| alarm > now.clock).min();
-    Decision { actions, hindrance, held_jobs, stuck_jobs, state, next }
+    Decision { actions, hindrance: taken.hindrance, holds, declined, is_urgent, state, next }
 }
 
 /// When it cannot see, it takes nothing, and soon gives back what it holds.
@@ -144,8 +140,9 @@ fn blind(cause: &str, settings: &Settings, mut state: PolicyState, now: Now) -> 
     Decision {
         actions,
         hindrance: Some(reason),
-        held_jobs: Vec::new(),
-        stuck_jobs: Vec::new(),
+        holds: Vec::new(),
+        declined: Vec::new(),
+        is_urgent: false,
         state,
         next: Some(now.clock),
     }

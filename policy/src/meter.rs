@@ -15,6 +15,15 @@ const MONTHS_KEPT: usize = 36;
 const LONGEST_GAP: Duration = Duration::from_secs(300);
 const MOST_FOLLOWED: usize = 10_000;
 
+/// An owner job that placeholders are in the way of.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Hold {
+    pub job: String,
+    pub since: Duration,
+    /// The forecast would have started it. Otherwise it counts only if it starts on the offer.
+    pub is_sure: bool,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Meter {
@@ -29,6 +38,10 @@ pub struct Meter {
     boinc_core_ms: Option<u64>,
     /// When each waiting job was first seen to be held.
     held_since: BTreeMap<String, Duration>,
+    /// The same for the holds of the last poll that were not sure.
+    offered_since: BTreeMap<String, Duration>,
+    /// The same for jobs that seemed held, and then did not start on free nodes.
+    doubted_since: BTreeMap<String, Duration>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +52,8 @@ struct Counts {
     owner_jobs: u64,
     /// How many jobs were held for each number of seconds, rounded up.
     held: BTreeMap<u64, u64>,
+    doubtful_jobs: u64,
+    doubtful_max_s: u64,
 }
 
 impl Meter {
@@ -67,23 +82,37 @@ impl Meter {
                 running.iter().filter(|job| job.elapsed.as_secs() < since_then).count() as u64;
             let waiting = waiting.iter().filter(|job| job.obstacle != Obstacle::Other);
             let waiting: BTreeSet<&str> = waiting.map(|job| job.id.as_str()).collect();
-            for (_, since) in
-                self.held_since.extract_if(.., |job, _| !waiting.contains(job.as_str()))
-            {
-                let until = if watched.is_some() { now.clock } else { before };
-                *counts.held.entry(rounded(until.saturating_sub(since))).or_default() += 1;
+            let until = if watched.is_some() { now.clock } else { before };
+            let ended = |holds: &mut BTreeMap<String, Duration>| {
+                let gone = holds.extract_if(.., |job, _| !waiting.contains(job.as_str()));
+                Vec::from_iter(gone.map(|(_, since)| rounded(until.saturating_sub(since))))
+            };
+            for seconds in [ended(&mut self.held_since), ended(&mut self.offered_since)].concat() {
+                *counts.held.entry(seconds).or_default() += 1;
+            }
+            for seconds in ended(&mut self.doubted_since) {
+                counts.doubtful_jobs += 1;
+                counts.doubtful_max_s = counts.doubtful_max_s.max(seconds);
             }
         }
-        for job in
-            decision.held_jobs.iter().take(MOST_FOLLOWED - self.held_since.len().min(MOST_FOLLOWED))
-        {
-            self.held_since.entry(job.clone()).or_insert(now.clock);
-        }
-        for job in &decision.stuck_jobs {
-            self.held_since.remove(job);
-        }
+        self.follow(decision);
         if self.months.len() > MONTHS_KEPT {
             self.months.pop_first();
+        }
+    }
+
+    fn follow(&mut self, decision: &Decision) {
+        self.offered_since.clear();
+        let room = MOST_FOLLOWED.saturating_sub(self.held_since.len() + self.doubted_since.len());
+        for Hold { job, since, is_sure } in decision.holds.iter().take(room) {
+            let is_sure = *is_sure || self.held_since.contains_key(job);
+            let holds = if is_sure { &mut self.held_since } else { &mut self.offered_since };
+            holds.entry(job.clone()).or_insert(*since);
+        }
+        for (job, since) in
+            decision.declined.iter().filter_map(|it| self.held_since.remove_entry(it))
+        {
+            self.doubted_since.entry(job).or_insert(since);
         }
     }
 
@@ -104,6 +133,8 @@ impl Meter {
             total.idle_core_seconds += counts.idle_core_seconds;
             total.kept_core_seconds += counts.kept_core_seconds;
             total.owner_jobs += counts.owner_jobs;
+            total.doubtful_jobs += counts.doubtful_jobs;
+            total.doubtful_max_s = total.doubtful_max_s.max(counts.doubtful_max_s);
             counts
                 .held
                 .iter()
@@ -138,6 +169,8 @@ impl Counts {
             held_p99_s: times.find(|&time| jobs_over(time) * 100 <= owner_jobs).unwrap_or(0),
             held_max_s: self.held.keys().next_back().copied().unwrap_or(0),
             held_over_60s_pct: 100.0 * per_job(jobs_over(60)),
+            doubtful_jobs: self.doubtful_jobs,
+            doubtful_max_s: self.doubtful_max_s,
         }
     }
 }
@@ -203,13 +236,43 @@ mod tests {
     }
 
     #[test]
-    fn a_job_that_does_not_start_on_free_nodes_was_not_held_by_placeholders() {
+    fn a_job_that_does_not_start_on_free_nodes_is_shown_apart() {
         let (mut scene, mut meter) = (Scene::new(2), Meter::default());
         watch(&mut scene, &mut meter, 10);
         scene.waits("7", 2, 10);
-        watch(&mut scene, &mut meter, 200);
+        watch(&mut scene, &mut meter, 100);
         scene.starts("7", 0..2);
         watch(&mut scene, &mut meter, 10);
-        assert_eq!(meter.total().unwrap().held_jobs, 0);
+        let Reading { held_jobs, doubtful_jobs, doubtful_max_s, .. } = meter.total().unwrap();
+        assert_eq!((held_jobs, doubtful_jobs, doubtful_max_s), (0, 1, 100));
+    }
+
+    #[test]
+    fn a_hold_counts_however_long_the_placeholder_takes_to_leave() {
+        let (mut scene, mut meter) = (Scene::new(1), Meter::default());
+        watch(&mut scene, &mut meter, 10);
+        scene.snapshot.placeholders[0].state = crate::snapshot::PlaceholderState::Leaving;
+        scene.waits("7", 1, 10);
+        watch(&mut scene, &mut meter, 400);
+        scene.snapshot.placeholders.clear();
+        scene.starts("7", 0..1);
+        watch(&mut scene, &mut meter, 10);
+        assert_eq!(meter.total().unwrap().held_max_s, 400);
+    }
+
+    #[test]
+    fn a_job_that_was_passed_over_counts_only_if_it_starts_on_its_offer() {
+        for (waits, held_jobs) in [(10, 1), (100, 0)] {
+            let (mut scene, mut meter) = (Scene::new(3), Meter::default());
+            scene.runs(0..1, 600);
+            scene.waits("wide", 3, 10);
+            watch(&mut scene, &mut meter, 10);
+            scene.waits("long", 1, 6000);
+            watch(&mut scene, &mut meter, waits);
+            scene.jobs().1.pop();
+            watch(&mut scene, &mut meter, 10);
+            let reading = meter.total().unwrap();
+            assert_eq!((reading.held_jobs, reading.doubtful_jobs), (held_jobs, 0));
+        }
     }
 }

@@ -42,7 +42,7 @@ pub fn outlook(snapshot: &Snapshot, mpi_partitions: Option<&[String]>) -> Outloo
             schedule =
                 Some(calendar.insert(Calendar::new(snapshot, &states)).fill(running, waiting));
         }
-        Queue::Counted { waiting } => load.waiting_jobs = *waiting,
+        Queue::Counted { waiting, .. } => load.waiting_jobs = *waiting,
         Queue::Unknown(_) => {}
     }
     let is_offered = |(it, _): &&(Partition, bool)| {

@@ -102,7 +102,12 @@ impl TrackedPlaceholder {
 
     /// It may yet turn out to have died at its start. BOINC has its own way with those.
     pub fn is_unproven(&self) -> bool {
-        self.payload == Payload::Units && !self.worked && !self.given_back
+        self.payload == Payload::Units && !self.worked && !self.given_back && !self.in_doubt
+    }
+
+    /// One that is past its time limit is not, and its id may be another job's by now.
+    pub fn should_be_there(&self) -> bool {
+        matches!(self.phase, Phase::Waiting | Phase::Running) && !self.time_left.is_zero()
     }
 
     /// It has its nodes or is meant to get them.

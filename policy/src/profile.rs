@@ -32,9 +32,36 @@ pub fn node_states(snapshot: &Snapshot) -> Vec<NodeState> {
     states
 }
 
+/// What placeholders can have of the nodes that no setting keeps them off.
+fn grants(snapshot: &Snapshot, partition: &Partition) -> impl Iterator<Item = Capacity> {
+    let nodes = snapshot.pools[partition.pool].iter();
+    let usable = nodes.filter(|&&node| !partition.bars_on(node).any(|bar| bar.is_lasting));
+    usable.map(|&node| partition.grant(snapshot.nodes[node].capacity))
+}
+
+/// Why it would take nothing even if the cluster were empty, if that is so.
+pub fn never_takes(snapshot: &Snapshot, settings: &Settings) -> Option<String> {
+    let why_not = |partition: &Partition| {
+        let name = &partition.name;
+        if longest_placeholder(partition, settings) <= settings.overhead() {
+            Some(format!("jobs in {name} may not run long enough to do any work"))
+        } else if grants(snapshot, partition).next().is_some() {
+            None
+        } else if let Some(bar) = partition.bars.iter().find(|bar| bar.is_lasting) {
+            Some(bar.reason.clone())
+        } else {
+            Some(format!("{name} has no nodes"))
+        }
+    };
+    if settings.max_nodes == Some(0) || settings.max_jobs == 0 {
+        return Some("`max_nodes` or `max_jobs` is 0".into());
+    }
+    let reasons: Option<BTreeSet<String>> = snapshot.partitions.iter().map(why_not).collect();
+    Some(Vec::from_iter(reasons?).join("; "))
+}
+
 pub fn profile(snapshot: &Snapshot, settings: &Settings, hindrance: Option<String>) -> Profile {
-    let usable = snapshot.partitions.iter().flat_map(|partition| &snapshot.pools[partition.pool]);
-    let kinds: BTreeSet<Capacity> = usable.map(|&node| snapshot.nodes[node].capacity).collect();
+    let kinds = BTreeSet::from_iter(snapshot.partitions.iter().flat_map(|it| grants(snapshot, it)));
     let longest =
         snapshot.partitions.iter().map(|partition| longest_placeholder(partition, settings)).max();
     let longest = longest.unwrap_or(settings.max_placeholder_time);

@@ -7,8 +7,8 @@ use chrono::NaiveDate;
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase, PlaceholderWork};
 
 use crate::snapshot::{
-    Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
-    RunningJob, Snapshot, WaitingJob,
+    Capacity, Node, NodeId, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
+    Snapshot, WaitingJob,
 };
 use crate::{Action, ActionKind, Decision, Now, PolicyState, Settings, decide};
 
@@ -33,7 +33,7 @@ impl Scene {
         let snapshot = Snapshot {
             nodes: (0..nodes).map(node).collect(),
             pools: vec![(0..nodes).collect()],
-            partitions: vec![Partition { name: "batch".into(), pool: 0, max_time: None }],
+            partitions: vec![Partition::new("batch", 0)],
             queue: Queue::Listed { running: Vec::new(), waiting: Vec::new() },
             ..Snapshot::unknown(String::new())
         };
@@ -60,15 +60,8 @@ impl Scene {
 
     pub fn waits(&mut self, id: &str, nodes: u32, limit_in_minutes: u64) -> &mut WaitingJob {
         let waiting = self.jobs().1;
-        waiting.push(WaitingJob {
-            id: id.into(),
-            copies: 1,
-            pools: vec![0],
-            required: Vec::new(),
-            request: Request::whole_nodes(nodes),
-            time_limit: Some(minutes(limit_in_minutes)),
-            obstacle: Obstacle::Nodes,
-        });
+        let (request, limit) = (Request::whole_nodes(nodes), Some(minutes(limit_in_minutes)));
+        waiting.push(WaitingJob::new(id.into(), 0, request, limit));
         waiting.last_mut().unwrap()
     }
 
@@ -112,6 +105,7 @@ impl Scene {
                 ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
                     self.snapshot.placeholders.retain(|placeholder| placeholder.id != job);
                 }
+                ActionKind::Release { .. } => {}
                 ActionKind::Submit { tag, nodes, time, .. } => {
                     self.state.submitted(&tag);
                     let work = PlaceholderWork {
@@ -130,6 +124,7 @@ impl Scene {
                         state,
                         nodes,
                         time_left,
+                        remark: None,
                     });
                 }
             }

@@ -1,5 +1,6 @@
 //! A cluster as one poll shows it. Times are relative to the poll, so no two clocks are compared.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 /// A position in [`Snapshot::nodes`].
@@ -21,22 +22,73 @@ pub struct Snapshot {
     pub queue: Queue,
     /// How long before a reserved time a job must end for the scheduler to let it in.
     pub hole_margin: Duration,
-    pub room: Room,
+    pub passes: Passes,
+    pub limits: Vec<Limit>,
 }
 
-/// The most placeholders that the batch system has room for without keeping other jobs out.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Room {
-    pub jobs: Option<u32>,
-    pub waiting: Option<u32>,
+/// How long the scheduler takes to start a job on nodes that are free.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Passes {
+    /// For a job that is first in line.
+    pub quick: Duration,
+    /// For any job, also one that only backfill can start.
+    pub full: Duration,
+}
+
+impl Default for Passes {
+    fn default() -> Self {
+        Self { quick: Duration::from_secs(10), full: Duration::from_secs(40) }
+    }
+}
+
+/// A limit of the batch system that all placeholders count toward.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Limit {
+    /// As the site would call it.
+    pub name: String,
+    pub measure: Measure,
+    /// The part of it that placeholders may use, which leaves room for the others who share it.
+    pub most: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Measure {
+    Jobs,
+    WaitingJobs,
+    /// By node: what a placeholder there counts.
+    Resources(Vec<u64>),
+    /// The same, for each minute that the placeholder has left.
+    Minutes(Vec<u64>),
+}
+
+impl Measure {
+    /// What a placeholder counts. Waiting jobs only limit how many more are submitted.
+    pub fn of(&self, nodes: &[NodeId], time_left: Duration) -> u64 {
+        let sum =
+            |by_node: &[u64]| nodes.iter().fold(0, |sum, &it| by_node[it].saturating_add(sum));
+        match self {
+            Self::Jobs => 1,
+            Self::WaitingJobs => 0,
+            Self::Resources(by_node) => sum(by_node),
+            Self::Minutes(by_node) => sum(by_node).saturating_mul(time_left.as_secs()) / 60,
+        }
+    }
 }
 
 impl Snapshot {
     /// With no nodes.
     pub fn of(queue: Queue) -> Self {
-        let (nodes, pools, partitions, open_partitions, placeholders, hole_margin, room) =
-            Default::default();
-        Self { nodes, pools, partitions, open_partitions, placeholders, queue, hole_margin, room }
+        Self {
+            nodes: Vec::new(),
+            pools: Vec::new(),
+            partitions: Vec::new(),
+            open_partitions: Vec::new(),
+            placeholders: Vec::new(),
+            queue,
+            hole_margin: Duration::ZERO,
+            passes: Passes::default(),
+            limits: Vec::new(),
+        }
     }
 
     /// What a failed poll shows.
@@ -107,11 +159,44 @@ pub enum Condition {
     Closed,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Partition {
     pub name: String,
     pub pool: PoolId,
+    /// The limits on each job.
     pub max_time: Option<Duration>,
+    pub max_nodes: Option<u32>,
+    pub max_node_memory_mib: Option<u64>,
+    pub max_core_memory_mib: Option<u64>,
+    pub bars: Vec<Bar>,
+}
+
+/// Nodes that placeholders must keep off, although they are up.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Bar {
+    /// Sorted.
+    pub nodes: Vec<NodeId>,
+    /// With what the user can do about it.
+    pub reason: String,
+    /// It follows from settings, and not from the jobs that are there now.
+    pub is_lasting: bool,
+}
+
+impl Partition {
+    pub fn new(name: &str, pool: PoolId) -> Self {
+        Self { name: name.to_owned(), pool, ..Self::default() }
+    }
+
+    pub fn bars_on(&self, node: NodeId) -> impl Iterator<Item = &Bar> {
+        self.bars.iter().filter(move |bar| bar.nodes.binary_search(&node).is_ok())
+    }
+
+    /// What a placeholder may have of a node.
+    pub fn grant(&self, node: Capacity) -> Capacity {
+        let by_core = self.max_core_memory_mib.map(|most| most.saturating_mul(node.cores.into()));
+        let caps = self.max_node_memory_mib.into_iter().chain(by_core);
+        Capacity { memory_mib: caps.fold(node.memory_mib, u64::min), ..node }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -122,6 +207,18 @@ pub struct Placeholder {
     /// Those it has, or else those it asks for.
     pub nodes: Vec<NodeId>,
     pub time_left: Duration,
+    pub remark: Option<Remark>,
+}
+
+/// What the batch system says of a placeholder, beside its state.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Remark {
+    /// It was submitted held, and does not start until it is released.
+    Held,
+    /// The scheduler's reason for not starting it.
+    Waits(String),
+    /// Why it must go at once.
+    MustLeave(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -136,19 +233,28 @@ pub enum Queue {
     /// Every owner job. Waiting ones are in the scheduler's order.
     Listed { running: Vec<RunningJob>, waiting: Vec<WaitingJob> },
     /// Other users' jobs are hidden, all but how many wait.
-    Counted { waiting: u32 },
+    Counted {
+        waiting: u32,
+        /// The count includes held and dependent jobs, and nothing shows that any wants nodes.
+        may_be_held: bool,
+    },
     /// The cause, in words.
     Unknown(String),
 }
 
 impl Queue {
+    /// Hidden jobs that do want nodes.
+    pub fn counted(waiting: u32) -> Self {
+        Self::Counted { waiting, may_be_held: false }
+    }
+
     /// Whether some owner job is known to wait for nodes.
     pub fn has_waiting(&self) -> bool {
         match self {
             Self::Listed { waiting, .. } => {
                 waiting.iter().any(|job| job.obstacle != Obstacle::Other)
             }
-            Self::Counted { waiting } => *waiting > 0,
+            Self::Counted { waiting, .. } => *waiting > 0,
             Self::Unknown(_) => false,
         }
     }
@@ -169,13 +275,52 @@ pub struct WaitingJob {
     pub id: String,
     /// How many such jobs could start together: more than one for an array.
     pub copies: u32,
-    /// It runs within one of these.
+    /// It runs within one of these. They hold every node that it could possibly use.
     pub pools: Vec<PoolId>,
     /// Nodes that it asks for by name.
     pub required: Vec<NodeId>,
+    /// What it most likely needs.
     pub request: Request,
+    /// What it certainly needs.
+    pub least: Request,
+    /// Its request and its reason for waiting hold nothing that the adapter does not understand.
+    pub is_exact: bool,
     pub time_limit: Option<Duration>,
     pub obstacle: Obstacle,
+    /// The scheduler plans to start it just when a placeholder ends.
+    pub follows_a_placeholder: bool,
+    /// The [`digest`] of its user, its partitions and all else that could set it apart.
+    pub origin: u64,
+}
+
+impl WaitingJob {
+    /// One that waits for nodes, and is fully understood.
+    pub fn new(id: String, pool: PoolId, request: Request, time_limit: Option<Duration>) -> Self {
+        Self {
+            id,
+            copies: 1,
+            pools: vec![pool],
+            required: Vec::new(),
+            request,
+            least: request,
+            is_exact: true,
+            time_limit,
+            obstacle: Obstacle::Nodes,
+            follows_a_placeholder: false,
+            origin: 0,
+        }
+    }
+
+    /// The same for jobs that the scheduler should treat alike.
+    pub(crate) fn kind(&self) -> u64 {
+        digest((self.origin, self.request, &self.required, self.time_limit, self.obstacle))
+    }
+}
+
+pub fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -212,7 +357,7 @@ impl Request {
 }
 
 /// What keeps a job waiting.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Obstacle {
     /// A lack of nodes, or a reason that Gleaner does not know.
     Nodes,

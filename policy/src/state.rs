@@ -13,12 +13,11 @@ use crate::budget::Spending;
 use crate::claims::ForecastState;
 use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::shares::Shares;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
 use crate::{Now, Settings};
 
-/// How long a doubtful submission is looked for, and how long a placeholder may wait. This covers
-/// a pass of Slurm's backfill, which is the only way in while an owner job waits.
-pub const WAITING_TIME: Duration = Duration::from_secs(60);
+/// How long a doubtful submission is looked for, and the least that a placeholder may wait.
+const WAITING_TIME: Duration = Duration::from_secs(60);
 /// How long a placeholder may run before its worker reaches the server.
 pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
 /// How long an ended placeholder is kept for a server that does not answer.
@@ -37,6 +36,9 @@ pub struct PolicyState {
     pub(crate) placeholders: BTreeMap<String, TrackedPlaceholder>,
     #[serde(rename = "expectations")]
     pub(crate) forecast: ForecastState,
+    /// How long a placeholder may wait. While an owner job waits, only backfill lets it in.
+    #[serde(skip)]
+    pub(crate) waiting_time: Duration,
     /// At the last poll.
     owners_waited: bool,
     /// Nodes on which placeholders came to nothing.
@@ -108,6 +110,20 @@ impl PolicyState {
         phases.filter(move |(_, own)| own.payload == payload).map(|(phase, _)| phase)
     }
 
+    /// The placeholders that should still be in the queue, for when it cannot be seen.
+    pub fn remembered(mut self, settings: &Settings, now: Now) -> Vec<Placeholder> {
+        self.pass_time(settings, now);
+        let held = self.placeholders.into_iter().filter(|(_, own)| own.should_be_there());
+        let held = held.filter_map(|(tag, own)| {
+            let has_started = own.phase == Phase::Running;
+            let state =
+                if has_started { PlaceholderState::Running } else { PlaceholderState::Waiting };
+            let (nodes, time_left) = (Vec::new(), own.time_left);
+            Some(Placeholder { id: own.job?, tag, state, nodes, time_left, remark: None })
+        });
+        held.collect()
+    }
+
     /// Gives the new placeholder's tag.
     pub(crate) fn add(&mut self, own: TrackedPlaceholder, prefix: &str) -> String {
         self.serial = self.serial.wrapping_add(1);
@@ -130,8 +146,14 @@ impl PolicyState {
 
     /// A submission failed. It may have worked all the same, so its tag is still looked for.
     pub fn submit_failed(&mut self, tag: &str, cause: String) {
-        self.backoff.grow(FIRST_BACKOFF, self.clock);
-        self.last_failure = Some(LastFailure { tag: tag.to_owned(), cause });
+        let nodes = self.placeholders.get(tag).map(|own| own.nodes.clone()).unwrap_or_default();
+        // A node that has been refused before says nothing of the others.
+        let is_known = |node| self.node_backoffs.get(node).is_some_and(|backoff| backoff.is_fault);
+        if !nodes.iter().any(is_known) || self.backoff.failures > 0 {
+            self.backoff.grow(FIRST_BACKOFF, self.clock);
+            self.last_failure = Some(LastFailure { tag: tag.to_owned(), cause });
+        }
+        self.back_off_from(&nodes, true, self.clock);
     }
 
     /// Charges the time since the last poll to the budget.
@@ -147,7 +169,8 @@ impl PolicyState {
                 own.time_left = own.time_left.saturating_sub(passed);
             }
         }
-        self.spending.add(core_seconds, settings.budget, now.local.date());
+        self.spending.turn_to(now.local.date(), settings.budget);
+        self.spending.charge(core_seconds);
     }
 
     pub(crate) fn observe(
@@ -158,6 +181,7 @@ impl PolicyState {
         now: Duration,
     ) {
         self.failed_polls = 0;
+        self.waiting_time = WAITING_TIME.max(snapshot.passes.full * 3 / 2);
         for placeholder in &snapshot.placeholders {
             let own = match self.placeholders.get_mut(&placeholder.tag) {
                 Some(own) => own,
@@ -171,7 +195,7 @@ impl PolicyState {
                     self.placeholders.entry(placeholder.tag.clone()).or_insert(found)
                 }
             };
-            self.spending.core_seconds += own.see(placeholder, snapshot, now);
+            self.spending.charge(own.see(placeholder, snapshot, now));
         }
         for own in self.placeholders.values_mut() {
             if !std::mem::take(&mut own.shown) && (!own.in_doubt || now >= own.since + WAITING_TIME)
@@ -180,7 +204,7 @@ impl PolicyState {
                 if is_unstarted && !own.given_back && !own.in_doubt {
                     // It may have run from start to end with no poll there to see it.
                     let unseen = own.time_left.min(now.saturating_sub(own.since));
-                    self.spending.core_seconds += unseen.as_secs_f64() * own.cores();
+                    self.spending.charge(unseen.as_secs_f64() * own.cores());
                 }
                 own.given_back |= settings.off.is_some();
                 own.enter(Phase::Gone, now);
@@ -280,7 +304,8 @@ impl PolicyState {
     /// Every instant at which something remembered runs out.
     pub(crate) fn alarms(&self) -> impl Iterator<Item = Duration> {
         let placeholders = self.placeholders.values().filter_map(|own| match own.phase {
-            Phase::Submitted | Phase::Waiting => Some(own.since + WAITING_TIME),
+            Phase::Submitted => Some(own.since + WAITING_TIME),
+            Phase::Waiting => Some(own.since + self.waiting_time),
             Phase::Running if !own.worked => Some(own.since + ARRIVAL_TIME),
             Phase::Gone => Some(own.since + SETTLING_TIME),
             Phase::Running | Phase::Leaving => None,

@@ -9,10 +9,11 @@ use gleaner_workunits::{Resources, Span};
 
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
+use crate::headroom::{Headroom, tightest};
 use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::profile::{longest_placeholder, resources};
 use crate::shares::Shares;
-use crate::snapshot::{Capacity, Condition, NodeId, Room};
+use crate::snapshot::{Capacity, Condition, Limit, Measure, NodeId, Remark};
 use crate::state::PolicyState;
 use crate::{Action, ActionKind, Hindrance, MINUTE, Settings, give_back, whole_minutes, widths};
 
@@ -54,6 +55,7 @@ struct Taker<'a, 'c> {
     /// Units that no placeholder, running or on its way, has room for.
     unserved: Vec<WaitingUnits>,
     core_seconds_left: f64,
+    headroom: Headroom<'a>,
     /// With the time that placeholders have left.
     shares: Shares,
     units_weight: f64,
@@ -91,6 +93,7 @@ pub fn actions<'a>(
         settings,
         unserved: demand.waiting.clone(),
         core_seconds_left: state.spending.core_seconds_left(settings.budget),
+        headroom: Headroom::beside(&cluster.snapshot.limits, cluster.snapshot.placeholders.iter()),
         shares: state.shares,
         units_weight: demand.weight,
         boinc_probe: None,
@@ -108,7 +111,7 @@ pub fn actions<'a>(
     let (idle, paused) = taker.idle_nodes(state);
     taker.boinc_probe = state.boinc_probe(idle.iter().map(|&node| cluster.name(node)));
     let (allowed, limit_reached) =
-        allowance(state, idle.len() + paused, limit, cluster.snapshot.room, settings);
+        allowance(state, idle.len() + paused, limit, &cluster.snapshot.limits, settings);
     let (mut groups, mut nodes_left) = (BTreeMap::<Shape, Vec<NodeId>>::new(), allowed.nodes);
     for &node in &idle {
         if nodes_left > 0
@@ -129,6 +132,8 @@ pub fn actions<'a>(
         Some(taker.why_none_is_idle(state))
     } else if allowed.nodes == 0 {
         Some(limit_reached)
+    } else if let Some(limit) = idle.iter().find_map(|&it| taker.headroom.longest_on(it).err()) {
+        Some(Hindrance::SiteLimit(limit.name.clone()))
     } else if paused > 0 {
         Some(Hindrance::NodesFailed(paused))
     } else if idle.iter().all(|&node| taker.affordable(node) < MINUTE) {
@@ -137,6 +142,17 @@ pub fn actions<'a>(
         Some(Hindrance::NoUnitFits)
     };
     Taken { actions, hindrance: last_failure.or(hindrance) }
+}
+
+/// The held placeholders that this poll has found no fault with.
+pub fn releases(cluster: &Cluster, state: &PolicyState) -> Vec<Action> {
+    let held = cluster.waiting().filter(|own| own.remark == Some(Remark::Held));
+    let releases = held.filter_map(|own| {
+        let nodes = state.placeholders.get(&own.tag).filter(|it| !it.given_back)?.nodes.clone();
+        let kind = ActionKind::Release { job: own.id.clone(), nodes };
+        Some(Action { kind, reason: "no preemptible job has come".into() })
+    });
+    releases.collect()
 }
 
 struct Allowance {
@@ -149,7 +165,7 @@ fn allowance(
     state: &PolicyState,
     idle: usize,
     limit: usize,
-    room: Room,
+    limits: &[Limit],
     settings: &Settings,
 ) -> (Allowance, Hindrance) {
     let all = || state.placeholders.values().filter(|own| own.phase != Phase::Gone);
@@ -162,14 +178,19 @@ fn allowance(
     let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
 
     let Settings { max_jobs, keep_free, .. } = *settings;
-    let max_jobs = max_jobs.min(room.jobs.unwrap_or(u32::MAX));
-    let jobs_left = (max_jobs as usize).saturating_sub(all().count());
-    let queue_room = room.waiting.map_or(MAX_WAITING, |room| room as usize).saturating_sub(waiting);
+    let most = |limit: &Limit| usize::try_from(limit.most).unwrap_or(usize::MAX);
+    let (max_jobs, job_limit) = match tightest(limits, &Measure::Jobs) {
+        Some(it) if it.most < max_jobs.into() => (most(it), Hindrance::SiteLimit(it.name.clone())),
+        _ => (max_jobs as usize, Hindrance::JobLimit(max_jobs)),
+    };
+    let jobs_left = max_jobs.saturating_sub(all().count());
+    let max_waiting = tightest(limits, &Measure::WaitingJobs).map_or(MAX_WAITING, most);
+    let queue_room = max_waiting.min(MAX_WAITING).saturating_sub(waiting);
     let unless_spent = |jobs: usize| if jobs == 0 { 0 } else { usize::MAX };
     let [first, others @ ..] = [
         (limit.saturating_sub(held), Hindrance::NodeLimit(limit)),
         (idle.saturating_sub(keep_free as usize), Hindrance::KeepFree(keep_free)),
-        (unless_spent(jobs_left), Hindrance::JobLimit(max_jobs)),
+        (unless_spent(jobs_left), job_limit),
         (unless_spent(queue_room), Hindrance::QueueIsFull),
         (probes, Hindrance::Probing),
     ];
@@ -195,15 +216,17 @@ fn submissions(
     for (later_groups, (shape, nodes)) in (0..groups.len()).rev().zip(groups) {
         let share = (jobs * nodes.len()).div_ceil(nodes_left).min(jobs - later_groups);
         let mut names = nodes.iter().map(|&node| cluster.name(node).to_owned());
+        let partition = &cluster.snapshot.partitions[shape.partition];
+        let widest = partition.max_nodes.map_or(usize::MAX, |most| most.max(1) as usize);
         for width in widths::mix(nodes.len(), share) {
-            let nodes: Vec<String> = names.by_ref().take(width).collect();
+            let nodes: Vec<String> = names.by_ref().take(width.min(widest)).collect();
             let Shape { payload, capacity, time, .. } = shape;
             let mut own =
                 TrackedPlaceholder::new(nodes.clone(), resources(capacity), time, state.clock());
             own.payload = payload;
             let tag = state.add(own, &settings.tag_prefix);
-            let partition = cluster.snapshot.partitions[shape.partition].name.clone();
-            let kind = ActionKind::Submit { tag, nodes, partition, time: time.into(), payload };
+            let (each, partition, time) = (capacity, partition.name.clone(), time.into());
+            let kind = ActionKind::Submit { tag, nodes, each, partition, time, payload };
             actions.push(Action { kind, reason: shape.reason() });
             jobs -= 1;
         }
@@ -279,11 +302,15 @@ impl<'a> Taker<'a, '_> {
     }
 
     fn why_none_is_idle(&self, state: &PolicyState) -> Hindrance {
-        let idle =
-            self.cluster.spare.iter().filter(|&&node| self.cluster.usage[node] == Usage::Idle);
-        let mut kept_free = idle.filter(|&&node| !self.claims.is_for_a_job(node));
-        if let Some(claim) = kept_free.find_map(|&node| self.claims.now[node]) {
-            return Hindrance::LeftFree(claim.to_string());
+        let cluster = self.cluster;
+        let idle = cluster.spare.iter().filter(|&&node| cluster.usage[node] == Usage::Idle);
+        let why = |&node: &NodeId| {
+            let mut bars = cluster.snapshot.partitions.iter().flat_map(|it| it.bars_on(node));
+            let claim = self.claims.now[node].filter(|_| cluster.is_usable(node));
+            claim.map(|claim| claim.to_string()).or_else(|| Some(bars.next()?.reason.clone()))
+        };
+        if let Some(reason) = idle.filter(|&&node| !self.claims.is_for_a_job(node)).find_map(why) {
+            return Hindrance::LeftFree(reason);
         }
         let has_boinc = state.phases_of(Payload::Boinc).next().is_some();
         Hindrance::NoIdleNode { boinc_holds_some: has_boinc && self.units_weight > 0.0 }
@@ -330,16 +357,19 @@ impl<'a> Taker<'a, '_> {
     ) -> Option<Shape<'a>> {
         self.unserved.iter().find(|units| units.payload == payload && units.count > 0)?;
         let (cluster, settings) = (self.cluster, self.settings);
-        let (name, capacity) = (cluster.name(node), cluster.capacity(node));
+        let name = cluster.name(node);
         let partitions = cluster.snapshot.partitions.iter().enumerate();
-        for (partition, about) in partitions.filter(|(_, about)| cluster.members(about.pool)[node])
-        {
+        for (partition, about) in partitions.filter(|(_, about)| cluster.admits(about, node)) {
             let longest = longest_placeholder(about, settings);
-            let Some((time, cut_by)) = self.book(payload, node, longest) else { continue };
+            let capacity = about.grant(cluster.capacity(node));
+            let Some((time, cut_by)) = self.book(payload, (node, capacity), longest) else {
+                continue;
+            };
             self.serve(name, resources(capacity), |units| {
                 units.payload == payload && time_for(units, longest, settings) <= time
             });
             self.promise(payload, time.as_secs_f64() * f64::from(capacity.cores));
+            self.headroom.take(node, time);
             let suspect =
                 state.node_backoffs.get(name).filter(|backoff| backoff.is_fault).map(|_| node);
             return Some(Shape { payload, partition, capacity, time, cut_by, suspect });
@@ -351,7 +381,7 @@ impl<'a> Taker<'a, '_> {
     fn book(
         &mut self,
         payload: Payload,
-        node: NodeId,
+        (node, capacity): (NodeId, Capacity),
         longest: Duration,
     ) -> Option<(Duration, Option<Cut<'a>>)> {
         let (cluster, settings) = (self.cluster, self.settings);
@@ -362,13 +392,14 @@ impl<'a> Taker<'a, '_> {
         let guards =
             self.claims.shortenings.iter().filter(|limit| cluster.members(limit.pool)[node]);
         let cut = guards.map(|limit| (limit.longest, Cut::Guard(limit.job))).chain(closing).min();
-        let (mut most, mut cut_by) = (whole_minutes(longest.min(self.affordable(node))), None);
+        let allowed = self.affordable(node).min(self.headroom.longest_on(node).ok()?);
+        let (mut most, mut cut_by) = (whole_minutes(longest.min(allowed)), None);
         if let Some((time, cut)) = cut.filter(|(time, _)| *time < most) {
             (most, cut_by) = (time, Some(cut));
         }
         loop {
             let fitting = self.unserved.iter().filter(|units| {
-                let fits = resources(cluster.capacity(node)).fits(units.need) > 0;
+                let fits = resources(capacity).fits(units.need) > 0;
                 units.payload == payload
                     && units.count > 0
                     && fits

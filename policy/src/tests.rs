@@ -4,7 +4,9 @@ use gleaner_workunits::Span;
 
 use super::*;
 use crate::scene::{Scene, minutes};
-use crate::snapshot::{Condition, Obstacle, Queue};
+use crate::snapshot::{
+    Bar, Condition, Limit, Measure, Obstacle, PlaceholderState, Queue, Remark, Request,
+};
 
 fn full(nodes: usize) -> Scene {
     let mut scene = Scene::new(nodes);
@@ -12,6 +14,17 @@ fn full(nodes: usize) -> Scene {
     scene.poll();
     assert_eq!(scene.held().len(), nodes);
     scene
+}
+
+/// Polls each second, and gives the seconds at which the number of held nodes changes, and to what.
+fn changes(scene: &mut Scene, seconds: u64) -> Vec<(u64, usize)> {
+    let mut held = scene.held().len();
+    let change = |second| {
+        scene.poll();
+        let before = std::mem::replace(&mut held, scene.held().len());
+        (held != before).then_some((second, held))
+    };
+    (0..seconds).filter_map(change).collect()
 }
 
 /// The minutes that each placeholder has left, shortest first.
@@ -52,15 +65,184 @@ fn a_limit_that_placeholders_count_toward_takes_placeholders_and_not_idle_nodes(
 }
 
 #[test]
-fn a_job_that_does_not_start_gets_more_and_is_then_shelved_for_a_while() {
-    let mut scene = full(4);
+fn such_a_limit_takes_placeholders_from_any_partition() {
+    let mut scene = Scene::new(4);
+    scene.snapshot.pools = vec![vec![0, 1, 2], vec![3]];
+    scene.poll();
+    let job = scene.waits("7", 1, 60);
+    (job.pools, job.obstacle) = (vec![1], Obstacle::SharedLimit);
+    assert_eq!(changes(&mut scene, 30), [(0, 2), (11, 1), (22, 0)]);
+}
+
+#[test]
+fn a_job_that_does_not_start_climbs_the_ladder_and_is_excused_for_ever_longer() {
+    let mut scene = full(8);
+    scene.waits("7", 2, 60);
+    let first = [(0, 6), (11, 4), (22, 0), (63, 8)];
+    let second = first.map(|(second, held)| (second + 63 + 120, held));
+    assert_eq!(changes(&mut scene, 183 + 63 + 240), [first, second].concat());
+}
+
+#[test]
+fn a_job_that_is_not_understood_gets_all_that_it_could_use_within_seconds() {
+    let mut scene = Scene::new(8);
+    scene.snapshot.pools.push((0..6).collect());
+    scene.settings.max_nodes = Some(7);
+    scene.poll();
+    let job = scene.waits("7", 1, 60);
+    (job.is_exact, job.pools) = (false, vec![1]);
+    let first = scene.decide();
+    assert!(first.is_urgent);
+    scene.obey(&first.actions);
+    changes(&mut scene, 9);
+    assert_eq!(scene.held(), [6, 7]);
+}
+
+#[test]
+fn a_job_is_offered_nodes_if_the_least_that_it_could_need_fits() {
+    let mut scene = full(2);
+    let job = scene.waits("7", 1, 60);
+    job.request.cores = 8;
+    job.least = Request::cores(8);
+    assert_eq!(changes(&mut scene, 1), [(0, 0)]);
+}
+
+/// A job of one node has had them all, and has not started.
+fn excused() -> Scene {
+    let mut scene = Scene::new(5);
+    scene.runs(4..5, 600);
+    scene.poll();
     scene.waits("7", 1, 60);
-    let mut held_after = |seconds| {
-        scene.pass(seconds);
-        scene.poll();
-        scene.held().len()
+    assert_eq!(changes(&mut scene, 70).last(), Some(&(63, 4)));
+    scene
+}
+
+#[test]
+fn an_excuse_covers_jobs_of_the_same_kind_and_no_others() {
+    let mut scene = excused();
+    scene.waits("8", 1, 60);
+    assert_eq!(scene.poll(), []);
+    scene.waits("another user's", 1, 60).origin = 1;
+    assert_eq!(changes(&mut scene, 1), [(0, 3)]);
+}
+
+#[test]
+fn an_excuse_ends_when_the_job_has_a_better_chance() {
+    let more_room = |scene: &mut Scene| {
+        scene.jobs().0.clear();
+        scene.snapshot.nodes[4].used.cores = 0;
     };
-    assert_eq!([0, 60, 60, 120, 120, 120].map(&mut held_after), [3, 3, 0, 4, 4, 3]);
+    let planned = |scene: &mut Scene| scene.jobs().1[0].follows_a_placeholder = true;
+    for change in [more_room, planned] {
+        let mut scene = excused();
+        change(&mut scene);
+        assert!(changes(&mut scene, 30).iter().any(|&(_, held)| held == 0));
+    }
+}
+
+#[test]
+fn a_job_that_ends_shortens_an_excuse_even_if_there_was_once_more_room() {
+    let mut scene = Scene::new(4);
+    scene.waits("7", 1, 60);
+    changes(&mut scene, 4000);
+    scene.snapshot.placeholders.retain(|own| own.nodes != [3]);
+    scene.runs(3..4, 600);
+    assert!(changes(&mut scene, 5).is_empty() && scene.held().len() == 3);
+    scene.jobs().0.clear();
+    scene.snapshot.nodes[3].used.cores = 0;
+    assert!(changes(&mut scene, 640).iter().any(|&(_, held)| held == 0));
+}
+
+#[test]
+fn two_jobs_that_want_the_same_nodes_and_do_not_start_are_both_excused() {
+    let mut scene = full(4);
+    scene.waits("7", 3, 60);
+    scene.waits("8", 3, 60).origin = 1;
+    assert_eq!(changes(&mut scene, 150).last().map(|&(_, held)| held), Some(4));
+}
+
+#[test]
+fn with_rare_polls_the_second_one_gives_all() {
+    let mut scene = full(8);
+    scene.waits("7", 1, 60);
+    scene.poll();
+    scene.pass(59);
+    assert_eq!(changes(&mut scene, 1), [(0, 0)]);
+}
+
+#[test]
+fn a_waiting_job_stops_the_taking_of_nodes_only_in_its_own_pools() {
+    let mut scene = Scene::new(3);
+    scene.snapshot.pools.push(vec![0]);
+    scene.settings.max_nodes = Some(1);
+    scene.poll();
+    scene.settings.max_nodes = None;
+    scene.waits("7", 1, 60).pools = vec![1];
+    scene.poll();
+    assert_eq!(scene.held(), [1, 2]);
+}
+
+#[test]
+fn placeholders_keep_within_their_share_of_each_limit() {
+    let limited = |measure, most| {
+        let mut scene = Scene::new(4);
+        scene.snapshot.limits = vec![Limit { name: "the limit".into(), measure, most }];
+        changes(&mut scene, 3);
+        scene
+    };
+    assert_eq!(lengths(&limited(Measure::Jobs, 3)).len(), 2);
+    assert_eq!(lengths(&limited(Measure::Minutes(vec![4; 4]), 160)), [10, 30]);
+    let mut scene = limited(Measure::Resources(vec![4, 4, 4, 0]), 11);
+    assert_eq!(scene.held(), [0, 1, 3]);
+    assert_eq!(scene.decide().hindrance, Some(Hindrance::SiteLimit("the limit".into())));
+    scene.snapshot.limits[0].most = 0;
+    scene.poll();
+    assert_eq!(scene.held(), [3]);
+}
+
+#[test]
+fn a_barred_node_is_left_alone_with_its_reason() {
+    let mut scene = Scene::new(2);
+    let bar = Bar { nodes: vec![0], reason: "it would sleep".into(), is_lasting: true };
+    scene.snapshot.partitions[0].bars.push(bar);
+    scene.poll();
+    assert_eq!(scene.held(), [1]);
+    assert_eq!(scene.decide().hindrance, Some(Hindrance::LeftFree("it would sleep".into())));
+    assert_eq!(never_takes(&scene.snapshot, &scene.settings), None);
+    scene.snapshot.partitions[0].bars[0].nodes.push(1);
+    assert_eq!(never_takes(&scene.snapshot, &scene.settings).unwrap(), "it would sleep");
+}
+
+#[test]
+fn a_held_placeholder_is_released_only_if_its_node_is_still_idle() {
+    let mut scene = full(3);
+    for own in &mut scene.snapshot.placeholders {
+        (own.state, own.remark) = (PlaceholderState::Waiting, Some(Remark::Held));
+    }
+    scene.runs(0..1, 60);
+    scene.snapshot.placeholders[1].remark = Some(Remark::MustLeave("a stranger waits".into()));
+    let kinds = Vec::from_iter(scene.decide().actions.iter().map(|it| it.kind.to_string()));
+    assert_eq!(kinds, ["withdraw from 0 (job 1)", "withdraw from 1 (job 2)", "release job 3 on 2"]);
+}
+
+#[test]
+fn a_node_that_refuses_placeholders_does_not_stop_the_others() {
+    let mut scene = Scene::new(4);
+    for _ in 0..30 {
+        let mut has_failed = false;
+        for action in scene.decide().actions {
+            match &action.kind {
+                ActionKind::Submit { tag, .. } if has_failed => scene.state.not_submitted(tag),
+                ActionKind::Submit { tag, nodes, .. } if nodes[0] == "0" => {
+                    scene.state.submit_failed(tag, "refused".into());
+                    has_failed = true;
+                }
+                _ => scene.obey(&[action]),
+            }
+        }
+        scene.pass(1);
+    }
+    assert_eq!(scene.held(), [1, 2, 3]);
 }
 
 #[test]
@@ -124,28 +306,28 @@ fn short_placeholders_let_the_reservation_keep_an_overtaker_out() {
 }
 
 #[test]
-fn a_job_that_the_forecast_passes_over_gets_a_trial() {
+fn a_job_that_the_forecast_passes_over_gets_one_offer_at_once() {
     let mut scene = Scene::new(4);
     scene.runs(0..2, 600);
     scene.waits("wide", 4, 60);
+    scene.poll();
     scene.waits("long", 1, 6000);
-    let mut held_after = |seconds| {
-        scene.pass(seconds);
-        scene.poll();
-        scene.held().len()
-    };
-    assert_eq!([0, 590, 10, 60].map(&mut held_after), [2, 2, 1, 2]);
+    assert_eq!(changes(&mut scene, 700), [(0, 1), (41, 2), (641, 1), (682, 2)]);
 }
 
 #[test]
-fn a_counted_queue_gets_nodes_in_growing_steps_and_none_are_taken_meanwhile() {
-    let mut scene = full(16);
-    scene.snapshot.queue = Queue::Counted { waiting: 1 };
-    let held = [(); 5].map(|()| (scene.poll(), scene.held().len()).1);
-    assert_eq!(held, [14, 10, 2, 0, 0]);
-    scene.snapshot.queue = Queue::Counted { waiting: 0 };
-    scene.poll();
-    assert_eq!(scene.held().len(), 16);
+fn hidden_jobs_climb_the_ladder_and_stay_at_its_top_unless_they_may_be_held() {
+    for (may_be_held, last) in [(false, (8, 0)), (true, (49, 16))] {
+        let mut scene = full(16);
+        scene.snapshot.queue = Queue::Counted { waiting: 1, may_be_held };
+        let seen = changes(&mut scene, 100);
+        assert_eq!((&seen[..3], seen.last()), (&[(0, 14), (4, 12), (8, 0)][..], Some(&last)));
+        scene.snapshot.queue = Queue::Counted { waiting: 2, may_be_held };
+        changes(&mut scene, 9);
+        assert!(scene.held().is_empty());
+        scene.snapshot.queue = Queue::counted(0);
+        assert_eq!(changes(&mut scene, 1), [(0, 16)]);
+    }
 }
 
 #[test]

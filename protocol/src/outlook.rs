@@ -46,6 +46,12 @@ pub struct Reading {
     pub held_p99_s: u64,
     pub held_max_s: u64,
     pub held_over_60s_pct: f64,
+    /// Jobs that seemed held, and then did not start on free nodes. They are not among the others.
+    #[serde(default)]
+    pub doubtful_jobs: u64,
+    /// The longest that one of them waited from then on.
+    #[serde(default)]
+    pub doubtful_max_s: u64,
 }
 
 /// A partition as a new job would find it. Placeholders' nodes count as free.

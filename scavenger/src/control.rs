@@ -1,30 +1,16 @@
-//! What a person asks of the scavenger, beside its loop: a plan, its status, and to stop.
-
-use std::collections::BTreeMap;
-use std::time::Duration;
+//! What a person asks of the scavenger, beside its loop: a plan, its status, and an end to its runs.
 
 use gleaner_adapters::BatchSystem;
-use gleaner_policy::snapshot::PlaceholderState;
-use gleaner_policy::{Action, PolicyState};
-use gleaner_protocol::cluster::{
-    ByState, ClusterReport, Demand, NodeState, Payload, PlaceholderPhase,
-};
+use gleaner_policy::Action;
+use gleaner_protocol::cluster::{ByState, Demand, NodeState, Payload};
 use gleaner_protocol::outlook::Reading;
-use gleaner_workunits::{counted, invalid};
 use serde::Serialize;
-use tokio::time::{Instant, sleep, timeout};
 
 use crate::boinc::BoincFolders;
 use crate::config::Config;
-use crate::run::server_sync;
-use crate::run::spool_relay::SpoolRelay;
 use crate::state::lock::{self, Lock};
 use crate::state::{Note, StateFolder, log};
-use crate::{Error, about, placeholder, run};
-
-/// Beyond `grace`, how long placeholders get to leave the queue.
-const LEAVING_TIME: Duration = Duration::from_secs(60);
-const RELAY_TIME: Duration = Duration::from_secs(60);
+use crate::{Error, about, run};
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
@@ -48,7 +34,8 @@ pub async fn plan(
 ) -> Result<Plan, Error> {
     config.check_boinc_keys()?;
     let (snapshot, saved) = (batch.poll().await?, folder.load());
-    let (settings, now) = (config.policy(folder, batch.abilities()), run::now(saved.clock()));
+    let (mut settings, now) = (config.policy(folder, batch.abilities()), run::now(saved.clock()));
+    settings.off = settings.off.or(saved.fault);
     let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
     let demand = Demand::plenty(payload);
     let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, saved.policy, now);
@@ -93,7 +80,7 @@ pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
         running: lock::holder(&folder.lock()),
         seconds_since_poll: saved.age().map(|age| age.as_secs()),
         nodes: saved.profile.nodes,
-        hindrance: saved.profile.hindrance,
+        hindrance: saved.fault.clone().or(config.site.off()).or(saved.profile.hindrance),
         period: saved.policy.spending.period,
         core_hours_spent: saved.policy.spending.core_seconds / 3600.0,
         core_hours_budget: config.budget.map(|budget| budget.core_hours),
@@ -113,83 +100,4 @@ pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
 /// Ends the run that holds the lock, and those that wait for it.
 pub fn end_runs(folder: &StateFolder) -> Result<(), Error> {
     Lock::close(&folder.lock()).map_err(about(folder.lock()))
-}
-
-/// Cancels every placeholder, waits until they have gone, and sends on what their workers left.
-/// It needs no lock, since giving back is always safe. Gives how many there were.
-pub async fn give_all_back(
-    batch: &mut dyn BatchSystem,
-    config: &Config,
-    folder: &StateFolder,
-) -> Result<usize, Error> {
-    log::FILE.get_or_init(|| folder.log());
-    let give_up = Instant::now() + config.grace.duration() + LEAVING_TIME;
-    let cancel_at = Instant::now() + config.notice(batch.abilities()).unwrap_or_default();
-    let mut ended = BTreeMap::new();
-    loop {
-        let mut placeholders = batch.poll().await?.placeholders;
-        if placeholders.is_empty() {
-            break;
-        }
-        if Instant::now() > give_up {
-            let ids: Vec<_> = placeholders.into_iter().map(|placeholder| placeholder.id).collect();
-            return Err(invalid!(
-                "these jobs were cancelled but are still there: {}",
-                ids.join(", ")
-            )
-            .into());
-        }
-        ended.extend(
-            placeholders
-                .iter()
-                .filter_map(|own| Some((own.tag.parse().ok()?, PlaceholderPhase::Yielded))),
-        );
-        placeholders.retain(|own| match own.state {
-            PlaceholderState::Running if Instant::now() < cancel_at => {
-                placeholder::ask_to_stop(folder, &own.tag).is_err()
-            }
-            state => state != PlaceholderState::Leaving,
-        });
-        placeholders.sort_by_key(|placeholder| placeholder.state != PlaceholderState::Waiting);
-        let ids: Vec<_> = placeholders.into_iter().map(|placeholder| placeholder.id).collect();
-        if !ids.is_empty() {
-            batch.cancel(&ids).await?;
-        }
-        sleep(config.poll.duration().min(Duration::from_secs(1))).await;
-    }
-
-    let count = ended.len();
-    if count > 0 {
-        tracing::info!(
-            "yield every node ({}): the scavenger is ending",
-            counted(count, "placeholder")
-        );
-    }
-    folder.tidy(&PolicyState::default());
-    if config.server.is_none() {
-        return Ok(count);
-    }
-    let mut profile = folder.load().profile;
-    profile.nodes.idle += std::mem::take(&mut profile.nodes.placeholder);
-    profile.hindrance = Some("the scavenger is stopped".into());
-    profile.platform = config.platform();
-    let mut report =
-        ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
-    let send = async {
-        let client = config.client()?;
-        let relay = SpoolRelay::new(client.clone(), folder.shared().spool());
-        relay.empty().await?;
-        server_sync::keep_leases(&mut report, relay.senders().await.map_err(about(folder.root()))?);
-        Ok::<_, Error>(client.demand(&report).await?)
-    };
-    match timeout(RELAY_TIME, send).await {
-        Ok(Ok(_)) => {}
-        Ok(Err(error)) => {
-            tracing::warn!("what the workers left stays in the spool for the next run: {error}")
-        }
-        Err(_) => {
-            tracing::warn!("some of what the workers left stays in the spool for the next run")
-        }
-    }
-    Ok(count)
 }

@@ -10,6 +10,7 @@ mod placeholder;
 pub mod run;
 pub mod setup;
 pub mod state;
+pub mod stop;
 
 use std::io;
 use std::path::PathBuf;
@@ -55,6 +56,9 @@ fn adapter_settings(config: &Config, folder: &StateFolder) -> Settings {
         qos: submit.qos,
         args: submit.args,
         commands: config.commands(),
+        risk_preemption: config.risk_preemption,
+        keep_awake: config.keep_awake,
+        cache: None,
     }
 }
 

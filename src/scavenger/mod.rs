@@ -10,14 +10,14 @@ use anyhow::Result;
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::setup::crontab;
 use gleaner_scavenger::state::StateFolder;
-use gleaner_scavenger::{batch_system, control, run};
+use gleaner_scavenger::{batch_system, control, run, stop};
 use gleaner_workunits::{Span, counted};
 use serde_json::json;
 
 use self::report::{Report, plan_text};
 pub use self::setup::system;
 use crate::Outcome;
-use crate::terminal::{self, Printer};
+use crate::terminal::{self, Printer, say};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -52,6 +52,8 @@ enum Command {
     Stop,
     /// Go on again after a stop
     Start,
+    /// Print the settings by which this site's administrator could make Gleaner harmless
+    SiteGuide,
     /// Save the batch system's raw output, for a bug report
     Capture {
         /// The file to write
@@ -66,15 +68,22 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
         Command::Init(arguments) => {
             return setup::init(arguments, &file, printer).await.map(|()| Outcome::Success);
         }
+        Command::SiteGuide => {
+            return setup::site_guide(&file, printer).await.map(|()| Outcome::Success);
+        }
+        // It may follow a run that left placeholders.
+        Command::Run { duration: Some(_) } => Config::or_last(&file, Config::load)?,
         Command::Run { .. } | Command::Install(setup::InstallArguments { run: None, .. }) => {
             Config::load(&file)?
         }
+        Command::Stop | Command::Uninstall => Config::or_last(&file, Config::load_alone)?,
         _ => Config::load_alone(&file)?,
     };
-    let file = file.canonicalize()?;
+    config.fault.iter().for_each(|fault| say!("using the last settings that worked: {fault}"));
+    let file = file.canonicalize().or_else(|_| std::path::absolute(&file))?;
     let folder = StateFolder::at(&config.state_dir);
     match command {
-        Command::Init(_) => {}
+        Command::Init(_) | Command::SiteGuide => {}
         Command::Check => return setup::check(&config, &file, printer).await,
         Command::Capture { out } => setup::capture(&config, &out, printer).await?,
         Command::Plan => {
@@ -84,7 +93,11 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
         }
         Command::Run { duration } => {
             let end = duration.map(|time| Instant::now() + time.duration());
-            run::with_reloads(&|| Config::load(&file), end, terminal::interruption()?).await?;
+            let load = || Config::or_last(&file, Config::load);
+            run::with_reloads(&load, end, terminal::interruption()?).await?;
+            if config.fault.is_some() {
+                Config::load(&file)?;
+            }
         }
         Command::Install(arguments) => setup::install(arguments, &config, &file, printer).await?,
         Command::Uninstall => {
@@ -126,7 +139,7 @@ async fn give_all_back(
     done: &str,
     printer: Printer,
 ) -> Result<()> {
-    let ended = control::give_all_back(&mut *batch_system(config, folder), config, folder).await?;
+    let ended = stop::give_all_back(&mut *batch_system(config, folder), config, folder).await?;
     let text = format!("{done}; ended {}", counted(ended, "placeholder"));
     Ok(printer.result(&json!({ "placeholders_ended": ended }), text)?)
 }

@@ -76,6 +76,7 @@ impl Report {
             ),
             ("harvest", status.measured.as_ref().and_then(harvest_text)),
             ("held time", status.measured.as_ref().map(held_text)),
+            ("in doubt", status.measured.as_ref().and_then(doubt_text)),
             (
                 "unsent",
                 (status.unsent_parcels > 0).then(|| counted(status.unsent_parcels, "parcel")),
@@ -95,6 +96,13 @@ impl Report {
 fn harvest_text(Reading { harvest_pct, idle_core_hours, since, .. }: &Reading) -> Option<String> {
     let idle = format!("{idle_core_hours:.1} core-hours that were idle while there was work");
     Some(format!("{:.1}% of the {idle}, since {since}", (*harvest_pct)?))
+}
+
+fn doubt_text(&Reading { doubtful_jobs, doubtful_max_s, .. }: &Reading) -> Option<String> {
+    let jobs = counted(doubtful_jobs, "owner job");
+    (doubtful_jobs > 0).then(|| {
+        format!("{jobs} did not start on the nodes that were yielded, and waited {doubtful_max_s} s at most")
+    })
 }
 
 fn held_text(reading: &Reading) -> String {

@@ -6,19 +6,24 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gleaner_adapters::System;
+use gleaner_adapters::{Survey, System};
 use gleaner_scavenger::config::Config;
-use gleaner_scavenger::setup;
 use gleaner_scavenger::setup::check::{self, Finding, Severity};
 use gleaner_scavenger::setup::crontab::{Entry, Table, Task};
 use gleaner_scavenger::setup::{capture, init};
 use gleaner_scavenger::state::StateFolder;
+use gleaner_scavenger::{batch_system, setup};
 use gleaner_transport::client::ServerUrl;
-use gleaner_workunits::{counted, durable};
+use gleaner_workunits::{Span, counted, durable};
 use serde_json::json;
 
 use crate::Outcome;
-use crate::terminal::{Printer, say};
+use crate::terminal::{self, Printer, say};
+
+const SITE_FILE_GUIDE: &str = "\
+# To limit every Gleaner here to some partitions, or to turn it off, write /etc/gleaner/site.toml:
+#   partitions = [\"scavenge\"]
+#   enabled = false";
 
 #[derive(Debug, clap::Args)]
 pub struct InitArguments {
@@ -28,6 +33,9 @@ pub struct InitArguments {
     /// The server to work for [default: none, for `gleaner run --scavenge`]
     #[arg(long, value_name = "URL")]
     server: Option<ServerUrl>,
+    /// The time between looks at the queue, if the site sets one [default: 5s; a terminal asks]
+    #[arg(long, value_name = "DURATION")]
+    poll: Option<Span>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -61,29 +69,55 @@ fn create_new(path: &Path) -> Result<File> {
 }
 
 pub async fn init(
-    InitArguments { scheduler, server }: InitArguments,
+    InitArguments { scheduler, server, poll }: InitArguments,
     file: &Path,
     printer: Printer,
 ) -> Result<()> {
     let (found, file) = (init::detect(scheduler).await?, std::path::absolute(file)?);
+    let poll = if poll.is_none() && !file.exists() { ask_for_poll()? } else { poll };
     let folder = file.with_file_name("");
     durable::private_folder(&folder)
         .with_context(|| format!("cannot make {}", folder.display()))?;
-    create_new(&file)?.write_all(found.file(server.as_ref()).as_bytes())?;
+    create_new(&file)?.write_all(found.file(server.as_ref(), poll).as_bytes())?;
 
     let mut lines = vec![format!("found {}, and wrote {}", found.scheduler.name(), file.display())];
-    if !found.cheap_partitions.is_empty() {
-        lines.push(format!("it uses {}: preemptible or free", found.cheap_partitions.join(", ")));
-    }
+    let Survey { partitions, qos, risks, .. } = found.survey.unwrap_or_default();
+    let places = partitions.iter().cloned().chain(qos.iter().map(|qos| format!("the QOS {qos}")));
+    let places = Vec::from_iter(places).join(", ");
+    lines.extend((!places.is_empty()).then(|| format!("it uses {places}: preemptible or free")));
+    lines.extend(risks.iter().map(|risk| format!("risk: {}; {}", risk.detail, risk.fix)));
     if found.scheduler == System::Suppz {
         lines.push("support for SUPPZ is experimental; watch the first runs".to_owned());
     }
     let token = folder.join("cluster.token");
     lines.extend(server.map(|_| format!("put the cluster's token into {}", token.display())));
     lines.push("look at its `budget`, and then run `gleaner scavenger check`".to_owned());
-    let value =
-        json!({ "file": file, "scheduler": found.scheduler, "partitions": found.cheap_partitions });
+    let value = json!({ "file": file, "scheduler": found.scheduler, "partitions": partitions, "qos": qos, "risks": risks });
     Ok(printer.result(&value, lines.join("\n"))?)
+}
+
+fn ask_for_poll() -> Result<Option<Span>> {
+    if !terminal::is_interactive() {
+        return Ok(None);
+    }
+    say!(
+        "Gleaner looks at the queue every 5 s. Some sites allow that only once a minute, and owners"
+    );
+    terminal::tell(
+        "then wait longer for their nodes. Type your site's time, such as 60s, or just Enter: ",
+    );
+    let answer = console::Term::stderr().read_line()?;
+    Ok(Some(answer.trim()).filter(|it| !it.is_empty()).map(str::parse).transpose()?)
+}
+
+/// It needs no file, but one may say where the batch system is.
+pub async fn site_guide(file: &Path, printer: Printer) -> Result<()> {
+    let survey = match file.exists().then(|| Config::load_alone(file)).transpose()? {
+        Some(config) => batch_system(&config, &StateFolder::at(&config.state_dir)).survey().await,
+        None => init::detect(None).await?.survey,
+    };
+    let guide = survey?.guide + "\n" + SITE_FILE_GUIDE;
+    Ok(printer.result(&json!({ "guide": guide }), &guide)?)
 }
 
 pub async fn check(config: &Config, file: &Path, printer: Printer) -> Result<Outcome> {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId,
-    Queue, Request, Room, RunningJob, Snapshot, WaitingJob,
+    Capacity, Condition, Limit, Measure, Node, NodeId, Obstacle, Partition, Placeholder,
+    PlaceholderState, PoolId, Queue, Request, RunningJob, Snapshot, WaitingJob, digest,
 };
 
 use super::listing::{CleoQueue, Values};
@@ -75,12 +75,12 @@ pub fn snapshot(
         // What the rows say of nodes may be false too, so none is taken.
         let queued =
             queues.iter().map(|queue| queue.values.number("Queued")).fold(0, u64::saturating_add);
-        Queue::Counted { waiting: queued.clamp(1, u32::MAX.into()) as u32 }
+        Queue::counted(queued.clamp(1, u32::MAX.into()) as u32)
     };
     let offered = Vec::from_iter(queues.iter().enumerate().map(offer));
     let (partitions, open_partitions) = (settings.usable(&offered)?, open_partitions(offered));
-    let room =
-        partitions.first().map(|first| room(&queues[first.pool], settings)).unwrap_or_default();
+    let limits =
+        partitions.first().map(|first| limits(&queues[first.pool], settings)).unwrap_or_default();
     let pools =
         queues.iter().map(|queue| machine.shares(cpus_of(queue)).into_keys().collect()).collect();
     let (nodes, hole_margin) = (machine.nodes, HOLE_MARGIN);
@@ -90,16 +90,16 @@ pub fn snapshot(
         partitions,
         open_partitions,
         placeholders,
-        queue,
         hole_margin,
-        room,
+        limits,
+        ..Snapshot::of(queue)
     })
 }
 
 fn offer((pool, queue): (PoolId, &CleoQueue)) -> Offered {
     let max_time = limit(&queue.values, "Max_timelimit").map(Duration::from_secs);
     Offered {
-        partition: Partition { name: queue.name().to_owned(), pool, max_time },
+        partition: Partition { max_time, ..Partition::new(queue.name(), pool) },
         is_default: pool == 0,
         is_up: queue.values.number("Blocked") == 0 && queue.values.number("Norun") == 0,
     }
@@ -107,7 +107,7 @@ fn offer((pool, queue): (PoolId, &CleoQueue)) -> Offered {
 
 /// The limit on the queue's length is shared by all users, so half of it is always left to them.
 /// Of the account's own limit on jobs, a quarter is left for its other work.
-fn room(queue: &CleoQueue, settings: &Settings) -> Room {
+fn limits(queue: &CleoQueue, settings: &Settings) -> Vec<Limit> {
     let of_user = || queue.jobs.iter().filter(|job| job.text("User") == settings.user);
     let is_own = |job: &&Values| settings.own_tag(&settings.user, job.text("Short_exe")).is_some();
     let own_waiting =
@@ -117,10 +117,10 @@ fn room(queue: &CleoQueue, settings: &Settings) -> Room {
     let others = of_user().filter(|job| !is_own(job)).count() as u64;
     let jobs =
         limit(&queue.values, "Max_tasks").map(|most| (most - most / 4).saturating_sub(others));
-    Room {
-        jobs: jobs.and_then(|jobs| jobs.try_into().ok()),
-        waiting: Some(places.min(MOST_WAITING) as u32),
-    }
+    let most = places.min(MOST_WAITING);
+    let waiting = Limit { name: "the queue's length".into(), measure: Measure::WaitingJobs, most };
+    let jobs = jobs.map(|most| Limit { name: "Max_tasks".into(), measure: Measure::Jobs, most });
+    [waiting].into_iter().chain(jobs).collect()
 }
 
 impl<'a> Machine<'a> {
@@ -165,6 +165,7 @@ impl<'a> Machine<'a> {
             state,
             nodes,
             time_left: self.time_left(job).unwrap_or_default(),
+            remark: None,
         }
     }
 
@@ -193,7 +194,11 @@ impl<'a> Machine<'a> {
             false => Obstacle::Other,
         };
         let request = Request { cores: cores as u32, max_nodes: None, ..nodes };
-        let (pools, required, time_limit) = (vec![pool], Vec::new(), self.time_left(job));
-        WaitingJob { id, copies: 1, pools, required, request, time_limit, obstacle }
+        WaitingJob {
+            least: Request::cores(cores as u32),
+            obstacle,
+            origin: digest((job.text("User"), queue.name())),
+            ..WaitingJob::new(id, pool, request, self.time_left(job))
+        }
     }
 }

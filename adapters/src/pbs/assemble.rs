@@ -5,21 +5,27 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId, Queue,
-    Request, RunningJob, Snapshot, WaitingJob,
+    Bar, Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId, Queue,
+    Remark, Request, RunningJob, Snapshot, WaitingJob, digest,
 };
 
+use super::Dialect;
 use super::hosts::Host;
 use super::jobs::Job;
+use super::limits::{Holder, Submitter};
 use super::maui::{Row, Showq};
 use super::records::{self, Record, array_of, short_id};
+use crate::limits::SiteLimit;
 use crate::settings::{Offered, open_partitions};
 use crate::{Error, Settings};
 
 /// Allows for the scheduler's own rounding, and for the clocks' difference.
 const HOLE_MARGIN: Duration = Duration::from_secs(30);
+/// By default, PBS lets the jobs of a queue with this priority preempt all others.
+const EXPRESS: u32 = 150;
 
 pub struct Observed<'a> {
+    pub dialect: Dialect,
     pub settings: &'a Settings,
     pub server: Record,
     pub queues: &'a [Record],
@@ -69,7 +75,7 @@ impl Observed<'_> {
         }
         let placeholders =
             self.jobs.iter().filter_map(|job| self.placeholder(Job(job), &index, &shares));
-        let placeholders: Vec<Placeholder> = placeholders.collect();
+        let mut placeholders: Vec<Placeholder> = placeholders.collect();
         shares.retain(|job, _| !index.own.contains(job));
         let queue = match self.waiting(&index) {
             Some(mut waiting) => {
@@ -77,11 +83,21 @@ impl Observed<'_> {
                 waiting.retain(|job| !shares.contains_key(short_id(&job.id)));
                 Queue::Listed { running: self.running(shares, &index), waiting }
             }
-            None => Queue::Counted { waiting: self.counted(&index)? },
+            None => Queue::counted(self.counted(&index)?),
         };
         let mut pools: Vec<_> = self.queues.iter().map(|queue| self.pool(queue)).collect();
         pools.push((0..nodes.len()).collect());
-        let partitions = self.settings.usable(&self.offered())?;
+        let (mut partitions, mut limits) = (self.settings.usable(&self.offered())?, Vec::new());
+        for partition in &mut partitions {
+            let machine = (&pools[partition.pool][..], &nodes[..]);
+            self.fit(partition, machine, &index, &mut limits);
+        }
+        let bars =
+            Vec::from_iter(partitions.iter().flat_map(|it| &it.bars).filter(|it| !it.is_lasting));
+        for own in &mut placeholders {
+            let bar = bars.iter().find(|bar| own.nodes.iter().any(|node| bar.nodes.contains(node)));
+            own.remark = bar.map(|bar| Remark::MustLeave(bar.reason.clone())).or(own.remark.take());
+        }
         Ok(Snapshot {
             nodes,
             pools,
@@ -89,8 +105,43 @@ impl Observed<'_> {
             open_partitions: open_partitions(self.offered()),
             placeholders,
             hole_margin: HOLE_MARGIN,
+            limits: limits.into_iter().map(SiteLimit::share).collect(),
             ..Snapshot::of(queue)
         })
+    }
+
+    /// To the limits of its queue and the server, and to the jobs that it could preempt.
+    fn fit(
+        &self,
+        partition: &mut Partition,
+        (pool, nodes): (&[NodeId], &[Node]),
+        index: &Index,
+        limits: &mut Vec<SiteLimit>,
+    ) {
+        let (queue, submitter) = (&self.queues[partition.pool], &Submitter::new(self.settings));
+        let holders =
+            [(format!("the queue {}", queue.name), queue), ("the server".into(), &self.server)];
+        for (name, record) in holders {
+            let jobs = self.jobs.iter().map(Job).filter(|job| !matches!(job.state(), "C" | "F"));
+            let jobs =
+                jobs.filter(|job| std::ptr::eq(record, &self.server) || job.queue() == queue.name);
+            let (own, jobs): (Vec<_>, _) =
+                jobs.partition(|job| index.own.contains(short_id(job.id())));
+            let holder = Holder { name, record, jobs, placeholders: own.len() as u64, submitter };
+            holder.apply(partition, (pool, nodes), limits);
+        }
+        let is_express = queue.number("Priority") >= Some(EXPRESS) && self.dialect == Dialect::Pro;
+        if is_express
+            && !self.settings.risk_preemption
+            && pool.iter().any(|&it| nodes[it].used.cores > 0)
+        {
+            let reason = format!(
+                "{} is an express queue, whose jobs can get other people's preempted; name another \
+                 in `submit.partitions`, or set `risk_preemption`",
+                queue.name
+            );
+            partition.bars.push(Bar { nodes: pool.to_vec(), reason, is_lasting: false });
+        }
     }
 
     fn index(&self) -> Index<'_> {
@@ -119,9 +170,15 @@ impl Observed<'_> {
         let tie =
             self.hosts.iter().find_map(|host| host.queue.as_ref().filter(|it| **it == queue.name));
         let property = queue.get("resources_default.neednodes");
+        let mut defaults =
+            Vec::from_iter(default_words(queue).map(|(name, it)| format!("{name}={it}")));
+        // The scheduler must be ignoring a word that no node has.
+        defaults.retain(|word| self.hosts.iter().any(|host| host.properties.contains(word)));
         let belongs = |host: &Host| {
             let has = |wanted: &str| host.properties.iter().any(|it| it == wanted);
-            host.queue.as_ref() == tie && property.is_none_or(has)
+            host.queue.as_ref() == tie
+                && property.is_none_or(has)
+                && defaults.iter().all(|it| has(it))
         };
         (0..self.hosts.len()).filter(|&node| belongs(&self.hosts[node])).collect()
     }
@@ -137,7 +194,7 @@ impl Observed<'_> {
                 [queue, &self.server].into_iter().find_map(|it| it.get("resources_max.walltime"));
             let max_time = most.and_then(records::duration);
             Offered {
-                partition: Partition { name: queue.name.clone(), pool, max_time },
+                partition: Partition { max_time, ..Partition::new(&queue.name, pool) },
                 is_default: self.server.get("default_queue") == Some(&queue.name),
                 is_up: queue.is_true("enabled") && queue.is_true("started"),
             }
@@ -164,7 +221,9 @@ impl Observed<'_> {
             None => index.named_by(job),
         };
         let time_left = job.time_left(self.now).unwrap_or_default();
-        Some(Placeholder { id: job.id().to_owned(), tag, state, nodes, time_left })
+        let comment = job.0.get("comment").filter(|_| state == PlaceholderState::Waiting);
+        let remark = comment.map(|comment| Remark::Waits(comment.to_owned()));
+        Some(Placeholder { id: job.id().to_owned(), tag, state, nodes, time_left, remark })
     }
 
     fn running(
@@ -226,13 +285,27 @@ impl Observed<'_> {
         let (id, pool) = (job.id(), self.pool_of(job.queue()));
         let is_stopped = self.queues.get(pool).is_some_and(|queue| !queue.is_true("started"));
         let left = job.0.count("array_state_count", "Queued");
+        // What a job names itself replaces its queue's default, and may lead to other nodes.
+        let mut defaults = self.queues.get(pool).into_iter().flat_map(default_words);
+        let may_stray = defaults.any(|(name, word)| {
+            let named = job.specification().matches(&format!("{name}=")).count();
+            named > job.specification().matches(&format!("{name}={word}")).count()
+        });
         Some(WaitingJob {
             id: left.map_or_else(|| id.to_owned(), |left| format!("{id} (array, {left} left)")),
             copies,
-            pools: vec![pool],
+            pools: vec![if may_stray { self.queues.len() } else { pool }],
             required: index.named_by(job),
             request: job.request(index.node_cores),
+            least: job.least(index.node_cores),
+            is_exact: job.is_exact(),
             time_limit: job.limit(),
+            follows_a_placeholder: false,
+            origin: digest((
+                job.user(),
+                job.queue(),
+                Vec::from_iter(job.0.under("Resource_List.")),
+            )),
             obstacle: if is_stopped {
                 Obstacle::Other
             } else {
@@ -247,9 +320,14 @@ impl Observed<'_> {
             return Some(WaitingJob { obstacle, ..self.waiting_job(job, index)? });
         }
         let request = Request::whole_nodes(row.cores.max(1).div_ceil(index.node_cores));
-        let (id, pools, required) = (row.id.clone(), vec![self.queues.len()], Vec::new());
         let request = Request { cores: row.cores, max_nodes: None, ..request };
-        Some(WaitingJob { id, copies: 1, pools, required, request, time_limit: row.time, obstacle })
+        Some(WaitingJob {
+            least: Request::cores(row.cores.max(1)),
+            is_exact: false,
+            obstacle,
+            origin: digest(&row.user),
+            ..WaitingJob::new(row.id.clone(), self.queues.len(), request, row.time)
+        })
     }
 
     /// An array that has begun may have parts that wait, and nothing tells.
@@ -259,6 +337,12 @@ impl Observed<'_> {
         let own = index.own.iter().filter(|&id| index.jobs[id].state() == "Q").count() as u32;
         Ok(queued.saturating_sub(own).saturating_add(count("Begun").unwrap_or(0)))
     }
+}
+
+/// The words, such as `Qlist=short`, that a queue adds to each chunk, and that a node must have.
+fn default_words(queue: &Record) -> impl Iterator<Item = (&str, &str)> {
+    let is_a_word = |word: &str| word.starts_with(char::is_alphabetic) && word != "False";
+    queue.under("default_chunk.").filter(move |(_, value)| is_a_word(value))
 }
 
 impl Index<'_> {

@@ -24,6 +24,7 @@ pub struct Host {
     pub condition: Condition,
     /// The queue that it is tied to.
     pub queue: Option<String>,
+    /// Torque's, and each `name=word` of the resources of PBS.
     pub properties: Vec<String>,
     pub reservations: Vec<String>,
 }
@@ -113,6 +114,10 @@ impl Host {
         }
         self.queue = self.queue.take().or(vnode.get("queue").map(str::to_owned));
         self.properties.extend(list(vnode.text("properties")).map(str::to_owned));
+        let resources = vnode.under("resources_available.");
+        let words =
+            resources.flat_map(|(name, words)| list(words).map(move |it| format!("{name}={it}")));
+        self.properties.extend(words);
         self.reservations.extend(list(vnode.text("resv")).map(|id| short_id(id).to_owned()));
         self.vnodes.push(vnode.name.clone());
     }

@@ -15,6 +15,27 @@ const BEYOND_HELP: [&str; 5] = [
     "dedicated time",
 ];
 
+/// The resources of a job or a chunk that are modelled, or that do not bear on where it runs.
+const UNDERSTOOD: [&str; 16] = [
+    "ncpus",
+    "ppn",
+    "procs",
+    "mpiprocs",
+    "ompthreads",
+    "mem",
+    "ngpus",
+    "gpus",
+    "host",
+    "select",
+    "nodes",
+    "neednodes",
+    "nodect",
+    "place",
+    "walltime",
+    "cput",
+];
+const PLACES: [&str; 6] = ["free", "pack", "scatter", "excl", "exclhost", "shared"];
+
 #[derive(Clone, Copy)]
 pub struct Job<'a>(pub &'a Record);
 
@@ -98,6 +119,32 @@ impl<'a> Job<'a> {
         self.chunks().into_iter().filter_map(|chunk| chunk.host).collect()
     }
 
+    /// Whether it asks for nothing that [`Self::request`] leaves out.
+    pub fn is_exact(self) -> bool {
+        let is_understood = |name: &str| UNDERSTOOD.contains(&name);
+        let chunk_is_plain = |chunk: &str| {
+            let mut items = chunk.split(':').enumerate();
+            items.all(|(place, item)| {
+                item.split_once('=').map_or(place == 0, |it| is_understood(it.0))
+            })
+        };
+        let place = self.0.get("Resource_List.place").unwrap_or("free");
+        let chunks = self.chunks();
+        self.0.under("Resource_List.").all(|(name, _)| is_understood(name))
+            && self.specification().split('+').all(chunk_is_plain)
+            && chunks.windows(2).all(|pair| pair[0].each == pair[1].each)
+            && place.split(':').all(|word| PLACES.contains(&word))
+    }
+
+    /// What it certainly needs. Maui packs chunks, unless the site has told it not to.
+    pub fn least(self, node_cores: u32) -> Request {
+        let request = self.request(node_cores);
+        match self.0.get("Resource_List.place") {
+            Some(_) if self.is_exact() => request,
+            _ => Request { min_nodes: 1, max_nodes: None, ..request },
+        }
+    }
+
     /// `node_cores`: those of the largest node.
     pub fn request(self, node_cores: u32) -> Request {
         let chunks = self.chunks();
@@ -129,10 +176,17 @@ impl<'a> Job<'a> {
     }
 
     /// Torque accepts a `select` too, and ignores it.
+    fn select(self) -> Option<&'a str> {
+        self.0.get("Resource_List.select").filter(|_| self.0.get("substate").is_some())
+    }
+
+    /// Its chunks, as they were written.
+    pub fn specification(self) -> &'a str {
+        self.select().or(self.0.get("Resource_List.nodes")).unwrap_or_default()
+    }
+
     fn chunks(self) -> Vec<Chunk<'a>> {
-        let select =
-            self.0.get("Resource_List.select").filter(|_| self.0.get("substate").is_some());
-        let spec = select.or(self.0.get("Resource_List.nodes")).unwrap_or_default();
+        let (select, spec) = (self.select(), self.specification());
         let default_cores = match select {
             Some(_) => {
                 self.0.number("Resource_List.ncpus").zip(self.0.number("Resource_List.nodect"))

@@ -6,6 +6,7 @@
 mod assemble;
 mod hosts;
 mod jobs;
+mod limits;
 mod maui;
 mod qsub;
 mod records;
@@ -22,7 +23,7 @@ use self::records::{Record, array_of, short_id};
 use crate::command::{Call, Commands};
 use crate::settings::{split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, System,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, Survey, System,
     async_trait,
 };
 
@@ -31,6 +32,17 @@ const PLAIN_DATES: &[(&str, &str)] = &[("TZ", "UTC"), ("LC_ALL", "C")];
 const REFRESH: Duration = Duration::from_secs(30);
 const JOB: &str = "Job Id: ";
 const UNKNOWN_JOB: i32 = 153;
+const GUIDE: &str = "\
+# A queue of the lowest priority. The scheduler starts every other job first.
+qmgr -c 'create queue scavenge queue_type = execution'
+qmgr -c 'set queue scavenge priority = -1000'
+qmgr -c 'set queue scavenge enabled = true'
+qmgr -c 'set queue scavenge started = true'
+qmgr -c 'set server query_other_jobs = true'
+# To preempt its jobs too, PBS needs the other queues' priority at or above the scheduler's
+# preempt_queue_prio, and Maui needs QFLAGS=PREEMPTEE for this class and PREEMPTOR for the others.
+# The user then sets `submit.partitions = [\"scavenge\"]`.
+";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
@@ -128,7 +140,9 @@ impl Pbs {
 
         let shown: HashSet<_> = jobs.iter().map(|job| array_of(&job.name)).collect();
         if before.intersection(&after).any(|id| !shown.contains(id.as_str())) {
-            return Err(Error::cut_off("qstat"));
+            let cause = "it lacks a job that `qselect` lists; if it is served from a cache, set \
+                         `commands.qstat` to the real one";
+            return Err(Error::unreadable("qstat", cause));
         }
         let distinct: HashSet<&str> = jobs.iter().map(|job| short_id(&job.name)).collect();
         // `qselect` cannot confirm a part of an array, and PBS Pro prints none here.
@@ -192,8 +206,20 @@ impl BatchSystem for Pbs {
 
         let is_complete = is_genuine && server.is_true("query_other_jobs");
         let (Self { settings, queues, reservations, .. }, now) = (&*self, unix_time());
-        Observed { settings, server, queues, reservations, hosts, jobs, is_complete, showq, now }
-            .snapshot()
+        let dialect = self.dialect;
+        Observed {
+            dialect,
+            settings,
+            server,
+            queues,
+            reservations,
+            hosts,
+            jobs,
+            is_complete,
+            showq,
+            now,
+        }
+        .snapshot()
     }
 
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
@@ -210,6 +236,10 @@ impl BatchSystem for Pbs {
         let records = self.own_records().await?;
         let alive = records.iter().map(Job).filter(|job| !matches!(job.state(), "C" | "F" | "X"));
         Ok(alive.map(|job| OwnJob { id: job.id().into(), name: job.name().into() }).collect())
+    }
+
+    async fn survey(&mut self) -> Result<Survey, Error> {
+        Ok(Survey { guide: GUIDE.into(), ..Survey::default() })
     }
 
     fn mpi_header(&self, job: &MpiJob) -> String {

@@ -1,7 +1,7 @@
 //! The text that `qstat -f` and `pbsnodes` print, and the small formats within it.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use chrono::NaiveDateTime;
@@ -12,12 +12,18 @@ use crate::Error;
 pub struct Record {
     pub name: String,
     /// The first of each key. Users' text comes after all that matters, and may imitate more.
-    attributes: HashMap<String, String>,
+    attributes: BTreeMap<String, String>,
 }
 
 impl Record {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.attributes.get(key).map(String::as_str)
+    }
+
+    /// The attributes whose keys begin so, without that beginning.
+    pub fn under<'a>(&'a self, prefix: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let all = self.attributes.iter();
+        all.filter_map(move |(key, value)| Some((key.strip_prefix(prefix)?, value.as_str())))
     }
 
     pub fn text(&self, key: &str) -> &str {
@@ -44,7 +50,10 @@ impl Record {
         if let Some((key, value)) =
             line.trim_start().split_once(" = ").filter(|(key, _)| is_wanted(key))
         {
-            self.attributes.entry(key.to_owned()).or_insert_with(|| value.to_owned());
+            let known = self.attributes.entry(key.to_owned());
+            // A limit has a line for each of those whom it binds.
+            let more = if value.starts_with('[') { value } else { "" };
+            known.and_modify(|known| known.push_str(more)).or_insert_with(|| value.to_owned());
         }
     }
 }

@@ -5,132 +5,261 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId,
-    Queue, Request, RunningJob, Snapshot, WaitingJob,
+    Capacity, Condition, Limit, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState,
+    Queue, Remark, RunningJob, Snapshot, WaitingJob,
 };
 
 use super::jobs::{JobRow, JobState};
-use super::nodes::{NodeRow, PartitionRow};
+use super::limits::{Standing, share};
+use super::machine::Machine;
+use super::nodes::NodeRow;
+use super::preemption::{self, Class, Strangers};
 use super::reasons::{self, Shared};
-use super::text;
-use crate::settings::{Offered, open_partitions};
+use super::requests::{self, Context};
+use super::reservations::{self, Reservation};
+use super::site::Site;
+use crate::limits::bar;
+use crate::settings::open_partitions;
 use crate::{Error, NAME_PREFIX, Settings};
 
 /// Backfill works in whole minutes.
 const HOLE_MARGIN: Duration = Duration::from_secs(60);
 
-/// What `scontrol show config` says.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Site {
-    pub hides_jobs: bool,
-    whole_nodes: bool,
-    counts_memory: bool,
-}
-
-impl Site {
-    pub fn parse(output: &[u8]) -> Result<Self, Error> {
-        let output = String::from_utf8_lossy(output).to_ascii_lowercase();
-        let value = |key: &str| {
-            let mut settings = output.lines().filter_map(|line| line.split_once('='));
-            settings.find(|(name, _)| name.trim() == key).map(|(_, value)| value)
-        };
-        let cause = "it does not say whether jobs are hidden".into();
-        let private =
-            value("privatedata").ok_or(Error::Unreadable { command: "scontrol", cause })?;
-        Ok(Self {
-            hides_jobs: private.contains("jobs"),
-            whole_nodes: value("selecttype").is_some_and(|plugin| plugin.contains("linear")),
-            counts_memory: value("selecttypeparameters")
-                .is_some_and(|list| list.contains("memory")),
-        })
-    }
-}
-
-pub struct Observed<'a> {
+/// What the commands last printed.
+#[derive(Debug, Default)]
+pub struct Observed {
     pub site: Site,
     pub nodes: Vec<NodeRow>,
     pub jobs: Vec<JobRow>,
     /// How many jobs wait, where they are hidden.
     pub hidden: Option<u32>,
-    pub exclusions: &'a HashMap<String, String>,
-    pub closings: HashMap<&'a str, Duration>,
+    /// The nodes that each waiting job excludes, which only a second `squeue` can tell.
+    pub exclusions: HashMap<String, String>,
+    pub reservations: Vec<Reservation>,
 }
 
-/// The nodes and partitions, to which the jobs refer.
-#[derive(Default)]
-struct Machine<'a> {
-    rows: Vec<&'a NodeRow>,
-    ids: HashMap<&'a str, NodeId>,
-    partitions: Vec<&'a PartitionRow>,
-    /// The partitions' nodes in the same order, and then the narrowed pools.
-    pools: Vec<Vec<NodeId>>,
-    narrowed: HashMap<(PoolId, Option<&'a str>, &'a str), PoolId>,
+/// The same, as one scavenger sees it.
+pub struct View<'a> {
+    pub observed: &'a Observed,
+    pub settings: &'a Settings,
+    user: u32,
+    pub machine: Machine<'a>,
+    own: Vec<&'a JobRow>,
+    /// In the scheduler's order.
+    others: Vec<&'a JobRow>,
 }
 
-impl Observed<'_> {
-    pub fn snapshot(mut self, settings: &Settings, user: u32) -> Result<Snapshot, Error> {
-        self.jobs.sort_by_key(|job| (Reverse(job.priority), job.id.len(), job.id.clone()));
-        let mut machine = Machine::new(&self.nodes);
-        let is_own = |job: &&JobRow| job.is_own(settings, user);
-        let (own, others): (Vec<_>, Vec<_>) = self.jobs.iter().partition(is_own);
-        let accounts: HashSet<&str> = own.iter().map(|job| job.account.as_str()).collect();
+impl Observed {
+    pub fn view<'a>(&'a self, settings: &'a Settings, user: u32) -> View<'a> {
+        let tier = |name: &String| self.site.partitions.get(name).map(|it| it.tier);
+        let mut jobs = Vec::from_iter(&self.jobs);
+        jobs.sort_by_cached_key(|job| {
+            (Reverse((job.partitions.iter().map(tier).max(), job.priority)), job.id.len(), &job.id)
+        });
+        let (own, others) = jobs.into_iter().partition(|job| job.is_own(settings, user));
+        View { observed: self, settings, user, machine: Machine::new(&self.nodes), own, others }
+    }
+}
 
-        let last_pass = self.jobs.iter().filter_map(|job| job.evaluated).max();
-
-        let (mut running, mut waiting) = (Vec::new(), Vec::new());
-        let mut listed_use = vec![None; machine.rows.len()];
-        for job in others {
-            if matches!(job.state, JobState::Running | JobState::Suspended) {
-                let each = job.size.cores.div_ceil(job.size.nodes).min(1 << 16);
-                let shares: Vec<_> =
-                    machine.find(&job.nodes)?.into_iter().map(|node| (node, each)).collect();
-                for &(node, cores) in &shares {
-                    let listed = listed_use[node].get_or_insert(0u32);
-                    *listed = listed.saturating_add(cores);
-                }
-                running.push(RunningJob { shares, elapsed: job.elapsed, time_left: job.time_left });
-            } else if job.state == JobState::Waiting && !job.is_a_placeholder() {
-                let shared = Shared {
-                    user: job.user == user,
-                    account: accounts.contains(job.account.as_str()),
-                };
-                let excluded = self.exclusions.get(&job.id).map_or("", String::as_str);
-                // Reserved nodes are closed to placeholders anyway.
-                let obstacle = match reasons::obstacle(&job.reason, shared) {
-                    _ if job.has_reservation => Obstacle::Other,
-                    Obstacle::Nodes if !job.is_eligible(last_pass) => Obstacle::Other,
-                    obstacle => obstacle,
-                };
-                waiting.push(machine.waiting_job(job, self.site, obstacle, excluded));
-            }
-        }
-        let placeholders = own.into_iter().map(|job| machine.placeholder(job));
-        let placeholders = placeholders.collect::<Result<Vec<_>, _>>()?;
-        let started = placeholders.iter().filter(|own| own.state != PlaceholderState::Waiting);
-        let ours: HashSet<NodeId> = started.flat_map(|own| own.nodes.clone()).collect();
-        let nodes =
-            machine.rows.iter().zip(listed_use).enumerate().map(|(id, (row, cores))| Node {
-                closes_in: self.closings.get(row.name.as_str()).copied(),
-                ..node(row, cores, self.hidden.is_some() && !ours.contains(&id))
-            });
-        let nodes: Vec<Node> = nodes.collect();
+impl<'a> View<'a> {
+    /// `now` is Unix time.
+    pub fn snapshot(mut self, now: u64) -> Result<Snapshot, Error> {
+        let placeholders = self.own.iter().map(|job| self.placeholder(job));
+        let mut placeholders = placeholders.collect::<Result<Vec<_>, _>>()?;
+        let mut running = self.running()?;
+        let nodes = self.nodes(&running, &placeholders, now);
         fit_shares(&mut running, &nodes);
-        let queue = match self.hidden {
-            Some(waiting) => Queue::Counted { waiting },
+
+        let (mut partitions, limits) = self.usable(&placeholders)?;
+        let waiting = self.waiting(&partitions);
+        if !self.settings.risk_preemption {
+            self.spare_strangers(&mut partitions, &mut placeholders, &nodes)?;
+        }
+        // Slurm marks the idle nodes that it keeps for a job.
+        let may_be_held = !self.machine.rows.iter().any(|row| row.is_planned);
+        let queue = match self.observed.hidden {
+            Some(waiting) => Queue::Counted { waiting, may_be_held },
             None => Queue::Listed { running, waiting },
         };
-        let partitions = settings.usable(&machine.offered())?;
-        let open_partitions = open_partitions(machine.offered());
-        let (pools, hole_margin) = (machine.pools, HOLE_MARGIN);
         Ok(Snapshot {
             nodes,
-            pools,
+            open_partitions: open_partitions(self.machine.offered()),
+            pools: self.machine.pools,
             partitions,
-            open_partitions,
             placeholders,
-            hole_margin,
-            ..Snapshot::of(queue)
+            queue,
+            hole_margin: HOLE_MARGIN,
+            passes: self.observed.site.config.passes(),
+            limits,
         })
+    }
+
+    pub fn standing(&self, partition: &'a str) -> Standing<'a> {
+        Standing::new(&self.observed.site, self.settings, partition)
+    }
+
+    pub fn class(&self, partition: &'a str) -> Class<'a> {
+        Class { partition, qos: self.standing(partition).qos.unwrap_or_default() }
+    }
+
+    /// Whether a job could come that a placeholder in this partition would outrank.
+    pub fn could_outrank(&self, class: Class) -> bool {
+        let (site, machine) = (&self.observed.site, &self.machine);
+        let Some(pool) = machine.partition(class.partition) else { return false };
+        let bars = class.bars(&preemption::imaginable(|_| true, machine, site), machine, site);
+        let is_ours = |node: &NodeId| machine.pools[pool].contains(node);
+        bars.iter().any(|bar| bar.nodes.iter().any(is_ours))
+    }
+
+    /// Where placeholders may go, fitted to the site's limits; and the limits on all together.
+    pub fn usable(&self, own: &[Placeholder]) -> Result<(Vec<Partition>, Vec<Limit>), Error> {
+        let (mut partitions, mut limits) = (self.settings.usable(&self.machine.offered())?, vec![]);
+        let sleepers = self.machine.sleepers(&self.observed.site);
+        for partition in &mut partitions {
+            let standing = self.standing(&self.machine.partitions[partition.pool].name);
+            standing.apply(partition, &self.machine, &mut limits);
+            let reason =
+                "idle nodes power down here, or are rented; `keep_awake` takes them anyway";
+            let sleepers = sleepers.iter().copied().filter(|_| !self.settings.keep_awake);
+            bar(partition, sleepers, reason.into());
+        }
+        Ok((partitions, limits.into_iter().map(|limit| share(limit, own)).collect()))
+    }
+
+    /// Bars the nodes whose use could get another job preempted, and sends placeholders off them.
+    fn spare_strangers(
+        &self,
+        partitions: &mut [Partition],
+        placeholders: &mut [Placeholder],
+        nodes: &[Node],
+    ) -> Result<(), Error> {
+        let (site, machine) = (&self.observed.site, &self.machine);
+        let strangers = match self.observed.hidden {
+            Some(_) => preemption::imaginable(|node| nodes[node].used.cores > 0, machine, site),
+            None => self.strangers()?,
+        };
+        for partition in partitions {
+            let class = self.class(&machine.partitions[partition.pool].name);
+            partition.bars.extend(class.bars(&strangers, machine, site));
+            let own = self.own.iter().zip(&mut *placeholders);
+            for (_, own) in own.filter(|(job, _)| job.partitions == [class.partition]) {
+                let mut bars = own.nodes.iter().flat_map(|&node| partition.bars_on(node));
+                if let Some(bar) = bars.find(|bar| !bar.is_lasting) {
+                    own.remark = Some(Remark::MustLeave(bar.reason.clone()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn strangers(&self) -> Result<Strangers<'a>, Error> {
+        let (mut strangers, mut waiting) = (Strangers::new(), HashSet::new());
+        for job in &self.others {
+            for class in job.partitions.iter().map(|partition| Class { partition, qos: &job.qos }) {
+                let nodes = strangers.entry(class).or_default();
+                if job.state != JobState::Waiting {
+                    nodes.extend(self.machine.find(&job.nodes)?);
+                } else if job.eligible.is_some()
+                    && !reasons::is_beyond_help(&job.reason)
+                    && waiting.insert(class)
+                {
+                    nodes.extend(
+                        self.machine
+                            .partition(class.partition)
+                            .iter()
+                            .flat_map(|&it| &self.machine.pools[it]),
+                    );
+                }
+            }
+        }
+        Ok(strangers)
+    }
+
+    fn placeholder(&self, job: &JobRow) -> Result<Placeholder, Error> {
+        let (state, nodes) = match job.state {
+            JobState::Waiting => (PlaceholderState::Waiting, &job.required),
+            // Its worker is frozen, and it waits for nodes that an owner has.
+            JobState::Suspended => (PlaceholderState::Waiting, &job.nodes),
+            JobState::Running => (PlaceholderState::Running, &job.nodes),
+            JobState::Ending => (PlaceholderState::Leaving, &job.nodes),
+        };
+        let remark = match job.state {
+            JobState::Waiting if job.reason == "JobHeldUser" => Some(Remark::Held),
+            JobState::Waiting => Some(Remark::Waits(job.reason.clone())),
+            _ => job.is_preempted.then(|| Remark::MustLeave("it is being preempted".into())),
+        };
+        Ok(Placeholder {
+            id: job.id.clone(),
+            tag: job.name.strip_prefix(NAME_PREFIX).unwrap_or(&job.name).to_owned(),
+            state,
+            nodes: self.machine.find(nodes)?,
+            time_left: job.time_left.unwrap_or(Duration::ZERO),
+            remark,
+        })
+    }
+
+    fn running(&self) -> Result<Vec<RunningJob>, Error> {
+        let has_nodes =
+            |job: &&&JobRow| matches!(job.state, JobState::Running | JobState::Suspended);
+        let running = self.others.iter().filter(has_nodes).map(|job| {
+            let each = job.size.cores.div_ceil(job.size.nodes).min(1 << 16);
+            let shares = self.machine.find(&job.nodes)?.into_iter().map(|it| (it, each)).collect();
+            Ok(RunningJob { shares, elapsed: job.elapsed, time_left: job.time_left })
+        });
+        running.collect()
+    }
+
+    fn nodes(&self, running: &[RunningJob], placeholders: &[Placeholder], now: u64) -> Vec<Node> {
+        let mut listed_use = vec![None; self.machine.rows.len()];
+        for &(node, cores) in running.iter().flat_map(|job| &job.shares) {
+            listed_use[node] = Some(cores.saturating_add(listed_use[node].unwrap_or(0)));
+        }
+        let started = placeholders.iter().filter(|own| own.state != PlaceholderState::Waiting);
+        let ours: HashSet<NodeId> = started.flat_map(|own| own.nodes.clone()).collect();
+        let closings = reservations::closings(&self.observed.reservations, now);
+        let rows = self.machine.rows.iter().zip(listed_use).enumerate();
+        let nodes = rows.map(|(id, (row, cores))| Node {
+            closes_in: closings.get(row.name.as_str()).copied(),
+            ..node(row, cores, self.observed.hidden.is_some() && !ours.contains(&id))
+        });
+        nodes.collect()
+    }
+
+    fn waiting(&mut self, usable: &[Partition]) -> Vec<WaitingJob> {
+        let Observed { site, jobs, exclusions, reservations, .. } = self.observed;
+        let names = usable.iter().map(|it| self.machine.partitions[it.pool].name.as_str());
+        let standings = Vec::from_iter(names.map(|name| self.standing(name)));
+        let qoses = HashSet::<&str>::from_iter(standings.iter().flat_map(Standing::qoses));
+        let last_pass = jobs.iter().filter_map(|job| job.evaluated).max();
+        let started = self.own.iter().filter(|job| job.state == JobState::Running);
+        let ends = HashSet::<u64>::from_iter(started.filter_map(|job| job.ends));
+
+        let others = self.others.iter().filter(|job| job.state == JobState::Waiting);
+        let waiting = others.filter(|job| !job.is_a_placeholder()).map(|job| {
+            let of_partitions =
+                job.partitions.iter().filter_map(|it| site.partitions.get(it)?.qos.as_ref());
+            let shared = Shared {
+                user: job.user == self.user,
+                account: standings.iter().any(|it| it.could_share_an_account_with(&job.account)),
+                qos: qoses.is_empty()
+                    || of_partitions.chain([&job.qos]).any(|it| qoses.contains(it.as_str())),
+            };
+            // Reserved nodes are closed to placeholders anyway.
+            let is_confined = |name: &String| reservations.iter().any(|it| it.confines(name));
+            let obstacle = match reasons::obstacle(&job.reason, job.partitions.len(), shared) {
+                _ if job.reservation.as_ref().is_some_and(is_confined) => Obstacle::Other,
+                Obstacle::Nodes if !job.is_eligible(last_pass) => Obstacle::Other,
+                obstacle => obstacle,
+            };
+            let context = Context {
+                config: &site.config,
+                obstacle,
+                excluded: exclusions.get(&job.id).map_or("", String::as_str),
+                follows_a_placeholder: job.starts.is_some_and(|time| ends.contains(&time)),
+            };
+            requests::waiting_job(job, &context, &mut self.machine)
+        });
+        waiting.collect()
     }
 }
 
@@ -166,134 +295,4 @@ fn node(row: &NodeRow, listed_cores: Option<u32>, may_hide_jobs: bool) -> Node {
         None => (Capacity::default(), row.condition),
     };
     Node { used, condition, ..Node::idle(row.name.clone(), row.capacity) }
-}
-
-impl<'a> Machine<'a> {
-    fn new(rows: &'a [NodeRow]) -> Self {
-        let mut machine = Self::default();
-        for row in rows {
-            let node = *machine.ids.entry(&row.name).or_insert_with(|| {
-                machine.rows.push(row);
-                machine.rows.len() - 1
-            });
-            let pool = machine.partition(&row.partition.name).unwrap_or_else(|| {
-                machine.partitions.push(&row.partition);
-                machine.pools.push(Vec::new());
-                machine.pools.len() - 1
-            });
-            machine.pools[pool].push(node);
-        }
-        machine
-    }
-
-    fn partition(&self, name: &str) -> Option<PoolId> {
-        self.partitions.iter().position(|partition| partition.name == name)
-    }
-
-    /// Nodes that `sinfo` did not show are left out: nothing is taken there.
-    fn find(&self, list: &str) -> Result<Vec<NodeId>, Error> {
-        let unreadable =
-            || Error::Unreadable { command: "squeue", cause: format!("the node list {list:?}") };
-        let names = text::hosts(list).ok_or_else(unreadable)?;
-        Ok(names.iter().filter_map(|name| self.ids.get(name.as_str()).copied()).collect())
-    }
-
-    fn offered(&self) -> Vec<Offered> {
-        let offer = |(pool, row): (PoolId, &&PartitionRow)| {
-            let partition = Partition { name: row.name.clone(), pool, max_time: row.max_time };
-            Offered { partition, is_default: row.is_default, is_up: row.is_up }
-        };
-        self.partitions.iter().enumerate().map(offer).collect()
-    }
-
-    fn placeholder(&self, job: &JobRow) -> Result<Placeholder, Error> {
-        let (state, nodes) = match job.state {
-            JobState::Waiting => (PlaceholderState::Waiting, &job.required),
-            // Its worker is frozen, and it waits for nodes that an owner has.
-            JobState::Suspended => (PlaceholderState::Waiting, &job.nodes),
-            JobState::Running => (PlaceholderState::Running, &job.nodes),
-            JobState::Ending => (PlaceholderState::Leaving, &job.nodes),
-        };
-        Ok(Placeholder {
-            id: job.id.clone(),
-            tag: job.name.strip_prefix(NAME_PREFIX).unwrap_or(&job.name).to_owned(),
-            state,
-            nodes: self.find(nodes)?,
-            time_left: job.time_left.unwrap_or(Duration::ZERO),
-        })
-    }
-
-    fn waiting_job(
-        &mut self,
-        job: &'a JobRow,
-        site: Site,
-        obstacle: Obstacle,
-        excluded: &'a str,
-    ) -> WaitingJob {
-        let partitions: Vec<PoolId> =
-            job.partitions.iter().filter_map(|name| self.partition(name)).collect();
-        let size = job.size;
-        let request = Request {
-            min_nodes: size.min_nodes,
-            max_nodes: (size.min_nodes == size.nodes).then_some(size.nodes),
-            cores: size.cores,
-            each: Capacity {
-                cores: size.min_cores_per_node,
-                memory_mib: if site.counts_memory {
-                    size.memory_mib / u64::from(size.nodes)
-                } else {
-                    0
-                },
-                gpus: size.gpus / size.nodes,
-            },
-            exclusive: size.exclusive
-                || site.whole_nodes
-                || partitions.iter().any(|&p| self.partitions[p].exclusive),
-        };
-        let features = job.features.as_deref();
-        WaitingJob {
-            id: job.tasks.map_or_else(
-                || job.id.clone(),
-                |(left, _)| format!("{} (array, {left} left)", job.id),
-            ),
-            copies: job.tasks.map_or(1, |(_, at_once)| at_once),
-            pools: partitions
-                .into_iter()
-                .map(|pool| self.narrow(pool, features, excluded))
-                .collect(),
-            required: self.find(&job.required).unwrap_or_default(),
-            request,
-            time_limit: job.time_left,
-            obstacle,
-        }
-    }
-
-    fn narrow(&mut self, pool: PoolId, features: Option<&'a str>, excluded: &'a str) -> PoolId {
-        if features.is_none() && excluded.is_empty() {
-            return pool;
-        }
-        if let Some(&known) = self.narrowed.get(&(pool, features, excluded)) {
-            return known;
-        }
-        let shunned: HashSet<NodeId> =
-            self.find(excluded).unwrap_or_default().into_iter().collect();
-        let suits = |node: &NodeId| {
-            !shunned.contains(node)
-                && features.is_none_or(|wanted| satisfies(&self.rows[*node].features, wanted))
-        };
-        self.pools.push(self.pools[pool].iter().copied().filter(suits).collect());
-        self.narrowed.insert((pool, features, excluded), self.pools.len() - 1);
-        self.pools.len() - 1
-    }
-}
-
-/// Understands `a&b` and `a|b`. Any node is taken to satisfy a more involved constraint.
-fn satisfies(features: &[String], constraint: &str) -> bool {
-    let has = |name: &str| features.iter().any(|feature| feature == name);
-    if constraint.contains(['[', '(', '*'])
-        || (constraint.contains('|') && constraint.contains(['&', ',']))
-    {
-        return true;
-    }
-    constraint.split('|').any(|all| all.split(['&', ',']).all(has))
 }

@@ -15,11 +15,17 @@ pub struct Sdiag {
     since: i64,
     /// Submissions less starts.
     unstarted: i64,
+    /// Every submission, start and end.
+    events: i64,
     counted_at: i64,
     pending: i64,
 }
 
 impl Sdiag {
+    pub fn has_news(self, earlier: Self) -> bool {
+        Self { counted_at: earlier.counted_at, ..self } != earlier
+    }
+
     pub fn parse(output: &[u8]) -> Result<Self, Error> {
         let text = String::from_utf8_lossy(output);
         let value = |label: &str| {
@@ -35,7 +41,9 @@ impl Sdiag {
         let parsed = || {
             let (since, counted_at) = (value("Data since")?, value("Job states ts:")?);
             let unstarted = value("Jobs submitted:")? - value("Jobs started:")?;
-            Some(Self { since, unstarted, counted_at, pending: value("Jobs pending:")? })
+            let kinds = ["submitted", "started", "completed", "canceled", "failed"];
+            let events = kinds.iter().filter_map(|kind| value(&format!("Jobs {kind}:"))).sum();
+            Some(Self { since, unstarted, events, counted_at, pending: value("Jobs pending:")? })
         };
         parsed().ok_or(Error::cut_off("sdiag"))
     }
@@ -62,8 +70,9 @@ impl Backlog {
                 let by_then = |time: Option<u64>| {
                     time.is_some_and(|it| it <= sdiag.counted_at.unsigned_abs())
                 };
-                // Nothing evaluates a job once it has started.
-                by_then(job.eligible) && (waits(job) || !by_then(job.evaluated.map(|it| it + 1)))
+                // Nothing evaluates a job while it is held, or once it has started.
+                by_then(job.eligible.or(job.evaluated))
+                    && (waits(job) || !by_then(job.evaluated.map(|it| it + 1)))
             };
             self.counted = (sdiag.pending - own.iter().filter(waited_then).count() as i64).max(0);
             // The count fell between two polls. The lower base misses no job.
@@ -110,7 +119,7 @@ mod tests {
     fn a_job_counts_from_its_submission_to_its_start() {
         let mut backlog = Backlog::default();
         let mut poll = |counted_at, unstarted, pending| {
-            backlog.update(Sdiag { since: 1, unstarted, counted_at, pending }, &[])
+            backlog.update(Sdiag { since: 1, events: 0, unstarted, counted_at, pending }, &[])
         };
         // Seven were cancelled long ago. One comes, is counted, and starts; another comes.
         let polls = [(30, 7, 0), (30, 8, 0), (60, 8, 1), (60, 7, 1), (90, 8, 0), (120, 8, 1)];

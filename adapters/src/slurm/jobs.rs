@@ -5,19 +5,45 @@
 
 use std::time::Duration;
 
+use gleaner_policy::snapshot::digest;
+
+use super::config::Config;
 use super::text;
 use crate::{Error, NAME_PREFIX, Settings};
 
 const NAME_WIDTH: usize = 32;
-const ACCOUNT_WIDTH: usize = 24;
-const FEATURES_WIDTH: usize = 48;
-const PLAIN_FIELDS: [&str; 21] = [
+const TEXT_WIDTH: usize = 48;
+/// The options that Gleaner does not model, each with what it shows for a job that has not set it.
+const UNSET: [(&str, &str); 18] = [
+    ("Sockets", "*"),
+    ("Cores", "*"),
+    ("Threads", "*"),
+    ("NTPerCore", "N/A"),
+    ("NTPerSocket", "N/A"),
+    ("HetJobID", "N/A"),
+    ("Contiguous", "0"),
+    ("Licenses", "(null)"),
+    ("MinTmpDisk", "0"),
+    ("CoreSpec", "N/A"),
+    ("ReqSwitch", "0"),
+    ("Network", "(null)"),
+    ("Reboot", "0"),
+    ("tres-per-job", "N/A"),
+    ("tres-per-socket", "N/A"),
+    ("tres-per-task", "N/A"),
+    ("cpus-per-tres", "N/A"),
+    ("mem-per-tres", "N/A"),
+];
+const UNSET_WIDTH: usize = 8;
+const PLAIN_FIELDS: [&str; 27] = [
     "JobID",
     "ArrayTaskID",
     "UserID",
     "State",
     "Partition",
+    "QOS",
     "NumNodes",
+    "MaxNodes",
     "NumCPUs",
     "MinCpus",
     "MinMemory",
@@ -25,6 +51,7 @@ const PLAIN_FIELDS: [&str; 21] = [
     "tres-alloc",
     "TimeUsed",
     "TimeLeft",
+    "MinTime",
     "PriorityLong",
     "Nice",
     "NodeList",
@@ -32,22 +59,49 @@ const PLAIN_FIELDS: [&str; 21] = [
     "Reservation",
     "EligibleTime",
     "LastSchedEval",
+    "PreemptTime",
+    "StartTime",
+    "EndTime",
     "Reason",
 ];
 
-/// One byte more than the folder has, to tell it from a longer path that starts alike.
-fn widths(folder: &str) -> [usize; 4] {
-    [NAME_WIDTH, folder.len() + 1, ACCOUNT_WIDTH, FEATURES_WIDTH]
+/// How `squeue` is asked and read at one site.
+#[derive(Clone, Copy)]
+pub struct Layout<'a> {
+    folder: &'a str,
+    /// Since 26.05, `OverSubscribe` no longer says whether a job has whole nodes.
+    has_exclusive: bool,
 }
 
-pub fn format(folder: &str) -> String {
-    let fixed = ["Name", "WorkDir", "Account", "Feature"].into_iter().zip(widths(folder));
-    let fixed = fixed.map(|(field, width)| format!("{field}:{width}|"));
-    let plain = PLAIN_FIELDS.iter().map(|field| format!("{field}:|"));
-    format!("--Format={}", fixed.chain(plain).collect::<Vec<_>>().join(","))
+impl<'a> Layout<'a> {
+    /// `folder` is the one for placeholders.
+    pub fn new(folder: &'a str, config: &Config) -> Self {
+        Self { folder, has_exclusive: config.is_at_least(&[26, 5]) }
+    }
+
+    /// One byte more than the folder has, to tell it from a longer path that starts alike.
+    fn texts(self) -> [(&'static str, usize); 5] {
+        [
+            ("Name", NAME_WIDTH),
+            ("WorkDir", self.folder.len() + 1),
+            ("Account", TEXT_WIDTH),
+            ("Feature", TEXT_WIDTH),
+            ("tres-per-node", TEXT_WIDTH),
+        ]
+    }
+
+    pub fn format(self) -> String {
+        let fixed = self.texts().into_iter().chain(UNSET.map(|(field, _)| (field, UNSET_WIDTH)));
+        let fixed = fixed.map(|(field, width)| format!("{field}:{width}|"));
+        let plain = PLAIN_FIELDS.iter().map(|&field| match field {
+            "OverSubscribe" if self.has_exclusive => "Exclusive:|".to_owned(),
+            field => format!("{field}:|"),
+        });
+        format!("--Format={}", fixed.chain(plain).collect::<Vec<_>>().join(","))
+    }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum JobState {
     Waiting,
     Running,
@@ -71,15 +125,27 @@ pub struct JobRow {
     /// How many tasks of an array wait, and how many of them may run at once.
     pub tasks: Option<(u32, u32)>,
     pub partitions: Vec<String>,
-    /// Absent if it has none, or too many to show.
+    pub qos: String,
+    /// These two are absent if they are too long to show.
     pub features: Option<String>,
-    pub has_reservation: bool,
+    pub gres: Option<String>,
+    /// It sets none of the options that Gleaner does not model.
+    pub is_usual: bool,
+    /// The digest of those options.
+    pub oddities: u64,
+    pub reservation: Option<String>,
+    pub is_preempted: bool,
     /// From when it may start, on the controller's clock. Absent while it is held or dependent.
     pub eligible: Option<u64>,
     /// When the scheduler last looked at it, on the same clock.
     pub evaluated: Option<u64>,
+    /// As it was or is planned, on the same clock.
+    pub starts: Option<u64>,
+    pub ends: Option<u64>,
     pub elapsed: Duration,
     pub time_left: Option<Duration>,
+    /// The shortest time limit that it accepts, if that is not its own.
+    pub min_time: Option<Duration>,
     /// Host lists, not yet expanded.
     pub nodes: String,
     pub required: String,
@@ -95,8 +161,19 @@ pub struct JobSize {
     pub min_cores_per_node: u32,
     /// Over all its nodes; 0 unless the job asked for memory.
     pub memory_mib: u64,
+    /// For each node or for each core; `squeue` does not say which.
+    pub min_memory_mib: u64,
     pub gpus: u32,
-    pub exclusive: bool,
+    pub sharing: Sharing,
+}
+
+/// Whether a job shares its nodes with other jobs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    Yes,
+    Never,
+    /// With some, such as its own user's.
+    Unknown,
 }
 
 impl JobRow {
@@ -121,11 +198,11 @@ impl JobRow {
     }
 }
 
-pub fn parse(mut output: &[u8], folder: &str) -> Result<Vec<JobRow>, Error> {
+pub fn parse(mut output: &[u8], layout: Layout) -> Result<Vec<JobRow>, Error> {
     let mut rows = Vec::new();
     while !output.is_empty() {
         let cause = || format!("row {} is cut off or has an unknown form", rows.len() + 1);
-        let parsed = row(output, folder);
+        let parsed = row(output, layout);
         let (row, rest) =
             parsed.ok_or_else(|| Error::Unreadable { command: "squeue", cause: cause() })?;
         rows.push(row);
@@ -134,12 +211,14 @@ pub fn parse(mut output: &[u8], folder: &str) -> Result<Vec<JobRow>, Error> {
     Ok(rows)
 }
 
-fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
-    let [name, work_dir, account, features] = widths(folder).map(|width| {
+fn row<'a>(mut rest: &'a [u8], layout: Layout) -> Option<(JobRow, &'a [u8])> {
+    let mut fixed = |width| {
         let (field, after) = rest.split_at_checked(width)?;
         rest = after.strip_prefix(b"|")?;
         Some(String::from_utf8_lossy(field).trim_end_matches(' ').to_owned())
-    });
+    };
+    let [name, work_dir, account, features, gres] = layout.texts().map(|(_, width)| fixed(width));
+    let options = UNSET.iter().map(|_| fixed(UNSET_WIDTH)).collect::<Option<Vec<_>>>()?;
     let (line, rest) = rest.split_at(rest.iter().position(|&byte| byte == b'\n')?);
     let line = String::from_utf8_lossy(line.strip_suffix(b"|")?);
     let fields: Vec<&str> = line.splitn(PLAIN_FIELDS.len(), '|').collect();
@@ -149,9 +228,11 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         user,
         state,
         partitions,
+        qos,
         size @ ..,
         elapsed,
         time_left,
+        min_time,
         priority,
         nice,
         nodes,
@@ -159,12 +240,16 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         reservation,
         eligible,
         evaluated,
+        preempted,
+        starts,
+        ends,
         reason,
     ] = <[&str; PLAIN_FIELDS.len()]>::try_from(fields).ok()?;
+    let whole = |text: String| (text.len() < TEXT_WIDTH).then(|| text.replace("(null)", ""));
     let row = JobRow {
         id: id.parse::<u32>().ok()?.to_string(),
         name: name?,
-        in_folder: work_dir? == folder,
+        in_folder: work_dir? == layout.folder,
         user: user.parse().ok()?,
         account: account?,
         state: job_state(state, nodes),
@@ -173,17 +258,31 @@ fn row<'a>(mut rest: &'a [u8], folder: &str) -> Option<(JobRow, &'a [u8])> {
         nice: nice.parse().ok()?,
         tasks: text::array(tasks),
         partitions: partitions.split(',').map(str::to_owned).collect(),
-        features: Some(features?).filter(|text| text != "(null)" && text.len() < FEATURES_WIDTH),
-        has_reservation: !["", "(null)"].contains(&reservation),
+        qos: qos.replace("(null)", ""),
+        features: whole(features?),
+        gres: whole(gres?),
+        is_usual: options.iter().zip(UNSET).all(is_unset),
+        oddities: digest((&options, reservation)),
+        reservation: (!["", "(null)"].contains(&reservation)).then(|| reservation.to_owned()),
+        is_preempted: preempted.parse::<u64>().is_ok_and(|time| time > 0),
+        starts: starts.parse().ok(),
+        ends: ends.parse().ok(),
+        min_time: text::time(min_time).filter(|time| !time.is_zero()),
         eligible: (eligible != "N/A").then(|| eligible.parse().unwrap_or(0)),
         evaluated: evaluated.parse().ok(),
         elapsed: text::time(elapsed).unwrap_or_default(),
         time_left: text::time(time_left),
         nodes: nodes.to_owned(),
         required: required.to_owned(),
-        size: job_size(size)?,
+        size: job_size(size, layout)?,
     };
     Some((row, &rest[1..]))
+}
+
+/// Since 23.11, `--cpus-per-task` also shows as `cpu=4`. It is counted among the job's cores.
+fn is_unset((value, (field, unset)): (&String, (&str, &str))) -> bool {
+    let is_cores = |count: &str| field == "tres-per-task" && count.parse::<u16>().is_ok();
+    value == unset || value.strip_prefix("cpu").and_then(|rest| rest.get(1..)).is_some_and(is_cores)
 }
 
 /// A state that is not known here counts as running or waiting, never as gone.
@@ -198,7 +297,10 @@ fn job_state(state: &str, nodes: &str) -> JobState {
     }
 }
 
-fn job_size([nodes, cores, min_cores, min_memory, sharing, tres]: [&str; 6]) -> Option<JobSize> {
+fn job_size(
+    [nodes, max_nodes, cores, min_cores, min_memory, sharing, tres]: [&str; 7],
+    layout: Layout,
+) -> Option<JobSize> {
     // Some versions print a range, and large counts with a K.
     let count = |text: &str| {
         let least = text.split('-').next()?;
@@ -211,7 +313,7 @@ fn job_size([nodes, cores, min_cores, min_memory, sharing, tres]: [&str; 6]) -> 
         |name: &str| tres.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix('='));
     let nodes = count(nodes)?.max(1);
     Some(JobSize {
-        nodes,
+        nodes: nodes.max(count(max_nodes).unwrap_or(0)),
         min_nodes: asked("node").and_then(count).unwrap_or(nodes).clamp(1, nodes),
         cores: count(cores)?,
         min_cores_per_node: count(min_cores).unwrap_or(1).max(1),
@@ -220,6 +322,11 @@ fn job_size([nodes, cores, min_cores, min_memory, sharing, tres]: [&str; 6]) -> 
             .and_then(text::mebibytes)
             .unwrap_or(0),
         gpus: asked("gres/gpu").and_then(count).unwrap_or(0),
-        exclusive: sharing == "NO",
+        min_memory_mib: text::mebibytes(min_memory).unwrap_or(0),
+        sharing: match (layout.has_exclusive, sharing) {
+            (true, "NO") | (false, "OK" | "YES") => Sharing::Yes,
+            (true, "NODE") | (false, "NO") => Sharing::Never,
+            _ => Sharing::Unknown,
+        },
     })
 }

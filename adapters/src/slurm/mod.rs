@@ -1,131 +1,85 @@
-//! Slurm, through `sinfo`, `squeue`, `scontrol`, `sbatch` and `scancel`.
+//! Slurm, through `sinfo`, `squeue`, `scontrol`, `sacctmgr`, `sbatch` and `scancel`.
 
+mod accounts;
 mod assemble;
 mod backlog;
+mod config;
 mod jobs;
+mod limits;
+mod machine;
 mod mpi;
 mod nodes;
 mod partitions;
+mod preemption;
 mod reasons;
+mod requests;
 mod reservations;
+mod site;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod text;
+mod watch;
 
-use std::collections::HashMap;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use gleaner_policy::snapshot::Snapshot;
 
-use self::assemble::{Observed, Site};
-use self::backlog::{Backlog, Sdiag};
-use self::jobs::{JobRow, JobState};
-use self::reservations::Reservation;
+use self::assemble::Observed;
+use self::jobs::JobState;
+use self::watch::Watch;
 use crate::command::quote;
 use crate::settings::{minutes, split_script, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, async_trait,
+    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, Survey,
+    async_trait,
 };
 
 /// Without the first, `squeue` silently cuts an array's list of tasks short.
 const PLAIN_OUTPUT: &[(&str, &str)] = &[("SLURM_BITSTR_LEN", "0"), ("SLURM_TIME_FORMAT", "%s")];
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
-const SITE_REFRESH: Duration = Duration::from_secs(600);
-const RESERVATIONS_REFRESH: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Slurm {
     settings: Settings,
     user: u32,
-    site: Option<(Site, Instant)>,
-    reservations: Vec<Reservation>,
-    reservations_read: Option<Instant>,
-    /// The nodes that each waiting job excludes, which only a second `squeue` can tell.
-    exclusions: HashMap<String, String>,
-    /// Where jobs are hidden: their count, and the placeholders that waited at the last poll.
-    hidden: Option<(Backlog, Vec<String>)>,
+    observed: Observed,
+    watch: Watch,
 }
 
 impl Slurm {
     pub fn new(settings: Settings) -> Self {
-        Self {
-            settings,
-            user: nix::unistd::getuid().as_raw(),
-            site: None,
-            reservations: Vec::new(),
-            reservations_read: None,
-            exclusions: HashMap::new(),
-            hidden: None,
-        }
+        let (user, observed, watch) =
+            (nix::unistd::getuid().as_raw(), Observed::default(), Watch::default());
+        Self { settings, user, observed, watch }
     }
 
     async fn ask(&self, line: &str) -> Result<Vec<u8>, Error> {
         self.settings.commands.call(line).env(PLAIN_OUTPUT).output().await
     }
 
-    async fn site(&mut self) -> Result<Site, Error> {
-        if let Some((site, read)) = self.site
-            && read.elapsed() < SITE_REFRESH
-        {
-            return Ok(site);
-        }
-        let site = Site::parse(&self.ask("scontrol show config").await?)?;
-        self.site = Some((site, Instant::now()));
-        Ok(site)
-    }
-
-    async fn update_reservations(&mut self) -> Result<(), Error> {
-        if self.reservations_read.is_none_or(|read| read.elapsed() > RESERVATIONS_REFRESH) {
-            let output = self.ask("scontrol --oneliner show reservation").await?;
-            self.reservations = reservations::parse(&output)?;
-            self.reservations_read = Some(Instant::now());
-        }
-        Ok(())
-    }
-
-    /// Asks only when a job has joined the queue.
-    async fn update_exclusions(&mut self, jobs: &[JobRow]) -> Result<(), Error> {
-        let mut others =
-            jobs.iter().filter(|job| job.state == JobState::Waiting && !job.is_a_placeholder());
-        if others.any(|job| !self.exclusions.contains_key(&job.id)) {
-            let output =
-                self.ask("squeue --all --noheader --states=PENDING --format=%A|%x").await?;
-            let output = String::from_utf8_lossy(&output);
-            let rows = output.lines().filter_map(|line| line.split_once('|'));
-            self.exclusions = rows.map(|(id, nodes)| (id.to_owned(), nodes.to_owned())).collect();
-        }
-        Ok(())
-    }
-
-    async fn count_hidden(&mut self, jobs: &[JobRow]) -> Result<u32, Error> {
-        let (sdiag, file) =
-            (Sdiag::parse(&self.ask("sdiag").await?)?, self.settings.folder.join("backlog"));
-        let own: Vec<&JobRow> =
-            jobs.iter().filter(|job| job.is_own(&self.settings, self.user)).collect();
-        let (backlog, waiting) =
-            self.hidden.get_or_insert_with(|| (Backlog::load(&file), Vec::new()));
-        let (before, count) = (*backlog, backlog.update(sdiag, &own));
-        if *backlog != before {
-            backlog.save(&file);
-        }
-        *waiting = own
-            .iter()
-            .filter(|job| job.state == JobState::Waiting)
-            .map(|job| job.id.clone())
-            .collect();
-        Ok(count)
-    }
-
     fn sbatch_args(&self, submission: &Submission) -> Vec<String> {
         let Settings { folder, account, qos, args, .. } = &self.settings;
-        let Submission { tag, nodes, partition, time, .. } = submission;
+        let Submission { tag, nodes, each, partition, time, .. } = submission;
         let mut all = Vec::new();
         all.extend(account.iter().map(|account| format!("--account={account}")));
         all.extend(qos.iter().map(|qos| format!("--qos={qos}")));
-        if !args.iter().any(|arg| arg.starts_with("--mem")) {
-            all.push("--mem=0".into());
+        let is_given = |option: &str| args.iter().any(|arg| arg.starts_with(option));
+        if !is_given("--mem") {
+            // Zero means all, which no partition with a cap on memory allows.
+            let mut rows = self.observed.nodes.iter().filter(|row| nodes.contains(&row.name));
+            let is_capped = rows.any(|row| row.capacity.memory_mib > each.memory_mib);
+            all.push(format!("--mem={}", if is_capped { each.memory_mib } else { 0 }));
+        }
+        if each.gpus > 0 && !is_given("--gres") && !is_given("--gpus") {
+            // A step does not get the GPUs that only `--exclusive` gave to its job.
+            all.push(format!("--gres=gpu:{}", each.gpus));
+        }
+        let view = self.observed.view(&self.settings, self.user);
+        if view.could_outrank(view.class(partition)) {
+            // A preemptible job may have come since the poll, so the next one looks first.
+            all.push("--hold".into());
         }
         all.extend(args.iter().cloned());
         // Last, so that no argument of the user's can undo what the scavenger relies on.
@@ -159,21 +113,8 @@ impl BatchSystem for Slurm {
     }
 
     async fn poll(&mut self) -> Result<Snapshot, Error> {
-        let site = self.site().await?;
-        self.update_reservations().await?;
-        // Nodes first: the jobs are the newer reading, and settle any disagreement.
-        let nodes = nodes::parse(
-            &self.ask(&format!("sinfo --all --noheader --Node {}", nodes::FORMAT)).await?,
-        )?;
-        let folder = self.settings.folder.to_string_lossy().into_owned();
-        let output =
-            self.ask(&format!("squeue --all --noheader {}", jobs::format(&folder))).await?;
-        let jobs = jobs::parse(&output, &folder)?;
-        self.update_exclusions(&jobs).await?;
-        let hidden = if site.hides_jobs { Some(self.count_hidden(&jobs).await?) } else { None };
-        let Self { settings, user, exclusions, reservations, .. } = self;
-        let closings = reservations::closings(reservations, unix_time());
-        Observed { site, nodes, jobs, hidden, exclusions, closings }.snapshot(settings, *user)
+        self.update().await?;
+        self.observed.view(&self.settings, self.user).snapshot(unix_time())
     }
 
     async fn submit(&mut self, submission: &Submission) -> Result<(), Error> {
@@ -192,11 +133,19 @@ impl BatchSystem for Slurm {
         sbatch.input(script).output().await.map(drop)
     }
 
+    async fn release(&mut self, ids: &[String]) -> Result<(), Error> {
+        self.ask(&format!("scontrol release {}", ids.join(","))).await.map(drop)
+    }
+
     /// A plain `scancel` is the fastest way found to pass a node on.
     async fn cancel(&mut self, ids: &[String]) -> Result<(), Error> {
-        self.settings.commands.call("scancel").args(ids).output().await?;
-        if let Some((backlog, waiting)) = &mut self.hidden {
-            backlog.withdrawn(waiting.extract_if(.., |id| ids.contains(id)).count());
+        // One request for all, where a site's rate limit would let only two a second through.
+        let at_once = self.observed.site.config.is_at_least(&[23, 11, 6]).then_some("--ctld");
+        self.settings.commands.call("scancel").args(at_once).args(ids).output().await?;
+        if let Some((backlog, ..)) = &mut self.watch.hidden {
+            let waited =
+                |job: &mut jobs::JobRow| job.state == JobState::Waiting && ids.contains(&job.id);
+            backlog.withdrawn(self.observed.jobs.extract_if(.., waited).count());
         }
         Ok(())
     }
@@ -210,11 +159,10 @@ impl BatchSystem for Slurm {
         let sbatch = self.settings.commands.call("sbatch --parsable --ignore-pbs").args(&job.args);
         let sbatch = sbatch.args([script.to_string_lossy()]).personal(job.is_personal);
         let output = sbatch.in_folder(split_script(script).0).output().await?;
-        let id = String::from_utf8_lossy(&output)
-            .trim()
-            .split(';')
-            .next()
-            .and_then(|id| id.parse::<u32>().ok());
+        // Some sites print a banner first.
+        let output = String::from_utf8_lossy(&output);
+        let last = output.trim().lines().last().and_then(|line| line.split(';').next());
+        let id = last.and_then(|id| id.trim().parse::<u32>().ok());
         Ok(id.ok_or(Error::unreadable("sbatch", "it gives no id"))?.to_string())
     }
 
@@ -225,7 +173,9 @@ impl BatchSystem for Slurm {
         Ok(rows.map(|(id, name)| OwnJob { id: id.into(), name: name.into() }).collect())
     }
 
-    async fn cheap_partitions(&mut self) -> Result<Vec<String>, Error> {
-        Ok(partitions::cheap(&self.ask("scontrol --oneliner show partition").await?))
+    async fn survey(&mut self) -> Result<Survey, Error> {
+        self.update_site().await?;
+        self.read_nodes().await?;
+        Ok(self.observed.view(&self.settings, self.user).survey())
     }
 }

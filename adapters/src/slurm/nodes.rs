@@ -1,5 +1,6 @@
 //! Reads `sinfo`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{Capacity, Condition};
@@ -17,7 +18,11 @@ pub struct NodeRow {
     pub capacity: Capacity,
     pub allocated: Capacity,
     pub condition: Condition,
+    /// Backfill keeps it for a waiting job.
+    pub is_planned: bool,
+    pub is_cloud: bool,
     pub features: Vec<String>,
+    pub gres: BTreeMap<String, u64>,
     pub partition: PartitionRow,
 }
 
@@ -67,14 +72,18 @@ fn row(line: &str) -> Option<NodeRow> {
         Some(Capacity {
             cores: cores.parse().ok()?,
             memory_mib: text::mebibytes(memory)?,
-            gpus: text::gpus(gres),
+            gpus: text::gres(gres).get("gpu").map_or(Some(0), |&it| it.try_into().ok())?,
         })
     };
+    let has_flag = |flag: &str| state.split('+').any(|word| word.eq_ignore_ascii_case(flag));
     Some(NodeRow {
         name: name.to_owned(),
         capacity: capacity(cores, memory, gres)?,
         allocated: capacity(used_cores, used_memory, used_gres)?,
         condition: condition(state),
+        is_planned: has_flag("planned"),
+        is_cloud: has_flag("cloud"),
+        gres: text::gres(gres),
         features: features.split(',').map(str::to_owned).collect(),
         partition: PartitionRow {
             name: partition.trim_end_matches('*').to_owned(),

@@ -10,9 +10,19 @@ use crate::Error;
 /// Times are Unix times.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Reservation {
+    name: String,
+    /// Its jobs may also use other nodes.
+    is_flexible: bool,
     starts: u64,
     ends: u64,
     nodes: Vec<String>,
+}
+
+impl Reservation {
+    /// Whether a job that names this reservation can use only reserved nodes.
+    pub fn confines(&self, name: &str) -> bool {
+        self.name == name && !self.is_flexible && !self.nodes.is_empty()
+    }
 }
 
 pub fn parse(output: &[u8]) -> Result<Vec<Reservation>, Error> {
@@ -25,10 +35,13 @@ pub fn parse(output: &[u8]) -> Result<Vec<Reservation>, Error> {
 
 fn row(line: &str) -> Option<Reservation> {
     // The name comes first and may hold anything, so the search starts after it.
-    let fields = &line[line.rfind(" StartTime=")?..];
+    let (name, fields) = line.split_at(line.rfind(" StartTime=")?);
     let value = |key: &str| fields.split(' ').find_map(|field| field.strip_prefix(key));
     value("State=")?;
+    let mut flags = value("Flags=").unwrap_or_default().split(',');
     Some(Reservation {
+        name: name.strip_prefix("ReservationName=")?.to_owned(),
+        is_flexible: flags.any(|flag| ["FLEX", "ANY_NODES"].contains(&flag)),
         starts: value("StartTime=")?.parse().ok()?,
         ends: value("EndTime=")?.parse().unwrap_or(u64::MAX),
         nodes: text::hosts(value("Nodes=")?)?,

@@ -1,5 +1,6 @@
 //! Slurm's small formats: host lists, times, sizes and array ranges.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 const MAX_HOSTS: usize = 1 << 20;
@@ -71,16 +72,50 @@ pub fn mebibytes(text: &str) -> Option<u64> {
         "" | "M" => 1.0,
         "G" => 1024.0,
         "T" => 1024.0 * 1024.0,
+        "P" => 1024.0 * 1024.0 * 1024.0,
         _ => return None,
     };
     Some((number.parse::<f64>().ok()? * scale) as u64)
 }
 
-/// Counts the GPUs in `gpu:a100:2(S:0-1),gpu:1,mps:100`.
-pub fn gpus(gres: &str) -> u32 {
-    let count =
-        |item: &str| item.strip_prefix("gpu:")?.split('(').next()?.rsplit(':').next()?.parse().ok();
-    top_level(gres).filter_map(count).fold(0, u32::saturating_add)
+/// Reads `gpu:a100:2(S:0-1),gpu:1`. What has a type counts with it and without: `gpu:a100`, `gpu`.
+pub fn gres(list: &str) -> BTreeMap<String, u64> {
+    let mut counts = BTreeMap::<String, u64>::new();
+    for item in top_level(list).filter_map(|item| item.split('(').next()) {
+        let Some((typed, count)) = item.rsplit_once(':') else { continue };
+        for name in [typed].into_iter().chain(typed.split_once(':').map(|(name, _)| name)) {
+            let sum = counts.entry(name.to_owned()).or_default();
+            *sum = sum.saturating_add(count.parse().unwrap_or(0));
+        }
+    }
+    counts
+}
+
+/// The type and the number of GPUs in a job's `gres:gpu:v100:2`, `gres/gpu=2` or `N/A`. `None` if
+/// it asks for anything else.
+pub fn gpus_asked(gres: &str) -> Option<(&str, u32)> {
+    if gres == "N/A" {
+        return Some(("", 0));
+    }
+    let words = Vec::from_iter(
+        gres.trim_start_matches("gres:").trim_start_matches("gres/").split([':', '=']),
+    );
+    match words[..] {
+        _ if gres.contains(',') => None,
+        ["gpu"] => Some(("", 1)),
+        ["gpu", word] => Some(word.parse().map_or((word, 1), |count| ("", count))),
+        ["gpu", kind, count] => Some((kind, count.parse().ok()?)),
+        _ => None,
+    }
+}
+
+/// The value of `key` in a line of `Key=value` fields.
+pub fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
+}
+
+pub fn list(names: &str) -> Vec<String> {
+    names.split(',').filter(|name| !name.is_empty()).map(str::to_owned).collect()
 }
 
 /// How many tasks `1-5,9-20:2%4` has, and how many of them may run at once.
@@ -116,7 +151,13 @@ mod tests {
         assert_eq!(time("2-03:04:05"), Some(Duration::from_secs(183_845)));
         assert_eq!((time("5:00"), time("UNLIMITED")), (Some(Duration::from_secs(300)), None));
         assert_eq!((mebibytes("1.50G"), mebibytes("0")), (Some(1536), Some(0)));
-        assert_eq!((gpus("gpu:a100:2(IDX:0,3),gpu:1,mps:100"), gpus("(null)")), (3, 0));
+        let counts = gres("gpu:a100:2(IDX:0,3),gpu:1,mps:100");
+        assert_eq!((counts["gpu"], counts["gpu:a100"], gres("(null)").len()), (3, 2, 0));
+        assert_eq!(
+            ["gres:gpu:v100:2", "gres/gpu=2", "gres/gpu:v100", "gres/gpu:1,gres/nic:1"]
+                .map(gpus_asked),
+            [Some(("v100", 2)), Some(("", 2)), Some(("v100", 1)), None]
+        );
         assert_eq!(
             (array("1-5,9-20:2%4"), array("3"), array("N/A")),
             (Some((11, 4)), Some((1, 1)), None)

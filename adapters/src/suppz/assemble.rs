@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Condition, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue,
-    Request, Room, RunningJob, Snapshot, WaitingJob,
+    Capacity, Condition, Limit, Measure, Node, NodeId, Obstacle, Partition, Placeholder,
+    PlaceholderState, Queue, Request, RunningJob, Snapshot, WaitingJob, digest,
 };
 
 use super::text::{Pult, Row};
@@ -70,6 +70,7 @@ impl Observed<'_> {
                 state,
                 nodes,
                 time_left,
+                remark: None,
             });
             widths.push(width);
         }
@@ -88,16 +89,17 @@ impl Observed<'_> {
             .allowed_partitions
             .as_ref()
             .is_none_or(|all| all.iter().any(|it| it == name));
-        let partition = Partition { name: name.to_owned(), pool: 0, max_time: None };
+        let partition = Partition::new(name, 0);
+        let (name, most) = ("the queue's length".into(), MOST_WAITING.into());
         Snapshot {
             pools: vec![(0..nodes.len()).collect()],
             nodes,
             open_partitions: Vec::from_iter(self.pult.is_open.then(|| (partition.clone(), true))),
             partitions: Vec::from_iter((self.pult.is_open && is_allowed).then_some(partition)),
             placeholders,
-            queue: self.listed(busy).unwrap_or(Queue::Counted { waiting: self.others_waiting() }),
             hole_margin: HOLE_MARGIN,
-            room: Room { jobs: None, waiting: Some(MOST_WAITING) },
+            limits: vec![Limit { name, measure: Measure::WaitingJobs, most }],
+            ..Snapshot::of(self.listed(busy).unwrap_or(Queue::counted(self.others_waiting())))
         }
     }
 
@@ -125,14 +127,14 @@ impl Observed<'_> {
                 .max(Duration::from_secs(30));
             RunningJob { shares, elapsed, time_left: row.time_left }
         });
-        let waiting = waiting.iter().filter(|row| !is_own(row)).map(|row| WaitingJob {
-            id: format!("{} of {}", row.id, row.user),
-            copies: 1,
-            pools: vec![0],
-            required: Vec::new(),
-            request: Request::whole_nodes(self.nodes_for(row.cores)),
-            time_limit: Some(row.limit),
-            obstacle: if row.is_deferred { Obstacle::Other } else { Obstacle::Nodes },
+        let waiting = waiting.iter().filter(|row| !is_own(row)).map(|row| {
+            let id = format!("{} of {}", row.id, row.user);
+            let request = Request::whole_nodes(self.nodes_for(row.cores));
+            WaitingJob {
+                obstacle: if row.is_deferred { Obstacle::Other } else { Obstacle::Nodes },
+                origin: digest(&row.user),
+                ..WaitingJob::new(id, 0, request, Some(row.limit))
+            }
         });
         Some(Queue::Listed { running: running.collect(), waiting: waiting.collect() })
     }

@@ -1,4 +1,4 @@
-use gleaner_policy::snapshot::{PlaceholderState, Room};
+use gleaner_policy::snapshot::{Measure, PlaceholderState};
 
 use super::*;
 
@@ -50,9 +50,10 @@ fn a_waiting_placeholder_wants_an_idle_node_and_leaves_the_queue_to_others() {
     let waiting =
         snapshot.placeholders.iter().find(|own| own.state == PlaceholderState::Waiting).unwrap();
     assert_eq!(idle(&snapshot), [&snapshot.nodes[waiting.nodes[0]].name]);
-    assert_eq!(snapshot.room, Room { jobs: Some(15), waiting: Some(4) });
+    let limits = snapshot.limits.iter().map(|limit| (limit.measure.clone(), limit.most));
+    assert_eq!(Vec::from_iter(limits), [(Measure::WaitingJobs, 4), (Measure::Jobs, 15)]);
     let short_queue = state("05-queued").replacing(LIST, "Max_queue: 16", "Max_queue: 4");
-    assert_eq!(short_queue.poll().unwrap().room.waiting, Some(0));
+    assert_eq!(short_queue.poll().unwrap().limits[0].most, 0);
 }
 
 #[test]
@@ -62,7 +63,7 @@ fn another_user_s_text_forges_nothing() {
         state("07-held").replacing(LIST, "Blocks: user1:wish", &format!("Blocks: user1:wish{row}"));
     let own_jobs = state("07-held").outputs[LIST].clone();
     let snapshot = forged.with("cleo-client -R -V MmPpsOBco", own_jobs).poll().unwrap();
-    assert!(matches!(snapshot.queue, Queue::Counted { waiting: 1.. }));
+    assert!(matches!(snapshot.queue, Queue::Counted { waiting: 1.., .. }));
     assert!(
         snapshot.placeholders.iter().all(|own| own.id != "main:9"),
         "{:?}",

@@ -127,13 +127,60 @@ fn requests_and_placeholders_are_read() {
 }
 
 #[test]
+fn what_is_not_understood_is_a_request_for_at_least_that() {
+    let first = |recording: Recording| demand(&recording.poll().unwrap())[0].clone();
+    assert!(first(state(System::Pbs, "05")).is_exact);
+    for (from, to) in
+        [("3:ncpus=4", "3:ncpus=4:model=new"), ("place = scatter", "place = group=rack")]
+    {
+        assert!(!first(state(System::Pbs, "05").replacing("qstat -f", from, to)).is_exact, "{to}");
+    }
+    let packed = first(state(System::Torque, "03").without("showq"));
+    assert!(packed.request.max_nodes.is_some() && packed.least.max_nodes.is_none(), "{packed:?}");
+}
+
+#[test]
+fn a_queues_default_words_tie_it_to_the_nodes_that_have_them() {
+    let recording = state(System::Pbs, "01")
+        .replacing("qstat -Qf", "    enabled", "    default_chunk.Qlist = work\n    enabled")
+        .replacing(
+            "pbsnodes -av",
+            ".host = node02\n",
+            ".host = node02\n     resources_available.Qlist = a,work\n",
+        );
+    let snapshot = recording.poll().unwrap();
+    assert_eq!(snapshot.pools[snapshot.partitions[0].pool], [1]);
+}
+
+#[test]
+fn placeholders_leave_room_under_limits_and_keep_out_of_express_queues() {
+    let in_lim = || {
+        state(System::Pbs, "09").replacing(
+            "qstat -Bf",
+            "default_queue = workq",
+            "default_queue = lim",
+        )
+    };
+    let limits = in_lim().poll().unwrap().limits.into_iter();
+    let expected = [
+        "1 of the limit max_run=1 of the queue lim",
+        "4 of the limit max_queued=10 of the queue lim",
+        "1 of the limit max_queued=2 of the queue lim",
+    ];
+    assert_eq!(Vec::from_iter(limits.map(|it| format!("{} of {}", it.most, it.name))), expected);
+
+    let of_project = in_lim().replacing("qstat -Qf", "o:PBS_ALL", "p:PBS_GENERIC");
+    assert_eq!(of_project.poll().unwrap().limits[1].most, 4);
+
+    let express = in_lim().replacing("qstat -Qf", "    max_run", "    Priority = 150\n    max_run");
+    assert!(express.poll().unwrap().partitions[0].bars[0].reason.contains("express queue"));
+}
+
+#[test]
 fn hidden_jobs_are_counted_unless_maui_lists_them() {
-    assert_eq!(state(System::Pbs, "06").poll().unwrap().queue, Queue::Counted { waiting: 3 });
+    assert_eq!(state(System::Pbs, "06").poll().unwrap().queue, Queue::counted(3));
     let hidden = state(System::Torque, "02");
-    assert_eq!(
-        hidden.clone().without("showq").poll().unwrap().queue,
-        Queue::Counted { waiting: 1 }
-    );
+    assert_eq!(hidden.clone().without("showq").poll().unwrap().queue, Queue::counted(1));
     let listed = hidden.clone().poll().unwrap();
     let Queue::Listed { running, waiting } = &listed.queue else { panic!("{listed:?}") };
     assert_eq!(
@@ -141,7 +188,7 @@ fn hidden_jobs_are_counted_unless_maui_lists_them() {
         (Some(Duration::from_secs(1795)), 4)
     );
     let unknown_to_maui = hidden.replacing("qstat -Bf", "Queued:1", "Queued:2");
-    assert_eq!(unknown_to_maui.poll().unwrap().queue, Queue::Counted { waiting: 2 });
+    assert_eq!(unknown_to_maui.poll().unwrap().queue, Queue::counted(2));
     for array in [state(System::Torque, "04"), state(System::Torque, "04").without("showq")] {
         assert_eq!(demand(&array.poll().unwrap()).len(), 3);
     }

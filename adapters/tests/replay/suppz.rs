@@ -28,7 +28,7 @@ fn made_up() -> Recording {
 #[test]
 fn counts_become_nodes_in_any_encoding() {
     let snapshot = made_up().poll().unwrap();
-    assert_eq!((idle(&snapshot), &snapshot.queue), (vec!["node1"], &Queue::Counted { waiting: 2 }));
+    assert_eq!((idle(&snapshot), &snapshot.queue), (vec!["node1"], &Queue::counted(2)));
     assert_eq!(
         Vec::from_iter(snapshot.nodes.iter().map(|node| node.used.cores)),
         [0, 0, 0, 8, 8, 0]
@@ -53,9 +53,9 @@ fn mqinfo_counts_only_where_it_agrees() {
         Vec::from_iter(demand(&snapshot).iter().map(|job| (job.request.min_nodes, job.time_limit)));
     assert_eq!(wanted, [(3, Some(Duration::from_secs(45 * 60)))]);
     let stale = listed.clone().replacing("pult t", "очереди: 3", "очереди: 4");
-    assert_eq!(stale.poll().unwrap().queue, Queue::Counted { waiting: 3 });
+    assert_eq!(stale.poll().unwrap().queue, Queue::counted(3));
     let forged = listed.clone().replacing("mqinfo", "late.1", "x.1 : anna 1 1 1/1 ~0\nlate.1");
-    assert_eq!(forged.poll().unwrap().queue, Queue::Counted { waiting: 2 });
+    assert_eq!(forged.poll().unwrap().queue, Queue::counted(2));
     listed.assert_no_cut_misleads();
 }
 
@@ -74,7 +74,7 @@ fn output_from_real_sites_is_read() {
     );
     assert_eq!(
         busy.clone().with("mps", read("mps-queued.txt")).poll().unwrap().queue,
-        Queue::Counted { waiting: 5 }
+        Queue::counted(5)
     );
 
     let own = made_up()

@@ -1,21 +1,18 @@
 //! The schedule that the cluster would follow if no placeholder existed.
 //!
 //! It assumes EASY backfill: jobs start in order, the first that does not fit in each pool gets a
-//! reservation, and later ones start if they do not delay it. Where the real scheduler is stricter,
-//! a [`Promise`] runs out; where it is more liberal, a trial finds that out.
+//! reservation, and later ones start if they do not delay it. Safety does not rest on that: it only
+//! chooses a job's first offer, the lengths of holes and the guards.
 
 mod placement;
-mod promise;
 mod reservation;
 
 use std::borrow::Cow;
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
 
 use self::placement::{Placement, place};
-pub use self::promise::Promise;
-use self::promise::Stage;
 pub use self::reservation::{Reservation, book};
 use crate::cluster::{Cluster, Usage};
 use crate::snapshot::{Capacity, NodeId, Obstacle, PoolId, Request, RunningJob, WaitingJob};
@@ -38,8 +35,8 @@ pub fn ends_in(job: &RunningJob) -> Duration {
 pub struct Start<'a> {
     pub job: &'a WaitingJob,
     pub nodes: Vec<NodeId>,
-    /// It has had these nodes for too long, and gets every node that it could use.
-    pub overdue: bool,
+    /// It passes a job that waits for these nodes, which only backfill lets it do.
+    pub is_backfill: bool,
 }
 
 pub struct Forecast<'a> {
@@ -48,13 +45,15 @@ pub struct Forecast<'a> {
     pub free: Vec<Capacity>,
     /// The jobs that run or start now.
     pub timeline: Vec<Cow<'a, RunningJob>>,
+    /// How many of them run already.
+    pub running_jobs: usize,
     pub reservations: Vec<Reservation<'a>>,
     /// The jobs that go on waiting, in order, each with its number of copies.
     pub left: Vec<(&'a WaitingJob, u32)>,
     /// Those of them that there seems to be room for.
     pub passed_over: Vec<&'a WaitingJob>,
-    /// By job.
-    pub promises: BTreeMap<String, Promise>,
+    /// The jobs that were left out, since they did not start when they should have.
+    pub stalled: Vec<&'a WaitingJob>,
 }
 
 /// What is free in a pool.
@@ -89,33 +88,54 @@ impl<'a> Forecast<'a> {
     pub fn new(
         cluster: &Cluster<'a>,
         (running, waiting): (&'a [RunningJob], &'a [WaitingJob]),
-        promises: &BTreeMap<String, Promise>,
-        patience: Duration,
-        now: Duration,
+        stalled_kinds: &BTreeSet<u64>,
     ) -> Self {
         let forecast = Self {
             starts: Vec::new(),
             free: cluster.snapshot.nodes.iter().map(|node| node.capacity.less(node.used)).collect(),
             timeline: running.iter().map(Cow::Borrowed).collect(),
+            running_jobs: running.len(),
             reservations: Vec::new(),
             left: Vec::with_capacity(waiting.len()),
             passed_over: Vec::new(),
-            promises: BTreeMap::new(),
+            stalled: Vec::new(),
         };
         let vacancies = cluster.snapshot.pools.iter().map(|_| None).collect();
         let (no_room, never, effort) = Default::default();
         let mut planner = Planner { cluster, forecast, vacancies, no_room, never, effort };
         for job in waiting.iter().filter(|job| job.obstacle != Obstacle::Other) {
-            let promise = match promises.get(&job.id) {
-                Some(promise) => promise.clone().advance(patience, now),
-                None => Promise::new(patience, now),
-            };
-            if let Some(promise) = planner.schedule(job, promise) {
-                planner.forecast.promises.insert(job.id.clone(), promise);
+            if !stalled_kinds.is_empty() && stalled_kinds.contains(&job.kind()) {
+                planner.forecast.stalled.push(job);
+            } else {
+                planner.schedule(job);
             }
         }
         planner.forecast.timeline.sort_by_key(|job| ends_in(job));
         planner.forecast
+    }
+
+    /// The waiting jobs that it does not start.
+    pub fn unstarted(&self) -> impl Iterator<Item = &'a WaitingJob> {
+        self.stalled.iter().copied().chain(self.left.iter().map(|&(job, _)| job))
+    }
+
+    /// The cheapest nodes on which a job could have `request`, whatever is reserved. If it
+    /// `goes_first`, that includes those of the jobs that start.
+    pub fn room_for(
+        &self,
+        cluster: &Cluster,
+        job: &WaitingJob,
+        request: &Request,
+        goes_first: bool,
+    ) -> Option<Vec<NodeId>> {
+        let free = |node: NodeId| match goes_first {
+            true => cluster.capacity(node).less(cluster.snapshot.nodes[node].used),
+            false => self.free[node],
+        };
+        let in_pool =
+            |&pool: &PoolId| place_job(cluster, job, request, cluster.spare_in(pool), free);
+        let placement = job.pools.iter().filter_map(in_pool).min_by_key(|it| cost(cluster, it))?;
+        Some(placement.into_iter().map(|(node, _)| node).collect())
     }
 
     /// How long until a job or a placeholder that should be starting is too late for its hole.
@@ -129,15 +149,10 @@ impl<'a> Forecast<'a> {
 }
 
 impl<'a> Planner<'a, '_> {
-    /// Gives the promise that still stands for the job.
-    fn schedule(&mut self, job: &'a WaitingJob, mut promise: Promise) -> Option<Promise> {
-        if promise.stage == Stage::Shelved {
-            self.forecast.passed_over.push(job);
-            return Some(promise);
-        }
-        let mut nodes = Vec::new();
+    fn schedule(&mut self, job: &'a WaitingJob) {
+        let (mut nodes, earlier) = (Vec::new(), self.forecast.reservations.len());
         for started in 0..job.copies {
-            match self.start(job, &promise) {
+            match self.start(job) {
                 Ok(placement) => nodes.extend(placement.into_iter().map(|(node, _)| node)),
                 Err(refusal) => {
                     self.wait(job, job.copies - started, refusal);
@@ -145,35 +160,24 @@ impl<'a> Planner<'a, '_> {
                 }
             }
         }
-        if nodes.is_empty() {
-            return None;
+        if let Some(&first) = nodes.first() {
+            let mut passed = self.forecast.reservations[..earlier].iter();
+            let is_backfill = passed.any(|due| self.cluster.members(due.pool)[first]);
+            self.forecast.starts.push(Start { job, nodes, is_backfill });
         }
-        if job.obstacle == Obstacle::SharedLimit {
-            promise.nodes = nodes.iter().map(|&node| self.cluster.name(node).to_owned()).collect();
-            promise.nodes.sort();
-        }
-        self.forecast.starts.push(Start {
-            job,
-            nodes,
-            overdue: promise.stage == Stage::Everything,
-        });
-        Some(promise)
     }
 
     /// In whichever of its pools it needs the fewest placeholders' nodes.
-    fn start(&mut self, job: &WaitingJob, promise: &Promise) -> Result<Placement, Refusal> {
-        let (mut offers, mut refusal) = (Vec::new(), Refusal::NoRoom);
+    fn start(&mut self, job: &WaitingJob) -> Result<Placement, Refusal> {
+        let (mut fits, mut refusal) = (Vec::new(), Refusal::NoRoom);
         for &pool in &job.pools {
-            match self.offer(job, pool, promise) {
-                Ok(placement) => offers.push((pool, placement)),
+            match self.fit(job, pool) {
+                Ok(placement) => fits.push((pool, placement)),
                 Err(why) => refusal = refusal.max(why),
             }
         }
-        let usage = &self.cluster.usage;
-        offers.sort_by_cached_key(|(_, nodes)| {
-            nodes.iter().filter(|(node, _)| usage[*node] == Usage::Held).count()
-        });
-        for (pool, placement) in offers {
+        fits.sort_by_cached_key(|(_, placement)| cost(self.cluster, placement));
+        for (pool, placement) in fits {
             refusal = Refusal::PassedOver;
             if let Some(placement) = self.within_reservations(job, pool, placement) {
                 self.occupy(job, pool, &placement);
@@ -194,12 +198,7 @@ impl<'a> Planner<'a, '_> {
     }
 
     /// Where the job could go in a pool. Counts settle most jobs with no look at any node.
-    fn offer(
-        &mut self,
-        job: &WaitingJob,
-        pool: PoolId,
-        promise: &Promise,
-    ) -> Result<Placement, Refusal> {
+    fn fit(&mut self, job: &WaitingJob, pool: PoolId) -> Result<Placement, Refusal> {
         let exhausted = self.effort.get() > MAX_EFFORT;
         if exhausted && self.vacancies[pool].is_none() {
             return Err(Refusal::PassedOver);
@@ -220,10 +219,7 @@ impl<'a> Planner<'a, '_> {
             return Err(Refusal::PassedOver);
         }
 
-        let placement = match job.obstacle {
-            Obstacle::SharedLimit => self.place_on_placeholders(job, pool, promise),
-            _ => self.place(job, self.candidates(pool)),
-        };
+        let placement = self.place(job, self.candidates(pool));
         let any_job_alike = || {
             job.required.is_empty()
                 && self.candidates(pool).all(|node| self.cluster.stays_open(node, limit_of(job)))
@@ -243,33 +239,8 @@ impl<'a> Planner<'a, '_> {
         job: &WaitingJob,
         candidates: impl Iterator<Item = NodeId> + Clone,
     ) -> Option<Placement> {
-        let (cluster, request) = (self.cluster, &job.request);
         let candidates = candidates.inspect(|_| self.effort.update(|effort| effort + 1));
-        place(job, candidates, |node| {
-            let free = self.forecast.free[node];
-            let suits = free.covers(request.each)
-                && (!request.exclusive || free.cores == cluster.capacity(node).cores)
-                && cluster.is_open(node)
-                && cluster.stays_open(node, limit_of(job));
-            suits.then_some(free)
-        })
-    }
-
-    /// Only fewer placeholders can help this job. What it was given already counts first.
-    fn place_on_placeholders(
-        &self,
-        job: &WaitingJob,
-        pool: PoolId,
-        promise: &Promise,
-    ) -> Option<Placement> {
-        let (cluster, mut candidates) = (self.cluster, Vec::from_iter(self.candidates(pool)));
-        self.effort.update(|effort| effort + candidates.len());
-        candidates.sort_by_key(|&node| {
-            let given =
-                promise.nodes.binary_search_by(|name| name.as_str().cmp(cluster.name(node)));
-            (given.is_err(), cluster.usage[node] != Usage::Held)
-        });
-        self.place(job, candidates.into_iter())
+        place_job(self.cluster, job, &job.request, candidates, |node| self.forecast.free[node])
     }
 
     /// Books the placement, or else one on nodes that no reservation counts on.
@@ -338,6 +309,28 @@ impl<'a> Planner<'a, '_> {
             _ => self.never.extend(job.required.is_empty().then_some(shape)),
         }
     }
+}
+
+fn place_job(
+    cluster: &Cluster,
+    job: &WaitingJob,
+    request: &Request,
+    candidates: impl Iterator<Item = NodeId> + Clone,
+    free: impl Fn(NodeId) -> Capacity,
+) -> Option<Placement> {
+    place(request, &job.required, candidates, |node| {
+        let free = free(node);
+        let suits = free.covers(request.each)
+            && (!request.exclusive || free.cores == cluster.capacity(node).cores)
+            && cluster.is_open(node)
+            && cluster.stays_open(node, limit_of(job));
+        suits.then_some(free)
+    })
+}
+
+/// How many of its nodes placeholders would have to yield.
+fn cost(cluster: &Cluster, placement: &Placement) -> usize {
+    placement.iter().filter(|(node, _)| cluster.usage[*node] == Usage::Held).count()
 }
 
 fn cores_of(placement: &Placement) -> Vec<(NodeId, u32)> {

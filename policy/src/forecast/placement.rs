@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use crate::snapshot::{Capacity, NodeId, Request, WaitingJob};
+use crate::snapshot::{Capacity, NodeId, Request};
 
 /// The nodes of a job, with what it takes of each.
 pub type Placement = Vec<(NodeId, Capacity)>;
@@ -11,15 +11,14 @@ pub type Placement = Vec<(NodeId, Capacity)>;
 /// Places a job on the fewest of `candidates`, preferring the earlier ones. `room` gives what is
 /// free on a node that suits the job.
 pub fn place(
-    job: &WaitingJob,
+    request: &Request,
+    named: &[NodeId],
     candidates: impl Iterator<Item = NodeId> + Clone,
     room: impl Fn(NodeId) -> Option<Capacity>,
 ) -> Option<Placement> {
-    let request = &job.request;
     let usable = |node| Some((node, room(node)?));
-    let required: Placement =
-        job.required.iter().map(|&node| usable(node)).collect::<Option<_>>()?;
-    let named: HashSet<NodeId> = job.required.iter().copied().collect();
+    let required: Placement = named.iter().map(|&node| usable(node)).collect::<Option<_>>()?;
+    let named: HashSet<NodeId> = named.iter().copied().collect();
     let others = || candidates.clone().filter(|node| !named.contains(node)).filter_map(usable);
 
     let even_share = request.max_nodes.map_or(0, |nodes| request.cores.div_ceil(nodes.max(1)));

@@ -55,7 +55,7 @@ pub struct Stakes {
     pub overhead: Duration,
     pub caution: u8,
     /// The scheduler has been seen to start jobs that delay an earlier one.
-    pub in_doubt: bool,
+    pub is_distrusted: bool,
 }
 
 /// One way in which the scheduler may go through the queue.
@@ -119,11 +119,11 @@ fn chance_of_ending(job: &Running) -> f64 {
     0.5 / (job.elapsed as f64 + 60.0) + 0.5 / job.hold.left as f64
 }
 
-/// That of the forecast; and for a scheduler in doubt, others that differ from it in every way.
+/// That of the forecast; and for a scheduler that is distrusted, others that differ from it in every way.
 fn queue_orders(model: &PoolModel, stakes: Stakes) -> Vec<QueueOrder> {
     let listed = || model.waiting.clone();
     let mut queue_orders = vec![QueueOrder { queue: listed(), reserves: true }];
-    if stakes.in_doubt {
+    if stakes.is_distrusted {
         let (mut widest_first, mut reversed) = (listed(), listed());
         widest_first.sort_by_key(|kind| std::cmp::Reverse(kind.cores));
         reversed.reverse();
@@ -154,7 +154,7 @@ fn risks<'a>(model: &PoolModel, queue_orders: &'a [QueueOrder], stakes: Stakes) 
         for order @ QueueOrder { queue, reserves } in queue_orders {
             let due = Moment { model, ended, others: Vec::new() }.pass(queue, *reserves);
             let risk = Risk { ended, rate, steady_for, order, due };
-            if stakes.in_doubt || risk.shortfalls(model, stakes).next().is_some() {
+            if stakes.is_distrusted || risk.shortfalls(model, stakes).next().is_some() {
                 risks.push(risk);
             }
         }

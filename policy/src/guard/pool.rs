@@ -1,10 +1,8 @@
 //! One pool reduced to counts of cores, so that its scheduler can be played many times over.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use crate::cluster::Cluster;
 use crate::forecast::{Forecast, ends_in, limit_of};
-use crate::snapshot::{PoolId, WaitingJob};
+use crate::snapshot::{PoolId, WaitingJob, digest};
 
 /// How many kinds of waiting job are played. Schedulers too look only so deep.
 const DEPTH: usize = 200;
@@ -100,10 +98,8 @@ impl PoolModel {
 
     /// Stays the same while only time passes.
     pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
         let running = self.running.iter().map(|job| job.hold.cores.wrapping_pow(2));
-        (self.room, running.fold(0, u64::wrapping_add), &self.waiting).hash(&mut hasher);
-        hasher.finish()
+        digest((self.room, running.fold(0, u64::wrapping_add), &self.waiting))
     }
 }
 

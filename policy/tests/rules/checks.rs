@@ -45,6 +45,7 @@ impl Step<'_> {
         } else {
             self.the_first_job_gets_its_nodes_and_no_more();
             self.the_first_job_keeps_its_reservation();
+            self.a_new_job_that_fits_is_offered_nodes_whatever_the_forecast();
         }
     }
 
@@ -62,7 +63,7 @@ impl Step<'_> {
             ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
                 *job == placeholder.id
             }
-            ActionKind::Submit { .. } => false,
+            ActionKind::Release { .. } | ActionKind::Submit { .. } => false,
         })
     }
 
@@ -92,10 +93,10 @@ impl Step<'_> {
         self.world.waiting.iter().filter(|(job, _)| job.obstacle != Obstacle::Other)
     }
 
-    /// The first waiting job, while it has not outlasted the scavenger's patience.
+    /// The first waiting job, while it cannot have been excused.
     fn first_job(&self) -> Option<&WaitingJob> {
         let (job, arrived) = self.demanding().next()?;
-        (self.world.clock < *arrived + self.settings.patience).then_some(job)
+        (self.world.clock < *arrived + self.snapshot.passes.full).then_some(job)
     }
 
     fn touches_only_its_own(&self) {
@@ -107,7 +108,9 @@ impl Step<'_> {
                             && !self.world.tags.contains(tag)
                     );
                 }
-                ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
+                ActionKind::Withdraw { job, .. }
+                | ActionKind::Yield { job, .. }
+                | ActionKind::Release { job, .. } => {
                     assert!(self.world.tags.iter().any(|tag| *job == format!("job-{tag}")));
                 }
             }
@@ -143,13 +146,15 @@ impl Step<'_> {
         let rank = |action: &Action| match action.kind {
             ActionKind::Withdraw { .. } => 0,
             ActionKind::Yield { .. } => 1,
-            ActionKind::Submit { .. } => 2,
+            ActionKind::Release { .. } => 2,
+            ActionKind::Submit { .. } => 3,
         };
         assert!(self.actions.is_sorted_by_key(rank));
         let waiting = self.staying().filter(|own| own.state == PlaceholderState::Waiting);
         let waiting = waiting.count() + self.submitted().len();
         assert!(waiting <= 32 || self.submitted().is_empty());
-        assert!(waiting == 0 || self.yielded_for_jobs().is_empty());
+        let has_one_pool = self.world.pools.len() == 1;
+        assert!(waiting == 0 || !has_one_pool || self.yielded_for_jobs().is_empty());
     }
 
     fn limits_hold(&self) {
@@ -196,6 +201,22 @@ impl Step<'_> {
         let lacking = if room.len() < width { 0 } else { width.saturating_sub(room.len() - held) };
         if self.demanding().count() == 1 {
             assert!(self.yielded_for_jobs().len() <= lacking, "more than {lacking} are yielded");
+        }
+    }
+
+    /// Of all that fit, one at least: any of them may start, and leave no room for the others.
+    fn a_new_job_that_fits_is_offered_nodes_whatever_the_forecast(&self) {
+        let taken = self.taken();
+        let fits = |job: &WaitingJob, is_beside_placeholders: bool| {
+            let pool = self.world.pools[job.pools[0]].iter();
+            let room = pool.filter(|&&node| self.world.suits(node, job.time_limit.unwrap()));
+            let is_free = |node: &&NodeId| taken.iter().all(|(other, _)| other != *node);
+            room.filter(|node| !is_beside_placeholders || is_free(node)).count()
+                >= job.request.min_nodes as usize
+        };
+        let is_new = |arrived: Duration| self.world.clock < arrived + self.snapshot.passes.full;
+        if self.demanding().any(|(job, arrived)| is_new(*arrived) && fits(job, false)) {
+            assert!(self.demanding().any(|(job, _)| fits(job, true)), "no job has room");
         }
     }
 

@@ -71,14 +71,14 @@ impl World {
         while self.chance(0.06) && self.waiting.len() < 8 {
             self.serial += 1;
             let random = &mut self.random;
+            let pool = random.random_range(0..self.pools.len());
+            let request =
+                Request::whole_nodes(random.random_range(1..=self.nodes.len() as u32 + 1));
+            let limit = Some(Duration::from_secs(60 * random.random_range(1..60)));
             let job = WaitingJob {
-                id: self.serial.to_string(),
-                copies: 1,
-                pools: vec![random.random_range(0..self.pools.len())],
-                required: Vec::new(),
-                request: Request::whole_nodes(random.random_range(1..=self.nodes.len() as u32 + 1)),
-                time_limit: Some(Duration::from_secs(60 * random.random_range(1..60))),
                 obstacle: if random.random_bool(0.1) { Obstacle::Other } else { Obstacle::Nodes },
+                origin: self.serial.into(),
+                ..WaitingJob::new(self.serial.to_string(), pool, request, limit)
             };
             self.waiting.push((job, self.clock));
         }
@@ -178,7 +178,8 @@ impl World {
 
     pub fn submit(&mut self, tag: &str, nodes: Vec<NodeId>, time_left: Duration, delay: Duration) {
         let (id, state) = (format!("job-{tag}"), PlaceholderState::Waiting);
-        let placeholder = Placeholder { id, tag: tag.into(), state, nodes, time_left };
+        let placeholder =
+            Placeholder { id, tag: tag.into(), state, nodes, time_left, remark: None };
         self.placeholders.push((placeholder, self.clock + delay));
         self.tags.push(tag.into());
     }
@@ -197,10 +198,10 @@ impl World {
         Snapshot {
             nodes: self.nodes.clone(),
             pools: self.pools.clone(),
-            partitions: vec![Partition { name: "all".into(), pool: 0, max_time: None }],
+            partitions: vec![Partition::new("all", 0)],
             placeholders: shown.map(|(own, _)| own.clone()).collect(),
             queue: match self.is_counted {
-                true => Queue::Counted { waiting: waiting.len() as u32 },
+                true => Queue::counted(waiting.len() as u32),
                 false => Queue::Listed { running: self.running.clone(), waiting },
             },
             ..Snapshot::unknown(String::new())

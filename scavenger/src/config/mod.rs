@@ -1,5 +1,6 @@
 //! The scavenger's file, and the limits that the site's own file puts on it.
 
+mod fallback;
 mod site;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,6 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error as _, MapAccess, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use self::site::SITE_FILE;
 pub use self::site::Site;
 use crate::placeholder::text_of;
 use crate::state::StateFolder;
@@ -67,6 +67,10 @@ pub struct Config {
     #[serde(default)]
     pub keep_free: u32,
     #[serde(default)]
+    pub risk_preemption: bool,
+    #[serde(default)]
+    pub keep_awake: bool,
+    #[serde(default)]
     pub windows: Vec<Window>,
     #[serde(default)]
     pub submit: Submit,
@@ -80,6 +84,12 @@ pub struct Config {
     pub commands: BTreeMap<String, PathBuf>,
     #[serde(skip)]
     pub site: Site,
+    /// The file that these settings are from.
+    #[serde(skip)]
+    pub file: PathBuf,
+    /// What is wrong with that file now, if these are the last settings that worked.
+    #[serde(skip)]
+    pub fault: Option<String>,
 }
 
 fn seconds<const COUNT: u64>() -> Span {
@@ -179,12 +189,13 @@ impl Config {
                 path.display()
             ));
         }
-        Self::load_within(path, Site::load()?)
+        Self::load_within(path, Site::load())
     }
 
     pub fn load_within(path: &Path, site: Site) -> Result<Self, Invalid> {
         let mut config = toml_file::read::<Self>(path)?
             .within(site)
+            .checked()
             .map_err(|error| error.within(path.display()))?;
 
         let file = path.canonicalize().map_err(|error| invalid!("{}: {error}", path.display()))?;
@@ -194,7 +205,6 @@ impl Config {
         };
         config.token_file = config.token_file.as_deref().map(resolve);
         config.commands.values_mut().for_each(|path| *path = resolve(path));
-        config.commands.extend(config.site.commands.clone());
         config.scratch = config.scratch.as_deref().map(resolve);
         config.readable.iter_mut().for_each(|path| *path = resolve(path));
         config.boinc.iter_mut().for_each(|boinc| boinc.resolve_paths(resolve));
@@ -202,15 +212,20 @@ impl Config {
             true => xdg_folder("XDG_STATE_HOME", ".local/state")?.join("scavenger"),
             false => resolve(&config.state_dir),
         };
-        Ok(config)
+        Ok(Self { file, ..config })
     }
 
-    /// Checks the settings, and holds them to the site's.
-    fn within(mut self, site: Site) -> Result<Self, Invalid> {
+    /// Holds the settings to the site's.
+    #[must_use]
+    pub fn within(mut self, site: Site) -> Self {
         self.poll = self.poll.max(site.min_poll);
         self.max_nodes = self.max_nodes.into_iter().chain(site.max_nodes).min();
         self.heartbeat_timeout = self.heartbeat_timeout.max((site.min_poll.duration() * 3).into());
         self.site = site;
+        self
+    }
+
+    fn checked(self) -> Result<Self, Invalid> {
         self.mpi.check()?;
         self.boinc.iter().try_for_each(boinc::Settings::check)?;
 
@@ -292,7 +307,7 @@ impl Config {
     }
 
     pub fn commands(&self) -> Commands {
-        Commands::new(self.commands.clone())
+        Commands::new(self.commands.clone().into_iter().chain(self.site.commands.clone()).collect())
     }
 
     pub fn platform(&self) -> Platform {
@@ -306,12 +321,9 @@ impl Config {
 
     /// Why it takes no nodes and no new MPI jobs, if that is so.
     pub fn off(&self, folder: &StateFolder) -> Option<String> {
-        match self.site.enabled {
-            Some(false) => {
-                Some(format!("the cluster's administrator has turned Gleaner off in {SITE_FILE}"))
-            }
-            _ => folder.is_stopped().then(|| "the scavenger is stopped".to_owned()),
-        }
+        let fault = self.fault.as_ref().map(|fault| format!("its file has a mistake: {fault}"));
+        let stopped = || folder.is_stopped().then(|| "the scavenger is stopped".to_owned());
+        self.site.off().or(fault).or_else(stopped)
     }
 
     pub fn policy(&self, folder: &StateFolder, abilities: Abilities) -> Settings {
@@ -342,7 +354,9 @@ mod tests {
     fn config(rest: &str, site: &str) -> Result<Config, Invalid> {
         let required =
             "server = 'http://a'\ntoken_file = 't'\nprojects = ['default']\nscheduler = 'slurm'";
-        toml_file::parse::<Config>(&format!("{required}\n{rest}"))?.within(toml_file::parse(site)?)
+        toml_file::parse::<Config>(&format!("{required}\n{rest}"))?
+            .within(toml_file::parse(site)?)
+            .checked()
     }
 
     #[test]

@@ -44,7 +44,7 @@ impl LoginNode {
         let (system, commands, settings) =
             match file.as_deref().map(Config::load_alone).transpose()? {
                 Some(config) => (system.or(Some(config.scheduler)), config.commands(), config.mpi),
-                None => (system, Commands::new(Site::load()?.commands), Settings::default()),
+                None => (system, Commands::new(Site::load().commands), Settings::default()),
             };
         let system = if system.is_some() { system } else { System::detect(&commands).await };
         let system = system.ok_or_else(|| {

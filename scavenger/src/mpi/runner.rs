@@ -29,6 +29,8 @@ use crate::{Error, about, batch_system};
 const TRANSFER_TIME: Duration = Duration::from_secs(20);
 /// A submit that fails later than this has timed out, and may have worked.
 const QUICK_ANSWER: Duration = Duration::from_secs(20);
+/// Each job's logs may be over a megabyte, and a request may have 64.
+const LOGS_AT_ONCE: usize = 16;
 
 pub struct MpiRunner {
     client: Client,
@@ -50,6 +52,15 @@ async fn on_files<T: Send + 'static>(
     let (path, folder, record) = (folder.0.clone(), folder.clone(), record.clone());
     let done = spawn_blocking(move || work(&folder, &record)).await;
     done.map_err(io::Error::from).flatten().map_err(about(path))
+}
+
+/// The logs that do not fit wait for the next round, and so do the ends that they belong to.
+fn keep_within_one_request(news: &mut [News]) {
+    news.sort_by_key(|news| news.event.end.is_none());
+    let with_logs = news.iter_mut().filter(|news| news.event.streams.is_some());
+    for News { event, .. } in with_logs.skip(LOGS_AT_ONCE) {
+        *event = Event { started: event.started, ..Event::new(event.attempt) };
+    }
 }
 
 impl MpiRunner {
@@ -123,6 +134,7 @@ impl MpiRunner {
             }
             self.jobs.insert(job, record);
         }
+        keep_within_one_request(&mut news);
         let sizes = |it: &News| {
             it.event
                 .streams

@@ -10,17 +10,17 @@ use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use gleaner_adapters::BatchSystem;
+use gleaner_adapters::{BatchSystem, Settings};
 use gleaner_policy::Now;
 use gleaner_workunits::{Invalid, invalid};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use self::poll_loop::PollLoop;
-use crate::config::Config;
+use crate::config::{Config, Site};
 use crate::state::lock::{self, Lock};
 use crate::state::{StateFolder, log};
-use crate::{Error, about, batch_system, control};
+use crate::{Error, about, adapter_settings, stop};
 
 pub struct Scavenger {
     pub config: Config,
@@ -47,9 +47,12 @@ pub async fn with_reloads(
     let folder = StateFolder::create(&config.state_dir)?;
     log::FILE.get_or_init(|| folder.log());
     loop {
+        config.remember();
         let superseded = CancellationToken::new();
+        let settings =
+            Settings { cache: Some(folder.site_cache()), ..adapter_settings(&config, &folder) };
         let mut scavenger = Scavenger {
-            batch: batch_system(&config, &folder),
+            batch: config.scheduler.open(settings),
             config: config.clone(),
             folder: folder.clone(),
             binary: binary.clone(),
@@ -67,19 +70,28 @@ pub async fn with_reloads(
     }
 }
 
-/// Waits until `load` gives other settings that can be used.
+/// Waits until `load` gives other settings that can be used, or the site's have changed.
 async fn changed(config: &Config, load: impl Fn() -> Result<Config, Invalid>) -> Config {
     let mut complaint = log::Complaint::default();
     loop {
         sleep(config.poll.duration()).await;
         let usable = load().map_err(Error::from).and_then(|new| match new {
-            _ if new == *config => Ok(None),
+            _ if new == *config => Ok(new),
+            Config { fault: Some(fault), .. } if config.fault.is_none() => {
+                Err(invalid!("{fault}").into())
+            }
             _ if new.state_dir != config.state_dir => {
                 Err(invalid!("`state_dir` needs a new run").into())
             }
-            _ => new.any_client().map(|_| Some(new)),
+            _ => new.any_client().map(|_| new),
         });
-        if let Some(new) = complaint.note("it keeps its earlier settings", usable).flatten() {
+        let new = complaint.note("it keeps its earlier settings", usable);
+        let mut new = new.unwrap_or_else(|| config.clone().within(Site::load()));
+        if new.site.fault.is_some() {
+            // Nodes may have to go back through the commands that the site had named.
+            new.site.commands.clone_from(&config.site.commands);
+        }
+        if new != *config {
             return new;
         }
     }
@@ -123,8 +135,11 @@ impl Scavenger {
             never = keep_ticking(&lock) => match never {},
         }
         with(&lock, Lock::release);
-        if quit.is_cancelled() {
-            control::give_all_back(&mut *self.batch, &self.config, &self.folder).await?;
+        // The next of scrontab's runs is a job too, which may have to wait for long.
+        let is_a_job =
+            std::env::var_os("SLURM_JOB_ID").is_some() && !self.superseded.is_cancelled();
+        if quit.is_cancelled() || is_a_job {
+            stop::give_all_back(&mut *self.batch, &self.config, &self.folder).await?;
         }
         Ok(())
     }

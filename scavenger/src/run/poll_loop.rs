@@ -25,6 +25,9 @@ const RECENT_ACTIONS: usize = 20;
 const TIDY_EVERY: u32 = 50;
 /// The scheduler is kept busy for at most one part in this many.
 const DUTY: u32 = 5;
+/// The poll while an owner may be owed more nodes, unless the usual one is over [`UNHURRIED`].
+const URGENT: Duration = Duration::from_secs(2);
+const UNHURRIED: Duration = Duration::from_secs(5);
 const FIRST_ANSWER: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -70,6 +73,10 @@ impl<'a> PollLoop<'a> {
     pub async fn run(&mut self, ends: Option<(Instant, Instant)>, quit: &CancellationToken) {
         let _ = timeout(FIRST_ANSWER, self.server.first_news()).await;
         let lock = self.lock;
+        let mut next = self.first_poll();
+        if next.0 <= Instant::now() {
+            next = self.poll().await;
+        }
         let handed_over = async {
             until(ends.map(|(may, _)| may)).await;
             while ends.is_some_and(|(_, must)| Instant::now() < must)
@@ -79,9 +86,8 @@ impl<'a> PollLoop<'a> {
             }
         };
         tokio::pin!(handed_over);
-        // A lock that cannot be read is no reason to stop watching over owners.
-        while with(lock, |lock| lock.is_held()).unwrap_or(true) {
-            let (soonest, latest) = self.poll().await;
+        loop {
+            let (soonest, latest) = next;
             let answer = &mut self.server.answer;
             let has_work = |it: &Answer| it.demand().is_some_and(|it| !it.waiting.is_empty());
             let had_work = has_work(&answer.borrow());
@@ -100,8 +106,21 @@ impl<'a> PollLoop<'a> {
                 () = sleep_until(latest) => {}
                 () = work_appears => {}
             }
+            // A lock that cannot be read is no reason to stop watching over owners.
+            if !with(lock, |lock| lock.is_held()).unwrap_or(true) {
+                return tracing::info!("the lock was taken from this run, so it ends");
+            }
+            next = self.poll().await;
         }
-        tracing::info!("the lock was taken from this run, so it ends");
+    }
+
+    /// Where the site wants few polls, the pace holds from one of cron's runs to the next.
+    fn first_poll(&self) -> (Instant, Instant) {
+        let Scavenger { config, folder, .. } = &*self.scavenger;
+        let poll = config.poll.duration();
+        let age = self.saved.age().filter(|_| poll > UNHURRIED && config.off(folder).is_none());
+        let first = Instant::now() + age.map_or(Duration::ZERO, |age| poll.saturating_sub(age));
+        (first, first)
     }
 
     /// Gives the earliest and the latest instant for the next poll.
@@ -115,8 +134,10 @@ impl<'a> PollLoop<'a> {
             .unwrap_or_else(|error| Snapshot::unknown(error.to_string()));
         let took = began.elapsed();
 
+        self.read_state_again();
         let Scavenger { config, folder, .. } = &*self.scavenger;
         let mut settings = config.policy(folder, self.scavenger.batch.abilities());
+        settings.off = settings.off.or(self.saved.fault.clone());
         let (poll, heartbeat_timeout) =
             (config.poll.duration(), config.heartbeat_timeout.duration());
         let answer = self.server.answer.borrow().clone();
@@ -139,13 +160,16 @@ impl<'a> PollLoop<'a> {
                 meter.count_kept(Payload::Boinc, boinc_folders.core_milliseconds(), now);
             }
         }
-        let period = poll.max((took * DUTY).min(heartbeat_timeout / 3));
+        let urgent = poll.min(URGENT.max(config.site.min_poll.duration()));
+        let wanted = if decision.is_urgent && poll <= UNHURRIED { urgent } else { poll };
+        let period = wanted.max((took * DUTY).min(heartbeat_timeout / 3));
         let pace = decision.pace(period);
         let Decision { actions, hindrance, state: policy, next, .. } = decision;
         self.saved.policy = policy;
 
         // Owners first: this needs no new file, so a full disk cannot hold it up.
         self.give_back(&actions).await;
+        self.release(&actions).await;
         let installation = demand.and_then(|demand| demand.installation);
         let hindrance = self.explain(hindrance, &answer);
         if !sees {
@@ -157,7 +181,7 @@ impl<'a> PollLoop<'a> {
             }
         }
         self.saved.profile.is_backing_off = !sees || self.saved.policy.last_failure.is_some();
-        self.take(&actions, &snapshot, installation, began + poll).await;
+        self.take(&actions, installation, began + wanted).await;
 
         let report = cluster_report(self.scavenger, &self.saved);
         self.server
@@ -180,6 +204,14 @@ impl<'a> PollLoop<'a> {
         [period, alarm.clamp(period, pace)]
             .map(|time| cancel.map_or(began + time, |due| due.min(began + time)))
             .into()
+    }
+
+    /// A state file that could not be read may have been restored, or deleted.
+    fn read_state_again(&mut self) {
+        let again = self.saved.fault.is_some().then(|| self.scavenger.folder.load());
+        if let Some(saved) = again.filter(|saved| saved.fault.is_none()) {
+            (self.clock, self.saved) = ((saved.clock(), Instant::now()), saved);
+        }
     }
 
     /// Adds what only the loop knows to the policy's reason, and logs it when it changes.
@@ -223,7 +255,7 @@ impl<'a> PollLoop<'a> {
                     }
                 }
                 ActionKind::Yield { job, .. } => yielded.push(job.clone()),
-                ActionKind::Submit { .. } => {}
+                ActionKind::Release { .. } | ActionKind::Submit { .. } => {}
             }
         }
         for ids in [withdrawn, yielded].iter().filter(|ids| !ids.is_empty()) {
@@ -234,15 +266,26 @@ impl<'a> PollLoop<'a> {
         }
         actions
             .iter()
-            .filter(|action| !matches!(action.kind, ActionKind::Submit { .. }))
+            .filter(|action| {
+                matches!(action.kind, ActionKind::Withdraw { .. } | ActionKind::Yield { .. })
+            })
             .for_each(|action| self.note(action));
+    }
+
+    async fn release(&mut self, actions: &[Action]) {
+        let ids = Vec::from_iter(actions.iter().filter_map(Action::released));
+        // One that stays held is released at the next poll, or withdrawn in the end.
+        if !ids.is_empty()
+            && let Err(error) = self.scavenger.batch.release(&ids).await
+        {
+            tracing::error!("{error}");
+        }
     }
 
     /// Stops at `next_poll`, since an owner may be waiting by then.
     async fn take(
         &mut self,
         actions: &[Action],
-        snapshot: &Snapshot,
         installation: Option<InstallationId>,
         next_poll: Instant,
     ) {
@@ -250,24 +293,19 @@ impl<'a> PollLoop<'a> {
         let mut going = self.save();
         let (mut submitted, mut boinc_folders) = (0, None);
         for action in actions {
-            let ActionKind::Submit { tag, nodes, partition, time, payload } = &action.kind else {
+            let ActionKind::Submit { tag, nodes, each, partition, time, payload } = &action.kind
+            else {
                 continue;
             };
             going &= submitted == 0 || Instant::now() < next_poll;
             going = going && with(self.lock, |lock| lock.is_held()).unwrap_or(false);
-            let first = snapshot.nodes.iter().find(|node| Some(&node.name) == nodes.first());
-            let Some(node) = first.filter(|_| going) else {
+            if !going {
                 self.saved.policy.not_submitted(tag);
                 continue;
-            };
+            }
             submitted += 1;
-            let spec = PlaceholderSpec {
-                tag,
-                nodes,
-                each: node.capacity,
-                partition,
-                time: time.duration(),
-            };
+            let spec =
+                PlaceholderSpec { tag, nodes, each: *each, partition, time: time.duration() };
             let folders = match self.lend_folders(&spec, *payload, &mut boinc_folders) {
                 Ok(folders) => folders,
                 Err(error) => {
@@ -330,6 +368,9 @@ impl<'a> PollLoop<'a> {
     }
 
     fn save(&mut self) -> bool {
+        if self.saved.fault.is_some() {
+            return false;
+        }
         let saved = self.scavenger.folder.save(&mut self.saved);
         saved
             .inspect_err(|error| {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use gleaner_adapters::{Abilities, System};
 use gleaner_policy::snapshot::{Queue, Snapshot};
@@ -17,6 +18,8 @@ use crate::config::Config;
 use crate::setup::crontab;
 use crate::state::StateFolder;
 use crate::{Error, batch_system};
+
+const SLOW_POLL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -77,10 +80,30 @@ pub async fn check(config: &Config, file: &Path, binary: &Path, tell: &mut dyn F
         return;
     }
 
-    let mut batch = batch_system(config, &StateFolder::at(&config.state_dir));
+    let folder = StateFolder::at(&config.state_dir);
+    if let Some(reason) = config.site.off() {
+        return tell(Finding::failure("site", reason, "ask the cluster's administrator"));
+    }
+    if let Some(fault) = folder.load().fault {
+        tell(Finding::failure("state folder", fault, "restore or delete that file"));
+    }
+    let mut batch = batch_system(config, &folder);
     match batch.poll().await {
         Ok(snapshot) => {
             tell(queue(&snapshot, config.scheduler));
+            let settings = config.policy(&folder, batch.abilities());
+            let never = gleaner_policy::never_takes(&snapshot, &settings);
+            if let Some(reason) = never.filter(|_| !snapshot.partitions.is_empty()) {
+                let fix = "choose another partition, account or QOS under `[submit]`, or change what this names";
+                return tell(Finding::failure(
+                    "harvest",
+                    format!("no node can ever be taken: {reason}"),
+                    fix,
+                ));
+            }
+            let risks = batch.survey().await.map(|survey| survey.risks).unwrap_or_default();
+            risks.into_iter().for_each(|it| tell(Finding::warning("owners", it.detail, it.fix)));
+            limits(&snapshot).into_iter().chain(slow_poll(config)).for_each(&mut *tell);
             tell(cost(&snapshot, config, batch.abilities()));
             trial::run(config, binary, has_server).await.into_iter().for_each(tell);
         }
@@ -198,6 +221,22 @@ fn queue(snapshot: &Snapshot, system: System) -> Finding {
         "queue",
         format!("{nodes}, {} running, {} waiting", counted(running.len(), "job"), waiting.len()),
     )
+}
+
+fn limits(snapshot: &Snapshot) -> Option<Finding> {
+    let shares = snapshot.limits.iter().map(|limit| format!("{} of {}", limit.most, limit.name));
+    let shares = Vec::from_iter(shares).join(", and ");
+    (!shares.is_empty())
+        .then(|| Finding::ok("limits", format!("placeholders may now use {shares}")))
+}
+
+fn slow_poll(config: &Config) -> Option<Finding> {
+    let Config { poll, .. } = config;
+    let detail = format!(
+        "owners wait up to {poll} for a yield, and twice that where the first yield is not enough"
+    );
+    let fix = "use a preemptible partition or QOS, where the scheduler makes way by itself";
+    (poll.duration() > SLOW_POLL).then(|| Finding::warning("owners", detail, fix))
 }
 
 /// What the settings allow if every node stood idle all day.

@@ -1,10 +1,9 @@
 //! `scavenger init`: a first file for this cluster.
 
 use gleaner_adapters::command::Commands;
-use gleaner_adapters::{Settings, System};
+use gleaner_adapters::{Settings, Survey, System};
 use gleaner_transport::client::ServerUrl;
-use gleaner_workunits::invalid;
-use serde::Serialize;
+use gleaner_workunits::{Span, invalid};
 
 use crate::Error;
 use crate::config::Site;
@@ -12,39 +11,47 @@ use crate::config::Site;
 const FIRST_BUDGET: &str = "{ core_hours = 1000, per = \"month\" }";
 
 /// What was found out about the cluster.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct DetectedCluster {
     pub scheduler: System,
-    /// Preemptible or free.
-    pub cheap_partitions: Vec<String>,
+    /// Its risks are those of the partitions and the QOS that it names.
+    pub survey: Result<Survey, gleaner_adapters::Error>,
 }
 
 pub async fn detect(named: Option<System>) -> Result<DetectedCluster, Error> {
-    let site = Site::load()?;
+    let site = Site::load();
     let commands = Commands::new(site.commands);
     let scheduler = if named.is_some() { named } else { System::detect(&commands).await };
     let scheduler = scheduler.ok_or_else(|| {
         invalid!("found no Slurm, PBS, Torque, Cleo or SUPPZ on the PATH; load its module, or give --scheduler")
     })?;
-    let mut batch = scheduler.open(Settings { commands, ..Settings::default() });
-    // `check` tells what is wrong with a batch system that does not answer.
-    let mut cheap_partitions = batch.cheap_partitions().await.unwrap_or_default();
-    cheap_partitions.retain(|name| site.partitions.as_ref().is_none_or(|all| all.contains(name)));
-    Ok(DetectedCluster { scheduler, cheap_partitions })
+    let (user, allowed_partitions) = (crate::user(), site.partitions);
+    let settings = Settings { commands, user, allowed_partitions, ..Settings::default() };
+    let survey = async {
+        let Survey { partitions, qos, .. } = scheduler.open(settings.clone()).survey().await?;
+        scheduler.open(Settings { partitions, qos, ..settings }).survey().await
+    };
+    Ok(DetectedCluster { scheduler, survey: survey.await })
 }
 
 impl DetectedCluster {
-    pub fn file(&self, server: Option<&ServerUrl>) -> String {
+    pub fn file(&self, server: Option<&ServerUrl>, poll: Option<Span>) -> String {
+        // `check` tells what is wrong with a batch system that does not answer.
+        let survey = self.survey.clone().unwrap_or_default();
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let (off, server) =
             server.map_or(("# ", "https://grid.example.org".into()), |url| ("", url.to_string()));
-        let partitions = match &self.cheap_partitions[..] {
+        let partitions = match &survey.partitions[..] {
             [] => "# partitions = [\"batch\"]     # queues, on other systems; the default one if absent".to_owned(),
             cheap => {
                 let names: Vec<String> = cheap.iter().map(|name| quoted(name)).collect();
                 format!("partitions = [{}]   # preemptible or free", names.join(", "))
             }
         };
+        let qos = survey.qos.map_or(String::new(), |qos| {
+            format!("qos = {}   # preemptible or free\n", quoted(&qos))
+        });
+        let poll = poll.map_or("# poll = \"60s\"".into(), |poll| format!("poll = \"{poll}\""));
         let (scheduler, server) = (self.scheduler.name(), quoted(&server));
         format!(
             r#"# Gleaner's scavenger. `gleaner scavenger check` tries these settings.
@@ -59,6 +66,10 @@ budget = {FIRST_BUDGET}
 {off}token_file = "cluster.token"
 {off}projects = ["default"]
 
+# Some sites allow one look at the queue a minute. Owners then wait up to that long for a yield,
+# unless placeholders are preemptible.
+{poll}
+
 # link = "spool"                      # if compute nodes have no route to the server
 # state_dir = "/scratch/me/gleaner"   # a folder that the compute nodes share
 # confine = true                      # units can write only their own folder
@@ -68,7 +79,7 @@ budget = {FIRST_BUDGET}
 
 [submit]
 {partitions}
-# account = "abc123"
+{qos}# account = "abc123"
 # prologue = "module load gcc"
 
 # Software or data that jobs can ask for by name.

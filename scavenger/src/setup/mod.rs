@@ -32,5 +32,6 @@ pub async fn install(entry: &Entry, config: &Config) -> Result<String, Error> {
         let binary = entry.binary.display();
         return Err(invalid!("{binary} has been moved or replaced; run it again").into());
     }
+    config.remember();
     Ok(crontab::install(entry, config, &StateFolder::create(&config.state_dir)?)?)
 }

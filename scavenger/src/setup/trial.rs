@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gleaner_adapters::BatchSystem;
-use gleaner_policy::snapshot::{PlaceholderState, Snapshot};
+use gleaner_policy::snapshot::{Placeholder, PlaceholderState, Remark, Snapshot};
 use gleaner_policy::{ActionKind, Hindrance, PolicyState, Settings};
 use gleaner_protocol::cluster::{Demand, Payload};
 use tokio::time::{Instant, sleep};
@@ -92,16 +92,10 @@ async fn submit(
         now,
     );
     for action in &decision.actions {
-        let ActionKind::Submit { tag, nodes, partition, time, .. } = &action.kind else { continue };
-        let each =
-            snapshot.nodes.iter().find(|node| nodes.contains(&node.name)).map(|it| it.capacity);
-        let spec = PlaceholderSpec {
-            tag,
-            nodes,
-            each: each.unwrap_or_default(),
-            partition,
-            time: time.duration(),
+        let ActionKind::Submit { tag, nodes, each, partition, time, .. } = &action.kind else {
+            continue;
         };
+        let spec = PlaceholderSpec { tag, nodes, each: *each, partition, time: time.duration() };
         batch.submit(&spec.prepare(&script(config, binary, tries_route)?, config, folder)?).await?;
         return Ok(Ok(tag.clone()));
     }
@@ -151,22 +145,34 @@ async fn follow(
     binary: &Path,
 ) -> Vec<Finding> {
     let (mut give_up, mut state) = (Instant::now() + PATIENCE, Some(PlaceholderState::Waiting));
-    let mut log = String::new();
+    let (mut log, mut refusal) = (String::new(), None);
     while Instant::now() < give_up && !log.contains(&format!("{MARK}end ")) {
         sleep(LOOK_EVERY).await;
         if let Ok(snapshot) = batch.poll().await {
-            state = snapshot.placeholders.iter().find(|own| own.tag == tag).map(|own| own.state);
-            // It waits no longer than a real one would, and never beside an owner who needs its node.
-            if state.is_none()
-                || (state == Some(PlaceholderState::Waiting) && has_lost_its_node(&snapshot))
-            {
-                give_up = give_up.min(Instant::now() + LATENESS * u32::from(state.is_none()));
+            let own = snapshot.placeholders.iter().find(|own| own.tag == tag);
+            (state, refusal) = (own.map(|own| own.state), None);
+            match own.map(|own| (own, &own.remark)) {
+                None => give_up = give_up.min(Instant::now() + LATENESS),
+                // It waits no longer than a real one would, and never in anybody's way.
+                Some((own, _)) if is_in_the_way(own, &snapshot) => give_up = Instant::now(),
+                Some((own, Some(Remark::Held))) => {
+                    drop(batch.release(std::slice::from_ref(&own.id)).await)
+                }
+                Some((_, Some(Remark::Waits(reason)))) if !snapshot.queue.has_waiting() => {
+                    refusal = Some(reason.clone());
+                }
+                Some(_) => {}
             }
         }
         log = String::from_utf8_lossy(
             &std::fs::read(folder.placeholder_log(tag)).unwrap_or_default(),
         )
         .into();
+    }
+    if let Some(reason) = refusal {
+        let detail =
+            format!("it does not start, though its node is idle and nobody waits: {reason}");
+        return vec![Finding::failure(TOPIC, detail, submit_fix(&reason))];
     }
     if state == Some(PlaceholderState::Waiting) && log.is_empty() {
         let fix = "look at why it waits while `check` runs; the account may be at a limit";
@@ -175,12 +181,10 @@ async fn follow(
     findings(&log, config, binary)
 }
 
-fn has_lost_its_node(snapshot: &Snapshot) -> bool {
-    snapshot
-        .placeholders
-        .iter()
-        .flat_map(|own| &own.nodes)
-        .any(|&node| snapshot.nodes[node].used.cores > 0)
+fn is_in_the_way(own: &Placeholder, snapshot: &Snapshot) -> bool {
+    let has_lost_its_node = own.nodes.iter().any(|&node| snapshot.nodes[node].used.cores > 0);
+    let must_leave = matches!(own.remark, Some(Remark::MustLeave(_)));
+    own.state == PlaceholderState::Waiting && (has_lost_its_node || must_leave)
 }
 
 fn findings(log: &str, config: &Config, binary: &Path) -> Vec<Finding> {

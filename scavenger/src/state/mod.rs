@@ -48,6 +48,9 @@ pub struct SavedState {
     /// The host that wrote this, and its time then. No other host can interpret that.
     pub host: String,
     written: Duration,
+    /// Why the file could not be read. It is then left as it is, and no nodes are taken.
+    #[serde(skip)]
+    pub fault: Option<String>,
 }
 
 /// An action that was carried out.
@@ -83,6 +86,7 @@ impl SavedState {
             recent,
             host: String::new(),
             written: Duration::ZERO,
+            fault: None,
         }
     }
 
@@ -151,6 +155,11 @@ impl StateFolder {
         self.root.join("cron.out")
     }
 
+    /// What the batch system last said of its settings.
+    pub(crate) fn site_cache(&self) -> PathBuf {
+        self.root.join("site.json")
+    }
+
     fn stop_file(&self) -> PathBuf {
         self.root.join("stopped")
     }
@@ -180,20 +189,22 @@ impl StateFolder {
         file.write_all(format!("{:020}\n", counter.as_millis()).as_bytes())
     }
 
-    /// A record that cannot be read is started afresh: owners must be watched over regardless.
+    /// Never fails: owners must be watched over regardless.
     pub fn load(&self) -> SavedState {
         let file = self.state_file();
-        match fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice::<SavedState>(&bytes)?)) {
-            Ok(saved) => saved,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => SavedState::new(),
-            Err(error) => {
-                tracing::warn!(
-                    "cannot read {}, so the budget's count and the measurements start again: {error}",
-                    file.display()
-                );
-                SavedState::new()
-            }
-        }
+        let cause =
+            match fs::read(&file).and_then(|it| Ok(serde_json::from_slice::<SavedState>(&it)?)) {
+                Ok(saved) if saved.format <= FORMAT => return saved,
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return SavedState::new(),
+                Ok(_) => "a later release wrote it".to_owned(),
+                Err(error) => error.to_string(),
+            };
+        let fault = format!(
+            "cannot read {} ({cause}), so what is left of the budget is unknown; restore the file, \
+             or delete it to count from zero",
+            file.display()
+        );
+        SavedState { fault: Some(fault), ..SavedState::new() }
     }
 
     pub(crate) fn save(&self, saved: &mut SavedState) -> io::Result<()> {

@@ -7,8 +7,8 @@ use gleaner_adapters::{
     Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Submission, async_trait,
 };
 use gleaner_policy::snapshot::{
-    Capacity, Node, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob,
-    Snapshot, WaitingJob,
+    Capacity, Node, Partition, Placeholder, PlaceholderState, Queue, Request, RunningJob, Snapshot,
+    WaitingJob,
 };
 
 use super::{Job, JobRequest, LiveCluster, Payload, Signal, node_name};
@@ -25,7 +25,7 @@ fn placeholder(job: &Job) -> Placeholder {
         true => (PlaceholderState::Running, &job.nodes),
     };
     let (id, tag) = (job.id.to_string(), job.request.name.clone());
-    Placeholder { id, tag, state, nodes: nodes.clone(), time_left: job.time_left() }
+    Placeholder { id, tag, state, nodes: nodes.clone(), time_left: job.time_left(), remark: None }
 }
 
 #[async_trait]
@@ -57,19 +57,14 @@ impl BatchSystem for LiveCluster {
             elapsed: job.elapsed,
             time_left: Some(job.time_left()),
         });
-        let waiting = owners.iter().filter(|job| job.is_in_line()).map(|job| WaitingJob {
-            id: job.id.to_string(),
-            copies: 1,
-            pools: vec![0],
-            required: Vec::new(),
-            request: Request::whole_nodes(job.request.width as u32),
-            time_limit: Some(job.request.limit),
-            obstacle: Obstacle::Nodes,
+        let waiting = owners.iter().filter(|job| job.is_in_line()).map(|job| {
+            let request = Request::whole_nodes(job.request.width as u32);
+            WaitingJob::new(job.id.to_string(), 0, request, Some(job.request.limit))
         });
         Ok(Snapshot {
             nodes: (0..self.nodes).map(node).collect(),
             pools: vec![(0..self.nodes).collect()],
-            partitions: vec![Partition { name: "model".into(), pool: 0, max_time: None }],
+            partitions: vec![Partition::new("model", 0)],
             placeholders: own.iter().map(placeholder).collect(),
             ..Snapshot::of(Queue::Listed { running: running.collect(), waiting: waiting.collect() })
         })

@@ -27,8 +27,7 @@ pub struct Gleaner<'a> {
 
 impl<'a> Gleaner<'a> {
     pub fn new(processors: u32, conditions: &'a Conditions) -> Self {
-        let Conditions { node_size, visibility, caution, max_nodes, keep_free, poll, .. } =
-            *conditions;
+        let Conditions { caution, max_nodes, keep_free, poll, .. } = *conditions;
         let settings = Settings {
             placeholder_time: Duration::from_secs(conditions.placeholder_time),
             max_placeholder_time: Duration::from_secs(conditions.placeholder_time),
@@ -40,7 +39,7 @@ impl<'a> Gleaner<'a> {
             keep_free,
             ..Settings::default()
         };
-        let (state, view) = (PolicyState::default(), View::new(processors, node_size, visibility));
+        let (state, view) = (PolicyState::default(), View::new(processors, conditions));
         let demand = Demand::plenty(Payload::Units);
         Self { conditions, settings, state, view, demand, last_poll: 0, pace: poll }
     }
@@ -65,6 +64,7 @@ impl<'a> Gleaner<'a> {
             ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
                 job.parse().into_iter().for_each(|id| machine.stop(id, machine.now + leave));
             }
+            ActionKind::Release { .. } => {}
             ActionKind::Submit { tag, nodes, time, .. } => {
                 let (nodes, limit) = (self.view.nodes_named(&nodes), time.duration().as_secs());
                 let cores = nodes.iter().map(|&node| self.view.snapshot.nodes[node].capacity.cores);

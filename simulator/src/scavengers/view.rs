@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, Queue, Request,
+    Capacity, Node, NodeId, Partition, Passes, Placeholder, PlaceholderState, Queue, Request,
     RunningJob, Snapshot, WaitingJob,
 };
 
 use crate::machine::{Machine, ModelPlaceholder, PlaceholderId, Who};
 use crate::nodes;
-use crate::replay::QueueVisibility;
+use crate::replay::{Conditions, QueueVisibility};
 
 pub struct View {
     pub snapshot: Snapshot,
@@ -24,14 +24,17 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(processors: u32, node_size: u32, visibility: QueueVisibility) -> Self {
+    pub fn new(processors: u32, conditions: &Conditions) -> Self {
+        let Conditions { node_size, visibility, scheduler, .. } = *conditions;
+        let cycle = Duration::from_secs(scheduler.cycle);
         let node = |(id, size)| Node::idle(format!("n{id}"), Capacity::cores(size));
         let nodes = Vec::from_iter(nodes::sizes(processors, node_size).enumerate().map(node));
         let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), id)).collect();
         let snapshot = Snapshot {
             pools: vec![(0..nodes.len()).collect()],
-            partitions: vec![Partition { name: "model".into(), pool: 0, max_time: None }],
+            partitions: vec![Partition::new("model", 0)],
             nodes,
+            passes: Passes { quick: cycle, full: cycle },
             ..Snapshot::unknown(String::new())
         };
         Self { snapshot, visibility, by_name, ids: Vec::new() }
@@ -43,7 +46,8 @@ impl View {
 
     pub fn add(&mut self, id: PlaceholderId, tag: String, nodes: Vec<NodeId>) {
         let (state, time_left) = (PlaceholderState::Waiting, Duration::ZERO);
-        let placeholder = Placeholder { id: id.to_string(), tag, state, nodes, time_left };
+        let placeholder =
+            Placeholder { id: id.to_string(), tag, state, nodes, time_left, remark: None };
         self.snapshot.placeholders.push(placeholder);
         self.ids.push(id);
     }
@@ -61,21 +65,13 @@ impl View {
         let running = self.place_owners(machine);
         let waiting = machine.waiting().filter_map(|(who, ask)| {
             let Who::Owner(job) = who else { return None };
-            Some(WaitingJob {
-                id: job.to_string(),
-                copies: 1,
-                pools: vec![0],
-                required: Vec::new(),
-                request: Request::cores(ask.width),
-                time_limit: Some(Duration::from_secs(ask.limit)),
-                obstacle: Obstacle::Nodes,
-            })
+            let (request, limit) = (Request::cores(ask.width), Duration::from_secs(ask.limit));
+            let origin = machine.jobs[job].user.into();
+            Some(WaitingJob { origin, ..WaitingJob::new(job.to_string(), 0, request, Some(limit)) })
         });
         self.snapshot.queue = match self.visibility {
             QueueVisibility::Listed => Queue::Listed { running, waiting: waiting.collect() },
-            QueueVisibility::Counted => {
-                Queue::Counted { waiting: machine.waiting().count() as u32 }
-            }
+            QueueVisibility::Counted => Queue::counted(machine.waiting().count() as u32),
         };
     }
 

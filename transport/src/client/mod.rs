@@ -232,7 +232,10 @@ impl Client {
                 format!("the server at {} refused the token: {}", self.url, problem.detail)
             }
             Ok(problem) => problem.detail,
-            // A proxy's own error page says nothing of the request.
+            Err(_) if status == StatusCode::PAYLOAD_TOO_LARGE => {
+                format!("a proxy in front of {} refused the request as too large", self.url)
+            }
+            // Otherwise a proxy's own error page says nothing of the request.
             Err(_) => return Err(self.garbled(status)),
         };
         Err(Error::Refused { status: status.as_u16(), detail })
