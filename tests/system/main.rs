@@ -16,6 +16,7 @@ mod simulate;
 mod slurm;
 mod spool;
 mod standin;
+mod stopping;
 mod support;
 mod volunteers;
 mod web;

@@ -7,3 +7,4 @@ mod mpi;
 mod owners;
 mod results;
 mod sites;
+mod university;

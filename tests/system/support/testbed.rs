@@ -13,9 +13,11 @@ use nix::unistd::{User, geteuid};
 use super::{Grid, Run, Site, free_ports, wait_until};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slurm-testbed");
+const SITE_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/slurm-site");
 const CORES: u32 = 2;
 
-pub struct Testbed(Grid);
+/// With the script that started it.
+pub struct Testbed(Grid, &'static str);
 
 impl Deref for Testbed {
     type Target = Grid;
@@ -38,12 +40,33 @@ impl Testbed {
     }
 
     pub fn with_slurm_conf(nodes: u16, settings: &str, conf: &str) -> Self {
+        let arguments = [nodes.to_string(), CORES.to_string()];
+        let port = free_ports(nodes + 1).to_string();
+        Self::start(
+            SCRIPT,
+            &arguments,
+            &[("TESTBED_PORT", &port), ("TESTBED_CONF", conf)],
+            settings,
+        )
+    }
+
+    /// A Slurm with accounting, limits and preemption. The script says what `variables` may hold.
+    pub fn site(variables: &[(&str, &str)], settings: &str) -> Self {
+        let port = free_ports(10).to_string();
+        Self::start(SITE_SCRIPT, &[], &[variables, &[("SITE_PORT", &port)]].concat(), settings)
+    }
+
+    fn start(
+        script: &'static str,
+        arguments: &[String],
+        variables: &[(&str, &str)],
+        settings: &str,
+    ) -> Self {
         assert!(geteuid().is_root(), "the Slurm test bed needs root: use tests/run");
         let grid = Grid::new();
-        let mut up = Command::new(SCRIPT);
-        up.arg("up").arg(grid.path("slurm")).args([nodes.to_string(), CORES.to_string()]);
-        up.env("TESTBED_PORT", free_ports(nodes + 1).to_string()).env("TESTBED_CONF", conf).text();
-        let bed = Self(grid);
+        let mut up = Command::new(script);
+        up.arg("up").arg(grid.path("slurm")).args(arguments).envs(variables.iter().copied()).text();
+        let bed = Self(grid, script);
 
         // The checkout may lie where other users cannot look. Writing the copy in this process
         // would let another test's fork hold it open, and so make it impossible to run.
@@ -148,7 +171,7 @@ impl Site for Testbed {
 
 impl Drop for Testbed {
     fn drop(&mut self) {
-        let _ = Command::new(SCRIPT).arg("down").arg(self.path("slurm")).output();
+        let _ = Command::new(self.1).arg("down").arg(self.path("slurm")).output();
         let logs = self.path("slurm/home/grid/state/placeholders").read_dir();
         for log in logs.into_iter().flatten().flatten().filter(|_| std::thread::panicking()) {
             eprintln!(
