@@ -10,7 +10,7 @@ use crate::distrust::Distrust;
 use crate::forecast::{Forecast, Reservation, book};
 use crate::guard::{self, Guard, PoolModel, Stakes};
 use crate::meter::Hold;
-use crate::owed::Offers;
+use crate::owed::{Listing, Offers};
 use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, Queue, WaitingJob, digest};
 use crate::{Settings, widths};
 
@@ -150,7 +150,8 @@ impl<'a> Claims<'a> {
         let stalled = state.offers.stalled_kinds();
         let forecast = Forecast::new(cluster, jobs, &stalled);
         let distrust = state.distrust.observe(&forecast, moment.now);
-        state.offers.serve_listed((cluster, &forecast), distrust, moment, &mut claims);
+        let listing = Listing { cluster, forecast: &forecast, queue: distrust };
+        state.offers.serve_listed(listing, moment, &mut claims);
 
         for due in forecast.reservations.iter().filter(|_| moment.settings.caution > 0) {
             let earlier = (distrust.is_some(), &earlier_guards[..]);

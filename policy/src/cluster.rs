@@ -32,7 +32,10 @@ pub struct Cluster<'a> {
     pub held: Vec<&'a Placeholder>,
     /// The open nodes with cores that no owner job uses, cheapest first.
     pub spare: Vec<NodeId>,
+    room: OnceCell<u64>,
+    /// These two are by pool.
     members: Vec<OnceCell<Vec<bool>>>,
+    rooms: Vec<OnceCell<u64>>,
 }
 
 impl<'a> Cluster<'a> {
@@ -60,7 +63,8 @@ impl<'a> Cluster<'a> {
         held.sort_by_key(|&(unsaved, _)| unsaved);
         let held = held.into_iter().map(|(_, placeholder)| placeholder).collect();
         let members = vec![OnceCell::new(); snapshot.pools.len()];
-        Self { snapshot, usage, held, spare: Vec::new(), members }.arranged()
+        let (room, rooms) = (OnceCell::new(), vec![OnceCell::new(); snapshot.pools.len()]);
+        Self { snapshot, usage, held, spare: Vec::new(), room, members, rooms }.arranged()
     }
 
     fn arranged(mut self) -> Self {
@@ -108,12 +112,16 @@ impl<'a> Cluster<'a> {
         self.spare.iter().copied().filter(|&node| members[node])
     }
 
-    /// The cores in the pool that no owner job has.
-    pub fn room(&self, pool: PoolId) -> u64 {
-        self.free_cores(self.spare_in(pool))
+    /// The cores that no owner job has.
+    pub fn room(&self) -> u64 {
+        *self.room.get_or_init(|| self.free_cores(self.spare.iter().copied()))
     }
 
-    pub fn free_cores(&self, nodes: impl Iterator<Item = NodeId>) -> u64 {
+    pub fn room_in(&self, pool: PoolId) -> u64 {
+        *self.rooms[pool].get_or_init(|| self.free_cores(self.spare_in(pool)))
+    }
+
+    fn free_cores(&self, nodes: impl Iterator<Item = NodeId>) -> u64 {
         let nodes = nodes.map(|node| &self.snapshot.nodes[node]);
         nodes.map(|node| u64::from(node.capacity.less(node.used).cores)).sum()
     }

@@ -9,6 +9,7 @@ mod action;
 mod backoff;
 mod boinc;
 mod budget;
+mod claimant;
 mod claims;
 mod cluster;
 mod distrust;

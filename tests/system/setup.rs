@@ -49,8 +49,8 @@ fn check_names_what_is_wrong_on_the_login_node() {
     assert_finds(&hidden, "queue", &["hidden", "showq"]);
 }
 
-#[test]
-fn check_names_a_server_of_another_version() {
+/// A site whose scavenger gets this answer in place of the server's.
+fn answered_with(response: String) -> Standin {
     let (site, listener) = (Standin::pbs(1, ""), TcpListener::bind("127.0.0.1:0").unwrap());
     site.write(
         "scavenger.toml",
@@ -58,12 +58,24 @@ fn check_names_a_server_of_another_version() {
             .replace(&site.address, &listener.local_addr().unwrap().to_string()),
     );
     std::thread::spawn(move || {
-        let body = json!({ "installation": "1", "version": "9.0.0", "protocol": 9, "name": "alpha", "role": "cluster" });
         let (mut stream, _) = listener.accept().unwrap();
         assert!(stream.read(&mut [0; 4096]).unwrap() > 0);
-        write!(stream, "HTTP/1.0 200 OK\r\n\r\n{body}").unwrap();
+        stream.write_all(response.as_bytes()).unwrap();
     });
+    site
+}
+
+#[test]
+fn check_names_a_server_of_another_version() {
+    let body = json!({ "installation": "1", "version": "9.0.0", "protocol": 9, "name": "alpha", "role": "cluster" });
+    let site = answered_with(format!("HTTP/1.0 200 OK\r\n\r\n{body}"));
     assert_finds(&site, "server", &["protocol 9 (Gleaner 9.0.0)", "upgrade this binary"]);
+}
+
+#[test]
+fn a_proxy_that_finds_a_request_too_large_has_refused_it() {
+    let site = answered_with("HTTP/1.0 413 Too Large\r\n\r\n<html>nginx</html>".into());
+    assert_finds(&site, "server", &["refused the request as too large"]);
 }
 
 #[test]

@@ -159,10 +159,7 @@ impl BatchSystem for Slurm {
         let sbatch = self.settings.commands.call("sbatch --parsable --ignore-pbs").args(&job.args);
         let sbatch = sbatch.args([script.to_string_lossy()]).personal(job.is_personal);
         let output = sbatch.in_folder(split_script(script).0).output().await?;
-        // Some sites print a banner first.
-        let output = String::from_utf8_lossy(&output);
-        let last = output.trim().lines().last().and_then(|line| line.split(';').next());
-        let id = last.and_then(|id| id.trim().parse::<u32>().ok());
+        let id = text::submitted_id(&String::from_utf8_lossy(&output));
         Ok(id.ok_or(Error::unreadable("sbatch", "it gives no id"))?.to_string())
     }
 

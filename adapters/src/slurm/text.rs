@@ -109,6 +109,11 @@ pub fn gpus_asked(gres: &str) -> Option<(&str, u32)> {
     }
 }
 
+/// What `sbatch --parsable` printed. Some sites print a banner first.
+pub fn submitted_id(output: &str) -> Option<u32> {
+    output.trim().lines().last()?.split(';').next()?.trim().parse().ok()
+}
+
 /// The value of `key` in a line of `Key=value` fields.
 pub fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
     line.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
@@ -144,6 +149,12 @@ mod tests {
         for bad in ["n[1-", "n[3-1]", "n[1-99999999999]", "n[1-9999]m[1-9999]"] {
             assert_eq!(hosts(bad), None, "{bad}");
         }
+    }
+
+    #[test]
+    fn a_jobs_id_is_the_last_line() {
+        let outputs = ["17\n", "--> Verifying quota; 3 left...OK\n\n17;big\n", "Welcome\n"];
+        assert_eq!(outputs.map(submitted_id), [Some(17), Some(17), None]);
     }
 
     #[test]

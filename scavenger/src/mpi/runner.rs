@@ -450,3 +450,21 @@ impl MpiRunner {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_round_tells_of_every_job_and_carries_the_logs_of_only_some() {
+        let with_logs = |_| {
+            let attempt = gleaner_workunits::AttemptId::random();
+            let event = Event { streams: Some(Default::default()), ..Event::started(attempt) };
+            News { batch_id: None, event }
+        };
+        let mut news = Vec::from_iter((0..50).map(with_logs));
+        keep_within_one_request(&mut news);
+        assert!(news.len() == 50 && news.iter().all(|it| it.event.started));
+        assert_eq!(news.iter().filter(|it| it.event.streams.is_some()).count(), LOGS_AT_ONCE);
+    }
+}
