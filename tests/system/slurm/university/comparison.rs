@@ -222,11 +222,11 @@ fn outcome(bed: &Testbed, job: Option<&str>, seconds: u64) -> Outcome {
     })
 }
 
-/// The sum of all held times so far.
-fn held_seconds(bed: &Testbed) -> u64 {
+/// The sum of all held times so far, and their number.
+fn holds(bed: &Testbed) -> (u64, u64) {
     let measured = bed.scavenger("status --json").json()["measured"].take();
     let figure = |name: &str| measured[name].as_f64().unwrap_or(0.0);
-    (figure("held_mean_s") * figure("owner_jobs")).round() as u64
+    ((figure("held_mean_s") * figure("owner_jobs")).round() as u64, figure("held_jobs") as u64)
 }
 
 /// Gives what went wrong.
@@ -245,7 +245,7 @@ fn compare(seed: u64) -> Vec<String> {
             let (held, takeable) = setting.harvest(scavenged);
             (held == takeable || began.elapsed() > REFILL).then_some((held, takeable))
         });
-        let metered = held_seconds(scavenged);
+        let earlier = holds(scavenged);
         (all_held, all_takeable) = (all_held + held, all_takeable + takeable);
 
         let (user, options) =
@@ -261,7 +261,9 @@ fn compare(seed: u64) -> Vec<String> {
         if held > 0 {
             scavenged.wait_for_polls(2);
         }
-        let metered = held_seconds(scavenged) - metered;
+        // Each part of a heterogeneous job is held by itself.
+        let (seconds, jobs_held) = holds(scavenged);
+        let metered = (seconds - earlier.0) / (jobs_held - earlier.1).max(1);
         let line = format!(
             "seed {seed}: {user} {options}: {without:?}, then {with:?}; metered {metered}; held {held} of {takeable}"
         );
