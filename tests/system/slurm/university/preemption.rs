@@ -26,15 +26,21 @@ fn nodes_stay_free_while_a_preemptible_job_is_near() {
 fn a_preemptible_job_that_comes_between_a_poll_and_a_submission_is_spared() {
     let bed =
         Testbed::site(&[NO_GRACE], "submit.partitions = ['bigmem']\ncommands.sbatch = 'sbatch'");
-    let (began, gate) = (bed.folder().join("began"), bed.path("gate"));
-    let waits = format!(
-        "#!/bin/sh\ntouch {began:?}\nuntil [ -e {gate:?} ]; do sleep 0.1; done\nexec sbatch \"$@\"\n"
-    );
+    let began = bed.folder().join("began");
+    let [before, after] = ["before", "after"]
+        .map(|gate| format!("until [ -e {:?} ]; do sleep 0.1; done", bed.path(gate)));
+    let waits = format!("#!/bin/sh\ntouch {began:?}\n{before}\nsbatch \"$@\"\n{after}\n");
     Command::new("install").arg(bed.write("wrapper", waits)).arg(bed.path("sbatch")).text();
     let _scavenger = bed.scavenge();
     wait_until("a submission", || began.exists());
     let stranger = bed.run("colleague", "-p scavenge -w m1 -n2");
-    bed.write("gate", "");
+    bed.write("before", "");
+    // No poll can withdraw it meanwhile.
+    wait_until("Slurm to have its way", || {
+        bed.slurm("squeue --noheader --user=grid --format=%r") == "JobHeldUser"
+            || !bed.is_undisturbed(&stranger)
+    });
+    bed.write("after", "");
     wait_until("it to be withdrawn", || !bed.placeholders("CANCELLED").is_empty());
     assert!(bed.is_undisturbed(&stranger));
 }
