@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::claims::{Claim, Claims, Moment};
-use crate::cluster::{Cluster, Usage};
+use crate::cluster::Cluster;
 use crate::forecast::limit_of;
 use crate::ladder::{Circumstances, Offer, Pace, Prospect, Rung};
 use crate::meter::Hold;
@@ -54,7 +54,7 @@ impl<'a> Claimant<'a> {
             offer.was_hindered |= !is_free && !is_foreseen;
             if !offer.is_spent(is_free, pace, now) {
                 claims.claim(nodes.into_iter(), self.claim(offer.rung));
-                claims.is_urgent |= self.is_urgent(&offer, cluster);
+                claims.is_urgent = claims.is_urgent || self.is_urgent(&offer, cluster);
                 if offer.was_hindered && job.is_some() {
                     let (job, since) = (id.to_owned(), offer.opened);
                     claims.holds.push(Hold { job, since, is_sure: is_expected });
@@ -88,24 +88,23 @@ impl<'a> Claimant<'a> {
         let own = HashSet::<&NodeId>::from_iter(&self.nodes);
         held.sort_by_key(|node| !own.contains(node));
         held.truncate(held.len().saturating_sub(offer.may_hold));
-        let unheld = self.usable(cluster).filter(|&node| cluster.usage[node] != Usage::Held);
+        let unheld = cluster.unheld_and_held().0.iter().copied();
+        let unheld = unheld.filter(|&node| self.could_use(node, cluster));
         unheld.chain(held).chain(self.nodes.iter().copied()).collect()
     }
 
-    /// The spare nodes on which a placeholder could be in its way, cheapest first.
-    fn usable(&self, cluster: &Cluster) -> impl Iterator<Item = NodeId> {
-        let job = self.jobs.first().filter(|_| !self.needs_any_yield());
-        cluster.spare.iter().copied().filter(move |&node| {
-            job.is_none_or(|job| {
-                job.pools.iter().any(|&pool| cluster.members(pool)[node])
-                    && cluster.capacity(node).covers(job.least.each)
-                    && cluster.stays_open(node, limit_of(job))
-            })
+    /// Whether a placeholder on the node could be in its way.
+    fn could_use(&self, node: NodeId, cluster: &Cluster) -> bool {
+        self.jobs.first().filter(|_| !self.needs_any_yield()).is_none_or(|job| {
+            job.pools.iter().any(|&pool| cluster.members(pool)[node])
+                && cluster.capacity(node).covers(job.least.each)
+                && cluster.stays_open(node, limit_of(job))
         })
     }
 
+    /// Cheapest first.
     fn held(&self, cluster: &Cluster) -> impl Iterator<Item = NodeId> {
-        self.usable(cluster).filter(|&node| cluster.usage[node] == Usage::Held)
+        cluster.unheld_and_held().1.iter().copied().filter(|&node| self.could_use(node, cluster))
     }
 
     /// It has a rung left to climb, and there is more to give it.

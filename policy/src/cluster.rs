@@ -112,6 +112,11 @@ impl<'a> Cluster<'a> {
         self.spare.iter().copied().filter(|&node| members[node])
     }
 
+    /// The spare nodes, parted by whether a placeholder runs there.
+    pub fn unheld_and_held(&self) -> (&[NodeId], &[NodeId]) {
+        self.spare.split_at(self.spare.partition_point(|&node| self.usage[node] != Usage::Held))
+    }
+
     /// The cores that no owner job has.
     pub fn room(&self) -> u64 {
         *self.room.get_or_init(|| self.free_cores(self.spare.iter().copied()))
