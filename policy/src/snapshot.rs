@@ -182,13 +182,19 @@ pub struct Bar {
     pub is_lasting: bool,
 }
 
+impl Bar {
+    pub fn covers(&self, node: NodeId) -> bool {
+        self.nodes.binary_search(&node).is_ok()
+    }
+}
+
 impl Partition {
     pub fn new(name: &str, pool: PoolId) -> Self {
         Self { name: name.to_owned(), pool, ..Self::default() }
     }
 
     pub fn bars_on(&self, node: NodeId) -> impl Iterator<Item = &Bar> {
-        self.bars.iter().filter(move |bar| bar.nodes.binary_search(&node).is_ok())
+        self.bars.iter().filter(move |bar| bar.covers(node))
     }
 
     /// What a placeholder may have of a node.

@@ -95,7 +95,7 @@ impl Observed<'_> {
         let bars =
             Vec::from_iter(partitions.iter().flat_map(|it| &it.bars).filter(|it| !it.is_lasting));
         for own in &mut placeholders {
-            let bar = bars.iter().find(|bar| own.nodes.iter().any(|node| bar.nodes.contains(node)));
+            let bar = bars.iter().find(|bar| own.nodes.iter().any(|&node| bar.covers(node)));
             own.remark = bar.map(|bar| Remark::MustLeave(bar.reason.clone())).or(own.remark.take());
         }
         Ok(Snapshot {

@@ -45,18 +45,12 @@ pub struct View<'a> {
     user: u32,
     pub machine: Machine<'a>,
     own: Vec<&'a JobRow>,
-    /// In the scheduler's order.
     others: Vec<&'a JobRow>,
 }
 
 impl Observed {
     pub fn view<'a>(&'a self, settings: &'a Settings, user: u32) -> View<'a> {
-        let tier = |name: &String| self.site.partitions.get(name).map(|it| it.tier);
-        let mut jobs = Vec::from_iter(&self.jobs);
-        jobs.sort_by_cached_key(|job| {
-            (Reverse((job.partitions.iter().map(tier).max(), job.priority)), job.id.len(), &job.id)
-        });
-        let (own, others) = jobs.into_iter().partition(|job| job.is_own(settings, user));
+        let (own, others) = self.jobs.iter().partition(|job| job.is_own(settings, user));
         View { observed: self, settings, user, machine: Machine::new(&self.nodes), own, others }
     }
 }
@@ -64,6 +58,7 @@ impl Observed {
 impl<'a> View<'a> {
     /// `now` is Unix time.
     pub fn snapshot(mut self, now: u64) -> Result<Snapshot, Error> {
+        self.sort_as_the_scheduler_does();
         let placeholders = self.own.iter().map(|job| self.placeholder(job));
         let mut placeholders = placeholders.collect::<Result<Vec<_>, _>>()?;
         let mut running = self.running()?;
@@ -94,6 +89,16 @@ impl<'a> View<'a> {
         })
     }
 
+    fn sort_as_the_scheduler_does(&mut self) {
+        let tier = |name: &String| self.observed.site.partitions.get(name).map(|it| it.tier);
+        for jobs in [&mut self.own, &mut self.others] {
+            jobs.sort_by_cached_key(|&job| {
+                let rank = (job.partitions.iter().map(tier).max(), job.priority);
+                (Reverse(rank), job.id.len(), &job.id)
+            });
+        }
+    }
+
     pub fn standing(&self, partition: &'a str) -> Standing<'a> {
         Standing::new(&self.observed.site, self.settings, partition)
     }
@@ -107,8 +112,7 @@ impl<'a> View<'a> {
         let (site, machine) = (&self.observed.site, &self.machine);
         let Some(pool) = machine.partition(class.partition) else { return false };
         let bars = class.bars(&preemption::imaginable(|_| true, machine, site), machine, site);
-        let is_ours = |node: &NodeId| machine.pools[pool].contains(node);
-        bars.iter().any(|bar| bar.nodes.iter().any(is_ours))
+        machine.pools[pool].iter().any(|&node| bars.iter().any(|bar| bar.covers(node)))
     }
 
     /// Where placeholders may go, fitted to the site's limits; and the limits on all together.

@@ -9,6 +9,7 @@ use gleaner_policy::snapshot::{Limit, Measure, NodeId, Partition, Placeholder, P
 
 use super::accounts::{Account, Association, Figures};
 use super::machine::Machine;
+use super::partitions::PartitionSettings;
 use super::site::Site;
 use crate::Settings;
 use crate::limits::{SiteLimit, Stake, bar, fit_each_job, lower};
@@ -114,7 +115,8 @@ impl<'a> Standing<'a> {
     /// Fits the partition to the limits on each job, and adds the others to `limits`.
     pub fn apply(&self, partition: &mut Partition, machine: &Machine, limits: &mut Vec<SiteLimit>) {
         let (nodes, holders) = (&machine.pools[partition.pool], self.holders());
-        self.apply_own_settings(partition, nodes);
+        let settings = self.site.partition(self.partition);
+        self.apply_own_settings(partition, &settings, nodes);
         for key in ["MaxTRESPJ=mem", "MaxTRESPN=mem"] {
             let caps = holders.iter().filter_map(|holder| holder.limits.get(key).copied());
             lower(&mut partition.max_node_memory_mib, caps.min());
@@ -126,12 +128,11 @@ impl<'a> Standing<'a> {
         {
             let (kind, resource) = key.split_once('=').unwrap_or((key, "node"));
             let name = format!("the limit {key}={limit} of {}", holder.name);
-            let by_node =
-                machine.amounts(partition, &self.site.partition(self.partition), resource);
             // An account's limits on each job or user are only defaults, which the user's inherit.
             if holder.kind == HolderKind::Account && !kind.starts_with("Grp") {
                 continue;
             }
+            let by_node = machine.amounts(partition, &settings, resource);
             let Some((stake, measure)) = counted(kind, holder.kind, &by_node) else {
                 fit(partition, (nodes, &by_node), (kind, limit), &name);
                 continue;
@@ -143,8 +144,13 @@ impl<'a> Standing<'a> {
         }
     }
 
-    fn apply_own_settings(&self, partition: &mut Partition, nodes: &[NodeId]) {
-        let (settings, name) = (self.site.partition(self.partition), self.partition);
+    fn apply_own_settings(
+        &self,
+        partition: &mut Partition,
+        settings: &PartitionSettings,
+        nodes: &[NodeId],
+    ) {
+        let name = self.partition;
         let has_own_cap = settings.memory != Default::default();
         let memory = if has_own_cap { settings.memory } else { self.site.config.memory };
         (partition.max_node_memory_mib, partition.max_core_memory_mib) = (memory.node, memory.core);

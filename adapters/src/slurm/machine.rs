@@ -53,6 +53,10 @@ impl<'a> Machine<'a> {
         self.partitions.iter().position(|partition| partition.name == name)
     }
 
+    pub fn default_partition(&self) -> Option<&'a str> {
+        self.partitions.iter().find(|row| row.is_default).map(|row| row.name.as_str())
+    }
+
     /// Nodes that `sinfo` did not show are left out: nothing is taken there.
     pub fn find(&self, list: &str) -> Result<Vec<NodeId>, Error> {
         let unreadable = || Error::unreadable("squeue", format!("the node list {list:?}"));

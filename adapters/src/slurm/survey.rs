@@ -36,13 +36,8 @@ impl View<'_> {
         let site = &self.observed.site;
         let is_free = site.partition(class.partition).is_free()
             || site.accounts.qoses.get(class.qos).is_some_and(|qos| qos.is_free);
-        let default = self
-            .machine
-            .partitions
-            .iter()
-            .find(|it| it.is_default)
-            .or(self.machine.partitions.first());
-        let partition = default.map_or("", |it| it.name.as_str());
+        let first = self.machine.partitions.first().map(|it| it.name.as_str());
+        let partition = self.machine.default_partition().or(first).unwrap_or_default();
         let own = self.standing(partition).association.map(Association::default_qos);
         let mut ordinary = own.into_iter().chain(["normal"]).map(|qos| Class { partition, qos });
         (self.could_outrank(class), !ordinary.any(|it| class.gives_way_to(it, site)), !is_free)
@@ -84,8 +79,7 @@ impl View<'_> {
         let open = Vec::from_iter(open.map(|class| (self.harm(class), class.partition)));
         let least = open.iter().map(|(harm, _)| *harm).min();
         let safest = open.iter().filter(|(harm, _)| Some(*harm) == least).map(|(_, name)| *name);
-        let is_default =
-            |name: &str| self.machine.partitions.iter().any(|it| it.is_default && it.name == name);
+        let is_default = |name: &str| self.machine.default_partition() == Some(name);
         let is_special = least.is_some_and(|(_, stays, costs)| !stays || !costs);
         match is_special && !safest.clone().any(is_default) {
             true => safest.map(str::to_owned).collect(),
@@ -144,8 +138,8 @@ impl View<'_> {
 
     fn guide(&self, safest: &Survey) -> String {
         let site = &self.observed.site;
-        let default = self.machine.partitions.iter().find(|it| it.is_default).map(|it| &it.name);
-        let partition = safest.partitions.first().or(default).map_or("", String::as_str);
+        let first = safest.partitions.first().map(String::as_str);
+        let partition = first.or(self.machine.default_partition()).unwrap_or_default();
         let qos = safest.qos.as_deref().unwrap_or(self.class(partition).qos);
         if let (false, false, _) = self.harm(Class { partition, qos }) {
             let qos =
