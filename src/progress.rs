@@ -73,6 +73,10 @@ fn failures(status: &JobStatus) -> Vec<String> {
     failures.iter().map(describe).collect()
 }
 
+fn warnings(status: &JobStatus) -> impl Iterator<Item = String> {
+    status.warnings.iter().map(|warning| format!("warning: {}", one_line(warning)))
+}
+
 fn event_line(JobEvent { at, actor, kind, detail, .. }: &JobEvent) -> String {
     let what = one_line(&format!("{} {detail}", kind.to_string().replace('_', " ")));
     format!("{}  {actor}: {}", terminal::local_time(*at), what.trim_end())
@@ -86,7 +90,7 @@ pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
     lines.extend(
         status.waiting_reasons.iter().map(|reason| format!("waiting: {}", one_line(reason))),
     );
-    lines.extend(failures(status));
+    lines.extend(warnings(status).chain(failures(status)));
     lines.extend(status.events.iter().map(event_line));
     Ok(printer.result(status, lines.join("\n"))?)
 }
@@ -156,6 +160,6 @@ pub fn conclude(status: &JobStatus, printer: Printer) -> Result<Outcome> {
     printer.result(status, "")?;
     say!("{}", summary(status));
     let reasons = status.waiting_reasons.iter().filter(|_| status.paused_itself).cloned();
-    reasons.chain(failures(status)).for_each(|line| say!("{line}"));
+    reasons.chain(warnings(status)).chain(failures(status)).for_each(|line| say!("{line}"));
     Ok(if status.state == JobState::Done { Outcome::Success } else { Outcome::WorkFailed })
 }

@@ -94,16 +94,8 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
 
     let token_file = admin_token_file(&data);
     let tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key });
-    let options = Options {
-        data,
-        database,
-        blobs,
-        listen,
-        tls,
-        lease_time,
-        on_shared_disk: false,
-        webhook_hosts,
-    };
+    let options =
+        Options { data, database, blobs, listen, tls, lease_time, lodger: None, webhook_hosts };
     let server = Server::open(&options).await?;
     if sweep {
         server.sweep_thoroughly().await?;

@@ -80,16 +80,24 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
     announce(&client, submitted, wait, printer).await
 }
 
-fn rehearse(Packed { first, summary, .. }: &Packed, printer: Printer) -> Result<()> {
-    let commands: Vec<&Vec<String>> = first.iter().map(|unit| &unit.command).collect();
-    let line = |command: &&Vec<String>| shlex::try_join(command.iter().map(String::as_str));
-    let mut lines = commands.iter().map(line).collect::<Result<Vec<_>, _>>()?;
+/// Each unit's line can be tried in a shell.
+fn rehearse(Packed { spec, first, summary, .. }: &Packed, printer: Printer) -> Result<()> {
+    let (mut commands, mut env, mut lines) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, unit) in first {
+        let (variables, mut line) = (spec.telling_variables(*index, unit), String::new());
+        for (name, value) in &variables {
+            line += &format!("{name}={} ", shlex::try_quote(value)?);
+        }
+        lines.push(line + &shlex::try_join(unit.command.iter().map(String::as_str))?);
+        commands.push(&unit.command);
+        env.push(variables);
+    }
     lines.extend((summary.units > lines.len() as i64).then(|| "…".to_owned()));
     if !summary.variables.is_empty() {
         lines.push(format!("the cubes fix the variables {:?}", summary.variables));
     }
     lines.push(counted(summary.units, "unit"));
-    let value = json!({ "units": summary.units, "params": summary.names, "commands": commands });
+    let value = json!({ "units": summary.units, "params": summary.names, "commands": commands, "env": env });
     Ok(printer.result(&value, lines.join("\n"))?)
 }
 

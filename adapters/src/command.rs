@@ -176,9 +176,9 @@ impl Call {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // Ctrl-C is for the scavenger, which then needs these commands to give its nodes back.
         command.process_group(0).kill_on_drop(true);
-        if let Some(folder) = &self.folder {
-            command.current_dir(folder).env("PWD", folder);
-        }
+        // The folder in which Gleaner was started may have gone since.
+        let folder = self.folder.as_deref().unwrap_or(Path::new("/"));
+        command.current_dir(folder).env("PWD", folder);
         tracing::debug!(args = ?self.args, "running {}", self.program);
         let mut child = command.spawn().map_err(|error| failed(error.to_string()))?;
 

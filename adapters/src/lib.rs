@@ -126,6 +126,17 @@ pub trait BatchSystem: Send + Sync {
     /// Ends jobs by their ids. One that has gone already is no error.
     async fn cancel(&mut self, ids: &[String]) -> Result<(), Error>;
 
+    /// Where a cancel is gentle: tells these jobs' workers to leave, in a way that their programs
+    /// do not notice.
+    async fn ask_to_leave(&mut self, ids: &[String]) -> Result<(), Error> {
+        self.cancel(ids).await
+    }
+
+    /// Whether the end of a job's output says that it was preempted.
+    fn tells_of_preemption(&self, _output: &str) -> bool {
+        false
+    }
+
     /// The lines that follow the `#!` of the job's script.
     fn mpi_header(&self, job: &MpiJob) -> String;
 

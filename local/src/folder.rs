@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, JobStatus, UnitResult};
@@ -30,6 +31,17 @@ impl RunFolder {
 
     pub fn failed_log(&self) -> PathBuf {
         self.0.join("failed.log")
+    }
+
+    pub(crate) fn lock(&self) -> PathBuf {
+        self.state().join("lock")
+    }
+
+    /// Returns when somebody has removed the run's state.
+    pub(crate) async fn removal(&self) {
+        while tokio::fs::try_exists(self.spec_file()).await.unwrap_or(true) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 
     pub(crate) fn spec_file(&self) -> PathBuf {

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+mod database;
 pub mod demo;
 mod folder;
 pub mod run;

@@ -4,12 +4,13 @@ use std::cell::Cell;
 use std::fs;
 use std::path::PathBuf;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use gleaner_protocol::jobs::{Action, AttemptLog, AttemptsQuery, JobStatus};
-use gleaner_scavenger::state::lock;
-use gleaner_server::{Options, Server, admin_token_file};
+use gleaner_protocol::jobs::{Action, AttemptLog, AttemptsQuery, FAILED_FOLDER, JobStatus};
+use gleaner_scavenger::state::lock::{self, Turn};
+use gleaner_server::{Lodger, Options, Server, admin_token_file};
 use gleaner_transport::Link;
 use gleaner_transport::client::{Client, read_token};
 use gleaner_worker::{Cause, Limits, Settings, Shutdown};
@@ -19,7 +20,7 @@ use gleaner_workunits::{JobId, Span, durable};
 use tokio_util::sync::CancellationToken;
 
 use crate::scavenge::Scavenging;
-use crate::{ADVICE, Console, RunFolder};
+use crate::{ADVICE, Console, RunFolder, database};
 
 pub struct Run<'a> {
     pub job: PathBuf,
@@ -62,7 +63,12 @@ impl Run<'_> {
         settings
             .provides
             .extend(needs.provides.iter().map(|it| (it.clone(), Provision::default())));
-        self.with(&Engine::Here(Box::new(settings), Shutdown::on_signals()?), &packed).await
+        if let Some(holder) = lock::holder(&self.folder.lock()).filter(lock::Holder::is_here) {
+            bail!("cannot use {}: another Gleaner has it open, {holder}", self.folder.0.display());
+        }
+        let shutdown = Shutdown::on_signals()?;
+        let engine = Engine::Here(Box::new(settings), shutdown.clone());
+        self.in_turn(&engine, &packed, None, async { drop(shutdown.begun().await) }).await
     }
 
     /// `config` is the scavenger's file.
@@ -74,36 +80,68 @@ impl Run<'_> {
         let (end, state) =
             (self.duration.map(|time| Instant::now() + time.duration()), self.folder.state());
         let engine = Engine::Cluster(Scavenging::new(config, &state, end, quit.clone())?);
-        let (packed, lock) = (self.folder.read_job(&self.job)?, state.join("lock"));
+        self.in_turn(&engine, &self.folder.read_job(&self.job)?, end, quit.cancelled()).await
+    }
+
+    /// Waits for the folder's lock until `end` or `quit`.
+    async fn in_turn(
+        &self,
+        engine: &Engine,
+        packed: &Packed,
+        end: Option<Instant>,
+        quit: impl Future<Output = ()>,
+    ) -> Result<Ending> {
+        let (out, lock, is_new) =
+            (&self.folder.0, self.folder.lock(), !self.folder.state().exists());
+        // Before the lock, whose folders are private.
+        fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
         if let Some(holder) = lock::holder(&lock).filter(|_| end.is_none()) {
             let news = "runs this job already; this one waits, and takes over from it";
             self.console.say(&format!("{holder} {news}"));
         }
         let has_begun = Cell::new(false);
-        let work = async {
+        let work = async |turn| {
             has_begun.set(true);
-            self.with(&engine, &packed).await
+            self.with(engine, packed, turn).await
         };
         let mut held = pin!(lock::holding(&lock, end, work));
-        let held = match quit.run_until_cancelled(&mut held).await {
-            Some(held) => held,
-            None if has_begun.get() => held.await,
-            None => return Ok(Ending::InterruptedWhileWaiting),
+        let held = tokio::select! {
+            held = &mut held => held,
+            () = quit => match has_begun.get() {
+                true => held.await,
+                false => return Ok(Ending::InterruptedWhileWaiting),
+            },
         };
-        held.with_context(|| format!("cannot hold {}", lock.display()))?
-            .unwrap_or(Ok(Ending::NoTurn))
+        let ending = held.with_context(|| format!("cannot hold {}", lock.display()))?;
+        let ending = ending.unwrap_or(Ok(Ending::NoTurn))?;
+        match (engine, &ending) {
+            (Engine::Here(..), Ending::Ended(status)) if is_stuck(status) => {
+                if is_new && !self.folder.table().exists() {
+                    // Nothing is worth keeping, and the mended job would be refused as another one.
+                    let _ =
+                        fs::remove_dir_all(self.folder.state()).and_then(|()| fs::remove_dir(out));
+                }
+                bail!("{}", status.set_aside[0].reason);
+            }
+            (Engine::Cluster(it), Ending::Ended(status))
+                if self.is_installed && status.has_halted() =>
+            {
+                it.uninstall()?
+            }
+            _ => {}
+        }
+        Ok(ending)
     }
 
-    async fn with(&self, engine: &Engine, packed: &Packed) -> Result<Ending> {
-        let (out, state) = (&self.folder.0, self.folder.state());
-        let is_new = !state.exists();
+    async fn with(&self, engine: &Engine, packed: &Packed, turn: Turn) -> Result<Ending> {
+        let state = self.folder.state();
         for warning in packed.summary.warnings.iter().chain(&packed.oversights) {
             self.console.say(&format!("warning: {warning}"));
         }
-        fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-        let on_shared_disk = matches!(engine, Engine::Cluster(_));
-        let server =
-            Server::open(&Options { on_shared_disk, ..Options::local(state.clone()) }).await?;
+        let database =
+            database::take(&state, &turn).context("cannot take the run's database over")?;
+        let lodger = Some(Lodger { database, has_the_lock: Arc::new(move || turn.lasts()) });
+        let server = Server::open(&Options { lodger, ..Options::local(state.clone()) }).await?;
         match engine {
             Engine::Here(..) => server.dismiss_workers().await?,
             Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
@@ -114,36 +152,33 @@ impl Run<'_> {
         let ending = self.work(engine, packed, &client).await;
         shutdown.cancel();
         serving.await??;
-
-        let status = match ending? {
-            Ending::Ended(status) => status,
-            ending => return Ok(ending),
-        };
-        match (engine, status.set_aside.first()) {
-            (Engine::Here(..), Some(fault)) => {
-                if is_new && !self.folder.table().exists() {
-                    // Nothing is worth keeping, and the mended job would be refused as another one.
-                    let _ = fs::remove_dir_all(&state).and_then(|()| fs::remove_dir(out));
-                }
-                bail!("{}", fault.reason);
-            }
-            (Engine::Cluster(it), _) if self.is_installed && status.has_halted() => {
-                it.uninstall()?
-            }
-            _ => {}
-        }
-        Ok(Ending::Ended(status))
+        ending
     }
 
     async fn work(&self, engine: &Engine, packed: &Packed, client: &Client) -> Result<Ending> {
         let job = client.send_job(packed, "run").await?.id;
         durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
         self.take_up(client, job).await?;
-        match engine {
-            Engine::Here(settings, shutdown) => {
-                self.compute(client, job, settings, shutdown).await?
+        let compute = async {
+            match engine {
+                Engine::Here(settings, shutdown) => {
+                    self.compute(client, job, settings, shutdown).await
+                }
+                Engine::Cluster(scavenging) => scavenging.compute(client, job, self.console).await,
             }
-            Engine::Cluster(scavenging) => scavenging.compute(client, job, self.console).await?,
+        };
+        let mut compute = pin!(compute);
+        tokio::select! {
+            computed = &mut compute => computed?,
+            () = self.folder.removal() => {
+                let news = format!("{} has been removed, so the run ends", self.folder.state().display());
+                match engine {
+                    Engine::Here(_, shutdown) => shutdown.begin(Cause::TurnedAway(news.clone())),
+                    Engine::Cluster(scavenging) => scavenging.give_up(),
+                }
+                let _ = compute.await;
+                bail!(news);
+            }
         }
         let status = client.status(job, None).await?;
         if matches!(engine, Engine::Cluster(it) if it.goes_on(&status)) {
@@ -153,8 +188,12 @@ impl Run<'_> {
             self.folder.write_results(client, &status).await?;
         }
         if status.units.failed > 0 {
-            let log = self.folder.failed_log();
-            self.console.say(&format!("the output of the failed units is in {}", log.display()));
+            let (log, files) = (self.folder.failed_log(), self.folder.0.join(FAILED_FOLDER));
+            let files =
+                files.exists().then(|| format!(", and their files are in {}", files.display()));
+            let files = files.unwrap_or_default();
+            self.console
+                .say(&format!("the output of the failed units is in {}{files}", log.display()));
         }
         Ok(Ending::Ended(status))
     }

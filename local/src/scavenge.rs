@@ -6,8 +6,10 @@ use std::time::Instant;
 use anyhow::Result;
 use gleaner_protocol::jobs::JobStatus;
 use gleaner_scavenger::config::{Config, Link};
+use gleaner_scavenger::environment::Record;
 use gleaner_scavenger::run;
 use gleaner_scavenger::setup::crontab;
+use gleaner_scavenger::state::StateFolder;
 use gleaner_server::Server;
 use gleaner_transport::client::Client;
 use gleaner_workunits::{JobId, Name};
@@ -52,8 +54,20 @@ impl Scavenging {
         !status.has_halted() && !self.quit.is_cancelled()
     }
 
+    /// Gives the nodes back.
+    pub fn give_up(&self) {
+        self.quit.cancel();
+    }
+
     /// Returns when the job is over and the nodes are given back, or the run's time is up.
     pub async fn compute(&self, client: &Client, job: JobId, console: &dyn Console) -> Result<()> {
+        let Config { environment, state_dir, .. } =
+            Config::or_last(&self.file, Config::load_alone)?;
+        // A run from cron has those of the shell that installed it.
+        let environment = match environment {
+            Some(installed) => installed,
+            None => Record::Run.take(&StateFolder::create(&state_dir)?)?,
+        };
         let load = || {
             let (server, token_file) = (Some(client.url().clone()), Some(self.token_file.clone()));
             let projects = vec![Name::default_project()];
@@ -63,6 +77,7 @@ impl Scavenging {
                 projects,
                 link: Link::Spool,
                 boinc: None,
+                environment: Some(environment.clone()),
                 ..Config::or_last(&self.file, Config::load_alone)?
             })
         };

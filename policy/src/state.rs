@@ -87,6 +87,13 @@ impl PolicyState {
         self.placeholders.values().any(|own| own.phase == Phase::Gone && own.is_unproven())
     }
 
+    /// A placeholder that was preempted before it got any work says nothing of its nodes.
+    pub fn excuse_preempted(&mut self, was_preempted: impl Fn(&str) -> bool) {
+        for (tag, own) in &mut self.placeholders {
+            own.given_back |= own.phase == Phase::Gone && own.is_unproven() && was_preempted(tag);
+        }
+    }
+
     /// When the next placeholder that was asked to leave is cancelled. That waits for no poll.
     pub fn next_cancel(&self) -> Option<Duration> {
         let running = self.placeholders.values().filter(|own| own.phase == Phase::Running);
@@ -255,7 +262,8 @@ impl PolicyState {
         let ended: Vec<_> = self.placeholders.extract_if(.., settled).collect();
         for (tag, own) in ended {
             let work_waits = demand.is_some_and(|demand| demand.has_work(own.payload));
-            if work_waits && !own.worked && !own.given_back && !own.in_doubt {
+            let was_needed = !own.work.is_some_and(|work| work.was_not_needed);
+            if work_waits && was_needed && !own.worked && !own.given_back && !own.in_doubt {
                 self.came_to_nothing(&tag, &own, "ended before it got any work", now);
             }
         }

@@ -96,6 +96,8 @@ pub struct Demand {
     pub notice: Option<String>,
     pub installation: Option<InstallationId>,
     pub restraint: Restraint,
+    /// Some of its units cannot save if the batch system signals all their processes.
+    pub has_helpers_to_spare: bool,
 }
 
 /// What an operator has asked of a cluster. It can only lower the limits of the scavenger's file.
@@ -161,6 +163,9 @@ pub struct PlaceholderWork {
     pub arrived: bool,
     /// It has been given at least one unit.
     pub worked: bool,
+    /// A worker in it last asked when no unit waited for the cluster.
+    #[serde(default)]
+    pub was_not_needed: bool,
     /// The units that it holds now.
     pub units: u32,
     /// Core time that would be lost if it were killed now.

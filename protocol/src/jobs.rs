@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZero;
 
+use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::lifecycle::{JobState, UnitState};
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::{Object, Params};
@@ -97,6 +98,8 @@ pub struct JobStatus {
     pub stopped_by: Option<UnitIndex>,
     /// Why units wait, in words.
     pub waiting_reasons: Vec<String>,
+    /// What has cost it work without failing a unit, and the fix, in words.
+    pub warnings: Vec<String>,
     /// Some of the nodes that get none of its units for now.
     pub set_aside: Vec<SetAsideNode>,
     /// Absent for a job of units.
@@ -183,7 +186,7 @@ pub struct Columns {
 pub struct Failure {
     pub index: UnitIndex,
     pub reason: String,
-    /// Its last lines.
+    /// Its last lines, and an earlier one that names the error if they do not.
     pub stderr: String,
 }
 
@@ -269,6 +272,8 @@ pub struct UnitResult {
     pub exit_code: Option<i32>,
     pub stdout: String,
     pub stdout_truncated: bool,
+    /// Which of `outputs` has all that the unit printed. Absent if `stdout` is that, byte for byte.
+    pub stdout_file: Option<InnerPath>,
     /// Of `stdout`, if that is one JSON object.
     #[schema(value_type = Object)]
     pub fields: Object,
@@ -279,6 +284,21 @@ pub struct UnitResult {
     pub clusters: Vec<Name>,
     pub cpu_seconds: f64,
     pub outputs: Vec<StoredFile>,
+    /// What a failed unit left in its folder. These are no results.
+    pub failure_files: Vec<StoredFile>,
+}
+
+/// Where the files of failed units go, so that nobody takes them for results.
+pub const FAILED_FOLDER: &str = "failed";
+
+impl UnitResult {
+    /// Each with its path among the job's files.
+    pub fn files(&self) -> Vec<(String, StoredFile)> {
+        let place = |file: &StoredFile| format!("{}/{}", self.index, file.path);
+        let outputs = self.outputs.iter().map(|file| (place(file), file.clone()));
+        let failed = |file: &StoredFile| (format!("{FAILED_FOLDER}/{}", place(file)), file.clone());
+        outputs.chain(self.failure_files.iter().map(failed)).collect()
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]

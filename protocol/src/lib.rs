@@ -10,6 +10,7 @@ pub mod outlook;
 pub mod projects;
 mod table;
 pub mod transcript;
+pub mod trouble;
 pub mod units;
 pub mod usage;
 pub mod volunteers;
@@ -22,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 /// The version of the messages of workers and scavengers.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 pub const PROTOCOL_HEADER: &str = "gleaner-protocol";
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 

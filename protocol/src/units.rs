@@ -1,8 +1,9 @@
 //! What the API says about a job's units, one by one and at a glance.
 
+use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::lifecycle::UnitState;
 use gleaner_workunits::params::Params;
-use gleaner_workunits::{StoredFile, UnitIndex};
+use gleaner_workunits::{Digest, StoredFile, UnitIndex};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -22,13 +23,29 @@ pub struct UnitStatus {
     /// Oldest first.
     pub checkpoints: Vec<SavedCheckpoint>,
     pub outputs: Vec<StoredFile>,
+    /// What its latest failed attempt left in its folder, until it is done.
+    pub failure_files: Vec<StoredFile>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct SavedCheckpoint {
     /// The number of the attempt that saved it.
     pub attempt: u32,
-    pub files: Vec<StoredFile>,
+    /// Which of that attempt's checkpoints it is, from 1.
+    pub sequence: u32,
+    /// Those that the unit has written or changed.
+    pub files: Vec<CheckpointFile>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct CheckpointFile {
+    pub path: InnerPath,
+    /// Absent for a file of several chunks.
+    pub sha256: Option<Digest>,
+    /// The blobs that make the file when they are joined.
+    pub chunks: Vec<Digest>,
+    pub size: u64,
+    pub executable: bool,
 }
 
 /// A run of units in the job's own order.
@@ -38,7 +55,7 @@ pub struct Tile {
     pub units: UnitCounts,
 }
 
-/// Failed units whose reasons and last lines of standard error differ at most in their numbers.
+/// Failed units whose reasons and error messages differ at most in their numbers.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Cause {
     pub count: i64,

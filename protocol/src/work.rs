@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use gleaner_workunits::files::Manifest;
+use gleaner_workunits::checkpoint::Contents;
+use gleaner_workunits::files::{InnerPath, Manifest};
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::output::Streams;
+use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::params::Params;
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::{
     AttemptId, Digest, InstallationId, JobId, JobSpec, Name, Resources, Span, StoredFile,
-    UnitIndex, WorkerId,
+    UnitIndex, WorkerId, is_default,
 };
 use serde::{Deserialize, Serialize};
+
+use crate::trouble::Trouble;
 
 /// The most units that one request is given.
 pub const MAX_LEASES: u32 = 1024;
@@ -90,11 +93,11 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// All that its units need.
-    pub fn blobs(&self) -> impl Iterator<Item = Digest> {
+    /// All that one of its units needs.
+    pub fn blobs_of<'a>(&'a self, lease: &'a Lease) -> impl Iterator<Item = Digest> {
         let shared = self.spec.files.iter().chain(&*self.inputs).chain(self.spec.split.formula());
-        let own = self.leases.iter().flat_map(|it| it.checkpoint.iter().flatten().chain(&it.file));
-        shared.copied().chain(own.map(|file| file.sha256))
+        let saved = lease.checkpoint.iter().flat_map(Contents::blobs).map(|(blob, _)| blob);
+        shared.chain(lease.file.iter().map(|file| &file.sha256)).copied().chain(saved)
     }
 }
 
@@ -106,9 +109,17 @@ pub struct Lease {
     pub params: Params,
     /// The unit's own file, from `each_file`.
     pub file: Option<StoredFile>,
-    pub checkpoint: Option<Manifest>,
+    pub checkpoint: Option<Contents>,
     /// What is left of the job's `time_limit`.
     pub time_left: Option<Span>,
+}
+
+impl Lease {
+    /// Roughly its size in a message.
+    pub fn weight(&self) -> usize {
+        let params = self.params.iter().map(|(name, value)| name.len() + value.len());
+        params.chain(self.checkpoint.iter().map(Contents::weight)).sum()
+    }
 }
 
 /// News from a worker. Even an empty report extends all its leases.
@@ -133,11 +144,17 @@ pub struct Event {
     pub progress: Option<u16>,
     pub save: Option<Save>,
     pub end: Option<End>,
+    /// What a failed attempt left in its folder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failure_files: Manifest,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub troubles: Vec<Trouble>,
 }
 
 impl Event {
     pub fn new(attempt: AttemptId) -> Self {
-        Self { attempt, started: false, streams: None, progress: None, save: None, end: None }
+        let (streams, progress, save, end, failure_files, troubles) = Default::default();
+        Self { attempt, started: false, streams, progress, save, end, failure_files, troubles }
     }
 
     pub fn started(attempt: AttemptId) -> Self {
@@ -146,8 +163,7 @@ impl Event {
 
     /// The end of an attempt whose program never ran.
     pub fn unstarted(attempt: AttemptId, ending: Ending) -> Self {
-        let end = End { ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
-        Self { end: Some(end), ..Self::new(attempt) }
+        Self { end: Some(End::new(ending, Span::ZERO)), ..Self::new(attempt) }
     }
 
     /// The files of the result, if this is one.
@@ -155,6 +171,22 @@ impl Event {
         match &self.end.as_ref()?.ending {
             Ending::Finished { outputs } => Some(outputs),
             _ => None,
+        }
+    }
+
+    /// All that must reach the server before it.
+    pub fn blobs(&self) -> impl Iterator<Item = Digest> {
+        let saved = self.save.iter().flat_map(|save| save.contents.blobs()).map(|(blob, _)| blob);
+        let files = self.outputs().into_iter().flatten().chain(&self.failure_files);
+        saved.chain(files.map(|file| file.sha256))
+    }
+
+    /// For when its files cannot be sent. A result then ends as `instead`.
+    pub fn give_up_files(&mut self, reason: &str, instead: fn(String) -> Ending) {
+        self.failure_files.clear();
+        self.troubles.extend(self.save.take().map(|_| Trouble::copy_failed(reason)));
+        if let Some(end @ End { ending: Ending::Finished { .. }, .. }) = &mut self.end {
+            (end.ending, end.whole_stdout) = (instead(reason.to_owned()), None);
         }
     }
 }
@@ -165,7 +197,8 @@ pub struct Save {
     pub sequence: u32,
     /// How long the program had run.
     pub time: Span,
-    pub files: Manifest,
+    #[serde(flatten)]
+    pub contents: Contents,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -174,6 +207,38 @@ pub struct End {
     pub exit_code: Option<i32>,
     pub time: Span,
     pub cpu: Span,
+    /// Only of a result whose streams are not all that the unit printed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub whole_stdout: Option<WholeStdout>,
+}
+
+impl End {
+    pub fn new(ending: Ending, time: Span) -> Self {
+        Self { ending, exit_code: None, time, cpu: Span::ZERO, whole_stdout: None }
+    }
+
+    /// Whether it ends the job, if it is a unit's result.
+    pub fn meets_stop_when(&self, spec: &JobSpec, stdout: &Output) -> bool {
+        let whole_matches = self.whole_stdout.as_ref().map(|whole| whole.matches);
+        spec.stop_when.iter().any(|stop| stop.is_met_by(self.exit_code, stdout, whole_matches))
+    }
+
+    /// Takes the whole standard output out of the result.
+    pub fn forget_stdout(&mut self) {
+        if let (Some(whole), Ending::Finished { outputs }) =
+            (self.whole_stdout.take(), &mut self.ending)
+        {
+            outputs.retain(|file| file.path != whole.path);
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WholeStdout {
+    /// Among the result's files.
+    pub path: InnerPath,
+    /// With the job's `stop_when.stdout`.
+    pub matches: bool,
 }
 
 /// Sent only once the report is committed.
@@ -183,6 +248,9 @@ pub struct Receipt {
     pub revoked: Vec<AttemptId>,
     /// Attempts to give back where no work is lost by that, since their jobs are paused.
     pub recalled: Vec<AttemptId>,
+    /// Attempts whose checkpoint was not kept, so that the next one cannot build on it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unsaved: Vec<AttemptId>,
     /// How soon to report again, even with no news.
     pub heartbeat: Span,
 }

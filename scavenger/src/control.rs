@@ -77,7 +77,7 @@ pub fn status(config: &Config, folder: &StateFolder) -> Result<Status, Error> {
         config.boinc.as_ref().map(|_| BoincFolders::read(&folder.shared().boinc())).transpose();
     Ok(Status {
         stopped: folder.is_stopped(),
-        running: lock::holder(&folder.lock()),
+        running: lock::holder(&folder.lock()).map(|holder| holder.to_string()),
         seconds_since_poll: saved.age().map(|age| age.as_secs()),
         nodes: saved.profile.nodes,
         hindrance: saved.fault.clone().or(config.site.off()).or(saved.profile.hindrance),

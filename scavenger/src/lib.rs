@@ -5,6 +5,7 @@
 pub mod boinc;
 pub mod config;
 pub mod control;
+pub mod environment;
 pub mod mpi;
 mod placeholder;
 pub mod run;

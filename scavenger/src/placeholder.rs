@@ -1,12 +1,12 @@
 //! A placeholder's files: the script that it runs on each node, and the file that tells it to stop.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gleaner_adapters::{Abilities, Launch, NAME_PREFIX, Submission};
+use gleaner_adapters::{Abilities, BatchSystem, Launch, NAME_PREFIX, Submission};
 use gleaner_policy::snapshot::Capacity;
 use gleaner_worker::placeholder::{LOG_VARIABLE, PROVIDES_VARIABLE};
 use gleaner_workunits::{InstallationId, Invalid, Size, Span, invalid};
@@ -57,10 +57,14 @@ impl PlaceholderSpec<'_> {
         let Self { tag, nodes, each, partition, time } = *self;
         let log = quote(text_of(&folder.placeholder_log(tag))?)?;
         // A login shell has `module`. The prologue's output is cut short, and its failure is fatal.
+        let environment = match &config.environment {
+            Some(file) => format!(". {} || exit\n", quote(text_of(file)?)?),
+            None => String::new(),
+        };
         let prologue = match config.submit.prologue.trim() {
-            "" => String::new(),
+            "" => environment,
             prologue => format!(
-                "shopt -q login_shell || exec /bin/bash -l \"$0\"\n\
+                "shopt -q login_shell || exec /bin/bash -l \"$0\"\n{environment}\
                  {{\n{prologue}\n}} > >(head -c {PROLOGUE_OUTPUT}; cat > /dev/null) 2>&1 ||\n    \
                  {{ status=$?; sleep 1; echo \"the prologue failed with status $status\"; exit 1; }}\n"
             ),
@@ -82,9 +86,24 @@ pub fn stop_file(folder: &StateFolder, tag: &str) -> PathBuf {
     folder.placeholders().join(format!("{tag}.stop"))
 }
 
-/// Tells the placeholder's workers to save and leave.
-pub fn ask_to_stop(folder: &StateFolder, tag: &str) -> io::Result<()> {
-    File::options().write(true).open(stop_file(folder, tag))?.write_all(b"stop")
+/// Tells the workers of these placeholders, each an id and a tag, to save and leave. Gives the ids
+/// of those that could not be told.
+pub async fn ask_to_leave(
+    batch: &mut dyn BatchSystem,
+    folder: &StateFolder,
+    placeholders: Vec<(String, String)>,
+) -> Vec<String> {
+    if !batch.abilities().cancels_gently {
+        let write =
+            |tag| File::options().write(true).open(stop_file(folder, tag))?.write_all(b"stop");
+        return placeholders
+            .iter()
+            .filter(|(_, tag)| write(tag).is_err())
+            .map(|it| it.0.clone())
+            .collect();
+    }
+    let ids = Vec::from_iter(placeholders.into_iter().map(|(id, _)| id));
+    if ids.is_empty() || batch.ask_to_leave(&ids).await.is_ok() { Vec::new() } else { ids }
 }
 
 impl Template<'_> {

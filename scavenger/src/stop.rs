@@ -73,7 +73,8 @@ async fn end_placeholders(
 ) -> Result<BTreeMap<Name, PlaceholderPhase>, Error> {
     use gleaner_adapters::Error::{Misconfigured, Missing};
     let give_up = Instant::now() + config.grace.duration() + LEAVING_TIME;
-    let cancel_at = Instant::now() + config.notice(batch.abilities()).unwrap_or_default();
+    let notice = config.notice(batch.abilities(), folder.load().has_helpers_to_spare);
+    let cancel_at = Instant::now() + notice.unwrap_or_default();
     let (mut ended, mut remembered) = (BTreeMap::new(), remembered(batch, config, folder));
     loop {
         let (mut placeholders, failure) = match batch.poll().await {
@@ -84,14 +85,14 @@ async fn end_placeholders(
         let tags = placeholders.iter().filter_map(|own| own.tag.parse().ok());
         ended.extend(tags.map(|tag| (tag, PlaceholderPhase::Yielded)));
         let left = Vec::from_iter(placeholders.iter().map(|own| own.id.as_str())).join(", ");
-        placeholders.retain(|own| match own.state {
-            PlaceholderState::Running if Instant::now() < cancel_at => {
-                placeholder::ask_to_stop(folder, &own.tag).is_err()
-            }
-            state => state != PlaceholderState::Leaving,
-        });
+        placeholders.retain(|own| own.state != PlaceholderState::Leaving);
+        let has_notice = |own: &mut Placeholder| {
+            own.state == PlaceholderState::Running && Instant::now() < cancel_at
+        };
+        let asked = placeholders.extract_if(.., has_notice).map(|own| (own.id, own.tag)).collect();
         placeholders.sort_by_key(|own| own.state != PlaceholderState::Waiting);
-        let ids = Vec::from_iter(placeholders.into_iter().map(|own| own.id));
+        let mut ids = Vec::from_iter(placeholders.into_iter().map(|own| own.id));
+        ids.extend(placeholder::ask_to_leave(batch, folder, asked).await);
         let cancelled = if ids.is_empty() { Ok(()) } else { batch.cancel(&ids).await };
         remembered.retain(|own| cancelled.is_err() || !ids.contains(&own.id));
 

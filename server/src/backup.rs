@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use gleaner_workunits::{Digest, durable, invalid};
 use serde::Serialize;
@@ -9,7 +10,7 @@ use serde::Serialize;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::store::Store;
-use crate::{BLOBS, DATABASE, admin_token_file, lock_folder};
+use crate::{BLOBS, DATABASE, Lodger, admin_token_file, lock_folder};
 
 /// A server removes it, so that a later backup cannot overwrite what that server has done.
 pub const MARK: &str = "is-a-backup";
@@ -102,7 +103,8 @@ async fn snapshot(
     }
     Store::snapshot(&data.join(DATABASE), &draft).await?;
     // With no write-ahead log, the one file is always the whole.
-    let store = Store::sqlite(&draft, true).await?;
+    let store =
+        Store::lodging(&Lodger { database: draft, has_the_lock: Arc::new(|| true) }).await?;
     let read = store.write(|db| {
         Box::pin(async move {
             db.make_independent().await?;

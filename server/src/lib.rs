@@ -8,6 +8,7 @@ mod backup;
 mod blobs;
 mod error;
 mod model;
+mod room;
 mod rules;
 mod service;
 mod store;
@@ -26,8 +27,12 @@ use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::RustlsAcceptor;
 use gleaner_protocol::accounts::Role;
 use gleaner_workunits::{Name, Span, durable, invalid};
+use hyper_util::rt::TokioTimer;
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::TcpUserTimeout;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tower_http::timeout::RequestBodyTimeoutLayer;
 
 pub use crate::backup::{Backup, back_up};
 use crate::blobs::Blobs;
@@ -39,8 +44,11 @@ pub use crate::tls::TlsFiles;
 pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
 /// The user that the first start makes.
 const ADMIN: &str = "admin";
-const DATABASE: &str = "gleaner.db";
+pub const DATABASE: &str = "gleaner.db";
 const BLOBS: &str = "blobs";
+/// How long a connection may take to send a request's headers, and how long it may stall later.
+const HEADER_TIME: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(90);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// It has no `Debug`, since the database's address may hold a password.
@@ -55,18 +63,25 @@ pub struct Options {
     pub tls: Option<TlsFiles>,
     /// How long a silent worker keeps its leases.
     pub lease_time: Span,
-    /// The folder may be on NFS or Lustre, and the caller sees to it that no other server opens it.
-    pub on_shared_disk: bool,
+    pub lodger: Option<Lodger>,
     /// All that webhooks may reach, each as `HOST` or `HOST:PORT`.
     pub webhook_hosts: Vec<String>,
+}
+
+/// For a folder that may be on NFS or Lustre, where the caller has a lock that keeps other servers out.
+#[derive(Clone)]
+pub struct Lodger {
+    pub database: PathBuf,
+    /// Asked after each commit. A server that has lost the lock acknowledges nothing more.
+    pub has_the_lock: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 impl Options {
     /// One process on loopback, with all its data in one folder.
     pub fn local(data: PathBuf) -> Self {
         let (listen, lease_time) = ("127.0.0.1:0".to_owned(), DEFAULT_LEASE_TIME);
-        let (database, blobs, tls, on_shared_disk, webhook_hosts) = Default::default();
-        Self { data, database, blobs, listen, tls, lease_time, on_shared_disk, webhook_hosts }
+        let (database, blobs, tls, lodger, webhook_hosts) = Default::default();
+        Self { data, database, blobs, listen, tls, lease_time, lodger, webhook_hosts }
     }
 }
 
@@ -89,14 +104,17 @@ pub struct Server {
 
 impl Server {
     pub async fn open(options: &Options) -> Result<Self, Error> {
-        let Options { data, listen, lease_time, on_shared_disk, .. } = options;
+        let Options { data, listen, lease_time, lodger, .. } = options;
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
         let tls = options.tls.clone().map(TlsFiles::acceptor).transpose()?;
         let listener = TcpListener::bind(listen).await;
         let listener = listener.map_err(|error| invalid!("cannot listen on {listen}: {error}"))?;
-        let folder_lock = lock_folder(data, *on_shared_disk)
+        // Connections inherit it. It ends one whose client has stopped reading.
+        setsockopt(&listener, TcpUserTimeout, &(LONGEST_PAUSE.as_millis() as u32))
+            .map_err(io::Error::from)?;
+        let folder_lock = lock_folder(data, lodger.is_some())
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let blobs = Blobs::at(&data.join(BLOBS), options.blobs.as_deref())?;
         if data.join(backup::MARK).exists()
@@ -105,9 +123,10 @@ impl Server {
             return Err(invalid!("{} is a backup with its own database and blobs; start without --database and --blobs", data.display()).into());
         }
         durable::remove(&data.join(backup::MARK))?;
-        let store = match &options.database {
-            Some(url) => Store::postgres(url).await?,
-            None => Store::sqlite(&data.join(DATABASE), *on_shared_disk).await?,
+        let store = match (&options.database, lodger) {
+            (Some(url), _) => Store::postgres(url).await?,
+            (None, Some(lodger)) => Store::lodging(lodger).await?,
+            (None, None) => Store::sqlite(&data.join(DATABASE)).await?,
         };
         let service = Arc::new(Service::open(store, blobs, options).await?);
         let server = Self { service, listener, tls, _folder_lock: folder_lock };
@@ -151,9 +170,12 @@ impl Server {
         let routes = web::routes(&service, tls.is_some()).nest(api::ROOT, api::routes(&service));
         let routes =
             routes.layer(axum::middleware::map_response(web::harden)).with_state(service.clone());
+        let routes = routes.layer(RequestBodyTimeoutLayer::new(LONGEST_PAUSE));
         let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
         let handle = axum_server::Handle::<SocketAddr>::new();
-        let http = axum_server::Server::from_listener(listener).http1_only().handle(handle.clone());
+        let mut http =
+            axum_server::Server::from_listener(listener).http1_only().handle(handle.clone());
+        http.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);
         let serving = async {
             match tls {
                 Some(tls) => http.acceptor(tls.acceptor(NoDelayAcceptor)).serve(routes).await,
@@ -172,6 +194,7 @@ impl Server {
             () = service.keep_releasing() => {}
             () = service.keep_reviewing() => {}
             () = service.keep_sweeping() => {}
+            () = service.keep_watching_the_disk() => {}
             () = service.keep_calling_webhooks() => {}
             () = service.keep_sharing_wakeups() => {}
             () = closing => {}

@@ -20,4 +20,5 @@ mod stopping;
 mod support;
 mod volunteers;
 mod web;
+mod whole;
 mod worker;

@@ -6,12 +6,37 @@ use std::path::Path;
 use gleaner_workunits::{Resources, Size};
 use nix::unistd::{SysconfVar, sysconf};
 
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Allocation {
     pub cores: u32,
     pub memory: Size,
-    /// As `CUDA_VISIBLE_DEVICES` names them.
-    pub gpus: Vec<String>,
+    pub gpus: Vec<Gpu>,
+}
+
+/// By its name in `CUDA_VISIBLE_DEVICES`, or in `ROCR_VISIBLE_DEVICES`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Gpu {
+    Nvidia(String),
+    Amd(String),
+}
+
+/// The variables that show a program these GPUs and no others.
+pub(crate) fn showing(gpus: &[Gpu]) -> [(&'static str, String); 2] {
+    let (mut cuda, mut rocr) = (Vec::new(), Vec::new());
+    for gpu in gpus {
+        match gpu {
+            Gpu::Nvidia(name) => cuda.push(name.clone()),
+            // HIP reads CUDA's variable too, as places in ROCr's list.
+            Gpu::Amd(name) => {
+                cuda.push(rocr.len().to_string());
+                rocr.push(name.clone());
+            }
+        }
+    }
+    [(CUDA, cuda.join(",")), (ROCR, rocr.join(","))]
 }
 
 /// What the kernel says.
@@ -21,7 +46,8 @@ struct Machine {
     /// Within the affinity mask and the cgroup's quota.
     usable_cores: u32,
     memory: Size,
-    gpus: usize,
+    nvidia_gpus: usize,
+    has_amd_gpus: bool,
 }
 
 impl Allocation {
@@ -45,10 +71,13 @@ impl Allocation {
         let per_core = number("SLURM_MEM_PER_CPU").map(|each| each.saturating_mul(cores));
         let granted =
             number("SLURM_MEM_PER_NODE").or(per_core).map(|mib| Size::mebibytes(mib.into()));
-        let gpus = match variable("CUDA_VISIBLE_DEVICES") {
-            Some(list) => visible_gpus(&list),
-            None if is_batch_job(variable) => Vec::new(),
-            None => (0..machine.gpus).map(|gpu| gpu.to_string()).collect(),
+        // Unless it is told the make, Slurm sets both variables.
+        let is_amd = machine.has_amd_gpus && machine.nvidia_gpus == 0;
+        let gpus = match (variable(CUDA), variable(ROCR)) {
+            (cuda, Some(list)) if cuda.is_none() || is_amd => visible_gpus(&list, Gpu::Amd),
+            (Some(list), _) => visible_gpus(&list, Gpu::Nvidia),
+            (None, _) if is_batch_job(variable) => Vec::new(),
+            (None, _) => (0..machine.nvidia_gpus).map(|gpu| Gpu::Nvidia(gpu.to_string())).collect(),
         };
         Self { cores, memory: granted.unwrap_or(machine.memory).min(machine.memory), gpus }
     }
@@ -63,11 +92,11 @@ fn is_batch_job(variable: &dyn Fn(&str) -> Option<String>) -> bool {
 }
 
 /// CUDA stops at the first entry that names no device, such as `-1` or `NoDevFiles`.
-fn visible_gpus(list: &str) -> Vec<String> {
+fn visible_gpus(list: &str, make: fn(String) -> Gpu) -> Vec<Gpu> {
     let names_device = |entry: &&str| {
         entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
     };
-    list.split(',').map(str::trim).take_while(names_device).map(str::to_owned).collect()
+    list.split(',').map(str::trim).take_while(names_device).map(str::to_owned).map(make).collect()
 }
 
 impl Machine {
@@ -85,7 +114,8 @@ impl Machine {
             online_cores: online.unwrap_or(usable_cores),
             usable_cores,
             memory: Size::mebibytes(installed.min(limit) >> 20),
-            gpus: fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count),
+            nvidia_gpus: fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count),
+            has_amd_gpus: Path::new("/dev/kfd").exists(),
         }
     }
 }
@@ -110,11 +140,13 @@ mod tests {
     use super::*;
 
     fn allocation(usable_cores: u32, variables: &[(&str, &str)]) -> (u32, u64, String) {
+        let (memory, has_amd_gpus) = (Size::mebibytes(9000), false);
         let machine =
-            Machine { online_cores: 64, usable_cores, memory: Size::mebibytes(9000), gpus: 2 };
+            Machine { online_cores: 64, usable_cores, memory, nvidia_gpus: 2, has_amd_gpus };
         let variable = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
         let allocation = Allocation::within(machine, &variable);
-        (allocation.cores, allocation.memory.0 >> 20, allocation.gpus.join(","))
+        let [(_, cuda), (_, rocr)] = showing(&allocation.gpus);
+        (allocation.cores, allocation.memory.0 >> 20, format!("{cuda} {rocr}").trim().to_owned())
     }
 
     #[test]
@@ -130,6 +162,12 @@ mod tests {
         assert_eq!(allocation(64, &job), (8, 800, String::new()));
         assert_eq!(allocation(4, &job), (4, 400, String::new()));
         assert_eq!(allocation(64, &[("PBS_JOBID", "7"), ("CUDA_VISIBLE_DEVICES", "1")]).2, "1");
+    }
+
+    #[test]
+    fn amd_gpus_are_named_in_their_own_variable() {
+        assert_eq!(allocation(64, &[("SLURM_JOB_ID", "7"), (ROCR, "2,5")]).2, "0,1 2,5");
+        assert_eq!(allocation(64, &[(CUDA, "2,5"), (ROCR, "2,5")]).2, "2,5");
     }
 
     #[test]

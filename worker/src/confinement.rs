@@ -33,6 +33,8 @@ pub struct ConfinementSettings {
 pub struct Confinement {
     readable: Vec<PathBuf>,
     writable: Vec<PathBuf>,
+    /// Where files may be changed, but not made or removed.
+    changeable: Vec<PathBuf>,
 }
 
 pub fn is_available() -> bool {
@@ -72,12 +74,21 @@ impl Confinement {
         let devices = entries(Path::new("/dev")).filter(is_for_anyone).map(|it| it.path());
         // These paths travel to the keepers as JSON.
         readable.retain(|path| path.to_str().is_some());
-        Self { readable, writable: devices.collect() }
+        Self { readable, writable: devices.collect(), changeable: Vec::new() }
     }
 
     pub fn with_folders(&self, own: &[&Path]) -> Self {
         let writable = self.writable.iter().cloned().chain(own.iter().map(PathBuf::from));
-        Self { readable: self.readable.clone(), writable: writable.collect() }
+        Self { writable: writable.collect(), ..self.clone() }
+    }
+
+    /// For a unit, which also runs the stand-in commands.
+    pub fn for_a_unit(mut self, stand_ins: &Path, has_gpus: bool) -> Self {
+        self.readable.push(stand_ins.to_owned());
+        // NVIDIA's drivers from 570 on name their threads through `/proc`, or fail. Root could
+        // change the kernel's settings there.
+        self.changeable.extend((has_gpus && !getuid().is_root()).then(|| "/proc".into()));
+        self
     }
 
     /// Does `work` on a thread that is confined, as are the processes that it starts.
@@ -103,6 +114,10 @@ impl Confinement {
         let rules = Ruleset::default().handle_access(everything)?.scope(Scope::from_all(NEWEST))?;
         let rules = (rules.create()?)
             .add_rules(path_beneath_rules(&self.readable, AccessFs::from_read(NEWEST)))?
+            .add_rules(path_beneath_rules(
+                &self.changeable,
+                AccessFs::WriteFile | AccessFs::Truncate,
+            ))?
             .add_rules(path_beneath_rules(&self.writable, everything & !devices))?;
         Ok(rules.restrict_self()?.ruleset)
     }

@@ -1,8 +1,16 @@
 //! What a program finds in its environment.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use gleaner_protocol::Token;
+
+pub const PROGRESS_VARIABLE: &str = "GLEANER_PROGRESS";
+
+pub type Variables = Vec<(String, String)>;
 
 /// A program that saw these would take itself for the placeholder: MPI would try to spread over it.
 const HIDDEN_PREFIXES: [&str; 18] = [
@@ -25,15 +33,54 @@ const HIDDEN_PREFIXES: [&str; 18] = [
     "OMPI_MCA_plm_slurm",
     "PRTE_MCA_plm_slurm",
 ];
+/// These would size a unit by the whole node. Without them, the libraries follow `OMP_NUM_THREADS`,
+/// which a job or its script can then set for all, and the GPUs are those that the unit is given.
+const OF_THE_NODE: [&str; 10] = [
+    "OMP_THREAD_LIMIT",
+    "OPENBLAS_NUM_THREADS",
+    "GOTO_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+];
+const THREAD_POOLS: [&str; 8] = [
+    "OMP_NUM_THREADS",
+    "JULIA_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "GOMAXPROCS",
+    "PYTHON_CPU_COUNT",
+    "LOKY_MAX_CPU_COUNT",
+];
+/// What is still in a program's own buffer is in no checkpoint.
+const UNBUFFERED: [(&str, &str); 2] =
+    [("PYTHONUNBUFFERED", "1"), ("GFORTRAN_UNBUFFERED_PRECONNECTED", "y")];
+/// Makes the real `srun` refuse before it asks for nodes, should a script find it after all.
+const NO_REAL_SRUN: (&str, &str) = (
+    "SRUN_CPUS_PER_TASK",
+    "in a Gleaner unit, call srun with no path and leave PATH's start alone",
+);
+/// Where a program is looked for if there is no `PATH`.
+const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-/// The worker's environment, less its token under any name and the batch system's variables.
+/// Whether a variable describes the batch job, the node or Gleaner, and so is never passed on.
+pub fn is_hidden(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    HIDDEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || OF_THE_NODE.contains(&&*name)
+}
+
+/// The worker's environment, less its token under any name and what is hidden.
 pub fn for_units(
     own: impl Iterator<Item = (OsString, OsString)>,
     token: Option<&Token>,
 ) -> Vec<(OsString, OsString)> {
     own.filter(|(name, value)| {
-        let name = name.to_string_lossy();
-        !HIDDEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        !is_hidden(name)
             && token.is_none_or(|token| !value.to_string_lossy().contains(token.expose()))
     })
     .collect()
@@ -44,8 +91,48 @@ pub fn is_for_strangers(name: &OsStr) -> bool {
     name == "PATH"
 }
 
+/// What a job's own `env` may override.
+pub fn defaults(cores: u32, has_checkpoints: bool) -> Variables {
+    let fixed = UNBUFFERED.into_iter().filter(|_| has_checkpoints).chain([NO_REAL_SRUN]);
+    let pools = THREAD_POOLS.map(|name| (name.to_owned(), cores.to_string()));
+    fixed.map(|(name, value)| (name.to_owned(), value.to_owned())).chain(pools).collect()
+}
+
+/// The folder with the commands that stand in for the batch system's, first on each unit's `PATH`.
+#[derive(Debug)]
+pub struct StandIns(PathBuf);
+
+impl StandIns {
+    pub fn within(scratch: &Path) -> Self {
+        Self(scratch.join("bin"))
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    /// Before each unit, since the node's cleaner may have taken them.
+    pub fn provide(&self) -> io::Result<()> {
+        let srun = self.0.join("srun");
+        if srun.exists() {
+            return Ok(());
+        }
+        fs::create_dir_all(&self.0)?;
+        let draft = self.0.join(gleaner_workunits::random_hex(4));
+        let file = File::options().write(true).create_new(true).mode(0o700).open(&draft);
+        file?.write_all(include_bytes!("srun.sh"))?;
+        fs::rename(draft, srun)
+    }
+
+    pub fn ahead_of(&self, path: Option<&OsStr>) -> OsString {
+        OsString::from_iter([self.0.as_os_str(), ":".as_ref(), path.unwrap_or(USUAL_PATH.as_ref())])
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
     use super::*;
 
     #[test]
@@ -57,5 +144,25 @@ mod tests {
             for_units(own, Some(&Token::new("secret").unwrap())),
             [("PATH".into(), "/bin".into())]
         );
+    }
+
+    #[test]
+    fn srun_runs_one_task_and_refuses_what_would_change_the_work() {
+        let srun = |line: &str| {
+            let mut shell = Command::new("/bin/sh");
+            let output = shell.args(["-c", include_str!("srun.sh"), "srun"]).args(line.split(' '));
+            let output = output.output().unwrap();
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+        };
+        for options in
+            ["--", "-n1 -N 1 -c4", "--ntasks=1 --exclusive --mpi pmix --cpu-bind=cores -u"]
+        {
+            assert_eq!(srun(&format!("{options} echo ran -n 2")), "ran -n 2\n");
+        }
+        for (line, cause) in
+            [("-n 4 a", "-n 4 asks"), ("--nodes=2 a", "--nodes 2"), ("-o x a", "-o is")]
+        {
+            assert!(srun(line).starts_with(&format!("srun: {cause}")), "{line}");
+        }
     }
 }

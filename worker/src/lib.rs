@@ -9,7 +9,7 @@ mod cache;
 pub mod confinement;
 mod dispatch;
 mod election;
-mod environment;
+pub mod environment;
 pub mod keeper;
 mod memory;
 mod outbox;
@@ -41,13 +41,14 @@ use tokio::time::{Instant, timeout_at};
 use crate::allocation::Allocation;
 use crate::cache::Cache;
 use crate::confinement::{Confinement, ConfinementSettings};
+use crate::environment::StandIns;
 use crate::keeper::Keepers;
 use crate::memory::MemoryMonitor;
 use crate::outbox::Outbox;
 use crate::placeholder::Placeholder;
 use crate::provisions::Provisions;
 use crate::scratch::Scratch;
-pub use crate::shutdown::{Cause, Shutdown};
+pub use crate::shutdown::{Cause, Shutdown, ShutdownStart};
 pub use crate::start::{Limits, Startup};
 use crate::when_idle::{IdleSettings, RunMode};
 
@@ -77,12 +78,16 @@ impl Settings {
     async fn set_up(
         &self,
         is_a_volunteers: bool,
-        environment: Vec<(OsString, OsString)>,
+        mut environment: Vec<(OsString, OsString)>,
     ) -> Result<(Scratch, Option<Confinement>, Keepers), Error> {
         let scratch = Scratch::create(&self.scratch);
         let scratch = scratch.map_err(|error| Error::Scratch(self.scratch.clone(), error))?;
         let confinement =
             self.confine(is_a_volunteers).inspect_err(|_| scratch::remove_tree(scratch.root()))?;
+        // The keepers have it, since a program with a `PATH` of its own is slower to start.
+        let path = environment.extract_if(.., |(name, _)| name == "PATH").last().map(|it| it.1);
+        let path = StandIns::within(scratch.root()).ahead_of(path.as_deref());
+        environment.push(("PATH".into(), path));
         let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
         Ok((scratch, confinement, keepers))
     }
@@ -132,6 +137,7 @@ struct Worker {
     link: Link,
     provisions: Provisions,
     sender: Sender,
+    is_a_volunteers: bool,
     shutdown: Shutdown,
     scratch: Scratch,
     keepers: Keepers,
@@ -178,6 +184,7 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
         link,
         provisions,
         sender,
+        is_a_volunteers: role == Role::Volunteer,
         shutdown,
         scratch,
         keepers,

@@ -4,8 +4,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
+use gleaner_protocol::trouble::Trouble;
 use gleaner_protocol::work::{Event, Receipt};
-use gleaner_transport::client::BlobSource;
+use gleaner_transport::client::{self, BlobSource};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::{AttemptId, Digest};
 use tempfile::TempPath;
@@ -24,7 +25,14 @@ const FULL_BLOB_BYTES: u64 = 4 << 30;
 #[derive(Debug, Clone)]
 pub struct Staged {
     pub source: BlobSource,
-    pub _file: Arc<TempPath>,
+    _file: Arc<TempPath>,
+}
+
+impl Staged {
+    pub fn new(file: TempPath, digest: Digest, size: u64) -> Self {
+        let source = BlobSource { digest, size, path: file.to_path_buf(), offset: 0 };
+        Self { source, _file: Arc::new(file) }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -42,6 +50,11 @@ impl Entry {
         event.streams = news.streams.or(event.streams.take());
         event.progress = news.progress.or(event.progress);
         event.end = news.end.or(event.end.take());
+        let is_past =
+            |old: &Trouble| news.save.is_some() || news.troubles.iter().any(|new| new.is_like(old));
+        event.troubles.retain(|old| !is_past(old));
+        event.troubles.extend(news.troubles);
+        event.failure_files.extend(news.failure_files);
         event.save = news.save.or(event.save.take());
         if event.outputs().is_some() {
             event.save = None;
@@ -51,19 +64,16 @@ impl Entry {
         self.version += 1;
     }
 
-    fn files(&self) -> impl Iterator<Item = Digest> {
-        let saved = self.event.save.as_ref().map(|save| &save.files);
-        saved.into_iter().chain(self.event.outputs()).flatten().map(|file| file.sha256)
-    }
-
     fn keep_needed_blobs(&mut self) {
-        let mut needed: HashSet<Digest> = self.files().collect();
+        let mut needed: HashSet<Digest> = self.event.blobs().collect();
         self.blobs.retain(|blob| needed.remove(&blob.source.digest));
     }
 
     fn weight(&self) -> usize {
         let streams = self.event.streams.as_ref().map_or(0, |streams| streams.kept());
-        streams + BYTES_PER_RECORD * (1 + self.files().count())
+        let saved = self.event.save.as_ref().map_or(0, |save| save.contents.weight());
+        let files = self.event.outputs().unwrap_or(&self.event.failure_files).len();
+        streams + saved + BYTES_PER_RECORD * (1 + files)
     }
 }
 
@@ -182,8 +192,8 @@ impl Outbox {
         .await
     }
 
-    /// Ends a claim. If the blob cannot be sent, what needs it is given up and will be redone.
-    pub fn release_blob(&self, digest: Digest, failure: Option<&str>) {
+    /// Ends a claim. If the blob cannot be sent, what needs it is given up.
+    pub fn release_blob(&self, digest: Digest, failure: Option<&client::Error>) {
         self.change(|state| {
             state.uploading.remove(&digest);
             for entry in state.entries.values_mut() {
@@ -192,14 +202,15 @@ impl Outbox {
                     continue;
                 };
                 entry.blobs.swap_remove(at);
-                if let Some(reason) = failure {
-                    if entry.event.save.take().is_some() && entry.event.end.is_none() {
+                if let Some(error) = failure {
+                    if entry.event.save.is_some() && entry.event.end.is_none() {
                         state.dropped_saves.insert(entry.event.attempt);
                     }
-                    if let Some(end) = &mut entry.event.end
-                        && matches!(end.ending, Ending::Finished { .. })
-                    {
-                        end.ending = Ending::NodeFault { reason: reason.to_owned() };
+                    if error.is_too_large() {
+                        client::give_up_as_too_large(&mut entry.event, error);
+                    } else {
+                        let reason = format!("a file could not be uploaded: {error}");
+                        entry.event.give_up_files(&reason, |reason| Ending::NodeFault { reason });
                     }
                     entry.keep_needed_blobs();
                 }
@@ -208,6 +219,11 @@ impl Outbox {
     }
 
     pub fn pass_on(&self, receipt: Receipt) {
+        if !receipt.unsaved.is_empty() {
+            self.change(|State { open, dropped_saves, .. }| {
+                dropped_saves.extend(receipt.unsaved.iter().filter(|it| open.contains(it)));
+            });
+        }
         if !receipt.revoked.is_empty() || !receipt.recalled.is_empty() {
             self.change(|state| state.receipt = Some(receipt));
         }
@@ -237,7 +253,7 @@ mod tests {
             save: Some(Save {
                 sequence,
                 time: Default::default(),
-                files: contents.iter().map(file).collect(),
+                contents: Vec::from_iter(contents.iter().map(file)).into(),
             }),
             ..Event::new(attempt)
         }
@@ -245,13 +261,7 @@ mod tests {
 
     fn staged(content: &str) -> Staged {
         let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-        let source = BlobSource {
-            digest: Digest::of(content),
-            size: 1,
-            path: file.to_path_buf(),
-            offset: 0,
-        };
-        Staged { source, _file: Arc::new(file) }
+        Staged::new(file, Digest::of(content), 1)
     }
 
     #[tokio::test]
@@ -268,7 +278,7 @@ mod tests {
     fn a_checkpoint_that_cannot_be_sent_is_not_built_on() {
         let (outbox, attempt) = (Outbox::default(), AttemptId::random());
         outbox.post(save(attempt, 1, &["a"]), vec![staged("a")]);
-        outbox.release_blob(Digest::of("a"), Some("refused"));
+        outbox.release_blob(Digest::of("a"), Some(&client::Error::Damaged("refused".into())));
         assert!(!outbox.has_unsent_save(attempt) && outbox.has_dropped_save(attempt));
     }
 

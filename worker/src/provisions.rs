@@ -11,13 +11,13 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use crate::environment::Variables;
+
 const SETUP_TIME: Duration = Duration::from_secs(120);
 /// Parts what a login shell's files print from the variables.
 const MARK: &str = "\0gleaner-environment\0";
 /// These describe the shell that ran the setup.
 const OF_THE_SHELL: [&str; 4] = ["PWD", "OLDPWD", "SHLVL", "_"];
-
-type Variables = Vec<(String, String)>;
 
 #[derive(Debug)]
 pub struct Provisions {

@@ -91,9 +91,10 @@ async fn report(worker: &Worker) -> Infallible {
         let (report, blobs) = (report_of(worker, &batch, false), blobs_of(&batch));
         match client::retry(Duration::MAX, || worker.link.report(&report, &blobs)).await {
             Ok(receipt) => {
-                worker.outbox.delivered(&batch);
                 heartbeat = receipt.heartbeat.duration().max(least);
+                // In this order, so that no copy builds on a checkpoint that was not kept.
                 worker.outbox.pass_on(receipt);
+                worker.outbox.delivered(&batch);
             }
             Err(error) => {
                 worker.shutdown.begin(Cause::TurnedAway(error.to_string()));
@@ -116,10 +117,10 @@ async fn upload(worker: &Worker) -> Infallible {
                 worker.shutdown.begin(Cause::TurnedAway(error.to_string()));
                 continue;
             }
-            Err(error) => Some(format!("a file could not be uploaded: {error}")),
+            Err(error) => Some(error),
         };
-        failure.iter().for_each(|failure| tracing::warn!("{failure}"));
-        worker.outbox.release_blob(blob.source.digest, failure.as_deref());
+        failure.iter().for_each(|error| tracing::warn!("a file could not be uploaded: {error}"));
+        worker.outbox.release_blob(blob.source.digest, failure.as_ref());
     }
 }
 

@@ -6,12 +6,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use gleaner_workunits::{durable, random_hex};
 use nix::fcntl::OFlag;
 use nix::unistd::{gethostname, getuid};
 
-use crate::lock;
+use crate::{keeper, lock};
 
 const LOCK: &str = "lock";
 
@@ -21,6 +22,7 @@ pub struct Scratch {
     root: PathBuf,
     /// Emptied folders. Making and freeing one costs the disk more than all else about a short unit.
     spare: Mutex<Vec<PathBuf>>,
+    names: AtomicU64,
     _lock: File,
 }
 
@@ -35,11 +37,16 @@ impl Scratch {
         let lock = File::create(root.join(LOCK))?;
         // Where locks do not work, the process id in the folder's name has to do.
         let _ = lock.try_lock();
-        Ok(Self { root, spare: Mutex::default(), _lock: lock })
+        Ok(Self { root, spare: Mutex::default(), names: AtomicU64::default(), _lock: lock })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    /// A new path that leaves room for a socket's name, of which Linux takes 108 bytes in all.
+    pub fn short_name(&self) -> PathBuf {
+        self.root.join(format!("t{:x}", self.names.fetch_add(1, Ordering::Relaxed)))
     }
 
     /// Makes an empty folder.
@@ -86,18 +93,20 @@ fn empty(folder: &Path) -> io::Result<bool> {
     Ok(true)
 }
 
-/// Removes the folders of workers on this host that were killed together with their keepers.
+/// Removes the programs and folders of workers on this host that were killed with their keepers.
 fn sweep(base: &Path, prefix: &str) {
     let abandoned = |entry: &fs::DirEntry| -> Option<bool> {
         let name = entry.file_name();
         let (pid, _) = name.to_str()?.strip_prefix(prefix)?.split_once('-')?;
-        let dead = !Path::new("/proc").join(pid.parse::<u32>().ok()?.to_string()).exists();
+        let stat = procfs::process::Process::new(pid.parse().ok()?).and_then(|it| it.stat());
+        let dead = !stat.is_ok_and(|stat| stat.state != 'Z');
         let own =
             entry.metadata().is_ok_and(|about| about.is_dir() && about.uid() == getuid().as_raw());
         Some(dead && own && File::open(entry.path().join(LOCK)).ok()?.try_lock_shared().is_ok())
     };
     for entry in fs::read_dir(base).into_iter().flatten().flatten() {
         if abandoned(&entry) == Some(true) {
+            keeper::kill_those_of(&entry.path());
             remove_tree(&entry.path());
         }
     }

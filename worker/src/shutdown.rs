@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use gleaner_transport::heartbeat::HeartbeatWatch;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGURG, SIGUSR1, SIGUSR2, SIGXCPU};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -97,7 +97,7 @@ impl Shutdown {
         }
     }
 
-    pub(crate) async fn begun(&self) -> ShutdownStart {
+    pub async fn begun(&self) -> ShutdownStart {
         first(&self.leave).await
     }
 
@@ -130,6 +130,13 @@ impl Shutdown {
                 sleep(period).await;
             }
         };
+        // A signal that programs ignore, so that the scavenger can send it to all of them.
+        let nudged = async {
+            match signal(SignalKind::from_raw(SIGURG)) {
+                Ok(mut signals) => drop(signals.recv().await),
+                Err(_) => std::future::pending().await,
+            }
+        };
         let asked = async {
             let Some(file) = &placeholder.stop_file else { return std::future::pending().await };
             while !tokio::fs::read(file).await.is_ok_and(|text| text == b"stop") {
@@ -137,6 +144,7 @@ impl Shutdown {
             }
         };
         tokio::select! {
+            () = nudged => self.begin(Cause::Signal),
             () = asked => self.begin(Cause::Signal),
             () = sleep_until(placeholder.deadline) => self.begin(Cause::Deadline),
             () = orphaned => self.begin(Cause::Orphaned),

@@ -40,16 +40,14 @@ mod tests {
 
     #[test]
     fn no_gpu_is_given_out_twice() {
-        let mut slots = Slots::new(Allocation {
-            cores: 8,
-            memory: Size(9),
-            gpus: vec!["2".into(), "5".into()],
-        });
+        let gpu = |name: &str| crate::allocation::Gpu::Nvidia(name.into());
+        let mut slots =
+            Slots::new(Allocation { cores: 8, memory: Size(9), gpus: vec![gpu("2"), gpu("5")] });
         let need = Resources { cores: 1, memory: Size(4), gpus: 1 };
         let (first, second) = (slots.take(need).unwrap(), slots.take(need).unwrap());
-        assert_eq!((&first.gpus[0][..], &second.gpus[0][..]), ("2", "5"));
+        assert_eq!((&first.gpus[0], &second.gpus[0]), (&gpu("2"), &gpu("5")));
         assert_eq!(slots.take(need), None);
         slots.give_back(second);
-        assert_eq!(slots.take(need).unwrap().gpus, ["5"]);
+        assert_eq!(slots.take(need).unwrap().gpus, [gpu("5")]);
     }
 }

@@ -1,10 +1,12 @@
 //! A job's files as one tar.gz.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
+use std::rc::Rc;
 
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
@@ -17,6 +19,9 @@ use crate::{Invalid, Size, invalid};
 
 pub const MAX_UNPACKED: Size = Size::gibibytes(256);
 pub const MAX_ENTRIES: usize = 1_000_000;
+const MAX_NAMES: Size = Size::mebibytes(128);
+/// All that may stand between one file's content and the next, such as its name and attributes.
+const MAX_HEADERS: Size = Size::mebibytes(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -135,21 +140,46 @@ pub fn each_file(
     }
 }
 
+/// Stops where it is told to, since `tar` reads a header of any length into memory.
+struct Rationed<R> {
+    bytes: MultiGzDecoder<R>,
+    left: Rc<Cell<u64>>,
+}
+
+impl<R: Read> Read for Rationed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.bytes.read(buffer)?;
+        let left = self.left.get().checked_sub(count as u64);
+        self.left.set(left.ok_or_else(|| invalid!("a file's header is over {MAX_HEADERS}"))?);
+        Ok(count)
+    }
+}
+
 fn walk<R: Read>(
     bundle: R,
-    mut visit: impl FnMut(&mut Entry<'_, MultiGzDecoder<R>>) -> io::Result<()>,
+    mut visit: impl FnMut(&mut Entry<'_, Rationed<R>>) -> io::Result<()>,
 ) -> Result<HashSet<InnerPath>, Error> {
-    let mut archive = Archive::new(MultiGzDecoder::new(bundle));
-    let mut seen = Seen::default();
+    let (left, mut seen) = (Rc::new(Cell::new(MAX_HEADERS.0)), Seen::default());
+    let mut archive =
+        Archive::new(Rationed { bytes: MultiGzDecoder::new(bundle), left: left.clone() });
+    // A bundle's files are dated 1970, and a node's cleaner would take them at once.
+    archive.set_preserve_mtime(false);
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
-        if entry.header().entry_type() != EntryType::XGlobalHeader {
+        let kind = entry.header().entry_type();
+        let stored = match kind.is_gnu_sparse() {
+            true => entry.header().entry_size().map_err(damaged)?,
+            false => entry.size(),
+        };
+        left.set(stored.saturating_add(MAX_HEADERS.0));
+        seen.count(&entry).map_err(|error| error.within("the bundle is refused"))?;
+        if kind != EntryType::XGlobalHeader {
             seen.admit(&entry).map_err(|error| error.within("the bundle is refused"))?;
             visit(&mut entry)?;
         }
     }
     // The gzip checksum comes after the archive's last entry.
-    io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink()).map_err(damaged)?;
+    io::copy(&mut archive.into_inner().bytes.take(1 << 20), &mut io::sink()).map_err(damaged)?;
     Ok(seen.paths)
 }
 
@@ -161,10 +191,22 @@ fn damaged(error: io::Error) -> Invalid {
 struct Seen {
     paths: HashSet<InnerPath>,
     links: HashSet<PathBuf>,
+    entries: usize,
     bytes: u64,
+    name_bytes: u64,
 }
 
 impl Seen {
+    fn count(&mut self, entry: &Entry<'_, impl Read>) -> Result<(), Invalid> {
+        (self.entries, self.bytes) = (self.entries + 1, self.bytes.saturating_add(entry.size()));
+        let target = entry.link_name_bytes().unwrap_or_default();
+        self.name_bytes += (entry.path_bytes().len() + target.len()) as u64;
+        match self.name_bytes > MAX_NAMES.0 {
+            true => Err(invalid!("the names of its files take over {MAX_NAMES}")),
+            false => within_limits(self.entries, self.bytes),
+        }
+    }
+
     fn admit(&mut self, entry: &Entry<'_, impl Read>) -> Result<(), Invalid> {
         let inner = InnerPath::from_path(&entry.path().map_err(damaged)?)?;
         let path: &Path = inner.as_ref();
@@ -183,11 +225,11 @@ impl Seen {
             _ => return Err(invalid!("{path:?} is not a file, folder or link")),
         };
         if !inside {
-            return Err(invalid!("{path:?} is a link that points outside it, to {target:?}"));
+            let target = format!("{target:?}");
+            return Err(invalid!("{path:?} is a link that points outside it, to {target:.1024}"));
         }
-        self.bytes = self.bytes.saturating_add(entry.size());
         self.paths.insert(inner);
-        within_limits(self.paths.len(), self.bytes)
+        Ok(())
     }
 }
 

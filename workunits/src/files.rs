@@ -42,13 +42,17 @@ impl AsRef<Path> for InnerPath {
 impl FromStr for InnerPath {
     type Err = Invalid;
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.is_empty() || text.len() > 1024 || text.contains('\0') {
+            let start = &text[..text.floor_char_boundary(200)];
+            return Err(invalid!(
+                "the path {start:?} is empty, is over 1024 bytes, or holds a NUL"
+            ));
+        }
         let parts: Vec<&str> = text.split('/').filter(|part| !["", "."].contains(part)).collect();
         if text.starts_with('/') {
             Err(invalid!("the path {text:?} is absolute; it must be relative to the folder"))
         } else if parts.contains(&"..") {
             Err(invalid!("the path {text:?} goes outside its folder with `..`"))
-        } else if text.is_empty() || text.len() > 1024 || text.contains('\0') {
-            Err(invalid!("the path {text:?} is empty, too long or holds a NUL"))
         } else if parts.is_empty() {
             Ok(Self(".".into()))
         } else {
@@ -65,7 +69,7 @@ impl fmt::Display for InnerPath {
 
 serde_as_text!(InnerPath, "a relative path");
 
-/// One file of a checkpoint or result. Each is a blob of its own, so only what changed travels.
+/// One file of a result, which is a blob of its own.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct StoredFile {
     pub path: InnerPath,
@@ -74,7 +78,7 @@ pub struct StoredFile {
     pub executable: bool,
 }
 
-/// The files of one checkpoint or result, in path order.
+/// The files of one result, in path order.
 pub type Manifest = Vec<StoredFile>;
 
 #[cfg(test)]

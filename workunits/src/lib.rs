@@ -3,6 +3,7 @@
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
 pub mod bundle;
+pub mod checkpoint;
 pub mod cnf;
 pub mod digest;
 pub mod durable;

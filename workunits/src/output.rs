@@ -35,6 +35,11 @@ impl Output {
         self.head.len() + self.tail.len()
     }
 
+    /// Whether [`Self::text`] is the stream, byte for byte.
+    pub fn is_exact(&self) -> bool {
+        self.skipped == 0 && str::from_utf8(&self.after(0)).is_ok()
+    }
+
     /// What follows the first `offset` bytes of the stream, with a line in place of any gap.
     pub fn after(&self, offset: u64) -> Vec<u8> {
         let from = |bytes: &[u8], start: u64| {
@@ -65,7 +70,7 @@ impl Streams {
 }
 
 /// Collects a stream in bounded memory.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Capture {
     end: usize,
     head: Vec<u8>,
@@ -86,6 +91,11 @@ impl Capture {
         let excess = self.tail.len().saturating_sub(self.end);
         self.tail.drain(..excess);
         self.skipped += excess as u64;
+    }
+
+    /// Whether this many more bytes would leave it whole.
+    pub fn has_room_for(&self, count: usize) -> bool {
+        self.skipped == 0 && self.head.len() + self.tail.len() + count <= 2 * self.end
     }
 
     /// Like pushing all of it, but its middle is not read.

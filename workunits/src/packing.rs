@@ -23,7 +23,7 @@ pub struct Packed {
     pub spec: JobSpec,
     pub summary: SplitSummary,
     /// What its first units would run.
-    pub first: Vec<Invocation>,
+    pub first: Vec<(UnitIndex, Invocation)>,
     /// About what is here and is not sent, which the server cannot know.
     pub oversights: Vec<String>,
     blobs: Blobs,
@@ -120,7 +120,9 @@ impl Packed {
     pub fn program_is_absent(&self) -> bool {
         let (spec, path) = (&self.spec, std::env::var("PATH").ok());
         let installed = !spec.program_varies() && matches!(spec.own_program(), Ok(None));
+        // Every worker has an `srun` of its own for units.
         installed
+            && spec.program() != "srun"
             && spec.needs.provides.is_empty()
             && which::which_in(spec.program(), spec.env.get("PATH").or(path.as_ref()), "/").is_err()
     }
@@ -144,7 +146,7 @@ pub fn is_runnable(start: &[u8]) -> bool {
 fn summarise(
     job: &JobFile,
     split: &split::Split<Source>,
-) -> Result<(SplitSummary, Vec<Invocation>)> {
+) -> Result<(SplitSummary, Vec<(UnitIndex, Invocation)>)> {
     let mut rows = Vec::new();
     let summary = split::summarise(job, split, |unit| {
         rows.extend((rows.len() < UNITS_SHOWN).then(|| match unit {
@@ -158,7 +160,8 @@ fn summarise(
         let listed =
             rows.next().map(|values| Params::from_iter(summary.names.iter().cloned().zip(values)));
         let params = listed.unwrap_or_else(|| split.computed(&summary.variables, index));
-        job.invocation(index, &params).map_err(|error| error.within(format!("unit {index}")))
+        let unit = job.invocation(index, &params);
+        Ok((index, unit.map_err(|error| error.within(format!("unit {index}")))?))
     };
     let first = split.indices(0, summary.units).take(UNITS_SHOWN).map(invocation);
     let first = first.collect::<Result<_>>()?;
@@ -178,7 +181,9 @@ fn each_file(pattern: &Pattern, folder: &Path, skip: Option<&Path>) -> Result<Fo
     let dots =
         |path: &str| path.split('/').filter(|part| part.len() > 1 && part.starts_with('.')).count();
     let mut found = find(pattern, folder, skip)?;
-    found.retain(|path, kind| *kind == Kind::File && dots(path.as_str()) <= dots(pattern.as_str()));
+    found.retain(|path, kind| {
+        *kind != Kind::Folder && dots(path.as_str()) <= dots(pattern.as_str())
+    });
     Ok(found)
 }
 

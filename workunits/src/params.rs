@@ -10,6 +10,7 @@ use crate::{Invalid, Size, invalid};
 /// What every unit has.
 pub const BUILT_IN: [&str; 3] = ["index", "cores", "gpus"];
 pub const VARIABLE_PREFIX: &str = "GLEANER_PARAM_";
+pub const INDEX_VARIABLE: &str = "GLEANER_INDEX";
 /// Linux lets one argument have 128 KiB.
 pub const MAX_ROW: Size = Size(120 << 10);
 const MAX_NAMES: usize = 1000;

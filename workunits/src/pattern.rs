@@ -21,6 +21,7 @@ pub struct Pattern(InnerPath);
 pub enum Kind {
     File,
     Folder,
+    LinkToNothing,
 }
 
 pub type Found = BTreeMap<InnerPath, Kind>;
@@ -52,9 +53,18 @@ impl Pattern {
         let root = root.canonicalize().map_err(|error| unreadable(root, &error))?;
         let mut found = Found::new();
         for top in self.matching_paths(&root)? {
+            if !top.exists() {
+                found.insert(InnerPath::from_path(relative(&root, &top))?, Kind::LinkToNothing);
+                continue;
+            }
             stays_inside(&root, &top)?;
             let walk = WalkDir::new(top).follow_links(true).into_iter();
             for entry in walk.filter_entry(|entry| Some(entry.path()) != skip) {
+                let broken = entry.as_ref().err().and_then(walkdir::Error::path);
+                if let Some(link) = broken.filter(|it| it.is_symlink() && !it.exists()) {
+                    found.insert(InnerPath::from_path(relative(&root, link))?, Kind::LinkToNothing);
+                    continue;
+                }
                 let entry = entry.map_err(|error| invalid!("{error}"))?;
                 if entry.path_is_symlink() {
                     stays_inside(&root, entry.path())?;
@@ -67,7 +77,8 @@ impl Pattern {
         Ok(found)
     }
 
-    fn matching_paths(&self, root: &Path) -> Result<Vec<PathBuf>, Invalid> {
+    /// What its name matches, without what is inside those.
+    pub fn matching_paths(&self, root: &Path) -> Result<Vec<PathBuf>, Invalid> {
         let literal = if self.0.is_root() { root.to_owned() } else { root.join(&self.0) };
         if literal.symlink_metadata().is_ok() {
             return Ok(vec![literal]);

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
+use regex::Regex;
 
 use crate::params::Params;
 use crate::{Invalid, invalid};
@@ -16,14 +16,27 @@ pub fn is_word(text: &str) -> bool {
     text.chars().all(|c| c.is_alphanumeric() || c == '_')
 }
 
-/// Replaces each `{name}` once. Braces that name no parameter stay as typed.
-pub fn fill(template: &str, values: &Params) -> String {
-    let replace = |found: &Captures| match found.name("escaped").map(|it| it.as_str()) {
-        Some(name) if is_word(name) || values.contains_key(name) => format!("{{{name}}}"),
-        Some(_) => found[0].to_owned(),
-        None => values.get(&found["name"]).map_or(&found[0], |value| value).to_owned(),
+/// Replaces each `{name}` once. Braces that name no parameter stay as typed. The text is taken out
+/// of `room`, and is absent if it needs more.
+pub fn fill(template: &str, values: &Params, room: &mut usize) -> Option<String> {
+    let (mut text, mut done) = (String::new(), 0);
+    let mut push = |part: &str| {
+        *room = room.checked_sub(part.len())?;
+        text.push_str(part);
+        Some(())
     };
-    BRACES.replace_all(template, replace).into_owned()
+    for found in BRACES.captures_iter(template) {
+        let braces = found.get_match();
+        push(&template[std::mem::replace(&mut done, braces.end())..braces.start()])?;
+        push(match found.name("escaped").map(|it| it.as_str()) {
+            Some(name) if is_word(name) || values.contains_key(name) => {
+                &template[braces.start() + 1..braces.end() - 1]
+            }
+            Some(_) => braces.as_str(),
+            None => values.get(&found["name"]).map_or(braces.as_str(), String::as_str),
+        })?;
+    }
+    push(&template[done..]).map(|()| text)
 }
 
 /// What stands in single braces, and whether a `$` stands before them.
@@ -71,7 +84,8 @@ mod tests {
             ("{\"n\":{cores}}", "{\"n\":4}"),
         ];
         for (template, filled) in cases {
-            assert_eq!(fill(template, &values), filled);
+            assert_eq!(fill(template, &values, &mut filled.len()).as_deref(), Some(filled));
+            assert_eq!(fill(template, &values, &mut (filled.len() - 1)), None);
         }
     }
 

@@ -15,6 +15,9 @@ use crate::{Invalid, Size, invalid, serde_as_text};
 
 /// How many times the evidence for one encoding must outweigh that for the other.
 const CLEAR_LEAD: usize = 4;
+/// Past this size, a packed file may expand only [`MAX_EXPANSION`] times. Real tables do 3 to 30.
+const ANY_EXPANSION: Size = Size::mebibytes(64);
+const MAX_EXPANSION: u64 = 200;
 const NOT_TEXT: [(&[u8], &str); 4] = [
     (b"PK\x03\x04", "a workbook or zip file; save it as CSV, or unpack it"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook; save it as CSV"),
@@ -145,6 +148,26 @@ pub fn unreadable(error: io::Error) -> Invalid {
     }
 }
 
+/// Refuses a small file that would keep its reader busy for minutes.
+struct Unpacking {
+    /// Its limit counts down what has been read.
+    gzip: MultiGzDecoder<io::Take<BufReader<File>>>,
+    given: u64,
+}
+
+impl Read for Unpacking {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.gzip.read(buffer)?;
+        self.given += count as u64;
+        let packed = u64::MAX - self.gzip.get_ref().limit();
+        if self.given > ANY_EXPANSION.0.max(packed.saturating_mul(MAX_EXPANSION)) {
+            let advice = "unpack it, and give the plain file";
+            return Err(invalid!("it expands over {MAX_EXPANSION} times; {advice}").into());
+        }
+        Ok(count)
+    }
+}
+
 /// A file's bytes, unpacked if it is gzip.
 pub fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
@@ -153,7 +176,10 @@ pub fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
         return Err(invalid!("it is {what}"));
     }
     Ok(match start {
-        [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(file))),
+        [0x1f, 0x8b, ..] => {
+            let gzip = MultiGzDecoder::new(file.take(u64::MAX));
+            Box::new(BufReader::new(Unpacking { gzip, given: 0 }))
+        }
         _ => Box::new(file),
     })
 }

@@ -150,6 +150,21 @@ impl BatchSystem for Slurm {
         Ok(())
     }
 
+    /// A plain `scancel` sends `TERM` to every process. `URG` does too, but only workers heed it.
+    async fn ask_to_leave(&mut self, ids: &[String]) -> Result<(), Error> {
+        self.settings
+            .commands
+            .call("scancel --full --signal=URG")
+            .args(ids)
+            .output()
+            .await
+            .map(drop)
+    }
+
+    fn tells_of_preemption(&self, output: &str) -> bool {
+        output.contains(" DUE TO PREEMPTION ")
+    }
+
     fn mpi_header(&self, job: &MpiJob) -> String {
         mpi::header(job)
     }

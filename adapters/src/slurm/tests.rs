@@ -425,4 +425,23 @@ proptest! {
             prop_assert!(nodes.all(|&node| node < snapshot.nodes.len()));
         }
     }
+
+    #[test]
+    fn no_number_in_the_output_takes_much_memory(
+        edits in prop::collection::vec(
+            (0..7usize, any::<prop::sample::Index>(), "[0-9]{1,20}|\\[1-[0-9]{1,10}\\]|-[0-9]{1,10}"),
+            1..6,
+        ),
+    ) {
+        let mut scene = Scene::new();
+        for (output, place, number) in edits {
+            let output = &mut scene.outputs[output];
+            let digits = Vec::from_iter((0..output.len()).filter(|&at| output[at].is_ascii_digit()));
+            let at = if digits.is_empty() { 0 } else { *place.get(&digits) };
+            output.splice(at..at, number.bytes());
+        }
+        let peak = allocation_counter::measure(|| drop(scene.try_snapshot())).bytes_max;
+        let input: usize = scene.outputs.iter().map(Vec::len).sum();
+        prop_assert!(peak as usize <= (1 << 20) + 100 * input, "{} bytes", peak);
+    }
 }

@@ -111,9 +111,13 @@ impl Recording {
         })
     }
 
-    /// The policy relies on this.
+    /// The policy relies on this, and a login node on the bound on memory.
     fn assert_sound_or_refused(&self) {
-        let Ok(Snapshot { nodes, pools, partitions, placeholders, queue, .. }) = self.poll() else {
+        let mut polled = None;
+        let peak = allocation_counter::measure(|| polled = self.poll().ok()).bytes_max;
+        let input: usize = self.outputs.values().map(Vec::len).sum();
+        assert!(peak as usize <= (1 << 20) + 100 * input, "{peak} bytes for an input of {input}");
+        let Some(Snapshot { nodes, pools, partitions, placeholders, queue, .. }) = polled else {
             return;
         };
         let mut named: Vec<usize> = pools.concat();

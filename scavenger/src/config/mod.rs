@@ -20,7 +20,7 @@ use serde::{Deserialize, Deserializer};
 pub use self::site::Site;
 use crate::placeholder::text_of;
 use crate::state::StateFolder;
-use crate::{Error, boinc, mpi};
+use crate::{Error, boinc, environment, mpi};
 
 /// Beyond `grace`: 2 s for the worker to go, and some slack before the batch system's own limit.
 const LEAVING_TIME: Duration = Duration::from_secs(5);
@@ -84,6 +84,9 @@ pub struct Config {
     pub commands: BTreeMap<String, PathBuf>,
     #[serde(skip)]
     pub site: Site,
+    /// A file with the variables that placeholders start with.
+    #[serde(skip)]
+    pub environment: Option<PathBuf>,
     /// The file that these settings are from.
     #[serde(skip)]
     pub file: PathBuf,
@@ -212,7 +215,11 @@ impl Config {
             true => xdg_folder("XDG_STATE_HOME", ".local/state")?.join("scavenger"),
             false => resolve(&config.state_dir),
         };
-        Ok(Self { file, ..config })
+        Ok(Self {
+            file,
+            environment: std::env::var_os(environment::VARIABLE).map(Into::into),
+            ..config
+        })
     }
 
     /// Holds the settings to the site's.
@@ -315,8 +322,9 @@ impl Config {
     }
 
     /// How long before a cancel a placeholder is asked to leave, where that is needed.
-    pub fn notice(&self, abilities: Abilities) -> Option<Duration> {
-        (!abilities.cancels_gently).then(|| self.grace.duration() + ASKING_TIME)
+    pub fn notice(&self, abilities: Abilities, has_helpers_to_spare: bool) -> Option<Duration> {
+        (!abilities.cancels_gently || has_helpers_to_spare)
+            .then(|| self.grace.duration() + ASKING_TIME)
     }
 
     /// Why it takes no nodes and no new MPI jobs, if that is so.
@@ -329,7 +337,7 @@ impl Config {
     pub fn policy(&self, folder: &StateFolder, abilities: Abilities) -> Settings {
         Settings {
             tag_prefix: folder.tag_prefix(),
-            notice: self.notice(abilities),
+            notice: self.notice(abilities, false),
             off: self.off(folder),
             placeholder_time: self.placeholder_time.duration(),
             max_placeholder_time: self.max_placeholder_time().duration(),

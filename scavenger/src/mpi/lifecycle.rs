@@ -63,7 +63,7 @@ pub struct Observation<'a> {
 }
 
 pub fn abandoned(reason: String) -> End {
-    End { ending: Ending::Abandoned { reason }, exit_code: None, time: Span::ZERO, cpu: Span::ZERO }
+    End::new(Ending::Abandoned { reason }, Span::ZERO)
 }
 
 pub fn next(phase: &Phase, seen: &Observation, mpi: &Mpi) -> Step {
@@ -119,6 +119,7 @@ fn end(Observation { traces, missed_for, copies, .. }: &Observation, mpi: &Mpi) 
     Some(End {
         ending,
         exit_code,
+        whole_stdout: None,
         time,
         cpu: Span::from_millis(time.millis().saturating_mul(mpi.cores())),
     })

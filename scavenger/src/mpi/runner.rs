@@ -418,7 +418,7 @@ impl MpiRunner {
                         reason: format!("the output {:?} was not written", path.as_str()),
                     };
                 }
-                event.save = Some(Save { sequence: 1, time: end.time, files });
+                event.save = Some(Save { sequence: 1, time: end.time, contents: files.into() });
             }
             (Err(error), ending) => {
                 let kept = on_files(folder, record, Folder::keep_work).await;

@@ -190,7 +190,9 @@ impl Script<'_> {
         ];
         let values: Params =
             super::PLACEHOLDERS.map(String::from).into_iter().zip(values).collect();
-        let line = format!("{} {command}", template::fill(self.launcher, &values));
+        // The launcher is the site's own line, and its values are a few numbers.
+        let launcher = template::fill(self.launcher, &values, &mut { usize::MAX });
+        let line = format!("{} {command}", launcher.unwrap_or_default());
         // `env` lets a launcher start with variables of its own.
         let starter = if self.launcher.split(' ').next().is_some_and(|it| it.contains('=')) {
             "exec env"

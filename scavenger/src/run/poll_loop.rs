@@ -135,8 +135,9 @@ impl<'a> PollLoop<'a> {
         let took = began.elapsed();
 
         self.read_state_again();
-        let Scavenger { config, folder, .. } = &*self.scavenger;
-        let mut settings = config.policy(folder, self.scavenger.batch.abilities());
+        let Scavenger { config, folder, batch, .. } = &*self.scavenger;
+        self.saved.policy.excuse_preempted(|tag| batch.tells_of_preemption(&folder.ending(tag)));
+        let mut settings = config.policy(folder, batch.abilities());
         settings.off = settings.off.or(self.saved.fault.clone());
         let (poll, heartbeat_timeout) =
             (config.poll.duration(), config.heartbeat_timeout.duration());
@@ -145,7 +146,11 @@ impl<'a> PollLoop<'a> {
         let policy = std::mem::take(&mut self.saved.policy);
         let demand = self.server.demand(&answer, &policy);
         let (demand, now) = (demand.as_ref(), now(clock));
-        self.saved.restraint = answer.demand().map_or(self.saved.restraint, |it| it.restraint);
+        if let Some(latest) = answer.demand() {
+            self.saved.restraint = latest.restraint;
+            self.saved.has_helpers_to_spare = latest.has_helpers_to_spare;
+        }
+        settings.notice = config.notice(batch.abilities(), self.saved.has_helpers_to_spare);
         settings.restrain(self.saved.restraint);
         let decision = gleaner_policy::decide(&snapshot, demand, &settings, policy, now);
         tracing::debug!("{decision}");
@@ -245,19 +250,19 @@ impl<'a> PollLoop<'a> {
     }
 
     async fn give_back(&mut self, actions: &[Action]) {
-        let (mut withdrawn, mut yielded) = (Vec::new(), Vec::new());
+        let (mut withdrawn, mut yielded, mut asked) = (Vec::new(), Vec::new(), Vec::new());
         for action in actions {
             match &action.kind {
                 ActionKind::Withdraw { job, .. } => withdrawn.push(job.clone()),
                 ActionKind::Yield { job, asked: Some(tag), .. } => {
-                    if placeholder::ask_to_stop(&self.scavenger.folder, tag).is_err() {
-                        yielded.push(job.clone());
-                    }
+                    asked.push((job.clone(), tag.clone()))
                 }
                 ActionKind::Yield { job, .. } => yielded.push(job.clone()),
                 ActionKind::Release { .. } | ActionKind::Submit { .. } => {}
             }
         }
+        let Scavenger { batch, folder, .. } = &mut *self.scavenger;
+        yielded.extend(placeholder::ask_to_leave(&mut **batch, folder, asked).await);
         for ids in [withdrawn, yielded].iter().filter(|ids| !ids.is_empty()) {
             // The next poll sees what is still there, and tries again.
             if let Err(error) = self.scavenger.batch.cancel(ids).await {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{ClusterReport, PlaceholderPhase};
-use gleaner_protocol::work::{Batch, LeaseReply, LeaseRequest};
+use gleaner_protocol::work::{LeaseReply, LeaseRequest};
 use gleaner_transport::blocking;
 use gleaner_transport::client::{Client, Error};
 use gleaner_transport::spool::{self, Message, Parcel, Reply, Spool};
@@ -42,6 +42,8 @@ pub struct SpoolRelay {
     installation: Arc<OnceCell<InstallationId>>,
     /// So that no two requests download one blob together.
     downloads: Arc<[Mutex<()>; DOWNLOAD_LANES]>,
+    /// So that no sweep takes a blob between its listing and its use.
+    listing: Arc<Mutex<()>>,
     retries: Arc<watch::Sender<HashMap<PathBuf, Retry>>>,
 }
 
@@ -55,8 +57,8 @@ fn lane(path: &Path) -> PathBuf {
 
 impl SpoolRelay {
     pub fn new(client: Client, spool: Spool) -> Self {
-        let (installation, downloads, retries) = Default::default();
-        Self { client, spool, installation, downloads, retries }
+        let (installation, downloads, listing, retries) = Default::default();
+        Self { client, spool, installation, downloads, listing, retries }
     }
 
     async fn list(&self) -> io::Result<Vec<PathBuf>> {
@@ -100,7 +102,8 @@ impl SpoolRelay {
                     deliveries.spawn(async move { (relay.carry(&path, is_live).await, path) });
                 }
             }
-            if busy.is_empty() && swept.elapsed() > SWEEP_EVERY {
+            if swept.elapsed() > SWEEP_EVERY {
+                let _listing = self.listing.lock().await;
                 let (spool, known) = (self.spool.clone(), report.borrow().placeholders.clone());
                 let _ = blocking(move || spool.sweep(|tag| known.contains_key(tag))).await;
                 swept = Instant::now();
@@ -168,7 +171,7 @@ impl SpoolRelay {
                 Message::Report(report) => {
                     self.client.report_with(report, &blobs).await.map(Reply::Receipt)
                 }
-                Message::Lease(request) if is_live => self.lease(request, message.tag()).await,
+                Message::Lease(request) if is_live => self.lease(request).await,
                 // Units for a placeholder that has gone would be lost to other clusters.
                 Message::Lease(_) => {
                     Ok(Reply::Leases { leases: LeaseReply::default(), missing: Vec::new() })
@@ -195,12 +198,17 @@ impl SpoolRelay {
     }
 
     /// The reply comes only when all that its units need is in the spool.
-    async fn lease(&self, request: &LeaseRequest, tag: &str) -> Result<Reply, Error> {
+    async fn lease(&self, request: &LeaseRequest) -> Result<Reply, Error> {
         let leases =
             self.client.lease(&LeaseRequest { wait: Span::ZERO, ..request.clone() }).await?;
-        let needed: HashSet<Digest> = leases.batches.iter().flat_map(Batch::blobs).collect();
-        let (spool, tag, digests) = (self.spool.clone(), tag.to_owned(), needed.clone());
-        blocking(move || spool.keep_blobs(&tag, &digests)).await?;
+        let mut needed = HashSet::new();
+        for batch in &leases.batches {
+            needed.extend(batch.leases.iter().flat_map(|lease| batch.blobs_of(lease)));
+        }
+        let (spool, request, reply) = (self.spool.clone(), request.clone(), leases.clone());
+        let listing = self.listing.lock().await;
+        blocking(move || spool.keep_blobs(&request, &reply)).await?;
+        drop(listing);
         let mut missing = Vec::new();
         for digest in needed {
             match self.fetch(digest).await {

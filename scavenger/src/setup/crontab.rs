@@ -9,12 +9,15 @@ use gleaner_adapters::command::INHERITED;
 use gleaner_worker::placeholder::LOG_VARIABLE;
 use gleaner_workunits::{Digest, Invalid, invalid};
 
+use crate::Error;
 use crate::config::Config;
+use crate::environment::{self, Record};
 use crate::placeholder::{quote, text_of};
 use crate::state::StateFolder;
 
 /// What cron gives a line that sets none.
 pub const BARE_PATH: &str = "/usr/bin:/bin";
+const CRONS_UMASK: &str = "0022";
 /// Debian's cron cuts longer commands short.
 const MAX_LINE: usize = 990;
 const MAX_TABLE: u64 = 4 << 20;
@@ -52,15 +55,22 @@ fn mark(file: &Path) -> String {
 }
 
 /// Adds the line, or replaces it. Gives the line.
-pub fn install(entry: &Entry, config: &Config, folder: &StateFolder) -> Result<String, Invalid> {
+pub fn install(entry: &Entry, config: &Config, folder: &StateFolder) -> Result<String, Error> {
     if let Some((table, line)) = installed(&entry.file)
         && (table != entry.table || line.contains(SERVE) != matches!(entry.task, Task::Serve))
     {
         return Err(invalid!(
             "it is installed in another way; `gleaner scavenger uninstall` removes: {line}"
-        ));
+        )
+        .into());
     }
-    let line = entry.line(&folder.cron_output(), &environment(config, entry.table)?)?;
+    let record = match entry.task {
+        Task::Serve => Record::InstalledScavenger,
+        Task::Run { .. } => Record::InstalledRun,
+    };
+    let mut variables = environment(config, entry.table)?;
+    variables.push((environment::VARIABLE.into(), text_of(&record.take(folder)?)?.into()));
+    let line = entry.line(&folder.cron_output(), &variables)?;
     entry.table.write(&edited(&entry.table.read()?, &mark(&entry.file), Some(&line)))?;
     Ok(line)
 }
@@ -118,7 +128,11 @@ fn environment(config: &Config, table: Table) -> Result<Vec<(String, String)>, I
 impl Entry {
     fn line(&self, output: &Path, environment: &[(String, String)]) -> Result<String, Invalid> {
         let word = |path: &Path| quote(text_of(path)?);
-        let mut command = String::new();
+        // The results get the modes that they would get in this shell.
+        let mut command = match (&self.task, umask()) {
+            (Task::Run { .. }, Some(mask)) if mask != CRONS_UMASK => format!("umask {mask}; "),
+            _ => String::new(),
+        };
         for (name, value) in environment {
             command += &format!("{name}={} ", quote(value)?);
         }
@@ -148,6 +162,11 @@ impl Entry {
             }
         })
     }
+}
+
+fn umask() -> Option<String> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(status.lines().find_map(|line| line.strip_prefix("Umask:"))?.trim().to_owned())
 }
 
 fn is_marked(line: &[u8], mark: &str) -> bool {

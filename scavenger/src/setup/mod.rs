@@ -33,5 +33,5 @@ pub async fn install(entry: &Entry, config: &Config) -> Result<String, Error> {
         return Err(invalid!("{binary} has been moved or replaced; run it again").into());
     }
     config.remember();
-    Ok(crontab::install(entry, config, &StateFolder::create(&config.state_dir)?)?)
+    crontab::install(entry, config, &StateFolder::create(&config.state_dir)?)
 }

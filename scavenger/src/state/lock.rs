@@ -43,11 +43,21 @@ fn process_table() -> String {
     format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
 }
 
+impl std::fmt::Display for Holder {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "process {} on {}", self.pid, self.host)
+    }
+}
+
 impl Holder {
+    pub fn is_here(&self) -> bool {
+        self.process_table == process_table()
+    }
+
     /// Certain only for a process of this host.
     pub fn is_dead(&self) -> bool {
         let stat = || fs::read_to_string(format!("/proc/{}/stat", self.pid));
-        self.process_table == process_table() && !stat().is_ok_and(|stat| !stat.contains(") Z "))
+        self.is_here() && !stat().is_ok_and(|stat| !stat.contains(") Z "))
     }
 }
 
@@ -64,22 +74,41 @@ fn current(root: &Path) -> io::Result<(u64, Option<Holder>)> {
     Ok((number, serde_json::from_slice(&bytes).ok()))
 }
 
-/// The run that holds the lock, as `process 123 on login1`.
-pub fn holder(root: &Path) -> Option<String> {
-    let holder = current(root).ok()?.1?;
-    let is_alive = holder.state == State::Held && !holder.is_dead();
-    is_alive.then(|| format!("process {} on {}", holder.pid, holder.host))
+/// The run that holds the lock.
+pub fn holder(root: &Path) -> Option<Holder> {
+    current(root).ok()?.1.filter(|holder| holder.state == State::Held && !holder.is_dead())
+}
+
+/// One holder's time with the lock.
+#[derive(Debug, Clone)]
+pub struct Turn {
+    root: PathBuf,
+    pub number: u64,
+    /// The holder before only fell silent, and may wake.
+    pub is_a_takeover: bool,
+}
+
+impl Turn {
+    /// A lock that cannot be read goes stale, and is then seen to be lost.
+    pub fn lasts(&self) -> bool {
+        match generations(&self.root) {
+            Ok(numbers) => numbers.into_iter().max() == Some(self.number),
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        }
+    }
 }
 
 /// Does `work` as the only holder, and drops it if the lock is lost. `None` if no turn came by `end`.
 pub async fn holding<T>(
     root: &Path,
     end: Option<Instant>,
-    work: impl Future<Output = T>,
+    work: impl AsyncFnOnce(Turn) -> T,
 ) -> io::Result<Option<T>> {
     let patience = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     let acquired = tokio::time::timeout(patience, Lock::acquire(root)).await.unwrap_or(Ok(None));
     let Some(mut lock) = acquired? else { return Ok(None) };
+    let turn =
+        Turn { root: root.to_owned(), number: lock.number, is_a_takeover: lock.is_a_takeover };
     let lost = async {
         // A lock that cannot be read or written goes stale, and is then seen to be lost.
         while lock.is_held().unwrap_or(true) {
@@ -90,7 +119,7 @@ pub async fn holding<T>(
     let done = tokio::select! {
         biased;
         () = lost => return Err(io::Error::other("another run has taken it over")),
-        done = work => done,
+        done = work(turn) => done,
     };
     lock.release();
     Ok(Some(done))
@@ -101,6 +130,7 @@ pub struct Lock {
     root: PathBuf,
     number: u64,
     holder: Holder,
+    is_a_takeover: bool,
 }
 
 impl Lock {
@@ -120,7 +150,7 @@ impl Lock {
             if (free || heartbeat.silence(Some(reading), Instant::now()) >= STALE)
                 && let Some(lock) = Self::take(root, number + 1, State::Held)?
             {
-                return Ok(Some(lock));
+                return Ok(Some(Self { is_a_takeover: !free, ..lock }));
             }
             // The folder may just have been removed, and the next look will tell.
             let _ = fs::create_dir(root.join(number.to_string()).join("wanted"));
@@ -151,7 +181,7 @@ impl Lock {
             counter: 0,
             state,
         };
-        let mut lock = Self { root: root.to_owned(), number, holder };
+        let mut lock = Self { root: root.to_owned(), number, holder, is_a_takeover: false };
         // A slow process can make a folder again that a later holder has cleared away.
         if !lock.is_held()? {
             return Ok(None);

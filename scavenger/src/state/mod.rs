@@ -17,6 +17,7 @@ use gleaner_policy::meter::Meter;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::PastDecision;
 use gleaner_worker::placeholder::SharedFolder;
+use gleaner_workunits::output::Capture;
 use gleaner_workunits::platform::host;
 use gleaner_workunits::{Digest, durable, random_hex};
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,9 @@ pub struct SavedState {
     /// The server's last word, which holds while it is away.
     #[serde(default)]
     pub restraint: Restraint,
+    /// Its last word on whether units need notice of a cancel.
+    #[serde(default)]
+    pub has_helpers_to_spare: bool,
     /// The latest actions, oldest first.
     pub recent: Vec<Note>,
     /// The host that wrote this, and its time then. No other host can interpret that.
@@ -83,6 +87,7 @@ impl SavedState {
             profile,
             meter,
             restraint,
+            has_helpers_to_spare: false,
             recent,
             host: String::new(),
             written: Duration::ZERO,
@@ -215,6 +220,13 @@ impl StateFolder {
     /// The last words of a placeholder.
     pub(crate) fn last_words(&self, tag: &str) -> Option<String> {
         log::last_line(&self.placeholder_log(tag))
+    }
+
+    /// The end of a placeholder's output.
+    pub(crate) fn ending(&self, tag: &str) -> String {
+        let mut end = Capture::new(4096);
+        let _ = File::open(self.placeholder_log(tag)).and_then(|log| end.push_file(log));
+        end.finish().text()
     }
 
     /// Removes ended placeholders' files but for the latest logs, and drafts that a killed run left.

@@ -18,9 +18,29 @@ pub fn bearer_token(headers: &HeaderMap) -> Option<Token> {
 }
 
 /// A JSON body, whatever content type it claims: `curl --data` claims another.
-pub struct Body<T>(pub T);
+pub struct Body<T, const MOST_VALUES: usize = { usize::MAX }>(pub T);
 
-impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+/// A value takes some twenty times its shortest text in memory, and a job is kept and copied whole.
+pub type JobBody<T> = Body<T, 500_000>;
+
+/// Counts the commas outside strings.
+fn values_in(json: &[u8]) -> usize {
+    let (mut count, mut is_quoted, mut is_escaped) = (1, false, false);
+    for byte in json {
+        match byte {
+            _ if std::mem::take(&mut is_escaped) => {}
+            b'\\' => is_escaped = true,
+            b'"' => is_quoted = !is_quoted,
+            b',' if !is_quoted => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+impl<T: DeserializeOwned, S: Send + Sync, const MOST_VALUES: usize> FromRequest<S>
+    for Body<T, MOST_VALUES>
+{
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self> {
@@ -35,6 +55,12 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
             }
             status => Error::Http(status, refusal.body_text()),
         })?;
+        if bytes.len() > MOST_VALUES && values_in(&bytes) > MOST_VALUES {
+            return Err(invalid!(
+                "the job has over {MOST_VALUES} values; put long lists into a table"
+            )
+            .into());
+        }
         let value = serde_json::from_slice(&bytes).map_err(|error| {
             invalid!("the request cannot be read: {}", toml_file::reword(&error.to_string()))
         });

@@ -14,7 +14,7 @@ use gleaner_workunits::{Digest, JobId, JobSpec, UnitIndex};
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::extract::{Body, Path, Query};
+use super::extract::{Body, JobBody, Path, Query};
 use super::{App, Caller, Created, Routes, created};
 use crate::error::Result;
 use crate::service::Author;
@@ -68,7 +68,11 @@ async fn list_jobs(
 /// for `files` and `each_file`, and the plain file for `table` and `cubes`.
 #[utoipa::path(post, path = "/jobs", params(Idempotency), request_body = Job<Digest>,
     responses((status = 201, body = Submitted)))]
-async fn submit(app: App, author: Author, Body(spec): Body<JobSpec>) -> Result<Created<Submitted>> {
+async fn submit(
+    app: App,
+    author: Author,
+    Body(spec): JobBody<JobSpec>,
+) -> Result<Created<Submitted>> {
     app.submit(author, spec.of_units()?).await.map(created)
 }
 
@@ -78,7 +82,7 @@ async fn submit(app: App, author: Author, Body(spec): Body<JobSpec>) -> Result<C
 async fn submit_mpi(
     app: App,
     author: Author,
-    Body(request): Body<MpiRequest>,
+    Body(request): JobBody<MpiRequest>,
 ) -> Result<Created<Submitted>> {
     app.submit(author, request.into()).await.map(created)
 }

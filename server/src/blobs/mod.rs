@@ -28,7 +28,7 @@ const OWNER: &str = "installation";
 pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
 /// One account's upload in pieces.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Partial {
     pub account: i64,
     pub blob: Digest,

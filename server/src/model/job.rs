@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::rules::pace::Pace;
 use crate::rules::quorum::AgreementStats;
 use crate::rules::tiles::Tiles;
+use crate::rules::troubles::Troubles;
 
 #[derive(Debug, Clone)]
 pub struct Job {
@@ -120,6 +121,8 @@ pub struct Progress {
     #[serde(skip_serializing_if = "is_default")]
     #[serde(rename = "concord")]
     pub agreement: AgreementStats,
+    #[serde(skip_serializing_if = "is_default")]
+    pub troubles: Troubles,
     pub tiles: Tiles,
     pub pace: Pace,
     pub open: bool,

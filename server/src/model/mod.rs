@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::ClusterState;
-use gleaner_protocol::work::{End, Sender};
+use gleaner_protocol::work::{End, Offer, Sender};
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::{
@@ -16,6 +16,7 @@ use gleaner_workunits::{
 use serde::{Deserialize, Serialize};
 
 pub use self::job::{Dependency, Job, JobMetadata, ListedUnit, Pause, Progress, UnitListId};
+use crate::rules::blame::Streak;
 
 pub fn millis(span: Span) -> i64 {
     span.millis().cast_signed()
@@ -82,6 +83,7 @@ pub enum BlobPurpose {
     Files,
     /// What the splitter read.
     Source,
+    /// What a unit holds on to while it is not done.
     Checkpoint,
     Result,
 }
@@ -123,6 +125,24 @@ pub struct Tally {
     /// Of the attempt that decided the unit.
     #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub failed_at: Option<FailedAt>,
+}
+
+/// Where a unit last failed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FailedAt {
+    pub cluster: Name,
+    pub place: String,
+    pub node: String,
+    /// Until this tick it is left to other places.
+    pub until: i64,
+}
+
+impl FailedAt {
+    pub fn is(&self, cluster: &Name, place: &str) -> bool {
+        self.cluster == *cluster && self.place == place
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -224,6 +244,9 @@ pub struct Worker {
     pub machine: Machine,
     pub lease_sequence: u32,
     pub worked: bool,
+    /// When it last asked, no unit waited for its cluster.
+    pub is_unneeded: bool,
+    pub streak: Streak,
     pub expiry_tick: i64,
 }
 
@@ -252,7 +275,17 @@ pub struct Machine {
     pub projects: Option<Vec<Name>>,
 }
 
-/// A place where a job's program cannot start.
+impl Machine {
+    pub fn of(Offer { capacity, platform, projects, .. }: &Offer) -> Self {
+        Self { capacity: *capacity, platform: platform.clone(), projects: projects.clone() }
+    }
+
+    pub fn accepts(&self, project: &Name) -> bool {
+        self.projects.as_ref().is_none_or(|projects| projects.contains(project))
+    }
+}
+
+/// A place where a job's program cannot start, or where all programs fail.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SetAside {
     pub cluster: Name,

@@ -11,11 +11,47 @@ const UNITS_NAMED: usize = 8;
 const STDERR_LINES: usize = 10;
 const STDERR_BYTES: u64 = 2000;
 
-pub fn last_lines(stderr: &Output) -> String {
+/// A line with one of these says what went wrong. The very last often does not: R ends every
+/// failure with "Execution halted", and Java and `mpirun` go on for many lines.
+const TELLING: [&str; 12] = [
+    "error",
+    "exception",
+    "fatal",
+    "panicked",
+    "cannot",
+    "can't",
+    "could not",
+    "no such",
+    "not found",
+    "denied",
+    "assert",
+    "out of memory",
+];
+
+fn is_telling(line: &str) -> bool {
+    let line = line.to_lowercase();
+    TELLING.iter().any(|word| line.contains(word))
+}
+
+/// Its last lines, after the latest telling one if they have none.
+pub fn excerpt(stderr: &Output) -> String {
     let tail = stderr.after(stderr.written().saturating_sub(STDERR_BYTES));
     let tail = String::from_utf8_lossy(&tail);
     let lines: Vec<&str> = tail.trim_end().lines().collect();
-    lines[lines.len().saturating_sub(STDERR_LINES)..].join("\n")
+    let last = lines[lines.len().saturating_sub(STDERR_LINES)..].join("\n");
+    match stderr.text().lines().rfind(|line| is_telling(line)) {
+        Some(cause) if !is_telling(&last) => format!("{cause:.500}\n…\n{last}"),
+        _ => last,
+    }
+}
+
+/// The latest telling line, the next if that one ends with a colon, and the last.
+fn message(stderr: &str) -> String {
+    let lines: Vec<&str> = stderr.lines().collect();
+    let telling = lines.iter().rposition(|line| is_telling(line));
+    let next = telling.filter(|&at| lines[at].trim_end().ends_with(':')).map(|at| at + 1);
+    let meant = [telling, next, lines.len().checked_sub(1)].into_iter().flatten();
+    Vec::from_iter(meant.filter_map(|at| lines.get(at).copied())).join("\n")
 }
 
 /// Without the words that hold digits, such as indices, sizes and paths.
@@ -29,8 +65,7 @@ pub fn group(failures: Vec<Failure>) -> Vec<Cause> {
     for Failure { index, reason, stderr } in failures {
         // Only the numbers in such reasons tell one cause from another.
         let is_code = ExitKind::ALL.iter().any(|kind| reason.starts_with(kind.as_str()));
-        let last_line = stderr.lines().last().unwrap_or_default();
-        let key = (if is_code { reason.clone() } else { gist(&reason) }, gist(last_line));
+        let key = (if is_code { reason.clone() } else { gist(&reason) }, gist(&message(&stderr)));
         match causes.iter_mut().find(|(known, _)| *known == key) {
             Some((_, cause)) => {
                 cause.count += 1;
@@ -67,5 +102,24 @@ mod tests {
             Vec::from_iter(group(failures.collect()).into_iter().map(units)),
             [vec![1, 3], vec![0], vec![2]]
         );
+    }
+
+    #[test]
+    fn a_common_ending_does_not_join_different_errors() {
+        let frames = "\n\tat Main.run(Main.java)".repeat(30);
+        let logs = [
+            "liver\nError in library(x) : no package\nExecution halted".to_owned(),
+            "kidney\nError in library(x) : no package\nExecution halted".to_owned(),
+            "Error in solve(a) :\n  it is singular\nExecution halted".to_owned(),
+            "Error in solve(a) :\n  it is not square\nExecution halted".to_owned(),
+            format!("java.lang.OutOfMemoryError{frames}"),
+            format!("java.lang.NullPointerException{frames}"),
+        ];
+        let failures = logs.map(|log| Failure {
+            index: UnitIndex(0),
+            reason: "exit code 1".into(),
+            stderr: excerpt(&Output { head: log.into(), ..Output::default() }),
+        });
+        assert!(group(failures.into()).iter().map(|cause| cause.count).eq([2, 1, 1, 1, 1]));
     }
 }

@@ -1,12 +1,13 @@
 //! Keeps an attempt, its unit and its job's counters in step.
 
 use gleaner_protocol::work::{COMPLETE, End, Save};
+use gleaner_workunits::files::Manifest;
 use gleaner_workunits::lifecycle::{Checkpoint, Ending, Finding, Run, SaveOrder, UnitState};
 use gleaner_workunits::output::{Output, Streams};
-use gleaner_workunits::{JobSpec, Span, StoredFile, VolunteerId};
+use gleaner_workunits::{JobSpec, Span, VolunteerId};
 
 use super::columns;
-use crate::model::{Attempt, CoreTime, Job, Outcome, Pause, UnitRecord, millis, span};
+use crate::model::{Attempt, CoreTime, FailedAt, Job, Outcome, Pause, UnitRecord, millis, span};
 
 /// When this many of a job's first units have failed and none is done, the job pauses itself.
 const FIRST_UNITS: usize = 10;
@@ -79,7 +80,7 @@ fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
         progress.tiles.count(position, progress.total, unit.lifecycle.state(), sign);
     }
     progress.bytes +=
-        sign * bytes_in(unit.lifecycle.checkpoints_for(None).flat_map(|it| &it.files));
+        sign * unit.lifecycle.trusted_blobs().map(|(_, size)| size.cast_signed()).sum::<i64>();
     progress.partial += sign * i64::from(unit.tally.progress);
     if let Some(code) = unit.tally.exit_code {
         *progress.exit_codes.entry(code).or_default() += sign;
@@ -100,12 +101,9 @@ pub fn core_time(spec: &JobSpec, before: &Attempt, after: &Attempt) -> CoreTime 
     }
 }
 
-fn bytes_in<'a>(files: impl IntoIterator<Item = &'a StoredFile>) -> i64 {
-    files.into_iter().map(|file| file.size.cast_signed()).sum()
-}
-
 fn bytes_of(ending: &Ending) -> i64 {
-    if let Ending::Finished { outputs } = ending { bytes_in(outputs) } else { 0 }
+    let Ending::Finished { outputs } = ending else { return 0 };
+    outputs.iter().map(|file| file.size.cast_signed()).sum()
 }
 
 pub struct Entry<'a> {
@@ -134,13 +132,35 @@ impl Entry<'_> {
 
     pub fn save(&mut self, save: Save, tick: i64) {
         let order = SaveOrder { attempt: self.attempt.number, sequence: save.sequence };
+        let volunteer = self.attempt.volunteer();
         let checkpoint =
-            Checkpoint { order, files: save.files, volunteer: self.attempt.volunteer() };
+            Checkpoint { order, contents: save.contents, is_doubted: false, volunteer };
+        self.job.progress.troubles.note_save(self.unit.index);
         if change(self.job, self.unit, |unit| unit.lifecycle.save(checkpoint)) {
             self.spend_up_to(save.time);
             self.attempt.kept = save.time;
             self.attempt.safe_tick = tick;
         }
+    }
+
+    pub fn keep_failure_files(&mut self, files: Manifest) {
+        let run = self.attempt.run(Span::ZERO);
+        change(self.job, self.unit, |unit| unit.lifecycle.keep_failure_files(run, files));
+    }
+
+    /// Gives the place of the failure before, if that was another. After a first failure, a peer
+    /// tries the same checkpoint, since the node may be at fault.
+    pub fn failed_at(&mut self, here: FailedAt, has_a_peer: bool) -> Option<FailedAt> {
+        let earlier = self.unit.tally.failed_at.replace(here.clone());
+        if earlier.is_none() && has_a_peer {
+            self.unit.lifecycle.trust_checkpoints();
+        }
+        earlier.filter(|earlier| !earlier.is(&here.cluster, &here.place))
+    }
+
+    /// Takes back the attempt's failure, which was its node's.
+    pub fn excuse(&mut self) {
+        change(self.job, self.unit, |unit| unit.lifecycle.excuse(self.attempt.number));
     }
 
     /// Counts the attempt's time toward the unit's limit. What is kept has been counted.
@@ -163,8 +183,7 @@ impl Entry<'_> {
 
     /// Ends the attempt for a worker that is not there to do so.
     pub fn presume(&mut self, ending: Ending) {
-        let end = End { ending, exit_code: None, time: self.attempt.kept, cpu: Span::ZERO };
-        self.close(Outcome { end, presumed: true });
+        self.close(Outcome { end: End::new(ending, self.attempt.kept), presumed: true });
     }
 
     pub fn end(&mut self, end: End, streams: &Streams) {
@@ -209,17 +228,15 @@ impl Entry<'_> {
         columns::note_fields(&mut metadata.columns, stdout);
         progress.times.push_front(self.attempt.kept.millis());
         progress.times.truncate(TIMES_KEPT);
-        let exit_code = self.unit.tally.exit_code;
-        if spec.stop_when.as_ref().is_some_and(|stop| stop.is_met_by(exit_code, stdout))
-            && !progress.cancelled
-        {
+        let outcome = self.attempt.outcome.as_ref();
+        if outcome.is_some_and(|it| it.end.meets_stop_when(spec, stdout)) && !progress.cancelled {
             progress.stopped_by.get_or_insert(self.unit.index);
             progress.open = false;
         }
     }
 
     fn close(&mut self, outcome: Outcome) {
-        let End { ending, exit_code, time, cpu } = &outcome.end;
+        let End { ending, exit_code, time, cpu, .. } = &outcome.end;
         // Work that an interruption lost is no fault of the unit's.
         let is_trusted = self.attempt.volunteer().is_none();
         let was_its_own = is_trusted

@@ -33,7 +33,7 @@ pub fn take(progress: &mut Progress) -> Vec<(EventKind, String)> {
 
 fn detail(kind: EventKind, progress: &Progress) -> String {
     match (kind, progress.stopped_by) {
-        (EventKind::Paused, _) => "its first units all failed".to_owned(),
+        (EventKind::Paused, _) => "itself, since its first units all failed".to_owned(),
         (EventKind::Done, Some(unit)) => format!("unit {unit} met `stop_when`"),
         (EventKind::Failed, _) if progress.mpi.is_none() => counted(progress.failed, "unit"),
         _ => String::new(),

@@ -1,6 +1,7 @@
 //! The server's decisions, as pure functions.
 
 pub mod allocator;
+pub mod blame;
 pub mod causes;
 pub mod columns;
 pub mod control;
@@ -14,4 +15,5 @@ pub mod rights;
 pub mod share;
 pub mod throttle;
 pub mod tiles;
+pub mod troubles;
 pub mod waiting;

@@ -166,7 +166,8 @@ mod tests {
             '!' => Ending::Failed { reason: "exit code 1".into() },
             _ => Ending::Finished { outputs: Vec::new() },
         };
-        let end = End { ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
+        let end =
+            End { whole_stdout: None, ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
         Vote { volunteer, number, end, core_time: 7, is_judged: false }
     }
 

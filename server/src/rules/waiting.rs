@@ -16,6 +16,7 @@ pub struct Grid {
     pub standalone: Vec<(Name, Machine)>,
     /// Those that are over their quota.
     pub full_projects: Vec<Name>,
+    pub is_out_of_room: bool,
 }
 
 /// For a job that asks for no workers. `awaited`: earlier jobs that are not done.
@@ -57,8 +58,7 @@ impl Grid {
     /// What the workers lack, or `None` for each that fits.
     fn workers_for(&self, spec: &JobSpec) -> Vec<Option<String>> {
         let need = spec.needs.resources();
-        let accepts =
-            |worker: &Machine| worker.projects.as_ref().is_none_or(|it| it.contains(&spec.project));
+        let accepts = |worker: &Machine| worker.accepts(&spec.project);
         let lack = |(_, worker): &(Name, Machine)| match worker.capacity.fits(need) {
             _ if !accepts(worker) => {
                 Some(format!("volunteers do not work for the project {}", spec.project))
@@ -184,8 +184,12 @@ mod tests {
             restraint: Default::default(),
             kept: 0,
         };
-        let grid =
-            Grid { clusters: vec![cluster], standalone: Vec::new(), full_projects: Vec::new() };
+        let grid = Grid {
+            clusters: vec![cluster],
+            standalone: Vec::new(),
+            full_projects: Vec::new(),
+            is_out_of_room: false,
+        };
         let why = |change: fn(&mut JobSpec)| {
             let mut spec = JobSpec::new(vec!["a".into()], "1".parse().unwrap());
             change(&mut spec);

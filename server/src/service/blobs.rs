@@ -1,7 +1,5 @@
 //! Uploads and downloads.
 
-use std::time::Duration;
-
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
@@ -12,7 +10,6 @@ use gleaner_workunits::files::MAX_BLOB;
 use gleaner_workunits::{Digest, Size};
 use tokio::fs::File;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
-use tokio::time::timeout;
 
 use super::Service;
 use super::sweeping::UPLOAD_TIME;
@@ -23,7 +20,6 @@ use crate::rules::rights::Rank;
 use crate::store::Db;
 
 const LARGEST_PIECE: u64 = 16 << 20;
-const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 
 fn too_large(limit: u64) -> Error {
     Error::Http(StatusCode::PAYLOAD_TOO_LARGE, format!("the upload is over {}", Size(limit)))
@@ -34,20 +30,20 @@ async fn receive(
     body: Body,
     file: &mut (impl AsyncWrite + Unpin),
     limit: u64,
-    mut observe: impl FnMut(&Bytes),
+    mut observe: impl FnMut(&Bytes) -> Result<()>,
 ) -> Result<u64> {
     let cut = || Error::Http(StatusCode::REQUEST_TIMEOUT, "the upload broke off".into());
     if body.size_hint().lower() > limit {
         return Err(too_large(limit));
     }
     let (mut chunks, mut size) = (body.into_data_stream(), 0);
-    while let Some(chunk) = timeout(LONGEST_PAUSE, chunks.next()).await.map_err(|_| cut())? {
+    while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|_| cut())?;
         size += chunk.len() as u64;
         if size > limit {
             return Err(too_large(limit));
         }
-        observe(&chunk);
+        observe(&chunk)?;
         file.write_all(&chunk).await?;
     }
     file.flush().await?;
@@ -59,15 +55,20 @@ async fn may_resume(db: &mut Db, caller: &Account, blob: Digest) -> Result<bool>
     let units = db.held_with_checkpoint(caller.id, blob).await?;
     let checkpoints =
         units.iter().flat_map(|unit| unit.lifecycle.checkpoints_for(caller.volunteer()));
-    Ok(checkpoints.flat_map(|it| &it.files).any(|file| file.sha256 == blob))
+    Ok(checkpoints.flat_map(|it| it.contents.blobs()).any(|(saved, _)| saved == blob))
 }
 
 impl Service {
     pub async fn upload(&self, caller: &Account, blob: Digest, body: Body) -> Result<()> {
         caller.require(Rank::Contributor)?;
+        self.room.check(body.size_hint().lower().min(MAX_BLOB.0))?;
         let (draft, mut hasher) = (self.blobs.draft()?, Hasher::default());
         let mut file = File::from_std(draft.reopen()?);
-        let size = receive(body, &mut file, MAX_BLOB.0, |chunk| hasher.update(chunk)).await?;
+        let take = |chunk: &Bytes| {
+            hasher.update(chunk);
+            if self.room.is_short() { self.room.check(0) } else { Ok(()) }
+        };
+        let size = receive(body, &mut file, MAX_BLOB.0, take).await?;
         self.blobs.keep(draft, blob, hasher.finish()).await?;
         self.record_upload(caller, blob, size).await
     }
@@ -80,24 +81,39 @@ impl Service {
         body: Body,
     ) -> Result<UploadProgress> {
         caller.require(Rank::Contributor)?;
-        let stored = UploadProgress { received: size, stored: true };
         if size > MAX_BLOB.0 {
             return Err(too_large(MAX_BLOB.0));
         }
-        // Sending it again mends a copy that the disk has damaged.
-        let is_known = self.store.read().await?.uploaded_size(caller.id, blob).await? == Some(size);
-        if !(is_known && offset == 0 && self.blobs.is_sound(blob).await?) {
-            let (partial, mut bytes) = (Partial { account: caller.id, blob }, Vec::new());
-            receive(body, &mut bytes, LARGEST_PIECE.min(size.saturating_sub(offset)), |_| ())
-                .await?;
-            let received = self.blobs.add_piece(partial, offset, bytes.into()).await?;
+        let (upload, mut bytes) = (Partial { account: caller.id, blob }, Vec::new());
+        let room = LARGEST_PIECE.min(size.saturating_sub(offset));
+        receive(body, &mut bytes, room, |_| Ok(())).await?;
+        let is_a_question = offset == 0 && bytes.is_empty();
+        if is_a_question
+            && !self.upload_checks.has(upload)
+            && self.was_uploaded(upload, size).await?
+        {
+            // Sending it again mends a copy that the disk has damaged.
+            let blobs = self.blobs.clone();
+            self.upload_checks.begin(upload, async move { blobs.is_sound(blob).await });
+        } else if !self.upload_checks.has(upload) {
+            self.room.check(size)?;
+            let received = self.blobs.add_piece(upload, offset, bytes.into()).await?;
             if received < size {
                 return Ok(UploadProgress { received, stored: false });
-            } else if !self.blobs.keep_pieces(partial, size).await? {
-                return Ok(UploadProgress { received: 0, stored: false });
             }
+            let blobs = self.blobs.clone();
+            self.upload_checks.begin(upload, async move { blobs.keep_pieces(upload, size).await });
         }
-        self.record_upload(caller, blob, size).await.map(|()| stored)
+        let verdict = self.upload_checks.verdict(upload).await?;
+        if verdict == Some(true) {
+            self.record_upload(caller, blob, size).await?;
+        }
+        let received = if verdict == Some(false) { 0 } else { size };
+        Ok(UploadProgress { received, stored: verdict == Some(true) })
+    }
+
+    async fn was_uploaded(&self, Partial { account, blob }: Partial, size: u64) -> Result<bool> {
+        Ok(self.store.read().await?.uploaded_size(account, blob).await? == Some(size))
     }
 
     /// From its commit on, the blob stays until the caller has had time to use it.

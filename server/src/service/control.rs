@@ -20,9 +20,14 @@ impl Service {
         job_for(&mut self.store.read().await?, caller, right, id).await?;
         let mut retried = None;
         loop {
-            let actor = caller.name.to_string();
-            retried =
-                self.store.write(move |db| Box::pin(step(db, actor, id, action, retried))).await?;
+            let write = || {
+                let actor = caller.name.to_string();
+                self.store.write(move |db| Box::pin(step(db, actor, id, action, retried)))
+            };
+            retried = match action {
+                Action::Cancel => self.with_the_reserve(write).await?,
+                _ => write().await?,
+            };
             self.wakeups.wake_all();
             if retried.is_none() {
                 return self.status(caller, id, Span::ZERO).await;
@@ -33,10 +38,13 @@ impl Service {
     /// Returns once the blobs that only this job used are gone.
     pub async fn delete(&self, caller: &Account, id: JobId) -> Result<()> {
         job_for(&mut self.store.read().await?, caller, Right::Work, id).await?;
-        let actor = caller.name.clone();
-        self.transaction(move |transaction| Box::pin(transaction.hide(id, actor))).await?;
+        let hide = || {
+            let actor = caller.name.clone();
+            self.transaction(move |transaction| Box::pin(transaction.hide(id, actor)))
+        };
+        self.with_the_reserve(hide).await?;
         self.wakeups.wake_all();
-        self.sweep().await
+        self.with_the_reserve(|| self.sweep()).await
     }
 }
 
@@ -53,6 +61,10 @@ async fn step(
         let refusal = |why| Error::Conflict(format!("cannot {} job {id}: {why}", action.as_str()));
         if let Some(event) = control::apply(&mut job.progress, action).map_err(refusal)? {
             db.log(id, &actor, event, "").await?;
+        }
+        if matches!(action, Action::Retry | Action::Resume) {
+            // Its user believes that the cause has gone.
+            db.lift_set_asides(id).await?;
         }
     }
     if action == Action::Retry && job.progress.counts().cancelled == 0 {

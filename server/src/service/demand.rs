@@ -22,13 +22,17 @@ impl Service {
         self.transaction(move |transaction| {
             Box::pin(async move {
                 transaction.db.put_cluster_report(&caller, &report, now()).await?;
-                let mut placeholders = BTreeMap::new();
+                let (mut placeholders, mut has_helpers_to_spare) = (BTreeMap::new(), false);
                 for (tag, &phase) in &report.placeholders {
-                    let work = transaction.follow_placeholder(&caller, tag, phase).await?;
+                    let work = transaction
+                        .follow_placeholder(&caller, tag, phase, &mut has_helpers_to_spare)
+                        .await?;
                     placeholders.insert(tag.clone(), work);
                 }
                 transaction.write_counters().await?;
-                let (waiting, weight) = transaction.waiting_for(&caller.name, &report).await?;
+                let (waiting, weight) = transaction
+                    .waiting_for(&caller.name, &report, &mut has_helpers_to_spare)
+                    .await?;
                 let kept_core_ms = transaction.db.kept(caller.id).await?.unsigned_abs();
                 let notice = transaction.unknown_project(&report.projects).await?;
                 let restraint = transaction.db.restraint(caller.id).await?;
@@ -40,6 +44,7 @@ impl Service {
                     notice,
                     installation,
                     restraint,
+                    has_helpers_to_spare,
                 })
             })
         })
@@ -58,6 +63,7 @@ impl LeaseTransaction<'_> {
         cluster: &Account,
         tag: &Name,
         phase: PlaceholderPhase,
+        has_helpers_to_spare: &mut bool,
     ) -> Result<PlaceholderWork> {
         let settled = matches!(phase, PlaceholderPhase::Yielded | PlaceholderPhase::Ended);
         let (mut work, mut unsaved) =
@@ -65,12 +71,15 @@ impl LeaseTransaction<'_> {
         for worker in self.db.workers_in(cluster.id, tag).await? {
             work.arrived = true;
             work.worked |= worker.worked;
+            work.was_not_needed |= worker.is_unneeded;
             match phase {
                 PlaceholderPhase::Live
                 | PlaceholderPhase::Spooled
                 | PlaceholderPhase::HandingOver => {
                     for open in self.db.open_attempts(worker.id).await? {
-                        let cores = self.db.job(open.attempt.job).await?.spec.needs.cores;
+                        let spec = self.db.job(open.attempt.job).await?.spec;
+                        *has_helpers_to_spare |= spec.needs_its_helpers_spared();
+                        let cores = spec.needs.cores;
                         let time = self.tick - open.attempt.safe_tick;
                         unsaved = unsaved.saturating_add(time.saturating_mul(cores.into()));
                         work.units += 1;
@@ -108,6 +117,7 @@ impl LeaseTransaction<'_> {
         &mut self,
         cluster: &Name,
         ClusterReport { projects, profile, .. }: &ClusterReport,
+        has_helpers_to_spare: &mut bool,
     ) -> Result<(Vec<WaitingUnits>, f64)> {
         let (mut waiting, mut weights) = (Vec::new(), BTreeMap::new());
         for job in self.db.jobs_that_want_workers().await? {
@@ -119,6 +129,7 @@ impl LeaseTransaction<'_> {
             let Some(avoid) = places_to_avoid(self.db, &job, cluster).await? else {
                 continue;
             };
+            *has_helpers_to_spare |= job.spec.needs_its_helpers_spared();
             if !weights.contains_key(&job.spec.project) {
                 let weight = self.db.share(&job.spec.project).await?.weight;
                 weights.insert(job.spec.project.clone(), weight);

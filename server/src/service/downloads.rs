@@ -2,25 +2,25 @@
 //! taken for whole.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::{TryStreamExt, stream};
 use gleaner_protocol::jobs::{Columns, ResultOrder, UnitResult};
 use gleaner_workunits::digest::Hasher;
-use gleaner_workunits::{Digest, JobId, StoredFile};
+use gleaner_workunits::lifecycle::SaveOrder;
+use gleaner_workunits::{Digest, JobId, StoredFile, UnitIndex};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::results::ROWS_PER_PAGE;
 use super::{Service, job_for};
+use crate::LONGEST_PAUSE;
 use crate::blobs::Chunks;
 use crate::error::{Error, Result};
 use crate::model::{Account, now};
 use crate::rules::rights::Right;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 const TAR_BLOCK: u64 = 512;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,6 +87,28 @@ impl Service {
         Ok(streamed(async move |sink| sink.send_blob(chunks, blob).await))
     }
 
+    /// A file of one of a unit's checkpoints, with its chunks joined.
+    pub async fn saved_file(
+        self: Arc<Self>,
+        caller: &Account,
+        (id, index): (JobId, UnitIndex),
+        order: SaveOrder,
+        path: &str,
+    ) -> Result<Body> {
+        let checkpoints = self.unit(caller, id, index).await?.checkpoints.into_iter();
+        let meant =
+            checkpoints.filter(|it| (it.attempt, it.sequence) == (order.attempt, order.sequence));
+        let file = meant.flat_map(|it| it.files).find(|file| file.path.as_str() == path);
+        let file =
+            file.ok_or_else(|| Error::NotFound("such file in its checkpoints now".into()))?;
+        Ok(streamed(async move |sink| {
+            for blob in file.chunks {
+                sink.send_blob(self.blobs.read(blob, 0).await?, blob).await?;
+            }
+            Ok(())
+        }))
+    }
+
     /// In index order.
     pub async fn export(
         self: Arc<Self>,
@@ -122,9 +144,9 @@ impl Service {
     }
 
     async fn send_outputs(&self, sink: &Sink, id: JobId, rows: Vec<UnitResult>) -> Result<()> {
-        for UnitResult { index, outputs, .. } in rows {
-            for file in outputs {
-                sink.send(tar_header(&format!("job-{id}/{index}/{}", file.path), &file)?).await?;
+        for row in rows {
+            for (path, file) in row.files() {
+                sink.send(tar_header(&format!("job-{id}/{path}"), &file)?).await?;
                 sink.send_blob(self.blobs.read(file.sha256, 0).await?, file.sha256).await?;
                 sink.send(vec![0; (file.size.next_multiple_of(TAR_BLOCK) - file.size) as usize])
                     .await?;

@@ -35,11 +35,12 @@ impl Service {
         self.transaction(move |transaction| Box::pin(transaction.advance_clock(period))).await
     }
 
+    /// They left without a word, and one of their units may be the cause.
     pub async fn dismiss_workers(&self) -> Result<()> {
         self.transaction(|transaction| {
             Box::pin(async move {
                 for worker in transaction.db.workers_expiring(i64::MAX, i64::MAX).await? {
-                    transaction.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
+                    transaction.dismiss(worker, WorkerState::Left, &Ending::Lost).await?;
                 }
                 transaction.db.forget_set_asides(i64::MAX).await
             })

@@ -10,13 +10,13 @@ use super::leases::{place, places_to_avoid};
 use super::transaction::LeaseTransaction;
 use super::{events, volunteers};
 use crate::error::Result;
-use crate::model::{Account, Attempt, Job, UnitRecord, millis, now, span};
+use crate::model::{Account, Attempt, FailedAt, Job, UnitRecord, Worker, millis, now, span};
 use crate::rules::allocator::{self, Allocator, Claim, ProjectQueue};
 use crate::rules::rights::Rank;
 use crate::rules::{counters, quorum, share};
 
-/// An answer ends early once its parameters have this many bytes.
-const PARAMS_BYTES: usize = 8 << 20;
+/// An answer ends early once its leases have this many bytes.
+const ANSWER_BYTES: usize = 8 << 20;
 /// How long a unit waits for the volunteer who has begun it, while others have other work.
 const LEFT_FOR: Span = Span::from_secs(2 * 24 * 3600);
 
@@ -65,6 +65,7 @@ impl LeaseTransaction<'_> {
     pub async fn grant(
         &mut self,
         caller: &Account,
+        worker: &mut Worker,
         request: &LeaseRequest,
         mut has_suspect: bool,
     ) -> Result<Vec<Batch>> {
@@ -73,7 +74,11 @@ impl LeaseTransaction<'_> {
             return Ok(Vec::new());
         }
         let mut jobs = self.db.jobs_that_want_workers().await?;
-        jobs.retain(|job| allocator::suits(job, offer, &cluster));
+        let is_for_it = |job: &Job| {
+            worker.machine.accepts(&job.spec.project) && job.spec.needs.allows(&cluster)
+        };
+        worker.is_unneeded = !jobs.iter().any(is_for_it);
+        jobs.retain(|job| allocator::suits(job, offer, &worker.machine, &cluster));
         if let Some(volunteer) = caller.volunteer() {
             // The request may have waited, and these may have changed meanwhile.
             let projects = volunteers::projects_for(self.db, volunteer).await?;
@@ -84,7 +89,7 @@ impl LeaseTransaction<'_> {
         let mut unseen: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
 
         let (mut grants, mut bytes) = (Vec::<JobGrant>::new(), 0);
-        while let Some(claim) = allocator.next_claim().filter(|_| bytes < PARAMS_BYTES) {
+        while let Some(claim) = allocator.next_claim().filter(|_| bytes < ANSWER_BYTES) {
             if let Some(job) = unseen.remove(&claim.job) {
                 grants.push(
                     self.job_grant(
@@ -106,11 +111,7 @@ impl LeaseTransaction<'_> {
                 has_suspect |= unit.lifecycle.is_suspect();
                 let lease =
                     self.lease_unit(caller, request, &mut grant.job, unit, claim.deposit).await?;
-                bytes += lease
-                    .iter()
-                    .flat_map(|it| &it.params)
-                    .map(|(name, value)| name.len() + value.len())
-                    .sum::<usize>();
+                bytes += lease.as_ref().map_or(0, Lease::weight);
                 grant.leases.extend(lease);
             }
         }
@@ -160,15 +161,21 @@ impl LeaseTransaction<'_> {
         let may_begin = volunteer.is_none() || job.progress.unconfirmed < quorum::MOST_UNCONFIRMED;
         // One more than can be given tells the allocator that the job would take more.
         let (limit, time) = (most_units + 1, allocator::time_on_offer(&request.offer));
-        let requeued = match volunteer {
+        // A unit that may take workers down lets all the others go first.
+        let suspects = !has_suspect && job.next_fresh().is_none();
+        let mut requeued = match volunteer {
             _ if job.progress.requeued() == 0 || is_set_aside => Vec::new(),
-            None => self.db.requeued_units(job.id, time, !has_suspect, limit).await?,
+            None => self.db.requeued_units(job.id, time, suspects, limit).await?,
             Some(volunteer) => {
                 let has_others = may_begin && job.next_fresh().is_some();
                 let left_since = has_others.then(|| now() - millis(LEFT_FOR));
                 self.db.units_for_a_volunteer(job.id, volunteer, left_since, limit).await?
             }
         };
+        let is_left_to_others = |failed: &FailedAt| {
+            self.tick < failed.until && failed.is(&caller.cluster(), &place(&request.sender))
+        };
+        requeued.retain(|unit| !unit.tally.failed_at.as_ref().is_some_and(is_left_to_others));
         Ok(JobGrant { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
     }
 
@@ -217,7 +224,7 @@ impl LeaseTransaction<'_> {
             index: unit.index,
             file: row.as_ref().and_then(|row| row.file.clone()),
             params: job.params(unit.index, row),
-            checkpoint: checkpoint.map(|checkpoint| checkpoint.files.clone()),
+            checkpoint: checkpoint.map(|checkpoint| checkpoint.contents.clone()),
             time_left: job
                 .spec
                 .needs

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use gleaner_protocol::work::{Batch, LeaseReply, LeaseRequest, Offer, Sender};
+use gleaner_protocol::work::{Batch, LeaseReply, LeaseRequest, Sender};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::{AttemptId, JobId, Name};
 use tokio::sync::watch;
@@ -48,6 +48,11 @@ impl Service {
         caller.vet(&mut request.sender);
         request.offer.projects = caller.narrow(request.offer.projects);
         self.check_installation(&request.sender)?;
+        if self.room.is_short() {
+            // Their results would have nowhere to go.
+            request.offer.loads.iter_mut().for_each(|load| load.ahead = 0);
+            (request.offer.free, request.wait) = Default::default();
+        }
         let (mut new_work, deadline) = (self.wakeups.new_work.subscribe(), deadline(request.wait));
         let asked = Arc::new((caller, request));
         loop {
@@ -105,15 +110,14 @@ impl LeaseTransaction<'_> {
             }
         }
         self.write_counters().await?;
+        worker.machine = Machine::of(&request.offer);
         let batches = if unheard.is_empty() {
-            self.grant(caller, request, has_suspect).await?
+            self.grant(caller, &mut worker, request, has_suspect).await?
         } else {
             self.grant_again(unheard).await?
         };
 
         worker.lease_sequence = request.sequence;
-        let Offer { capacity, platform, projects, .. } = request.offer.clone();
-        worker.machine = Machine { capacity, platform, projects };
         worker.worked |= !batches.is_empty();
         self.db.put_worker(&worker).await?;
         Ok(Some(batches))

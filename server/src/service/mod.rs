@@ -1,6 +1,7 @@
 //! What the server does. The API and the pages both call these services, which check the caller's
 //! rights themselves.
 
+mod blame;
 mod blobs;
 mod clusters;
 mod control;
@@ -10,6 +11,7 @@ mod downloads;
 mod events;
 mod expiry;
 mod grants;
+mod health;
 mod leases;
 mod metrics;
 mod mpi;
@@ -25,6 +27,7 @@ mod tokens;
 mod transaction;
 mod unit_lists;
 mod units;
+mod upload_checks;
 mod usage;
 mod users;
 mod volunteers;
@@ -33,28 +36,31 @@ mod wakeups;
 use std::sync::{Arc, Mutex};
 
 use gleaner_protocol::jobs::{Page, PageQuery};
-use gleaner_workunits::{InstallationId, JobId, Name, Span, invalid};
-use tokio::sync::{Semaphore, watch};
+use gleaner_workunits::{InstallationId, JobId, Name, Size, Span, invalid};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 pub use self::downloads::Export;
 pub use self::sessions::SESSION_TIME;
 pub use self::submission::Author;
+use self::upload_checks::Checks;
 use self::wakeups::Wakeups;
-use crate::Options;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::model::{Account, Job};
+use crate::room::Room;
 use crate::rules::rights::{Rank, Right};
 use crate::rules::share::Share;
 use crate::rules::throttle::Throttle;
 use crate::store::{Db, Store};
+use crate::{BLOBS, Options};
 
 /// Below the time after which proxies commonly cut a silent request.
 const LONGEST_WAIT: Span = Span::from_secs(25);
-/// How many submissions have their files read through at one time.
+/// How many large submissions have their files read through at one time, and how many small ones.
 const LABOURERS: usize = 2;
+const SMALL_SUBMISSION: Size = Size::mebibytes(1);
 /// How many passwords are hashed at one time. Each takes 19 MiB.
 const HASHERS: usize = 2;
 const ITEMS_PER_PAGE: usize = 1000;
@@ -70,7 +76,10 @@ pub struct Service {
     /// Since when the database has answered without a break.
     steady_since: watch::Sender<Instant>,
     wakeups: Wakeups,
-    labour: Semaphore,
+    room: Room,
+    upload_checks: Checks,
+    /// For small submissions, and for large ones.
+    labour: [Semaphore; 2],
     hashing: Arc<Semaphore>,
     throttle: Mutex<Throttle>,
     closing: CancellationToken,
@@ -101,7 +110,10 @@ impl Service {
             began: Instant::now(),
             steady_since: watch::Sender::new(Instant::now()),
             wakeups: Wakeups::default(),
-            labour: Semaphore::new(LABOURERS),
+            // A run's folder counts toward its user's quota, and its user can remove it.
+            room: Room::new(&options.data, &options.data.join(BLOBS), options.lodger.is_none()),
+            upload_checks: Checks::default(),
+            labour: [LABOURERS; 2].map(Semaphore::new),
             hashing: Arc::new(Semaphore::new(HASHERS)),
             throttle: Mutex::default(),
             closing: CancellationToken::new(),
@@ -112,8 +124,10 @@ impl Service {
         self.installation
     }
 
-    pub async fn check_health(&self) -> Result<()> {
-        self.store.read().await?.clock().await.map(drop)
+    /// Waits for a turn to read this much.
+    async fn turn(&self, bytes: u64) -> Option<SemaphorePermit<'_>> {
+        let labourers = &self.labour[usize::from(bytes > SMALL_SUBMISSION.0)];
+        if bytes == 0 { None } else { labourers.acquire().await.ok() }
     }
 
     pub fn end_long_polls(&self) {

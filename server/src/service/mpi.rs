@@ -175,7 +175,7 @@ impl LeaseTransaction<'_> {
             self.db.put_job(&job).await?;
         }
         let ending = event.end.as_ref().map(|end| end.ending.to_string());
-        self.take_attempts_event(attempt, sender, event).await?;
+        self.take_event(attempt, sender, event).await?;
         self.write_counters().await?;
 
         // At once, so that the cluster never sees the job without an assignment, and keeps its folder.
@@ -266,7 +266,7 @@ impl LeaseTransaction<'_> {
                 .lifecycle
                 .checkpoints()
                 .last()
-                .map(|it| it.files.clone())
+                .map(|it| it.contents.whole_files())
                 .unwrap_or_default(),
             is_queued: job.progress.mpi.is_some_and(|place| place.batch_id.is_some()),
         }))

@@ -1,19 +1,22 @@
 //! Takes in what workers report: starts, output, checkpoints and results.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use gleaner_protocol::work::{Event, Receipt, Report, Sender};
+use gleaner_protocol::trouble::Trouble;
+use gleaner_protocol::work::{End, Event, Receipt, Report, Save, Sender};
 use gleaner_workunits::files::{MAX_FILES, Manifest};
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::{AttemptId, Span};
+use gleaner_workunits::{AttemptId, Digest, JobId, Span};
 
 use super::Service;
+use super::blame::Failing;
 use super::leases::place;
 use super::transaction::LeaseTransaction;
 use crate::error::Result;
 use crate::model::{
     Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now, span,
 };
+use crate::rules::blame::Streak;
 use crate::rules::rights::Rank;
 
 const HEARTBEATS_PER_LEASE: u32 = 12;
@@ -46,17 +49,15 @@ impl LeaseTransaction<'_> {
         heartbeat: Span,
     ) -> Result<Receipt> {
         let Report { sender, events, mut holding, farewell } = report;
-        let (worker, earlier) = self.greet(&caller, &sender).await?;
+        let (mut worker, earlier) = self.greet(&caller, &sender).await?;
         if earlier == WorkerState::Lost {
             self.reinstate(&worker, &holding).await?;
         }
         self.db.preload(events.iter().map(|event| event.attempt)).await?;
-        for event in events {
-            self.take_event(&worker, &sender, event).await?;
-        }
+        let unsaved = self.take_events(&mut worker, &sender, events).await?;
         if farewell {
             self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
-            return Ok(Receipt { revoked: holding, recalled: Vec::new(), heartbeat });
+            return Ok(Receipt { revoked: holding, recalled: Vec::new(), unsaved, heartbeat });
         }
         self.db.put_worker(&worker).await?;
 
@@ -68,37 +69,70 @@ impl LeaseTransaction<'_> {
             wanted.iter().filter(|open| open.paused).map(|open| open.attempt.id).collect();
         let wanted: HashSet<AttemptId> = wanted.iter().map(|open| open.attempt.id).collect();
         holding.retain(|id| !wanted.contains(id));
-        Ok(Receipt { revoked: holding, recalled, heartbeat })
+        Ok(Receipt { revoked: holding, recalled, unsaved, heartbeat })
     }
 
-    async fn take_event(&mut self, worker: &Worker, sender: &Sender, event: Event) -> Result<()> {
-        match self.attempt_of(worker, event.attempt).await? {
-            Some(attempt) => self.take_attempts_event(attempt, sender, event).await,
-            None => Ok(()),
+    /// Gives the attempts whose checkpoints were not kept.
+    async fn take_events(
+        &mut self,
+        worker: &mut Worker,
+        sender: &Sender,
+        events: Vec<Event>,
+    ) -> Result<Vec<AttemptId>> {
+        let (mut unsaved, mut peers) = (Vec::new(), HashMap::new());
+        // A report keeps no order, and one that has any success is not from a node that fails all.
+        let got_on = |event: &Event| event.save.is_some() || event.outputs().is_some();
+        let is_sound = events.iter().any(got_on);
+        for event in events {
+            let Some(attempt) = self.attempt_of(worker, event.attempt).await? else { continue };
+            let (id, failing) = (attempt.id, Failing::of(&attempt, &event));
+            if !self.take_event(attempt, sender, event).await? {
+                unsaved.push(id);
+            }
+            if is_sound {
+                worker.streak = Streak::default();
+            }
+            if let Some(failing) = failing {
+                self.blame(worker, sender, failing, &mut peers).await?;
+            }
         }
+        Ok(unsaved)
     }
 
-    pub async fn take_attempts_event(
+    /// Says `false` if it had a checkpoint that cannot be kept.
+    pub async fn take_event(
         &mut self,
         attempt: Attempt,
         sender: &Sender,
-        event: Event,
-    ) -> Result<()> {
+        mut event: Event,
+    ) -> Result<bool> {
         if attempt.outcome.as_ref().is_some_and(|end| !end.presumed) {
-            return Ok(());
+            return Ok(true);
         }
-        let Event { started, streams, progress, mut save, mut end, .. } = event;
         if attempt.volunteer().is_some() {
-            // A volunteer can claim no more time than has passed.
-            let passed = span(now() - attempt.id.millis());
-            let times = save.iter_mut().map(|it| &mut it.time);
-            times.chain(end.iter_mut().map(|it| &mut it.time)).for_each(|it| *it = passed.min(*it));
+            self.vet(&attempt, &mut event).await?;
         }
-        if let Some(checkpoint) = &save
-            && !self.has_files(&attempt, &checkpoint.files).await?
+        let Event {
+            started,
+            streams,
+            progress,
+            mut save,
+            mut end,
+            mut failure_files,
+            mut troubles,
+            ..
+        } = event;
+        let mut is_kept = true;
+        if let Some(Save { contents, .. }) = &save
+            && !(contents.check().is_ok()
+                && self.has_blobs(&attempt, contents.blobs().collect()).await?)
         {
             tracing::warn!("job {}: dropped a checkpoint whose files did not arrive", attempt.job);
-            save = None;
+            troubles.push(Trouble::copy_failed("its files did not reach the server"));
+            (save, is_kept) = (None, false);
+        }
+        if !self.has_files(&attempt, &failure_files).await? {
+            failure_files.clear();
         }
         if let Some(end) = &mut end {
             self.act_on_ending(&attempt, sender, &mut end.ending).await?;
@@ -115,13 +149,33 @@ impl LeaseTransaction<'_> {
             if let Some(progress) = progress {
                 entry.advance(progress);
             }
+            for trouble in troubles {
+                entry.job.progress.troubles.note(entry.unit.index, trouble);
+            }
             if let Some(end) = end {
+                if matches!(end.ending, Ending::Failed { .. } | Ending::Overtime) {
+                    entry.keep_failure_files(failure_files);
+                }
                 entry.end(end, &streams);
             }
         })
         .await?;
         if streams.kept() > 0 {
             self.db.put_streams(id, streams);
+        }
+        Ok(is_kept)
+    }
+
+    /// Takes out of a volunteer's event what nobody will check.
+    async fn vet(&mut self, attempt: &Attempt, event: &mut Event) -> Result<()> {
+        let Event { save, end, troubles, .. } = event;
+        // A volunteer can claim no more time than has passed, and put no words on a job's page.
+        let passed = span(now() - attempt.id.millis());
+        let times = save.iter_mut().map(|it| &mut it.time);
+        times.chain(end.iter_mut().map(|it| &mut it.time)).for_each(|it| *it = passed.min(*it));
+        troubles.retain(|trouble| matches!(trouble, Trouble::SaveTooSlow { .. }));
+        if !self.db.job(attempt.job).await?.spec.compare_stdout {
+            end.iter_mut().for_each(End::forget_stdout);
         }
         Ok(())
     }
@@ -151,30 +205,40 @@ impl LeaseTransaction<'_> {
                 node: attempt.node.clone(),
                 reason: reason.clone(),
             };
-            self.db.set_aside(attempt.job, &aside, now() + millis(SET_ASIDE_TIME)).await?;
+            self.set_aside(attempt.job, &aside).await?;
         }
         Ok(())
     }
 
-    /// Whether each file was uploaded by the attempt's account, or is in a checkpoint that it
-    /// may have.
+    pub async fn set_aside(&mut self, job: JobId, aside: &SetAside) -> Result<()> {
+        self.db.set_aside(job, aside, now() + millis(SET_ASIDE_TIME)).await
+    }
+
     async fn has_files(&mut self, attempt: &Attempt, files: &Manifest) -> Result<bool> {
-        if files.len() > MAX_FILES {
-            return Ok(false);
-        }
-        let mut not_uploaded = HashSet::new();
-        for file in files {
-            if self.db.uploaded_size(attempt.account, file.sha256).await? != Some(file.size) {
-                not_uploaded.insert((file.sha256, file.size));
-            }
-        }
-        if !not_uploaded.is_empty() {
+        let blobs = files.iter().map(|file| (file.sha256, file.size)).collect();
+        // One more, for its standard output.
+        Ok(files.len() <= MAX_FILES + 1 && self.has_blobs(attempt, blobs).await?)
+    }
+
+    /// Whether each is in a checkpoint that the attempt may have, or was uploaded by its account.
+    async fn has_blobs(
+        &mut self,
+        attempt: &Attempt,
+        mut blobs: HashSet<(Digest, u64)>,
+    ) -> Result<bool> {
+        if !blobs.is_empty() {
             let unit = self.db.unit(attempt.job, attempt.index).await?;
-            for file in unit.lifecycle.checkpoints_for(attempt.volunteer()).flat_map(|it| &it.files)
-            {
-                not_uploaded.remove(&(file.sha256, file.size));
+            for checkpoint in unit.lifecycle.checkpoints_for(attempt.volunteer()) {
+                for blob in checkpoint.contents.blobs() {
+                    blobs.remove(&blob);
+                }
             }
         }
-        Ok(not_uploaded.is_empty())
+        for (blob, size) in blobs {
+            if self.db.uploaded_size(attempt.account, blob).await? != Some(size) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }

@@ -104,6 +104,8 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
         // Nobody has confirmed it.
         stdout = Output::default();
     }
+    let whole_stdout =
+        outcome.as_ref().and_then(|it| it.end.whole_stdout.clone()).filter(|_| is_done);
     let outputs = match outcome.map(|outcome| outcome.end.ending) {
         Some(Ending::Finished { outputs }) if is_done => outputs,
         // What a failed MPI job had written may have cost days.
@@ -112,7 +114,7 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
             .checkpoints()
             .last()
             .filter(|_| job.spec.mpi.is_some())
-            .map(|it| it.files.clone())
+            .map(|it| it.contents.whole_files())
             .unwrap_or_default(),
     };
     UnitResult {
@@ -123,12 +125,14 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
         exit_code: unit.tally.exit_code,
         stdout: stdout.text(),
         stdout_truncated: stdout.skipped > 0,
+        stdout_file: whole_stdout.map(|whole| whole.path),
         fields: if is_done { columns::fields(&stdout) } else { Object::new() },
         attempts: unit.tally.starts,
         resumes: unit.tally.resumes,
         clusters: unit.tally.clusters,
         cpu_seconds: unit.tally.cpu.seconds(),
         outputs,
+        failure_files: unit.lifecycle.failure_files().clone(),
     }
 }
 

@@ -12,7 +12,7 @@ use gleaner_protocol::work::End;
 use gleaner_workunits::job::Tolerance;
 use gleaner_workunits::lifecycle::{Ending, Finding, Unit, UnitState};
 use gleaner_workunits::output::Output;
-use gleaner_workunits::{JobId, JobSpec, StoredFile, UnitIndex};
+use gleaner_workunits::{JobId, JobSpec, UnitIndex};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -104,7 +104,11 @@ impl Service {
         (one, stdout): &(Attempt, Output),
         (other, other_stdout): &(Attempt, Output),
     ) -> Result<bool> {
-        let (Some((code, files)), Some((other_code, other_files))) = (result(one), result(other))
+        let (Some(end), Some(other_end)) = (result(one, spec), result(other, spec)) else {
+            return Ok(false);
+        };
+        let (Ending::Finished { outputs: files }, Ending::Finished { outputs: other_files }) =
+            (&end.ending, &other_end.ending)
         else {
             return Ok(false);
         };
@@ -115,8 +119,11 @@ impl Service {
             || (stdout.skipped == 0
                 && other_stdout.skipped == 0
                 && spec.tolerance.is_some_and(is_tolerated));
-        let stops = |stdout| spec.stop_when.as_ref().map(|it| it.is_met_by(code, stdout));
-        let ends_alike = code == other_code && stops(stdout) == stops(other_stdout);
+        let facts = |end: &End, stdout| {
+            let whole = end.whole_stdout.as_ref().map(|whole| whole.path.clone());
+            (end.exit_code, whole, end.meets_stop_when(spec, stdout))
+        };
+        let ends_alike = facts(&end, stdout) == facts(&other_end, other_stdout);
         if !ends_alike || files.len() != other_files.len() || !stdout_agrees {
             return Ok(false);
         }
@@ -141,12 +148,13 @@ impl Service {
     }
 }
 
-/// Its exit code and its output files.
-fn result(attempt: &Attempt) -> Option<(Option<i32>, &[StoredFile])> {
-    match &attempt.outcome.as_ref()?.end {
-        End { ending: Ending::Finished { outputs }, exit_code, .. } => Some((*exit_code, outputs)),
-        _ => None,
+/// What is compared of it.
+fn result(attempt: &Attempt, spec: &JobSpec) -> Option<End> {
+    let mut end = attempt.outcome.as_ref()?.end.clone();
+    if !spec.compare_stdout {
+        end.forget_stdout();
     }
+    Some(end)
 }
 
 impl LeaseTransaction<'_> {

@@ -12,6 +12,7 @@ use super::projects::MAKE_ROOM;
 use super::{Service, deadline, job_for, parse_cursor};
 use crate::error::Result;
 use crate::model::{Account, Job, Pause, SetAside, now};
+use crate::room;
 use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting::{self, Grid};
 use crate::rules::{causes, placement};
@@ -31,7 +32,7 @@ impl Service {
             && self.woken(&mut endings, deadline).await
         {}
         let mut db = self.store.read().await?;
-        let (job, grid) = (db.job(id).await?, grid(&mut db).await?);
+        let (job, grid) = (db.job(id).await?, self.grid(&mut db).await?);
         let events = db.latest_events(id, EVENTS_SHOWN).await?;
         Ok(JobStatus { events, ..describe(&mut db, job, &grid, self.watch()).await? })
     }
@@ -45,7 +46,7 @@ impl Service {
         caller.require(Rank::User)?;
         let before = query.cursor().map_or(Ok(i64::MAX), parse_cursor)?;
         let mut db = self.store.read().await?;
-        let (grid, mut items) = (grid(&mut db).await?, Vec::new());
+        let (grid, mut items) = (self.grid(&mut db).await?, Vec::new());
         for job in db.jobs_before(before, filter, caller.scope(), JOBS_PER_PAGE).await? {
             items.push(describe(&mut db, job, &grid, self.watch()).await?);
         }
@@ -57,17 +58,18 @@ impl Service {
             .await?
             .spec_for_clusters())
     }
-}
 
-pub async fn grid(db: &mut Db) -> Result<Grid> {
-    let workers = db.standalone_workers().await?.into_iter();
-    let standalone =
-        workers.map(|(at, size)| (at.unwrap_or_else(Name::no_cluster), size)).collect();
-    Ok(Grid {
-        clusters: db.clusters(now()).await?,
-        standalone,
-        full_projects: db.full_projects().await?,
-    })
+    pub(super) async fn grid(&self, db: &mut Db) -> Result<Grid> {
+        let workers = db.standalone_workers().await?.into_iter();
+        let standalone =
+            workers.map(|(at, size)| (at.unwrap_or_else(Name::no_cluster), size)).collect();
+        Ok(Grid {
+            clusters: db.clusters(now()).await?,
+            standalone,
+            full_projects: db.full_projects().await?,
+            is_out_of_room: self.room.is_short(),
+        })
+    }
 }
 
 /// The first failed units after one.
@@ -82,7 +84,7 @@ pub async fn failures(
         let stderr =
             db.stderr(job, unit.index, unit.lifecycle.decided_by().unwrap_or_default()).await?;
         let reason = unit.lifecycle.reason().unwrap_or_default().to_owned();
-        failures.push(Failure { index: unit.index, reason, stderr: causes::last_lines(&stderr) });
+        failures.push(Failure { index: unit.index, reason, stderr: causes::excerpt(&stderr) });
     }
     Ok(failures)
 }
@@ -119,6 +121,8 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
     {
         waiting_reasons
             .push(format!("the project {} is over its storage quota; {MAKE_ROOM}", spec.project));
+    } else if grid.is_out_of_room && !state.is_over() {
+        waiting_reasons.push(room::FULL.to_owned());
     } else if let Some(place) =
         progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || units.running > 0)
     {
@@ -157,6 +161,7 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
         exit_codes: progress.exit_codes,
         stopped_by: progress.stopped_by,
         waiting_reasons,
+        warnings: progress.troubles.in_words(),
         mpi: progress.mpi,
         events: Vec::new(),
         set_aside: asides.into_iter().take(SET_ASIDE_SHOWN).map(shown).collect(),

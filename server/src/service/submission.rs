@@ -1,6 +1,5 @@
 //! New jobs: from a spec, or from another job.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,7 +17,7 @@ use super::projects::check_room;
 use super::sweeping::SPARE_TIME;
 use super::{Service, job_for};
 use crate::error::{Error, Result};
-use crate::model::{Account, BlobPurpose, Job, JobMetadata, Progress, millis, now};
+use crate::model::{Account, BlobPurpose, Job, JobMetadata, Progress, UnitListId, millis, now};
 use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting;
 use crate::store::Db;
@@ -32,7 +31,13 @@ pub struct Author {
 }
 
 impl Service {
-    pub async fn submit(&self, author: Author, spec: JobSpec) -> Result<Submitted> {
+    /// It goes on if the request is dropped, so that it leaves a whole job or nothing.
+    pub async fn submit(self: &Arc<Self>, author: Author, spec: JobSpec) -> Result<Submitted> {
+        let service = self.clone();
+        tokio::spawn(async move { service.take_job(author, spec).await }).await?
+    }
+
+    async fn take_job(&self, author: Author, spec: JobSpec) -> Result<Submitted> {
         author.account.require_in(&spec.project, Right::Work)?;
         spec.check()?;
         let mut db = self.store.read().await?;
@@ -42,25 +47,51 @@ impl Service {
         // Before the long part, so that a refusal is quick.
         check_names(&mut db, &spec).await?;
         check_uploads(&mut db, &author.account, &spec).await?;
-        let mut bytes = 0;
-        for &blob in spec.files.iter().chain(spec.split.formula()) {
-            bytes += db.uploaded_size(author.account.id, blob).await?.unwrap_or(0).cast_signed();
-        }
+        let bytes = size_of(
+            &mut db,
+            &author.account,
+            spec.files.iter().chain(spec.split.formula()).copied().collect(),
+        )
+        .await?;
+        let to_read = size_of(
+            &mut db,
+            &author.account,
+            spec.files.iter().chain(spec.split.files()).copied().collect(),
+        )
+        .await?;
         check_room(&mut db, &spec.project, bytes).await?;
         drop(db);
+        self.room.check(0)?;
         let doubts = self.check_reach(&author.account, &spec).await?;
+        let turn = self.turn(to_read.unsigned_abs()).await;
         self.check_bundles(&spec).await?;
+        let unit_list = self.begin_unit_list(&spec).await?;
+        let summary = self.summarise(&spec, unit_list, bytes).await;
+        drop(turn);
 
-        let (SplitSummary { units, names, variables, warnings }, unit_list, listed) =
-            self.summarise(&spec).await?;
+        let added = async { self.add(author, spec, unit_list, summary?).await }.await;
+        if let Some(unit_list) = unit_list {
+            // From now on it stays only as a job's.
+            self.store.write(move |db| Box::pin(db.abandon_unit_list(unit_list))).await?;
+            if added.is_err() {
+                self.sweep().await?;
+            }
+        }
+        let (id, warnings) = added?;
+        self.announce(id, [warnings, doubts].concat()).await
+    }
+
+    /// Gives the splitter's warnings too.
+    async fn add(
+        &self,
+        author: Author,
+        spec: JobSpec,
+        unit_list: Option<UnitListId>,
+        (SplitSummary { units, names, variables, warnings }, bytes): (SplitSummary, i64),
+    ) -> Result<(JobId, Vec<String>)> {
         let columns = Columns { params: names, fields: Vec::new() };
-        let metadata = JobMetadata {
-            unit_list,
-            variables,
-            columns,
-            bytes: bytes + listed,
-            ..JobMetadata::default()
-        };
+        let metadata =
+            JobMetadata { unit_list, variables, columns, bytes, ..JobMetadata::default() };
         let added = self.store.write(move |db| {
             Box::pin(async move {
                 check_uploads(db, &author.account, &spec).await?;
@@ -73,7 +104,7 @@ impl Service {
                 Ok(id)
             })
         });
-        self.announce(added.await?, [warnings, doubts].concat()).await
+        Ok((added.await?, warnings))
     }
 
     /// Where the files of a form collect.
@@ -84,15 +115,22 @@ impl Service {
 
     /// Submits a job whose paths are in `folder`, as the command line would from there.
     pub async fn submit_from(
-        &self,
+        self: &Arc<Self>,
         author: Author,
         job: JobFile,
         folder: PathBuf,
     ) -> Result<Submitted> {
         author.account.require_in(&job.project, Right::Work)?;
-        let next_claim = self.labour.acquire().await;
+        let sizes = std::fs::read_dir(&folder)?.flatten().flat_map(|file| file.metadata());
+        let turn = self
+            .turn(
+                sizes
+                    .map(|it| if it.is_dir() { u64::MAX } else { it.len() })
+                    .fold(0, u64::saturating_add),
+            )
+            .await;
         let packed = spawn_blocking(move || Packed::new(job, &folder, None)).await??;
-        drop(next_claim);
+        drop(turn);
         for (blob, size, path) in packed.blobs() {
             self.blobs.keep_copy(path, blob).await?;
             self.record_upload(&author.account, blob, size).await?;
@@ -130,19 +168,20 @@ impl Service {
     async fn announce(&self, id: JobId, mut warnings: Vec<String>) -> Result<Submitted> {
         self.wakeups.wake_all();
         let mut db = self.store.read().await?;
-        let (job, grid) = (db.job(id).await?, super::status::grid(&mut db).await?);
+        let (job, grid) = (db.job(id).await?, self.grid(&mut db).await?);
         warnings.extend(waiting::nothing_fits(&job.spec, &grid).filter(|_| job.spec.mpi.is_none()));
         Ok(Submitted { id, warnings })
     }
 
     async fn check_bundles(&self, spec: &JobSpec) -> Result<()> {
-        let (mut paths, _turn) = (HashSet::new(), self.labour.acquire().await);
+        let (program, mut has_program) = (spec.own_program()?, false);
         for &blob in &spec.files {
             let file = File::open(self.blobs.local(blob).await?.path())?;
-            paths.extend(spawn_blocking(move || bundle::inspect(file)).await??);
+            let paths = spawn_blocking(move || bundle::inspect(file)).await??;
+            has_program |= program.as_ref().is_some_and(|program| paths.contains(program));
         }
-        match spec.own_program()? {
-            Some(program) if !paths.contains(&program) => {
+        match program {
+            Some(_) if !has_program => {
                 Err(invalid!("the program {:?} is not among the job's files", spec.program())
                     .into())
             }
@@ -159,6 +198,14 @@ async fn repeated(db: &mut Db, author: &Author, spec: &JobSpec) -> Result<Option
         }
         earlier => Ok(earlier.map(|job| job.id)),
     }
+}
+
+async fn size_of(db: &mut Db, author: &Account, blobs: Vec<Digest>) -> Result<i64> {
+    let mut bytes = 0;
+    for blob in blobs {
+        bytes += db.uploaded_size(author.id, blob).await?.unwrap_or(0).cast_signed();
+    }
+    Ok(bytes)
 }
 
 async fn check_uploads(db: &mut Db, author: &Account, spec: &JobSpec) -> Result<()> {

@@ -1,7 +1,7 @@
 //! One write transaction's work on leases: it loads records, has the rules change them, and
 //! writes each job's counters once at the end.
 
-use std::collections::{HashMap, hash_map};
+use std::collections::{HashMap, HashSet, hash_map};
 
 use futures_util::future::BoxFuture;
 use gleaner_protocol::work::Sender;
@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::model::{
     Account, Attempt, BlobPurpose, CoreTime, Job, Machine, Payer, Worker, WorkerState, millis, now,
 };
+use crate::rules::blame::Streak;
 use crate::rules::counters::{self, Entry};
 use crate::rules::rights::Rank;
 use crate::rules::share::Share;
@@ -114,6 +115,14 @@ impl LeaseTransaction<'_> {
         Ok(())
     }
 
+    /// With the changes that are not yet written.
+    pub async fn job(&mut self, id: JobId) -> Result<&Job> {
+        Ok(match self.changed_jobs.entry(id) {
+            hash_map::Entry::Occupied(known) => known.into_mut(),
+            hash_map::Entry::Vacant(new) => new.insert(self.db.job(id).await?),
+        })
+    }
+
     /// To change.
     pub async fn share(&mut self, project: &Name) -> Result<&mut Share> {
         Ok(match self.changed_shares.entry(project.clone()) {
@@ -193,6 +202,8 @@ impl LeaseTransaction<'_> {
             machine: Machine::default(),
             lease_sequence: 0,
             worked: false,
+            is_unneeded: false,
+            streak: Streak::default(),
             expiry_tick: 0,
         });
         if worker.account != caller.id || worker.id.is_of_a_cluster() {
@@ -235,15 +246,14 @@ impl LeaseTransaction<'_> {
         self.news.work |= unit.lifecycle.state() == UnitState::Waiting;
         self.news.results |= unit.settled.is_some();
 
-        if unit.lifecycle.checkpoints() != before.checkpoints() {
-            let files =
-                unit.lifecycle.checkpoints().iter().flat_map(|checkpoint| &checkpoint.files);
-            let blobs = files.map(|file| file.sha256).collect();
-            self.db
-                .release_checkpoint_blobs(unit.job, unit.index, now() + millis(SPARE_TIME))
-                .await?;
-            self.db.use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, blobs).await?;
-        }
+        let [held, holds] = [&before, &unit.lifecycle]
+            .map(|unit| HashSet::<_>::from_iter(unit.blobs().map(|(blob, _)| blob)));
+        let (gone, new) = (held.difference(&holds).copied(), holds.difference(&held).copied());
+        let free_at = now() + millis(SPARE_TIME);
+        self.db.release_checkpoint_blobs(unit.job, unit.index, gone.collect(), free_at).await?;
+        self.db
+            .use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, new.collect())
+            .await?;
         self.db.put_unit(unit);
         self.db.put_attempt(attempt);
         Ok(())

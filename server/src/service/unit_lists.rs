@@ -88,22 +88,24 @@ impl UnitListWriter {
 }
 
 impl Service {
-    /// Also gives the list, and its size in bytes.
+    pub(super) async fn begin_unit_list(&self, spec: &JobSpec) -> Result<Option<UnitListId>> {
+        if !spec.split.is_listed() {
+            return Ok(None);
+        }
+        self.store
+            .write(|db| Box::pin(db.add_unit_list(now() + millis(FILLING_TIME))))
+            .await
+            .map(Some)
+    }
+
+    /// Fills the list, and adds its size to the job's `bytes`.
     pub(super) async fn summarise(
         &self,
         spec: &JobSpec,
-    ) -> Result<(SplitSummary, Option<UnitListId>, i64)> {
-        let (mut unit_list, mut bytes, mut _turn) = (None, 0, None);
-        if !spec.split.files().is_empty() {
-            _turn = Some(self.labour.acquire().await);
-        }
-        if spec.split.is_listed() {
-            unit_list = Some(
-                self.store
-                    .write(|db| Box::pin(db.add_unit_list(now() + millis(FILLING_TIME))))
-                    .await?,
-            );
-        }
+        unit_list: Option<UnitListId>,
+        mut bytes: i64,
+    ) -> Result<(SplitSummary, i64)> {
+        let project = spec.project.clone();
         let (spec, (batches, mut gathered)) = (spec.clone(), mpsc::channel(1));
         let gatherer =
             UnitListWriter { blobs: self.blobs.clone(), batches, rows: Vec::new(), bytes: 0 };
@@ -122,12 +124,10 @@ impl Service {
                 self.blobs.confirm(file).await?;
             }
             stored += count;
+            self.room.check(0)?;
+            check_room(&mut self.store.read().await?, &project, bytes).await?;
         }
-        let summary = reading.await?;
-        if let Some(unit_list) = unit_list.filter(|_| summary.is_err()) {
-            self.store.write(move |db| Box::pin(db.abandon_unit_list(unit_list))).await?;
-        }
-        Ok((summary?, unit_list, bytes))
+        Ok((reading.await??, bytes))
     }
 
     pub async fn add_units(&self, author: Author, id: JobId, new: NewUnits) -> Result<Added> {

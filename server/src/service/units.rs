@@ -1,8 +1,9 @@
 //! A job's units at a glance, its failures, and one unit.
 
 use gleaner_protocol::jobs::{Page, PageQuery, ResultOrder};
-use gleaner_protocol::units::{Cause, SavedCheckpoint, Tile, UnitStatus};
+use gleaner_protocol::units::{Cause, CheckpointFile, SavedCheckpoint, Tile, UnitStatus};
 use gleaner_protocol::work::COMPLETE;
+use gleaner_workunits::checkpoint::SavedFile;
 use gleaner_workunits::lifecycle::Checkpoint;
 use gleaner_workunits::{JobId, UnitIndex};
 
@@ -59,7 +60,8 @@ impl Service {
         }
         let saved = |it: &Checkpoint| SavedCheckpoint {
             attempt: it.order.attempt,
-            files: it.files.clone(),
+            sequence: it.order.sequence,
+            files: it.contents.files.iter().map(shown).collect(),
         };
         Ok(UnitStatus {
             index,
@@ -70,6 +72,17 @@ impl Service {
             latest_attempt: unit.lifecycle.latest_attempt(),
             checkpoints: unit.lifecycle.checkpoints().iter().map(saved).collect(),
             outputs,
+            failure_files: unit.lifecycle.failure_files().clone(),
         })
+    }
+}
+
+fn shown(SavedFile { path, chunks, executable, .. }: &SavedFile) -> CheckpointFile {
+    CheckpointFile {
+        path: path.clone(),
+        sha256: chunks.more.is_empty().then_some(chunks.first),
+        chunks: chunks.blobs().map(|(blob, _)| blob).collect(),
+        size: chunks.size,
+        executable: *executable,
     }
 }

@@ -77,13 +77,15 @@ impl Db {
         &mut self,
         job: JobId,
         unit: UnitIndex,
+        blobs: Vec<Digest>,
         free_at: i64,
     ) -> Result<()> {
-        let delete =
-            "DELETE FROM blob_uses WHERE job_id = $1 AND unit_index = $2 AND purpose = 'checkpoint'
-             RETURNING sha256";
-        let rows = self.connection.fetch_all(delete, params![job, unit]).await?;
-        self.loosen(digests(&rows)?, Some(job), free_at).await
+        for &blob in &blobs {
+            let delete = "DELETE FROM blob_uses
+                 WHERE job_id = $1 AND unit_index = $2 AND purpose = 'checkpoint' AND sha256 = $3";
+            self.connection.execute(delete, params![job, unit, blob]).await?;
+        }
+        self.loosen(blobs, Some(job), free_at).await
     }
 
     /// One that is loose already keeps its time, which may protect an upload.

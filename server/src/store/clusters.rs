@@ -1,7 +1,7 @@
 //! What scavengers report, and where jobs cannot start.
 
 use gleaner_protocol::cluster::{ClusterReport, Restraint};
-use gleaner_workunits::JobId;
+use gleaner_workunits::{JobId, Name};
 
 use super::columns::{Columns, json};
 use super::{Db, Row, params};
@@ -94,6 +94,15 @@ impl Db {
             })
         };
         rows.iter().map(aside).collect()
+    }
+
+    pub async fn lift_set_aside(&mut self, job: JobId, cluster: &Name, place: &str) -> Result<()> {
+        let delete = "DELETE FROM set_asides WHERE job_id = $1 AND cluster = $2 AND place = $3";
+        self.execute(delete, params![job, cluster.as_str(), place]).await
+    }
+
+    pub async fn lift_set_asides(&mut self, job: JobId) -> Result<()> {
+        self.execute("DELETE FROM set_asides WHERE job_id = $1", params![job]).await
     }
 
     pub async fn forget_set_asides(&mut self, expired_by: i64) -> Result<()> {

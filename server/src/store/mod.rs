@@ -43,6 +43,7 @@ pub use self::projects::Project;
 use self::sql::{Connection, Row, params};
 pub use self::units::ResultRow;
 use self::writer::Writer;
+use crate::Lodger;
 use crate::error::Result;
 
 /// A page of results or logs ends early once it holds this many bytes.
@@ -72,17 +73,21 @@ impl Db {
 }
 
 impl Store {
-    pub async fn sqlite(file: &Path, on_shared_disk: bool) -> Result<Self> {
-        Pools::sqlite(file, on_shared_disk).await.map(Self::start)
+    pub async fn sqlite(file: &Path) -> Result<Self> {
+        Ok(Self::start(Pools::sqlite(file, false).await?, None))
+    }
+
+    pub async fn lodging(lodger: &Lodger) -> Result<Self> {
+        Ok(Self::start(Pools::sqlite(&lodger.database, true).await?, Some(lodger.clone())))
     }
 
     pub async fn postgres(url: &str) -> Result<Self> {
-        Pools::postgres(url).await.map(Self::start)
+        Ok(Self::start(Pools::postgres(url).await?, None))
     }
 
-    fn start(pools: Pools) -> Self {
+    fn start(pools: Pools, lodger: Option<Lodger>) -> Self {
         let specs = Arc::new(SpecCache::new(jobs::CACHED_SPECS));
-        Self { writer: Writer::start(pools.writer.clone(), specs.clone()), pools, specs }
+        Self { writer: Writer::start(pools.writer.clone(), specs.clone(), lodger), pools, specs }
     }
 
     pub async fn read(&self) -> Result<Db> {
@@ -97,6 +102,11 @@ impl Store {
         self.writer.submit(change).await
     }
 
+    /// Whether the latest commit failed.
+    pub fn is_failing(&self) -> bool {
+        self.writer.is_failing()
+    }
+
     pub async fn close(&self) {
         self.pools.readers.close().await;
         self.pools.writer.close().await;
@@ -106,7 +116,7 @@ impl Store {
     #[cfg(test)]
     pub async fn for_a_test(folder: &Path) -> Result<Self> {
         let Ok(server) = std::env::var("GLEANER_TEST_DATABASE") else {
-            return Self::sqlite(&folder.join("db"), false).await;
+            return Self::sqlite(&folder.join("db")).await;
         };
         let name = format!("t{}", gleaner_workunits::random_hex(8));
         let pool = sqlx::PgPool::connect(&format!("{server}/postgres")).await?;

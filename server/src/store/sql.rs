@@ -41,9 +41,11 @@ impl Connection {
     }
 
     fn judge<T>(&mut self, outcome: Result<Result<T>, Elapsed>) -> Result<T> {
-        outcome
-            .inspect_err(|_| self.give_up())
-            .map_err(|_| Error::Database("it does not answer".into()))?
+        outcome.unwrap_or_else(|_| {
+            self.give_up();
+            *super::pools::last_silence() = Some(std::time::Instant::now());
+            Err(Error::Database("it does not answer".into()))
+        })
     }
 }
 

@@ -184,7 +184,7 @@ mod tests {
     #[tokio::test]
     async fn questions_about_unfinished_units_pass_over_the_finished() {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::sqlite(&folder.path().join("db"), false).await.unwrap();
+        let store = Store::sqlite(&folder.path().join("db")).await.unwrap();
         let fill = "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 5000)
              INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0, NULL FROM n";
         assert_eq!(

@@ -24,14 +24,23 @@ impl Db {
     pub(super) async fn begin(&mut self) -> Result<()> {
         let statements: &[_] = match self.connection {
             Connection::Sqlite(_) => &["BEGIN IMMEDIATE"],
-            Connection::Postgres(_) => {
-                &["BEGIN ISOLATION LEVEL READ COMMITTED", "SELECT pg_advisory_xact_lock(8640)"]
-            }
+            // A replica that hangs must not keep the others from writing. These are set for each
+            // transaction, since a pooler such as PgBouncer refuses them when a connection starts.
+            Connection::Postgres(_) => &[
+                "BEGIN ISOLATION LEVEL READ COMMITTED",
+                "SELECT set_config('idle_in_transaction_session_timeout', '30s', true),
+                        set_config('synchronous_commit', 'on', true), pg_advisory_xact_lock(8640)",
+            ],
         };
         for statement in statements {
             self.execute(statement, params![]).await?;
         }
         Ok(())
+    }
+
+    /// It changes something, since SQLite would otherwise write nothing.
+    pub async fn try_a_write(&mut self) -> Result<()> {
+        self.execute("UPDATE installation SET ticked_at = ticked_at + 1", params![]).await
     }
 
     /// Unix time in milliseconds, by the one clock that all replicas have.

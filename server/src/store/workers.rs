@@ -1,6 +1,6 @@
 //! Workers, and the clock by which their leases expire.
 
-use gleaner_workunits::{Name, WorkerId};
+use gleaner_workunits::{JobId, Name, WorkerId, is_default};
 
 use super::columns::{Columns, json, word};
 use super::{Db, Row, params};
@@ -16,6 +16,8 @@ fn worker(row: &Row) -> Result<Worker> {
         machine: row.json("machine")?,
         lease_sequence: row.count("lease_sequence")?,
         worked: row.flag("worked")?,
+        is_unneeded: row.flag("unneeded")?,
+        streak: row.json::<Option<_>>("streak")?.unwrap_or_default(),
         expiry_tick: row.integer("expiry_tick")?,
     })
 }
@@ -40,10 +42,12 @@ impl Db {
     pub async fn put_worker(&mut self, worker: &Worker) -> Result<()> {
         let insert =
             "INSERT INTO workers (id, account_id, placeholder, state, machine, lease_sequence,
-                                  worked, expiry_tick)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+                                  worked, expiry_tick, streak, failing, unneeded)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
              ON CONFLICT (id) DO UPDATE
-             SET state = $4, machine = $5, lease_sequence = $6, worked = $7, expiry_tick = $8";
+             SET state = $4, machine = $5, lease_sequence = $6, worked = $7, expiry_tick = $8,
+                 streak = $9, failing = $10, unneeded = $11";
+        let streak = Some(&worker.streak).filter(|streak| !is_default(*streak));
         self.execute(
             insert,
             params![
@@ -54,7 +58,10 @@ impl Db {
                 json(&worker.machine)?,
                 worker.lease_sequence,
                 worker.worked,
-                worker.expiry_tick
+                worker.expiry_tick,
+                streak.map(json).transpose()?,
+                worker.streak.is_failing(),
+                worker.is_unneeded
             ],
         )
         .await
@@ -81,6 +88,26 @@ impl Db {
              WHERE w.state = 'active' AND w.placeholder IS NULL";
         let rows = self.fetch_all(select, params![Name::volunteers().as_str()]).await?;
         rows.iter().map(|row| Ok((row.optional_word("name")?, row.json("machine")?))).collect()
+    }
+
+    /// Whether another trusted worker, which is not failing, has a unit of the job.
+    pub async fn is_a_peer_at_work(&mut self, of: WorkerId, job: JobId) -> Result<bool> {
+        let select = "SELECT 1 FROM attempts a JOIN workers w ON w.id = a.worker_id
+             WHERE a.job_id = $1 AND a.ended IS NULL AND a.cluster <> $3 AND w.id <> $2 AND w.failing = 0
+             LIMIT 1";
+        Ok(self
+            .fetch_optional(select, params![job, of, Name::volunteers().as_str()])
+            .await?
+            .is_some())
+    }
+
+    /// Some of the other trusted workers that are not failing, each with the cluster that it counts as.
+    pub async fn peers(&mut self, of: WorkerId) -> Result<Vec<(Name, Machine)>> {
+        let select = "SELECT CASE c.kind WHEN 'cluster' THEN c.name ELSE $2 END AS name, w.machine
+             FROM workers w JOIN accounts c ON c.id = w.account_id
+             WHERE w.state = 'active' AND w.failing = 0 AND w.id <> $1 AND c.kind <> 'volunteer' LIMIT 100";
+        let rows = self.fetch_all(select, params![of, Name::no_cluster().as_str()]).await?;
+        rows.iter().map(|row| Ok((row.word("name")?, row.json("machine")?))).collect()
     }
 
     pub async fn forget_workers(&mut self, gone_before_tick: i64) -> Result<()> {

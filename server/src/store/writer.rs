@@ -2,11 +2,13 @@
 //! own savepoint, and answers them all after one sync.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Backlog, Db, Pool, SpecCache, params};
+use crate::Lodger;
 use crate::error::{Error, Result};
 
 const QUEUE: usize = 1024;
@@ -19,24 +21,35 @@ type Change = Box<dyn for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, (bool, Reply)>
 
 pub struct Writer {
     queue: mpsc::Sender<Change>,
+    is_failing: Arc<AtomicBool>,
 }
 
 impl Writer {
-    pub fn start(pool: Pool, specs: Arc<SpecCache>) -> Self {
+    pub fn start(pool: Pool, specs: Arc<SpecCache>, lodger: Option<Lodger>) -> Self {
         let (queue, mut changes) = mpsc::channel(QUEUE);
+        let writer = Self { queue, is_failing: Arc::default() };
+        let is_failing = writer.is_failing.clone();
         tokio::spawn(async move {
             let mut group = Vec::new();
             while changes.recv_many(&mut group, GROUP).await > 0 {
                 let mut replies = Vec::new();
                 let group = std::mem::take(&mut group);
-                let failure = commit(&pool, &specs, group, &mut replies).await.err();
+                let mut failure = commit(&pool, &specs, group, &mut replies).await.err();
+                if lodger.as_ref().is_some_and(|lodger| !(lodger.has_the_lock)()) {
+                    failure = Some(Error::Database("this run no longer has its folder".into()));
+                }
+                is_failing.store(failure.is_some(), Ordering::Relaxed);
                 if let Some(error) = &failure {
                     tracing::error!("{error}");
                 }
                 replies.into_iter().for_each(|reply| reply(failure.as_ref()));
             }
         });
-        Self { queue }
+        writer
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.is_failing.load(Ordering::Relaxed)
     }
 
     pub async fn submit<T: Send + 'static>(

@@ -3,6 +3,7 @@
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use gleaner_workunits::lifecycle::SaveOrder;
 use gleaner_workunits::{Digest, JobId, UnitIndex};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -54,6 +55,16 @@ pub async fn blob(
 ) -> Result<Response> {
     let name = name.unwrap_or_else(|| blob.to_string());
     Ok(attachment(&name, app.checked_blob(visit.user()?, blob).await?))
+}
+
+pub async fn saved_file(
+    app: App,
+    visit: Visit,
+    Path((id, index, attempt, sequence)): Path<(JobId, UnitIndex, u32, u32)>,
+    Query(Naming { name }): Query<Naming>,
+) -> Result<Response> {
+    let (name, order) = (name.unwrap_or_default(), SaveOrder { attempt, sequence });
+    Ok(attachment(&name, app.0.saved_file(visit.user()?, (id, index), order, &name).await?))
 }
 
 pub async fn log(

@@ -71,6 +71,7 @@ fn table() -> Vec<Route> {
         post("/jobs/{id}", job::act),
         get("/jobs/{id}/units/{index}", unit::page),
         get("/jobs/{id}/units/{index}/attempts/{number}/{stream}", downloads::log),
+        get("/jobs/{id}/units/{index}/checkpoints/{number}/{sequence}", downloads::saved_file),
         get("/jobs/{id}/downloads/{name}", downloads::export),
         get("/blobs/{sha256}", downloads::blob),
         get("/clusters/{name}", cluster::page),

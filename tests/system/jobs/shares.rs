@@ -58,7 +58,8 @@ async fn priority_goes_first_and_then_units_with_a_checkpoint() {
     let leases = worker.next_leases(6, None).await;
     assert_eq!(order(&leases), [(3, 1), (3, 2), (1, 1), (1, 2), (2, 1), (2, 2)]);
     let mut events = Vec::from_iter(leases.iter().map(|it| ended(&it.1, Ending::Yielded, 1)));
-    events[5].save = Some(Save { sequence: 1, time: Span::from_secs(1), files: Vec::new() });
+    events[5].save =
+        Some(Save { sequence: 1, time: Span::from_secs(1), contents: Default::default() });
     worker.report(events).await.unwrap();
     assert_eq!(order(&worker.next_leases(3, None).await), [(3, 1), (3, 2), (2, 2)]);
 }

@@ -13,7 +13,7 @@ const NO_LOCKS: &str = r#"#include <errno.h>
 int flock(int file, int what) { errno = ENOLCK; return getenv("SAY") ? 0 : -1; }"#;
 
 /// The same command, under a shell's `ulimit`.
-fn limited(limits: &str, command: &Command) -> Command {
+pub fn limited(limits: &str, command: &Command) -> Command {
     let mut shell = Command::new("/bin/bash");
     shell.args(["-c", &format!("ulimit {limits} && exec \"$@\""), "-"]).arg(command.get_program());
     shell

@@ -12,32 +12,50 @@ use rand::{RngExt, SeedableRng};
 
 pub struct Meddler {
     pub address: String,
+    orders: Arc<Orders>,
+}
+
+#[derive(Default)]
+struct Orders {
     /// In percent of the requests.
-    faults: Arc<AtomicU32>,
+    faults: AtomicU32,
+    made: AtomicU32,
+    /// In bytes, or 0 for any.
+    longest: AtomicU32,
 }
 
 impl Meddler {
     /// Each request goes to the next of `servers` that answers.
     pub fn start(servers: Vec<String>, seed: u64) -> Self {
-        let (listener, faults) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
-        let (address, watched): (_, Weak<AtomicU32>) =
-            (listener.local_addr().unwrap().to_string(), Arc::downgrade(&faults));
+        let (listener, orders) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
+        let (address, watched): (_, Weak<Orders>) =
+            (listener.local_addr().unwrap().to_string(), Arc::downgrade(&orders));
         spawn(move || {
             let (mut random, mut servers) = (StdRng::seed_from_u64(seed), servers);
             for client in listener.incoming().flatten() {
-                let Some(faults) = watched.upgrade() else { return };
-                let is_fault = random.random_range(0..100) < faults.load(Ordering::Relaxed);
+                let Some(orders) = watched.upgrade() else { return };
+                let is_fault = random.random_range(0..100) < orders.faults.load(Ordering::Relaxed);
+                orders.made.fetch_add(is_fault.into(), Ordering::Relaxed);
+                let longest = orders.longest.load(Ordering::Relaxed) as usize;
                 let fault = is_fault.then(|| (random.random_range(0..4), random.random()));
                 servers.rotate_left(1);
                 let servers = servers.clone();
-                spawn(move || relay(client, &servers, fault));
+                spawn(move || relay(client, &servers, fault, longest));
             }
         });
-        Self { address, faults }
+        Self { address, orders }
     }
 
     pub fn meddle(&self, percent: u32) {
-        self.faults.store(percent, Ordering::Relaxed);
+        self.orders.faults.store(percent, Ordering::Relaxed);
+    }
+
+    pub fn faults_made(&self) -> u32 {
+        self.orders.made.load(Ordering::Relaxed)
+    }
+
+    pub fn refuse_over(&self, bytes: u32) {
+        self.orders.longest.store(bytes, Ordering::Relaxed);
     }
 }
 
@@ -50,8 +68,16 @@ fn read_request(client: &TcpStream) -> io::Result<Vec<u8>> {
 }
 
 /// A fault is its kind, and how far into the message or the longest delay it strikes.
-fn relay(mut client: TcpStream, servers: &[String], fault: Option<(u8, f64)>) -> io::Result<()> {
+fn relay(
+    mut client: TcpStream,
+    servers: &[String],
+    fault: Option<(u8, f64)>,
+    longest: usize,
+) -> io::Result<()> {
     let (request, (kind, share)) = (read_request(&client)?, fault.unzip());
+    if (1..request.len()).contains(&longest) {
+        return client.write_all(b"HTTP/1.1 413 Too Large\r\nconnection: close\r\n\r\n");
+    }
     let part = |bytes: &[u8]| (bytes.len() as f64 * share.unwrap_or(1.0)) as usize;
     let delay = || sleep(Duration::from_secs(3).mul_f64(share.unwrap_or(0.0)));
     let send = |bytes: &[u8]| {

@@ -2,6 +2,8 @@
 
 mod backup;
 mod chaos;
+mod containment;
+mod full_disks;
 mod golden;
 mod hard_places;
 mod meddler;

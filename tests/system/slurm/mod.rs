@@ -7,4 +7,5 @@ mod mpi;
 mod owners;
 mod results;
 mod sites;
+mod surroundings;
 mod university;

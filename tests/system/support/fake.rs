@@ -62,7 +62,7 @@ impl FakeWorker {
     }
 
     pub fn ended(lease: &Lease, ending: Ending, time: Span) -> Event {
-        let end = End { ending, exit_code: Some(0), time, cpu: Span::ZERO };
+        let end = End { exit_code: Some(0), ..End::new(ending, time) };
         Event { end: Some(end), ..Event::started(lease.attempt) }
     }
 

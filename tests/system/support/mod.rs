@@ -1,5 +1,6 @@
 //! What the system tests and the benchmarks share.
 
+mod disk;
 mod fake;
 mod grid;
 mod site;
@@ -18,6 +19,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tokio::net::TcpSocket;
 
+pub use self::disk::Disk;
 pub use self::fake::FakeWorker;
 pub use self::grid::{Grid, Home};
 pub use self::site::Site;

@@ -177,7 +177,7 @@ async fn a_volunteers_checkpoint_is_given_to_nobody_else() {
     let mut ann = fake(&grid, "ann").await;
     let lease = next(&mut ann).await;
     ann.client.upload(&BlobSource { digest: sha256, size: 6, path, offset: 0 }).await.unwrap();
-    let save = Some(Save { sequence: 1, time: Span::ZERO, files: files.clone() });
+    let save = Some(Save { sequence: 1, time: Span::ZERO, contents: files.clone().into() });
     let yielded = |lease: &Lease| FakeWorker::ended(lease, Ending::Yielded, Span::ZERO);
     ann.report(vec![Event { save, ..yielded(&lease) }]).await.unwrap();
 
@@ -187,7 +187,7 @@ async fn a_volunteers_checkpoint_is_given_to_nobody_else() {
         assert!(other.client.download(sha256, &grid.path("copy")).await.is_err());
         other.report(vec![yielded(&lease)]).await.unwrap();
     }
-    assert_eq!(next(&mut ann).await.checkpoint, Some(files));
+    assert_eq!(next(&mut ann).await.checkpoint, Some(files.into()));
     ann.client.download(sha256, &grid.path("copy")).await.unwrap();
     assert_eq!(grid.ask("status 1")["stored_bytes"], stored);
     let last = grid.leases(job).pop().unwrap();
@@ -201,7 +201,7 @@ async fn a_unit_that_a_volunteer_has_begun_is_left_for_them_while_there_are_othe
     let (mut ann, mut bob) = (fake(&grid, "ann").await, fake(&grid, "bob").await);
     let leases = ann.next_leases(2, None).await;
     let yielded = |place: usize| FakeWorker::ended(&leases[place].1, Ending::Yielded, Span::ZERO);
-    let save = Some(Save { sequence: 1, time: Span::ZERO, files: Vec::new() });
+    let save = Some(Save { sequence: 1, time: Span::ZERO, contents: Default::default() });
     ann.report(vec![yielded(0), Event { save, ..yielded(1) }]).await.unwrap();
 
     let indices = |leases: Vec<(_, Lease)>| Vec::from_iter(leases.iter().map(|it| it.1.index.0));

@@ -27,6 +27,7 @@ GET /jobs/{id}                                   ----rmoa
 POST /jobs/{id}                                  -----moa do=retry
 GET /jobs/{id}/units/{index}                     ----rmoa
 GET /jobs/{id}/units/{index}/attempts/{number}/{stream} ----rmoa
+GET /jobs/{id}/units/{index}/checkpoints/{number}/{sequence} ----rmoa
 GET /jobs/{id}/downloads/{name}                  ----rmoa
 GET /blobs/{sha256}                              ----rmoa
 GET /clusters/{name}                             ---srmoa
@@ -127,7 +128,7 @@ fn every_route_has_a_row() {
     assert_eq!(listed, BTreeSet::from_iter(gleaner_server::routes()));
 }
 
-/// Job 1 of the project `ours` is done.
+/// Job 1 of the project `ours` is done, and job 2 has failed with a checkpoint.
 fn stage(grid: &Grid) -> [Visitor; 8] {
     ["ours", "theirs"]
         .iter()
@@ -138,6 +139,8 @@ fn stage(grid: &Grid) -> [Visitor; 8] {
     grid.api("PUT", "users/spare/password", r#"{"password": "long enough"}"#);
     let worker = grid.worker(1);
     grid.finish(grid.submit("1", "printf answer >out", "project = 'ours'\noutputs = ['out']"));
+    let script = "(($GLEANER_RESUMED)) || [[ -e $TEST/saved ]] || { touch state $TEST/saved; exit 75; }; exit 1";
+    grid.finish(grid.submit("1", script, "project = 'ours'\ncheckpoint.files = ['state']"));
     drop(worker);
 
     let user = |line: &str| Visitor::made_by(grid, &format!("user add {line}"));
@@ -162,6 +165,10 @@ fn filled(route: &str) -> String {
         ("/users/{name}", "/users/spare"),
         ("/tokens/{id}/", "/tokens/2/"),
         ("/tokens/{id}", "/tokens/3"),
+        (
+            "{id}/units/{index}/checkpoints/{number}/{sequence}",
+            "2/units/1/checkpoints/1/1?name=state",
+        ),
         ("{name}", "files.tar"),
         ("{kind}", "units"),
         ("{stream}", "stdout"),

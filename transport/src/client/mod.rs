@@ -2,6 +2,7 @@
 
 mod administration;
 mod jobs;
+mod reports;
 mod results;
 mod transfer;
 
@@ -15,7 +16,7 @@ use gleaner_protocol::cluster::{ClusterReport, Demand};
 use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::mpi::{Estimate, EstimateRequest, MpiAssignment, Round};
 use gleaner_protocol::outlook::Outlook;
-use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
+use gleaner_protocol::work::{LeaseReply, LeaseRequest};
 use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
 use gleaner_workunits::{Invalid, invalid, serde_as_text};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
@@ -24,6 +25,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
+pub use self::reports::give_up_as_too_large;
 pub use self::transfer::BlobSource;
 
 /// How long a transfer that has begun waits for a server that has gone away.
@@ -31,6 +33,8 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// The same for a caller who follows a job.
 pub const DOWNTIME: Duration = Duration::from_secs(3600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Below the time after which the server closes a connection that is not used.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// For requests with large bodies, and for the longest pause in a download.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(180);
@@ -62,6 +66,11 @@ impl Error {
             Self::Refused { status, .. } => matches!(status, 408 | 429 | 500..),
             Self::Damaged(_) | Self::Download(..) | Self::Local(_) => false,
         }
+    }
+
+    /// The server, or a proxy before it, will never take so much.
+    pub fn is_too_large(&self) -> bool {
+        matches!(self, Self::Refused { status: 413, .. })
     }
 
     /// Whether a blob is missing from the server, or is not what its name says.
@@ -112,6 +121,7 @@ pub fn http_for(address: &str) -> reqwest::Result<reqwest::Client> {
     let _ = cryptography().install_default();
     let mut builder = reqwest::Client::builder()
         .connect_timeout(CONNECT_TIMEOUT)
+        .pool_idle_timeout(IDLE_TIMEOUT)
         .redirect(reqwest::redirect::Policy::none());
     if address.starts_with("http:") {
         // Loading the system's certificates is slow, and fails where there are none.
@@ -148,23 +158,6 @@ impl Client {
     pub async fn lease(&self, request: &LeaseRequest) -> Result<LeaseReply, Error> {
         let limit = CALL_TIMEOUT + request.wait.duration();
         self.json(self.request(Method::POST, "work/lease").timeout(limit).json(request)).await
-    }
-
-    pub async fn report(&self, report: &Report) -> Result<Receipt, Error> {
-        let limit = if report.events.is_empty() { CALL_TIMEOUT } else { TRANSFER_TIMEOUT };
-        self.json(self.request(Method::POST, "work/report").timeout(limit).json(report)).await
-    }
-
-    /// Uploads the report's files first.
-    pub async fn report_with(
-        &self,
-        report: &Report,
-        blobs: &[BlobSource],
-    ) -> Result<Receipt, Error> {
-        for blob in blobs {
-            self.upload(blob).await?;
-        }
-        self.report(report).await
     }
 
     pub async fn demand(&self, report: &ClusterReport) -> Result<Demand, Error> {

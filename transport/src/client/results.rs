@@ -66,10 +66,10 @@ impl Client {
         }
     }
 
-    /// Puts a unit's output files into `out/INDEX`.
+    /// Puts a unit's files into their places under `out`.
     pub async fn save_outputs(&self, unit: &UnitResult, out: &Path) -> Result<(), Error> {
-        for file in &unit.outputs {
-            let path = out.join(unit.index.to_string()).join(&file.path);
+        for (path, file) in &unit.files() {
+            let path = out.join(path);
             self.save(file, &path).await.map_err(|error| Error::Download(path, error.into()))?;
         }
         Ok(())

@@ -11,15 +11,14 @@ use gleaner_workunits::{Digest, digest};
 use reqwest::{Method, StatusCode, header};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Client, Error, TRANSFER_TIMEOUT, unreachable};
 
 /// Up to this size, sending a blob costs less than asking whether the server has it.
 const SMALL: u64 = 64 << 10;
 const PIECE: u64 = 4 << 20;
-/// The slowest disk, in bytes a second, on which the server is given time to check a blob.
-const CHECK_RATE: u64 = 10 << 20;
+const CHECK_PAUSE: Duration = Duration::from_secs(1);
 
 /// A blob that lies in a file, perhaps among others.
 #[derive(Debug, Clone)]
@@ -46,11 +45,10 @@ impl Client {
             let bytes = blob.read(0, blob.size).await?;
             return self.send(self.long_call(Method::PUT, &route).body(bytes)).await.map(drop);
         }
-        let limit = TRANSFER_TIMEOUT + Duration::from_secs(blob.size / CHECK_RATE);
         // The first piece is empty: it asks how much the server has.
-        let (mut offset, mut bytes) = (0, Vec::new());
-        for _ in 0..2 * (blob.size / PIECE + 2) {
-            let request = self.request(Method::PATCH, &route).timeout(limit).body(bytes);
+        let (mut offset, mut bytes, mut pieces) = (0, Vec::new(), 0);
+        while pieces < 2 * (blob.size / PIECE + 2) {
+            let request = self.long_call(Method::PATCH, &route).body(bytes);
             let progress: UploadProgress =
                 self.json(request.query(&Piece { offset, size: blob.size })).await?;
             if progress.stored {
@@ -58,6 +56,11 @@ impl Client {
             }
             offset = progress.received.min(blob.size);
             bytes = blob.read(offset, PIECE.min(blob.size - offset)).await?;
+            match bytes.is_empty() {
+                // The server has it all, and is still checking it.
+                true => sleep(CHECK_PAUSE).await,
+                false => pieces += 1,
+            }
         }
         Err(self.garbled("the upload makes no progress"))
     }

@@ -10,18 +10,17 @@
 //! | `TAG+ID.request` | a worker with no route out | a report with its files, or a request for units |
 //! | `replies/TAG+ID.reply` | the scavenger | the server's answer to that request |
 //! | `blobs/SHA256` | the scavenger | a file that leased units need |
-//! | `blobs/TAG+uses` | the scavenger | the digests that a placeholder may need |
+//! | `blobs/TAG+WORKER` | the scavenger | a line for each blob that a worker's leases need |
 
 mod frame;
 mod mailbox;
 mod parcel;
 
-use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use gleaner_protocol::work::Report;
+use gleaner_protocol::work::{LeaseReply, LeaseRequest, Report};
 use gleaner_workunits::durable::{self, UNPUBLISHED};
 use gleaner_workunits::{Digest, Name, random_hex};
 
@@ -89,16 +88,34 @@ impl Spool {
         frame::write(&self.reply_to(request), reply, |_| Ok(()))
     }
 
-    /// Keeps these blobs for as long as the placeholder lives.
-    pub fn keep_blobs(&self, tag: &str, digests: &HashSet<Digest>) -> io::Result<()> {
-        let list = self.blobs().join(format!("{tag}+uses"));
-        let known = fs::read_to_string(&list).unwrap_or_default();
-        let new =
-            digests.iter().map(|digest| format!("\n{digest}")).filter(|it| !known.contains(it));
-        let new: String = new.collect();
-        if !new.is_empty() {
+    /// Keeps the blobs of these leases, and lets go of those that the worker has finished with.
+    pub fn keep_blobs(&self, request: &LeaseRequest, reply: &LeaseReply) -> io::Result<()> {
+        let LeaseRequest { sender, sequence, holding, .. } = request;
+        let tag = sender.placeholder.as_ref().map_or("none", Name::as_str);
+        let list = self.blobs().join(format!("{tag}+{}", sender.worker));
+        let known = match fs::read_to_string(&list) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+            known => known?,
+        };
+        let holding: HashSet<String> = holding.iter().map(ToString::to_string).collect();
+        // A request that comes late does not know of the leases that followed it.
+        let is_needed = |line: &&str| match Vec::from_iter(line.split(' '))[..] {
+            [_, attempt, asked] => {
+                holding.contains(attempt) || asked.parse().is_ok_and(|it: u32| it >= *sequence)
+            }
+            _ => false,
+        };
+        let mut lines = BTreeSet::from_iter(known.lines().filter(is_needed).map(str::to_owned));
+        for batch in &reply.batches {
+            for lease in &batch.leases {
+                let line = |blob| format!("{blob} {} {sequence}", lease.attempt);
+                lines.extend(batch.blobs_of(lease).map(line));
+            }
+        }
+        let text = Vec::from_iter(lines).join("\n");
+        if text != known {
             durable::private_folder(&self.blobs())?;
-            File::options().create(true).append(true).open(list)?.write_all(new.as_bytes())?;
+            durable::write(&list, text)?;
         }
         Ok(())
     }
@@ -110,8 +127,8 @@ impl Spool {
         let (lists, blobs): (Vec<_>, Vec<_>) =
             files_in(&self.blobs())?.into_iter().partition(|path| placeholder_of(path).is_some());
         let needed = lists.iter().filter(|list| !is_dead(list)).map(fs::read_to_string);
-        let needed = needed.collect::<io::Result<String>>()?;
-        let needed: HashSet<&str> = needed.lines().collect();
+        let needed = needed.collect::<io::Result<Vec<String>>>()?;
+        let needed: HashSet<&str> = needed.iter().flat_map(|it| it.split_whitespace()).collect();
         let is_unneeded = |path: &PathBuf| {
             !needed.contains(&*path.file_stem().unwrap_or_default().to_string_lossy())
         };

@@ -1,25 +1,25 @@
-//! An attempt's working folder: filling it, and copying files out of it.
+//! An attempt's working folder and the files beside it, from empty to ready.
 
-use std::fs::{self, Permissions};
+use std::collections::HashMap;
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gleaner_transport::blocking;
-use gleaner_transport::client::{self, BlobSource};
-use gleaner_workunits::files::{MAX_FILES, Manifest};
+use gleaner_transport::{blocking, client};
+use gleaner_workunits::checkpoint::{Contents, Moment};
+use gleaner_workunits::files::{InnerPath, MAX_BLOB};
 use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::pattern::{Found, Kind, Pattern};
+use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::split::cubes::CUBE;
-use gleaner_workunits::{AttemptId, Invalid, StoredFile, digest, durable, invalid};
-use tempfile::NamedTempFile;
+use gleaner_workunits::{Digest, Invalid, StoredFile, durable, invalid};
 use tokio_util::sync::CancellationToken;
 
-use super::Assignment;
-use crate::boinc::app::{self, Given};
-use crate::outbox::Staged;
+use super::given::{self, Given};
+use super::{Assignment, restoring};
+use crate::boinc::app;
 use crate::{Worker, cache, scratch};
 
 const PROGRESS_BYTES: u64 = 256;
@@ -43,56 +43,86 @@ impl From<CopyError> for Ending {
     }
 }
 
-type Copied = (Manifest, Vec<Staged>);
+pub fn check_size(name: &str, size: u64) -> Result<(), Invalid> {
+    match size > MAX_BLOB.0 {
+        true => Err(invalid!("{name} is over {MAX_BLOB}; split it into several files")),
+        false => Ok(()),
+    }
+}
+
+/// The folder as it is before any checkpoint.
+#[derive(Debug, Default)]
+pub struct Fresh {
+    pub files: Given,
+    /// What each of the checkpoint's patterns matched, and what the outputs did.
+    pub state: Vec<Vec<InnerPath>>,
+    pub outputs: Vec<InnerPath>,
+}
 
 #[derive(Debug, Clone)]
 pub struct Folder {
     path: PathBuf,
-    /// A confined program's home, temporary folder and place for its progress.
-    annex: Option<PathBuf>,
-    staging: PathBuf,
-    /// Only of a BOINC application.
-    given: Option<Arc<Given>>,
+    /// The program's `TMPDIR`. That of a confined one is also its home, and holds its progress.
+    temporary: PathBuf,
+    is_confined: bool,
+    is_for_boinc: bool,
+    pub(super) given: Arc<Fresh>,
 }
 
 impl Folder {
-    pub fn new(worker: &Worker, attempt: AttemptId) -> Self {
-        let staging = worker.scratch.root().to_owned();
-        let path = staging.join(attempt.to_string());
-        let annex = worker.confinement.as_ref().map(|_| path.with_extension("home"));
-        Self { path, annex, staging, given: None }
-    }
-
-    pub fn annex(&self) -> Option<&Path> {
-        self.annex.as_deref()
+    pub fn new(worker: &Worker, assignment: &Assignment) -> Self {
+        Self {
+            path: worker.scratch.root().join(assignment.lease.attempt.to_string()),
+            temporary: worker.scratch.short_name(),
+            is_confined: worker.confinement.is_some(),
+            is_for_boinc: assignment.spec.kind == job::Kind::BoincApp,
+            given: Arc::default(),
+        }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Beside the folder, where no wildcard in `outputs` finds it.
+    pub fn temporary(&self) -> &Path {
+        &self.temporary
+    }
+
+    /// Where copies wait to be sent.
+    pub fn staging(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    /// These two are beside the folder, where no wildcard in `outputs` finds them.
     pub fn progress_file(&self) -> PathBuf {
-        self.annex().map_or_else(|| self.path.with_extension("progress"), |it| it.join(".progress"))
+        match self.is_confined {
+            true => self.temporary.join(".progress"),
+            false => self.path.with_extension("progress"),
+        }
+    }
+
+    pub fn stdout_file(&self) -> PathBuf {
+        self.path.with_extension("stdout")
     }
 
     /// `is_deserted`: no process or abandoned copy can still be writing in it.
     pub async fn remove(self, worker: Arc<Worker>, is_deserted: bool) {
         let removed = blocking(move || {
-            let progress = self.progress_file();
-            self.annex().into_iter().for_each(scratch::remove_tree);
-            match is_deserted {
-                true => worker.scratch.take_back(self.path),
-                false => scratch::remove_tree(&self.path),
+            let beside = [self.progress_file(), self.stdout_file()];
+            for folder in [self.path, self.temporary] {
+                match is_deserted {
+                    true => worker.scratch.take_back(folder),
+                    false => scratch::remove_tree(&folder),
+                }
             }
-            durable::remove(&progress)
+            beside.iter().try_for_each(|file| durable::remove(file))
         });
         let _ = removed.await;
     }
 
     /// The number that the program has written.
     pub fn progress(&self) -> Option<f64> {
-        let inside = self.annex().unwrap_or(&self.staging);
+        let inside = if self.is_confined { &self.temporary } else { self.staging() };
         let (mut file, mut text) =
             (scratch::open_inside(inside, self.progress_file()).ok()?, String::new());
         // The last number counts, for a program that appends.
@@ -102,149 +132,119 @@ impl Folder {
         text.split_whitespace().next_back()?.parse().ok()
     }
 
-    pub async fn has(&self, pattern: Pattern) -> Result<bool, CopyError> {
-        self.copying(move |folder, _| Ok(!pattern.find(&folder.path, None)?.is_empty())).await
+    pub(super) fn open(&self, path: &InnerPath) -> Result<File, Invalid> {
+        let file = scratch::open_inside(&self.path, path);
+        file.map_err(|error| invalid!("cannot read {:?}: {error}", path.as_str()))
     }
 
-    /// Lays out the job's files and the unit's own, and the checkpoint's over them.
+    /// The files of BOINC's API count only where they are named.
+    pub(super) fn is_meant(&self, path: &InnerPath, by: Option<&Pattern>) -> bool {
+        !(self.is_for_boinc && app::is_of_the_api(path.as_str()))
+            || by.is_some_and(|pattern| pattern.as_str() == path.as_str())
+    }
+
+    /// A file that came with the job says nothing of the unit.
+    pub fn has_written(&self, pattern: &Pattern) -> Result<bool, CopyError> {
+        let found = pattern.find(&self.path, None)?;
+        Ok(found.keys().any(|path| !self.given.files.is_unwritten(&self.path, path.as_ref())))
+    }
+
+    /// Runs work on its files that is abandoned when this future is dropped.
+    pub async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self, &CancellationToken) -> Result<T, CopyError> + Send + 'static,
+    ) -> Result<T, CopyError> {
+        let (folder, abandon) = (self.clone(), CancellationToken::new());
+        let _abandon_on_drop = abandon.clone().drop_guard();
+        blocking(move || Ok(work(&folder, &abandon))).await?
+    }
+
+    /// Lays out the job's files and the unit's own, and the checkpoint over them.
     pub async fn prepare(
         &mut self,
         worker: &Worker,
         assignment: &Assignment,
+        invocation: &Invocation,
     ) -> Result<(), Ending> {
         let lease = &assignment.lease;
-        self.lay_out(worker, assignment)
-            .await
-            .map_err(|error| obstacle("the job's files", &error))?;
+        let laid_out = self.lay_out(worker, assignment).await;
+        let mut digests = laid_out.map_err(|error| obstacle("the job's files", &error))?;
         if let Some(file) = &lease.file {
-            self.restore(worker, file).await.map_err(|error| match error.is_bad_blob() {
-                true => Ending::Failed { reason: format!("its file is unusable: {error}") },
-                false => obstacle("its file", &error),
-            })?;
+            self.add(worker, file).await.map_err(|error| unusable("its file", &error))?;
+            digests.insert(file.path.as_str().into(), file.sha256);
         }
-        if assignment.spec.kind == job::Kind::BoincApp {
-            let path = self.path.clone();
-            let given = blocking(move || Given::note(&path)).await;
-            self.given = Some(Arc::new(given.map_err(CopyError::Node)?));
+        let timeline =
+            lease.checkpoint.as_ref().unwrap_or(&Contents::default()).timeline(given::now());
+        let time = timeline[&Moment::GIVEN];
+        self.given = Arc::new(match assignment.has_files() {
+            true => self.note_given(time, digests, invocation.clone(), assignment).await?,
+            false => {
+                let state = vec![Vec::new(); invocation.checkpoint_files.len()];
+                Fresh { files: Given::nothing(time), state, outputs: Vec::new() }
+            }
+        });
+        match &lease.checkpoint {
+            // As for a program that cannot read it, the checkpoint before is then tried.
+            Some(contents) => restoring::restore(self, &worker.link, contents, timeline)
+                .await
+                .map_err(|error| unusable("its checkpoint", &error)),
+            None => Ok(()),
         }
-        for file in lease.checkpoint.iter().flatten() {
-            self.restore(worker, file).await.map_err(|error| match error.is_bad_blob() {
-                // As for a program that cannot read it, the checkpoint before is tried.
-                true => Ending::Failed { reason: format!("its checkpoint is unusable: {error}") },
-                false => obstacle("its checkpoint", &error),
-            })?;
-        }
-        Ok(())
     }
 
-    async fn lay_out(&self, worker: &Worker, assignment: &Assignment) -> Result<(), client::Error> {
-        let Assignment { spec, inputs, lease, .. } = assignment;
-        worker.scratch.make(&self.path)?;
-        self.annex().into_iter().try_for_each(durable::private_folder)?;
-        let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
-            .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
-            .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));
-        for (&blob, kind) in Vec::from_iter(blobs) {
-            let unpacked = worker.cache.get(&worker.link, blob, kind).await?;
-            let (path, cube) = (self.path.clone(), lease.params.get(CUBE).cloned());
-            blocking(move || match (kind, cube) {
-                (cache::Kind::Formula, Some(cube)) => unpacked.write_cube_into(&cube, &path),
-                _ => unpacked.copy_into(&path),
-            })
-            .await?;
-        }
-        Ok(())
-    }
-
-    async fn restore(&self, worker: &Worker, file: &StoredFile) -> Result<(), client::Error> {
-        let path = self.path.join(&file.path);
-        fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
-        durable::remove(&path)?;
-        cache::fetch(&worker.link, file.sha256, &path).await?;
-        Ok(fs::set_permissions(
-            &path,
-            Permissions::from_mode(if file.executable { 0o755 } else { 0o644 }),
-        )?)
-    }
-
-    pub async fn copy_outputs(&self, outputs: &[Pattern]) -> Result<Copied, CopyError> {
-        if outputs.is_empty() {
-            return Ok(Copied::default());
-        }
-        let outputs = outputs.to_vec();
-        self.copying(move |folder, abandon| folder.stage(&folder.find(&outputs, true)?, abandon))
-            .await
-    }
-
-    /// `None` if the program has saved nothing yet: outputs alone would be no place to continue from.
-    pub async fn copy_checkpoint(
+    async fn note_given(
         &self,
-        invocation: &Invocation,
-    ) -> Result<Option<Copied>, CopyError> {
-        let Invocation { checkpoint_files, outputs, .. } = invocation.clone();
-        self.copying(move |folder, abandon| {
-            let mut files = folder.find(&checkpoint_files, false)?;
-            if let Some(given) = &folder.given {
-                files.retain(|name, _| !given.is_unchanged(&folder.path.join(name)));
-            }
-            if files.is_empty() && !checkpoint_files.is_empty() {
-                return Ok(None);
-            }
-            files.append(&mut folder.find(&outputs, false)?);
-            (!files.is_empty()).then(|| folder.stage(&files, abandon)).transpose()
+        time: i64,
+        digests: HashMap<PathBuf, Digest>,
+        Invocation { checkpoint_files, mut outputs, .. }: Invocation,
+        assignment: &Assignment,
+    ) -> Result<Fresh, CopyError> {
+        outputs.retain(|_| assignment.spec.checkpointing().is_some());
+        self.with(move |folder, _| {
+            let paths = |patterns: &[Pattern]| {
+                folder.matches(patterns).map(|entries| Vec::from_iter(entries.into_keys()))
+            };
+            let state = checkpoint_files.chunks(1).map(paths).collect::<Result<_, _>>()?;
+            let files = Given::date(&folder.path, time, &digests)?;
+            Ok(Fresh { files, state, outputs: paths(&outputs)? })
         })
         .await
     }
 
-    /// Runs a copy that is abandoned when this future is dropped.
-    async fn copying<T: Send + 'static>(
+    /// Gives the digests of the files.
+    async fn lay_out(
         &self,
-        copy: impl FnOnce(&Self, &CancellationToken) -> Result<T, CopyError> + Send + 'static,
-    ) -> Result<T, CopyError> {
-        let (folder, abandon) = (self.clone(), CancellationToken::new());
-        let _abandon_on_drop = abandon.clone().drop_guard();
-        blocking(move || Ok(copy(&folder, &abandon))).await?
+        worker: &Worker,
+        assignment: &Assignment,
+    ) -> Result<HashMap<PathBuf, Digest>, client::Error> {
+        let Assignment { spec, inputs, lease, .. } = assignment;
+        [&self.path, &self.temporary].iter().try_for_each(|folder| worker.scratch.make(folder))?;
+        let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
+            .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
+            .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));
+        let mut digests = HashMap::new();
+        for (&blob, kind) in Vec::from_iter(blobs) {
+            let cube = lease.params.get(CUBE).filter(|_| kind == cache::Kind::Formula);
+            let unpacked = worker.cache.copy(&worker.link, (blob, kind), cube, &self.path).await?;
+            digests.extend(unpacked.digests());
+        }
+        Ok(digests)
     }
 
-    fn find(&self, patterns: &[Pattern], required: bool) -> Result<Found, Invalid> {
-        let mut files = Found::new();
-        for pattern in patterns {
-            let found = pattern.find(&self.path, None)?;
-            if required && found.is_empty() && !pattern.has_wildcard() {
-                return Err(invalid!("the output {:?} was not written", pattern.as_str()));
-            }
-            let is_meant = |name: &str| {
-                self.given.is_none() || !app::is_of_the_api(name) || name == pattern.as_str()
-            };
-            let found = found.into_iter();
-            files.extend(
-                found.filter(|(name, kind)| *kind == Kind::File && is_meant(name.as_str())),
-            );
-        }
-        Ok(files)
+    async fn add(&self, worker: &Worker, file: &StoredFile) -> Result<(), client::Error> {
+        let path = self.path.join(&file.path);
+        restoring::vacate(&self.path, &file.path)?;
+        cache::fetch(&worker.link, file.sha256, &path).await?;
+        let mode = if file.executable { 0o755 } else { 0o644 };
+        Ok(fs::set_permissions(&path, Permissions::from_mode(mode))?)
     }
+}
 
-    fn stage(&self, files: &Found, abandon: &CancellationToken) -> Result<Copied, CopyError> {
-        if files.len() > MAX_FILES {
-            return Err(invalid!(
-                "it has over {MAX_FILES} files to bring back; pack them into one"
-            )
-            .into());
-        }
-        let mut copied = Copied::default();
-        for path in files.keys() {
-            let original = scratch::open_inside(&self.path, path);
-            let original =
-                original.map_err(|error| invalid!("cannot read {:?}: {error}", path.as_str()))?;
-            let executable = original.metadata()?.permissions().mode() & 0o100 != 0;
-            let mut copy = NamedTempFile::new_in(&self.staging)?;
-            let (sha256, size) = digest::copy(original, &mut copy, || abandon.is_cancelled())?;
-            let source =
-                BlobSource { digest: sha256, size, path: copy.path().to_owned(), offset: 0 };
-            copied.0.push(StoredFile { path: path.clone(), sha256, size, executable });
-            copied.1.push(Staged { source, _file: Arc::new(copy.into_temp_path()) });
-        }
-        Ok(copied)
+/// For what only this unit needs.
+fn unusable(what: &str, error: &client::Error) -> Ending {
+    match error.is_bad_blob() {
+        true => Ending::Failed { reason: format!("{what} is unusable: {error}") },
+        false => obstacle(what, error),
     }
 }
 

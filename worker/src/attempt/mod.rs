@@ -1,40 +1,54 @@
 //! One attempt, from an empty folder to its last event.
 
+mod conclusion;
 mod folder;
+mod given;
 mod outcome;
+mod restoring;
+mod results;
+mod saving;
+mod scan;
+mod stragglers;
 mod supervision;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use gleaner_protocol::work::{COMPLETE, End, Event, Lease, Save};
-use gleaner_workunits::files::Manifest;
+use gleaner_protocol::work::{COMPLETE, End, Event, Lease};
 use gleaner_workunits::job::{Invocation, Kind, StopSignal};
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::params::INDEX_VARIABLE;
 use gleaner_workunits::{Digest, JobId, JobSpec};
 use nix::errno::Errno;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::folder::{CopyError, Folder};
-use self::outcome::{ExitOutcome, Interruption};
-use self::supervision::{Stop, Supervision, Watched};
+use self::saving::Saved;
+use self::supervision::{Supervision, Watched};
 use crate::Worker;
+use crate::allocation::{self, Gpu};
 use crate::boinc::app::App;
-use crate::keeper::{Exit, Launch, Termination};
+use crate::environment::{self, PROGRESS_VARIABLE, StandIns, Variables};
+use crate::keeper::{Launch, Recording};
 use crate::outbox::Staged;
-use crate::shutdown::Cause;
-
-/// How long an exit inside a batch job waits for a signal that would explain it.
-const HOLD: Duration = Duration::from_secs(2);
 
 pub struct Assignment {
     pub job: JobId,
     pub spec: Arc<JobSpec>,
     pub inputs: Arc<[Digest]>,
     pub lease: Lease,
+}
+
+impl Assignment {
+    fn has_files(&self) -> bool {
+        let Self { spec, inputs, lease, .. } = self;
+        spec.files.len() + inputs.len() > 0
+            || spec.split.formula().is_some()
+            || lease.file.is_some()
+    }
 }
 
 /// The server's word on a running attempt.
@@ -48,7 +62,7 @@ pub struct Cancellation {
 
 /// Dropping it frees the slot.
 pub struct Slot {
-    pub gpus: Vec<String>,
+    pub gpus: Vec<Gpu>,
     pub _occupied: oneshot::Sender<()>,
 }
 
@@ -60,8 +74,7 @@ struct Attempt<'a> {
     folder: &'a mut Folder,
     boinc: Option<App>,
     cancellation: Cancellation,
-    /// The checkpoint that the server has, or is being sent.
-    saved: Manifest,
+    saved: Arc<Saved>,
     saves: u32,
     /// When the program was started, and later by as long as it has been paused.
     began: Instant,
@@ -75,10 +88,10 @@ pub async fn run(
 ) {
     let Assignment { job, spec, lease, .. } = &assignment;
     tracing::debug!("starting job {job}, unit {}, under lease {}", lease.index, lease.attempt);
-    let mut folder = Folder::new(&worker, lease.attempt);
+    let mut folder = Folder::new(&worker, &assignment);
     let (event, blobs) = match spec.invocation(lease.index, &lease.params) {
         Ok(invocation) => {
-            let saved = lease.checkpoint.clone().unwrap_or_default();
+            let saved = Arc::new(lease.checkpoint.clone().unwrap_or_default().into());
             let (worker, folder) = (&*worker, &mut folder);
             Attempt {
                 worker,
@@ -124,13 +137,13 @@ impl Attempt<'_> {
             () = cancellation.recalled.cancelled() => Err(Ending::Returned),
             prepared = self.prepare(assignment) => prepared,
         };
-        match prepared {
-            Ok(provided) => drop(self.invocation.env.splice(..0, provided)),
+        let launch = match prepared {
+            Ok(provided) => self.launch(&slot, provided),
             Err(ending) => return unstarted(ending),
-        }
+        };
 
         self.began = Instant::now();
-        let watched = self.supervise(self.launch(&slot)).await;
+        let watched = self.supervise(launch).await;
         let time = self.began.elapsed();
         drop(slot);
         match watched {
@@ -149,13 +162,11 @@ impl Attempt<'_> {
                     exists,
                 ))
             }
-            Ok(Watched::Ended { termination, exited_at, asked }) => {
-                let interruption = self.interruption(exited_at, asked.is_some()).await;
-                self.conclude(termination, interruption, asked, time).await
+            Ok(Watched::Ended(ended)) => {
+                let time = time.min(ended.termination.time.duration());
+                self.conclude(ended, time).await
             }
-            Ok(Watched::Killed(termination, ending)) => {
-                (self.last_event(ending, termination, time), Vec::new())
-            }
+            Ok(Watched::Killed(termination, ending)) => self.leave(ending, termination, time).await,
             Err(error) => {
                 tracing::warn!("lost the keeper of unit {}: {error}", self.lease.index);
                 let stopped = self.interruption(Instant::now(), false).await.is_some();
@@ -165,8 +176,9 @@ impl Attempt<'_> {
     }
 
     /// Gives the variables of what the job needs the machine to provide.
-    async fn prepare(&mut self, assignment: &Assignment) -> Result<Vec<(String, String)>, Ending> {
-        self.folder.prepare(self.worker, assignment).await?;
+    async fn prepare(&mut self, assignment: &Assignment) -> Result<Variables, Ending> {
+        self.folder.prepare(self.worker, assignment, &self.invocation).await?;
+        StandIns::within(self.worker.scratch.root()).provide().map_err(CopyError::Node)?;
         if self.spec.kind == Kind::BoincApp {
             self.boinc = Some(App::set_up(self.folder.path(), self.spec).map_err(CopyError::Node)?);
         }
@@ -186,30 +198,45 @@ impl Attempt<'_> {
         Ok(watched)
     }
 
-    fn launch(&self, slot: &Slot) -> Launch {
-        let folder = self.folder.path().to_string_lossy().into_owned();
+    fn launch(&self, slot: &Slot, provided: Variables) -> Launch {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let (folder, temporary) = (self.folder.path(), self.folder.temporary());
+        let (cores, has_checkpoints) = (self.spec.needs.cores, self.spec.checkpointing().is_some());
+        let named = |(name, value): (&str, String)| (name.to_owned(), value);
+        let homes = ["TMPDIR"].into_iter().chain(self.worker.confinement.as_ref().map(|_| "HOME"));
         let own = [
-            ("GLEANER_INDEX", self.lease.index.to_string()),
-            ("GLEANER_CORES", self.spec.needs.cores.to_string()),
+            (INDEX_VARIABLE, self.lease.index.to_string()),
+            ("GLEANER_CORES", cores.to_string()),
             ("GLEANER_RESUMED", u8::from(self.lease.checkpoint.is_some()).to_string()),
-            ("GLEANER_PROGRESS", self.folder.progress_file().to_string_lossy().into_owned()),
-            ("CUDA_VISIBLE_DEVICES", slot.gpus.join(",")),
-            ("PWD", folder.clone()),
+            (PROGRESS_VARIABLE, text(&self.folder.progress_file())),
+            ("PWD", text(folder)),
         ];
-        let own = own.into_iter().map(|(name, value)| (name.to_owned(), value));
-        let annex = self.folder.annex();
-        let homes = annex.into_iter().flat_map(|annex| {
-            ["HOME", "TMPDIR"].map(|name| (name.to_owned(), annex.to_string_lossy().into_owned()))
+        // Later ones win.
+        let mut env = provided;
+        env.extend(environment::defaults(cores, has_checkpoints));
+        env.extend(homes.map(|name| named((name, text(temporary)))));
+        env.extend(self.invocation.env.iter().cloned());
+        env.extend(own.into_iter().chain(allocation::showing(&slot.gpus)).map(named));
+        let stand_ins = StandIns::within(self.worker.scratch.root());
+        for (_, path) in env.iter_mut().filter(|(name, _)| name == "PATH") {
+            *path = text(stand_ins.ahead_of(Some(path.as_ref())).as_ref());
+        }
+
+        let confinement = self.worker.confinement.as_ref().map(|all| {
+            let own = all.with_folders(&[folder, temporary]);
+            own.for_a_unit(stand_ins.folder(), !slot.gpus.is_empty())
         });
-        let confinement = self.worker.confinement.as_ref().zip(annex);
         let signal = self.spec.checkpoint.as_ref().map(|it| it.signal).unwrap_or_default();
         Launch {
             command: self.invocation.command.clone(),
-            env: homes.chain(self.invocation.env.iter().cloned()).chain(own).collect(),
-            folder,
+            env,
+            folder: text(folder),
             ignore_term: signal != StopSignal::Term || self.boinc.is_some(),
-            confinement: confinement
-                .map(|(it, annex)| it.with_folders(&[self.folder.path(), annex])),
+            confinement,
+            stdout: Some(Recording {
+                path: text(&self.folder.stdout_file()),
+                always: has_checkpoints,
+            }),
         }
     }
 
@@ -217,152 +244,5 @@ impl Attempt<'_> {
     fn progress(&self) -> Option<u16> {
         let share = self.boinc.as_ref().map_or_else(|| self.folder.progress(), |it| it.progress)?;
         (0.0..=1.0).contains(&share).then_some((share * f64::from(COMPLETE)).round() as u16)
-    }
-
-    fn outcome(
-        &self,
-        termination: &mut Termination,
-        interruption: Option<Interruption>,
-    ) -> ExitOutcome {
-        let Some(app) = &self.boinc else {
-            return outcome::of_exit(self.spec, termination, interruption);
-        };
-        let status = app.finish_status();
-        if let (Exit::Code(code @ 0), Some(status)) = (&mut termination.exit, status) {
-            // A script around it may have dropped the code.
-            *code = status;
-        }
-        let outcome = outcome::of_exit(self.spec, termination, interruption);
-        outcome::of_a_boinc_app(outcome, termination.exit, status, app.has_saved())
-    }
-
-    /// Whether an exit may be the answer to a stop. A program can get the batch system's signal,
-    /// save and exit 0 before the worker gets its own, so an exit is held for a while.
-    async fn interruption(&self, exited_at: Instant, asked: bool) -> Option<Interruption> {
-        if asked {
-            return Some(Interruption::Asked);
-        }
-        let held = async {
-            if self.worker.settings.in_batch_job {
-                sleep_until(exited_at + HOLD).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            signalled = self.worker.shutdown.signalled() => {
-                Some(Interruption::SignalAfter(signalled.saturating_duration_since(exited_at)))
-            }
-            () = held => None,
-        }
-    }
-
-    async fn conclude(
-        &mut self,
-        mut termination: Termination,
-        interruption: Option<Interruption>,
-        asked: Option<Stop>,
-        time: Duration,
-    ) -> (Event, Vec<Staged>) {
-        let outcome = self.outcome(&mut termination, interruption);
-        let (ending, copy) = match self.with_done_when(outcome).await {
-            ExitOutcome::Finished => {
-                let (ending, blobs) = match self.folder.copy_outputs(&self.invocation.outputs).await
-                {
-                    Ok((outputs, blobs)) => (Ending::Finished { outputs }, blobs),
-                    Err(error) => (error.into(), Vec::new()),
-                };
-                return (self.last_event(ending, termination, time), blobs);
-            }
-            ExitOutcome::Interrupted { copy } => (self.stop_ending(asked, time).await, copy),
-            ExitOutcome::RunAgain => (Ending::RunAgain, true),
-            ExitOutcome::Other(ending) => (ending, false),
-        };
-        let copied = if copy { self.copy_checkpoint().await } else { Ok(None) };
-        let (ending, copied) = match copied {
-            Ok(copied) => (ending, copied),
-            Err(error) if ending == Ending::RunAgain => (error.into(), None),
-            Err(error) => {
-                tracing::warn!("unit {}: no last checkpoint: {error}", self.lease.index);
-                (ending, None)
-            }
-        };
-        let (save, blobs) = copied.and_then(|copied| self.changes(copied, time)).unzip();
-        (Event { save, ..self.last_event(ending, termination, time) }, blobs.unwrap_or_default())
-    }
-
-    async fn with_done_when(&self, outcome: ExitOutcome) -> ExitOutcome {
-        let Some(file) =
-            self.invocation.done_when.clone().filter(|_| outcome == ExitOutcome::Finished)
-        else {
-            return outcome;
-        };
-        match self.folder.has(file).await {
-            Ok(true) => ExitOutcome::Finished,
-            Ok(false) => ExitOutcome::RunAgain,
-            Err(error) => ExitOutcome::Other(error.into()),
-        }
-    }
-
-    async fn stop_ending(&self, asked: Option<Stop>, time: Duration) -> Ending {
-        match asked {
-            Some(Stop::Recall) => return Ending::Recalled,
-            Some(Stop::Owner) => return Ending::Yielded,
-            Some(Stop::TimeLimit) => return Ending::Overtime,
-            Some(Stop::Shutdown) | None => {}
-        }
-        match (self.worker.shutdown.begun().await.cause, &self.worker.settings.placeholder) {
-            (Cause::Deadline, Some(placeholder)) => Ending::OutOfTime {
-                longest: placeholder.time_offer().is_about_longest(time.into()),
-            },
-            _ => Ending::Yielded,
-        }
-    }
-
-    async fn copy_checkpoint(&self) -> Result<Option<(Manifest, Vec<Staged>)>, CopyError> {
-        let is_on_its_way_out = self.boinc.as_ref().is_some_and(|it| it.finish_status().is_some());
-        match self.spec.checkpointing().filter(|_| !is_on_its_way_out) {
-            Some(_) => self.folder.copy_checkpoint(&self.invocation).await,
-            None => Ok(None),
-        }
-    }
-
-    /// A copy as the next checkpoint, with only the files that changed. `None` if none did.
-    fn changes(
-        &mut self,
-        (files, mut blobs): (Manifest, Vec<Staged>),
-        time: Duration,
-    ) -> Option<(Save, Vec<Staged>)> {
-        if self.worker.outbox.has_dropped_save(self.lease.attempt) {
-            self.saved.clear();
-        }
-        if files == self.saved {
-            return None;
-        }
-        let earlier = std::mem::replace(&mut self.saved, files.clone());
-        let earlier: std::collections::HashSet<_> =
-            earlier.iter().map(|file| file.sha256).collect();
-        blobs.retain(|blob| !earlier.contains(&blob.source.digest));
-        self.saves += 1;
-        Some((Save { sequence: self.saves, time: time.into(), files }, blobs))
-    }
-
-    fn last_event(&self, ending: Ending, mut termination: Termination, time: Duration) -> Event {
-        if let Some(app) = &self.boinc {
-            termination.streams.stderr = app.stderr(&termination.streams.stderr);
-        }
-        let exit_code = match termination.exit {
-            // What a program says when it is stopped must not pass for its answer.
-            Exit::Code(code) if ending != Ending::Overtime => Some(code),
-            _ => None,
-        };
-        let end = End { ending, exit_code, time: time.into(), cpu: termination.cpu };
-        Event {
-            streams: Some(termination.streams),
-            progress: (!matches!(end.ending, Ending::Finished { .. }))
-                .then(|| self.progress())
-                .flatten(),
-            end: Some(end),
-            ..Event::started(self.lease.attempt)
-        }
     }
 }

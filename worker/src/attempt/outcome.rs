@@ -38,7 +38,10 @@ pub fn of_exit(
     termination: &Termination,
     interruption: Option<Interruption>,
 ) -> ExitOutcome {
-    if let Some(interruption) = interruption {
+    let failed = |reason| ExitOutcome::Other(Ending::Failed { reason });
+    if let Some(cause) = &termination.unrecorded {
+        return failed(format!("its standard output cannot be kept: {cause}"));
+    } else if let Some(interruption) = interruption {
         let killed = termination.killed || termination.exit == Exit::Signal(Signal::SIGKILL as i32);
         // An exit well before the signal was probably a real end, and running the program on from
         // there could repeat its last step. The checkpoint before is safe either way.
@@ -46,7 +49,6 @@ pub fn of_exit(
         let said_saved = termination.exit == Exit::Code(RUN_AGAIN);
         return ExitOutcome::Interrupted { copy: !killed && (answered || said_saved) };
     }
-    let failed = |reason| ExitOutcome::Other(Ending::Failed { reason });
     match termination.exit {
         Exit::Code(code) if spec.is_success(code) => ExitOutcome::Finished,
         Exit::Code(RUN_AGAIN) => ExitOutcome::RunAgain,
@@ -61,6 +63,19 @@ pub fn of_exit(
             Ok(signal) => failed(format!("{} {signal}", ExitKind::Signal)),
             Err(_) => failed(format!("{} a signal", ExitKind::Signal)),
         },
+    }
+}
+
+/// A process that was killed at its work may have left half a result, or half a checkpoint.
+pub fn with_a_straggler(outcome: ExitOutcome, name: &str) -> ExitOutcome {
+    match outcome {
+        ExitOutcome::Finished | ExitOutcome::RunAgain => ExitOutcome::Other(Ending::Failed {
+            reason: format!(
+                "it exited while {name:?}, which it had started, was still at work; wait for that \
+                 process, as with the shell's `wait`, or end it"
+            ),
+        }),
+        outcome => outcome,
     }
 }
 
@@ -124,7 +139,6 @@ pub fn of_failed_start(
 #[cfg(test)]
 mod tests {
     use gleaner_workunits::UnitIndex;
-    use gleaner_workunits::output::Streams;
 
     use super::*;
 
@@ -133,7 +147,8 @@ mod tests {
     }
 
     fn termination(exit: Exit, killed: bool) -> Termination {
-        Termination { exit, killed, cpu: Default::default(), streams: Streams::default() }
+        let (was_asked, time, cpu, unrecorded, streams) = Default::default();
+        Termination { exit, killed, was_asked, time, cpu, unrecorded, streams }
     }
 
     #[test]

@@ -11,9 +11,11 @@ use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Attempt, HOLD};
+use super::Attempt;
+use super::saving::Doubt;
+use super::stragglers::{self, Stragglers};
 use crate::boinc::app::App;
-use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, Termination};
+use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, ProcessTree, Termination};
 use crate::memory;
 use crate::when_idle::{self, ExtraGrace, RunMode};
 
@@ -22,6 +24,9 @@ const FIRST_PEEK: Duration = Duration::from_millis(200);
 const PEEK_EVERY: Duration = Duration::from_secs(3);
 /// How soon a copy that could not be taken is tried again.
 const COPY_RETRY: Duration = Duration::from_secs(5);
+/// How often the processes that a program has left behind are looked at, and for how long.
+const STRAGGLER_LOOKS: Duration = Duration::from_secs(2);
+const STRAGGLER_TIME: Duration = Duration::from_secs(30);
 
 /// Why the worker asks a program to save and exit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,8 +40,16 @@ pub enum Stop {
 
 pub enum Watched {
     NotStarted { errno: Option<i32>, message: String },
-    Ended { termination: Termination, exited_at: Instant, asked: Option<Stop> },
+    Ended(Ended),
     Killed(Termination, Ending),
+}
+
+pub struct Ended {
+    pub termination: Termination,
+    pub exited_at: Instant,
+    pub asked: Option<Stop>,
+    /// The name of a process that it left behind, and that was killed at its work.
+    pub straggler: Option<String>,
 }
 
 pub struct Supervision<'a, 'b> {
@@ -44,6 +57,10 @@ pub struct Supervision<'a, 'b> {
     keeper: &'a mut Keeper,
     /// When the main process exited.
     exited_at: Option<Instant>,
+    /// What it left behind, as last seen, and when to look again.
+    stragglers: Option<Stragglers>,
+    look_at: Option<Instant>,
+    straggler: Option<String>,
     kill_at: Option<Instant>,
     extra_grace: Option<ExtraGrace>,
     asked: Option<Stop>,
@@ -69,6 +86,9 @@ impl<'a, 'b> Supervision<'a, 'b> {
             attempt,
             keeper,
             exited_at: None,
+            stragglers: None,
+            look_at: None,
+            straggler: None,
             kill_at: None,
             extra_grace: None,
             asked: None,
@@ -107,6 +127,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 leave = worker.shutdown.begun(), if self.asked.is_none() => {
                     self.stop(Stop::Shutdown, leave.at).await?;
                 }
+                () = at(self.look_at), if self.kill_at.is_none() => self.look_at_stragglers().await?,
                 // A program that has exited may have a result, which is worth keeping.
                 () = cancellation.revoked.cancelled(), if self.kill_reason.is_none() && self.exited_at.is_none() => {
                     self.kill(Ending::Revoked);
@@ -168,15 +189,21 @@ impl<'a, 'b> Supervision<'a, 'b> {
             }
             Notice::MainExited => {
                 // A wrapper script dies of a stop at once, while the real program is still saving.
-                self.exited_at = Some(Instant::now());
-                self.kill_at.get_or_insert(Instant::now() + HOLD);
+                (self.exited_at, self.look_at) = (Some(Instant::now()), Some(Instant::now()));
             }
             Notice::Gone(termination) => {
                 let exited_at = self.exited_at.unwrap_or_else(Instant::now);
+                // A worker that was suspended sees its timers before it hears of an exit in time.
+                let ended_by_itself = match &self.attempt.boinc {
+                    Some(app) => app.finish_status().is_some(),
+                    None => !termination.was_asked,
+                };
+                let asked = self.asked.filter(|&why| why != Stop::TimeLimit || !ended_by_itself);
+                let straggler = self.straggler.take().filter(|_| termination.killed);
                 // It may have ended by itself before the kill.
                 self.outcome = Some(match self.kill_reason.take().filter(|_| termination.killed) {
                     Some(ending) => Watched::Killed(termination, ending),
-                    None => Watched::Ended { termination, exited_at, asked: self.asked },
+                    None => Watched::Ended(Ended { termination, exited_at, asked, straggler }),
                 });
             }
         }
@@ -195,6 +222,28 @@ impl<'a, 'b> Supervision<'a, 'b> {
 
     fn kill(&mut self, ending: Ending) {
         (self.kill_reason, self.kill_at) = (Some(ending), Some(Instant::now()));
+    }
+
+    /// Kills them once they are idle, or have had their time.
+    async fn look_at_stragglers(&mut self) -> io::Result<()> {
+        let (keeper, patterns) = (self.keeper.pid, self.attempt.invocation.outputs.clone());
+        let folder = self.attempt.folder.clone();
+        let look = blocking(move || {
+            let outputs = patterns.iter().filter_map(|it| folder.outputs(it).ok().flatten());
+            let outputs =
+                outputs.flatten().flat_map(|path| folder.path().join(path).canonicalize());
+            Ok((stragglers::below(keeper), Vec::from_iter(outputs)))
+        });
+        let (now, outputs) = look.await?;
+        self.look_at = Some(Instant::now() + STRAGGLER_LOOKS);
+        if let Some(before) = self.stragglers.replace(now.clone()) {
+            self.straggler = stragglers::at_work(&before, &now, &outputs).map(str::to_owned);
+            let is_late = self.exited_at.is_some_and(|exit| exit.elapsed() > STRAGGLER_TIME);
+            if self.straggler.is_none() || is_late {
+                self.kill_at = Some(Instant::now());
+            }
+        }
+        Ok(())
     }
 
     async fn check_memory(&mut self) -> io::Result<()> {
@@ -234,7 +283,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
             self.kill_at = Some(Instant::now() + memory::LOOK_EVERY);
             return Ok(());
         }
-        self.kill_at = None;
+        (self.kill_at, self.look_at) = (None, None);
         self.keeper.send(&KeeperCommand::Kill).await
     }
 
@@ -247,28 +296,20 @@ impl<'a, 'b> Supervision<'a, 'b> {
         }
         let mut copied = None;
         if self.confirm(&KeeperCommand::Freeze).await? {
+            let keeper = self.keeper.pid;
+            let mapped = blocking(move || Ok(ProcessTree::scan().mapped_files(keeper))).await?;
             copied = tokio::select! {
-                copied = self.attempt.copy_checkpoint() => Some(copied),
+                copied = self.attempt.copy_checkpoint(Doubt::Mapped(mapped)) => Some(copied),
                 _ = worker.shutdown.begun() => None,
             };
         }
         // Slurm thaws a job when it cancels it, which may have been during the copy.
         let at_rest = self.confirm(&KeeperCommand::Thaw).await? && !worker.shutdown.has_begun();
-        match copied.filter(|_| at_rest) {
-            None => return Ok(false),
-            Some(Err(error)) => {
-                tracing::warn!("unit {}: no checkpoint: {error}", self.attempt.lease.index)
-            }
-            Some(Ok(copied)) => {
-                let time = self.attempt.began.elapsed();
-                if let Some((save, blobs)) =
-                    copied.and_then(|copied| self.attempt.changes(copied, time))
-                {
-                    worker
-                        .outbox
-                        .post(Event { save: Some(save), ..Event::started(attempt) }, blobs);
-                }
-            }
+        let Some(copied) = copied.filter(|_| at_rest) else { return Ok(false) };
+        let (mut event, time) = (Event::started(attempt), self.attempt.began.elapsed());
+        let blobs = self.attempt.tell_of(copied, time, &mut event);
+        if event.save.is_some() || !event.troubles.is_empty() {
+            worker.outbox.post(event, blobs);
         }
         Ok(true)
     }

@@ -3,17 +3,15 @@
 //! The two talk through a shared file of channels. A channel's first byte says that a message
 //! waits in it; the writer sets that, and the reader clears it.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use gleaner_workunits::output::{Capture, Output, STDERR_END};
 use gleaner_workunits::{JobSpec, durable};
 use tokio::time::Instant;
-use walkdir::WalkDir;
 
 use super::{elements, number};
 use crate::scratch::open_inside;
@@ -34,32 +32,6 @@ const FINISH: &str = "boinc_finish_called";
 const STDERR: &str = "stderr.txt";
 const OF_THE_API: [&str; 6] =
     [CHANNELS, INIT_DATA, FINISH, STDERR, "boinc_lockfile", "boinc_temporary_exit"];
-
-/// The files that a unit was given, which need be in no checkpoint until they change.
-#[derive(Debug, Default)]
-pub struct Given(HashMap<PathBuf, (u64, SystemTime)>);
-
-impl Given {
-    /// Files are made to look old, so that any write shows, however coarse the clock.
-    pub fn note(folder: &Path) -> io::Result<Self> {
-        let (mut given, long_ago) =
-            (Self::default(), SystemTime::now() - Duration::from_secs(3600));
-        for entry in
-            WalkDir::new(folder).into_iter().flatten().filter(|it| it.file_type().is_file())
-        {
-            let file = File::open(entry.path())?;
-            file.set_modified(long_ago)?;
-            let about = file.metadata()?;
-            given.0.insert(entry.into_path(), (about.ino(), about.modified()?));
-        }
-        Ok(given)
-    }
-
-    pub fn is_unchanged(&self, path: &Path) -> bool {
-        let stamp = path.metadata().ok().and_then(|it| Some((it.ino(), it.modified().ok()?)));
-        self.0.get(path) == stamp.as_ref()
-    }
-}
 
 /// These differ from run to run, and are neither state nor output.
 pub fn is_of_the_api(name: &str) -> bool {

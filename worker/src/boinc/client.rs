@@ -54,6 +54,7 @@ pub async fn run(
         // Its tasks inherit this, so that no batch system ends one in the middle of a checkpoint.
         ignore_term: true,
         confinement,
+        stdout: None,
     };
     let began = Instant::now();
     let mut client = Client { keeper, folder, client_config, status, began, busy_at: began };

@@ -2,49 +2,69 @@
 //!
 //! A keeper is a small, long-lived process, one per busy slot. As a subreaper it inherits every
 //! orphan, so "no children left" proves that a tree is gone without a scan of `/proc`. When its
-//! pipe from the worker closes, even by `kill -9`, it kills its tree and removes the worker's folder.
+//! socket from the worker closes, even by `kill -9`, it kills its tree and removes the worker's folder.
 
 mod process;
 mod protocol;
+mod stream;
 mod tree;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use gleaner_transport::blocking;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::process::{ChildStdin, ChildStdout, Command};
+use tokio::net::UnixStream;
+use tokio::process::Command;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 pub use self::process::keep;
-pub(crate) use self::protocol::{Exit, KeeperCommand, Launch, Notice, Termination};
-pub(crate) use self::tree::ProcessTree;
+pub(crate) use self::protocol::{Exit, KeeperCommand, Launch, Notice, Recording, Termination};
+pub(crate) use self::tree::{ProcessTree, kill_those_of};
 use crate::{lock, scratch};
 
 /// The hidden subcommand that calls [`keep`].
 pub const SUBCOMMAND: &str = "keep-units";
 
+/// How long a keeper may be silent before it is taken to be suspended.
+const SILENCE: Duration = Duration::from_secs(3);
+
 #[derive(Debug)]
 pub(crate) struct Keeper {
     pub pid: Pid,
-    commands: ChildStdin,
-    notices: Lines<BufReader<ChildStdout>>,
+    socket: Lines<BufReader<UnixStream>>,
 }
 
 impl Keeper {
+    /// Something may have suspended it and never come back, and its slot would then hang.
+    fn wake(&self) {
+        let _ = kill(self.pid, Signal::SIGCONT);
+    }
+
     pub async fn send(&mut self, command: &KeeperCommand) -> io::Result<()> {
-        self.commands.write_all(&protocol::line(command)?).await
+        self.wake();
+        self.socket.get_mut().write_all(&protocol::line(command)?).await
     }
 
     /// Safe to drop before it is ready.
     pub async fn notice(&mut self) -> io::Result<Notice> {
-        let line = self.notices.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
-        Ok(serde_json::from_str(&line)?)
+        loop {
+            match timeout(SILENCE, self.socket.next_line()).await {
+                Ok(line) => {
+                    return Ok(serde_json::from_str(&line?.ok_or(io::ErrorKind::UnexpectedEof)?)?);
+                }
+                Err(_) => self.wake(),
+            }
+        }
     }
 
     /// Waits until the tree has gone. Safe to drop before then.
@@ -63,6 +83,8 @@ impl Keeper {
 pub(crate) struct Keepers {
     root: PathBuf,
     environment: Vec<(OsString, OsString)>,
+    /// The soft limit that the worker was started with.
+    open_files: u64,
     idle: Mutex<Vec<Keeper>>,
     alive: Arc<watch::Sender<HashSet<Pid>>>,
 }
@@ -71,9 +93,13 @@ impl Keepers {
     pub async fn start(root: &Path, environment: Vec<(OsString, OsString)>) -> io::Result<Self> {
         // So that the tree of a keeper that is killed falls to the worker.
         nix::sys::prctl::set_child_subreaper(true)?;
+        // Each slot takes two files, and more while it copies.
+        let (open_files, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
         let keepers = Self {
             root: root.to_owned(),
             environment,
+            open_files,
             idle: Mutex::default(),
             alive: Arc::default(),
         };
@@ -97,7 +123,8 @@ impl Keepers {
             }
         }
         let mut keeper = self.spawn()?;
-        keeper.send(&KeeperCommand::Serve { root: self.root.clone().into() }).await?;
+        let (root, open_files) = (self.root.clone().into(), self.open_files);
+        keeper.send(&KeeperCommand::Serve { root, open_files }).await?;
         Ok(keeper)
     }
 
@@ -111,7 +138,10 @@ impl Keepers {
         let mut command = Command::new("/proc/self/exe");
         command.arg0(process::NAME.to_string_lossy().as_ref()).arg(SUBCOMMAND).process_group(0);
         command.env_clear().envs(self.environment.iter().cloned());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let (own, theirs) = std::os::unix::net::UnixStream::pair()?;
+        own.set_nonblocking(true)?;
+        let socket = BufReader::new(UnixStream::from_std(own)?).lines();
+        command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
 
         // Registered under the lock that a sweep holds, so that none takes it for an orphan.
         let mut spawned = Err(io::ErrorKind::Other.into());
@@ -123,8 +153,6 @@ impl Keepers {
             });
         });
         let (mut child, pid) = spawned?;
-        let pipes = child.stdin.take().zip(child.stdout.take());
-        let (commands, notices) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
 
         let alive = self.alive.clone();
         tokio::spawn(async move {
@@ -138,12 +166,12 @@ impl Keepers {
                 });
             });
         });
-        Ok(Keeper { pid, commands, notices: BufReader::new(notices).lines() })
+        Ok(Keeper { pid, socket })
     }
 
     /// Waits until every keeper has gone, and the worker's folder with them.
     pub async fn dismiss(&self) {
-        lock(&self.idle).clear();
+        lock(&self.idle).drain(..).for_each(|keeper| keeper.wake());
         let _ = self.alive.subscribe().wait_for(HashSet::is_empty).await;
         let root = self.root.clone();
         let _ = blocking(move || {

@@ -2,27 +2,27 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gleaner_workunits::job::{SignalTarget, StopSignal};
-use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
+use gleaner_workunits::output::{STDERR_END, STDOUT_END, Streams};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
 use nix::sys::time::TimeValLike;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use super::protocol::{self, Exit, KeeperCommand, Launch, Notice, Termination};
+use super::stream::Stream;
 use super::tree;
 use crate::scratch;
 
@@ -30,8 +30,6 @@ pub const NAME: &CStr = c"unit-keeper";
 const LATEST_BYTES: usize = 16 << 10;
 /// While killing, how often to look for processes that were forked meanwhile.
 const KILL_ROUND_MS: u16 = 10;
-/// A pipe holds at most a mebibyte, so this many reads empty it.
-const READS_PER_ROUND: usize = 17;
 
 /// Serves the worker on standard input and output, and cleans up when it has gone.
 pub fn keep() -> io::Result<()> {
@@ -62,7 +60,10 @@ pub fn keep() -> io::Result<()> {
     if let Some(root) = keeper.root {
         scratch::remove_tree(&root);
     }
-    failure.filter(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    failure
+        .filter(|error| !matches!(error.kind(), BrokenPipe | ConnectionReset))
+        .map_or(Ok(()), Err)
 }
 
 /// Makes the signal harmless to the keeper; with `inherit`, also to the programs that it starts.
@@ -89,14 +90,11 @@ struct Program {
     main: Pid,
     exit: Option<Exit>,
     killing: bool,
+    was_asked: bool,
+    launched: Instant,
     cpu_before: Duration,
     stdout: Stream,
     stderr: Stream,
-}
-
-struct Stream {
-    pipe: Option<PipeReader>,
-    capture: Capture,
 }
 
 impl Keeper {
@@ -122,7 +120,7 @@ impl Keeper {
     /// Sleeps until something happens, and says whether there are commands to read.
     fn wait(&self) -> io::Result<bool> {
         let streams = self.program.iter().flat_map(|program| [&program.stdout, &program.stderr]);
-        let pipes = streams.filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
+        let pipes = streams.filter_map(Stream::pipe);
         let watched = [self.commands.as_fd(), self.child_exits.as_fd()].into_iter().chain(pipes);
         let mut watched: Vec<_> =
             watched.map(|fd: BorrowedFd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -149,6 +147,7 @@ impl Keeper {
         if all_gone {
             return self.tell(&Notice::Gone(program.termination()));
         }
+        program.killing |= program.stdout.failure.is_some();
         if program.killing {
             tree::signal(Signal::SIGKILL);
         }
@@ -159,7 +158,11 @@ impl Keeper {
 
     fn obey(&mut self, command: KeeperCommand) -> io::Result<()> {
         match (command, &mut self.program) {
-            (KeeperCommand::Serve { root }, _) => self.root = Some(root.into()),
+            (KeeperCommand::Serve { root, open_files }, _) => {
+                self.root = Some(root.into());
+                let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+                setrlimit(Resource::RLIMIT_NOFILE, open_files.min(most), most)?;
+            }
             (KeeperCommand::Launch(launch), None) => match Program::launch(&launch) {
                 Ok(program) => self.program = Some(program),
                 Err(error) => {
@@ -179,7 +182,13 @@ impl Keeper {
                 program.killing = true;
                 tree::signal(Signal::SIGKILL);
             }
-            (KeeperCommand::Freeze, Some(_)) => self.tell(&Notice::Still(tree::freeze()))?,
+            (KeeperCommand::Freeze, Some(Program { stdout, .. })) => {
+                let still = tree::freeze();
+                // A checkpoint holds all that was printed before it.
+                stdout.drain(&mut self.buffer);
+                let is_whole = stdout.failure.is_none();
+                self.tell(&Notice::Still(still && is_whole))?;
+            }
             (KeeperCommand::Thaw, Some(_)) => {
                 let still = tree::all_still();
                 tree::signal(Signal::SIGCONT);
@@ -201,7 +210,7 @@ impl Program {
         let (program, arguments) =
             launch.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let ((stdout, to_stdout), (stderr, to_stderr)) =
-            (Stream::new(STDOUT_END)?, Stream::new(STDERR_END)?);
+            (Stream::new(STDOUT_END, launch.stdout.clone())?, Stream::new(STDERR_END, None)?);
         let mut command = Command::new(program);
         command.args(arguments).envs(launch.env.iter().cloned()).process_group(0);
         command.stdin(Stdio::null()).stdout(to_stdout).stderr(to_stderr);
@@ -213,10 +222,21 @@ impl Program {
             None => spawn(&mut command)?,
         };
         let main = Pid::from_raw(child.id().cast_signed());
-        Ok(Self { main, exit: None, killing: false, cpu_before: children_cpu(), stdout, stderr })
+        let (launched, cpu_before) = (Instant::now(), children_cpu());
+        Ok(Self {
+            main,
+            exit: None,
+            killing: false,
+            was_asked: false,
+            launched,
+            cpu_before,
+            stdout,
+            stderr,
+        })
     }
 
-    fn ask(&self, signal: StopSignal, target: SignalTarget) {
+    fn ask(&mut self, signal: StopSignal, target: SignalTarget) {
+        self.was_asked = true;
         let signal = match signal {
             StopSignal::Term => Signal::SIGTERM,
             StopSignal::Int => Signal::SIGINT,
@@ -252,14 +272,15 @@ impl Program {
     }
 
     fn termination(self) -> Termination {
+        let ((stdout, failure), (stderr, _)) = (self.stdout.finish(), self.stderr.finish());
         Termination {
             exit: self.exit.unwrap_or(Exit::Signal(0)),
             killed: self.killing,
+            was_asked: self.was_asked,
+            time: self.launched.elapsed().into(),
             cpu: children_cpu().saturating_sub(self.cpu_before).into(),
-            streams: Streams {
-                stdout: self.stdout.capture.finish(),
-                stderr: self.stderr.capture.finish(),
-            },
+            unrecorded: failure.map(|error| error.to_string()),
+            streams: Streams { stdout, stderr },
         }
     }
 }
@@ -281,22 +302,4 @@ fn children_cpu() -> Duration {
     let micros =
         usage.map_or(0, |usage| (usage.user_time() + usage.system_time()).num_microseconds());
     Duration::from_micros(micros.cast_unsigned())
-}
-
-impl Stream {
-    fn new(end: usize) -> io::Result<(Self, io::PipeWriter)> {
-        let (reader, writer) = io::pipe()?;
-        fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok((Self { pipe: Some(reader), capture: Capture::new(end) }, writer))
-    }
-
-    fn drain(&mut self, buffer: &mut [u8]) {
-        for _ in 0..READS_PER_ROUND {
-            match self.pipe.as_mut().map(|pipe| pipe.read(buffer)) {
-                Some(Ok(0)) => self.pipe = None,
-                Some(Ok(count)) => self.capture.push(&buffer[..count]),
-                Some(Err(_)) | None => return,
-            }
-        }
-    }
 }

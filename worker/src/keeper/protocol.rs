@@ -12,9 +12,11 @@ use crate::confinement::Confinement;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum KeeperCommand {
-    /// Names the folder to remove when the worker has gone.
     Serve {
+        /// The folder to remove when the worker has gone.
         root: OsString,
+        /// The soft limit on open files that programs get.
+        open_files: u64,
     },
     Launch(Launch),
     /// Asks the program to save and exit.
@@ -35,6 +37,15 @@ pub struct Launch {
     pub folder: String,
     pub ignore_term: bool,
     pub confinement: Option<Confinement>,
+    pub stdout: Option<Recording>,
+}
+
+/// A file to which all of a stream is appended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Recording {
+    pub path: String,
+    /// Otherwise only if its capture is not exact.
+    pub always: bool,
 }
 
 /// After `NotStarted` or `Gone`, the keeper says nothing until its next launch.
@@ -57,7 +68,13 @@ pub struct Termination {
     pub exit: Exit,
     /// The keeper had to kill some of the tree.
     pub killed: bool,
+    /// Some of the tree was still there when it was asked to stop.
+    pub was_asked: bool,
+    /// From the launch until the tree was gone. The worker may hear of that much later.
+    pub time: Span,
     pub cpu: Span,
+    /// Why its standard output could not be recorded, for which it was killed.
+    pub unrecorded: Option<String>,
     pub streams: Streams,
 }
 

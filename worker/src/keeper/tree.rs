@@ -1,13 +1,18 @@
 //! The processes below this one, as `/proc` shows them.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpid};
-use procfs::process::{Process, all_processes};
+use procfs::process::{MMPermissions, MMapPath, Process, all_processes};
+
+use crate::environment::PROGRESS_VARIABLE;
 
 const ROUND: Duration = Duration::from_millis(2);
 const FREEZE_TIME: Duration = Duration::from_secs(1);
@@ -47,6 +52,17 @@ impl ProcessTree {
     /// Whether `root` or one below it uses a processor or a disk, or waits for its turn at one.
     pub fn is_busy(&self, root: Pid) -> bool {
         self.below(root).into_iter().chain([root]).flat_map(states).any(|it| "RD".contains(it))
+    }
+
+    /// The files that those below `root` share with their memory.
+    pub fn mapped_files(&self, root: Pid) -> HashSet<PathBuf> {
+        let maps = self.below(root).into_iter().flat_map(|pid| Process::new(pid.as_raw())?.maps());
+        let shared = maps.flatten().filter(|map| map.perms.contains(MMPermissions::SHARED));
+        let files = shared.filter_map(|map| match map.pathname {
+            MMapPath::Path(path) => Some(path),
+            _ => None,
+        });
+        files.collect()
     }
 
     /// How many there are, less those that only wait to be reaped.
@@ -107,6 +123,32 @@ pub fn freeze() -> bool {
         sleep(ROUND);
     }
     false
+}
+
+/// Kills the programs of a worker that died together with its keepers. Their variables name its
+/// folder, or they work in it with no terminal.
+pub fn kill_those_of(scratch: &Path) {
+    let folder = scratch.join("");
+    let belongs = |process: &Process| {
+        let names_it = |value: &std::ffi::OsString| {
+            value.as_bytes().starts_with(folder.as_os_str().as_bytes())
+        };
+        let progress =
+            process.environ().ok().and_then(|mut all| all.remove(OsStr::new(PROGRESS_VARIABLE)));
+        progress.as_ref().is_some_and(names_it)
+            || (process.cwd().is_ok_and(|it| it.starts_with(scratch))
+                && process.stat().is_ok_and(|it| it.tty_nr == 0))
+    };
+    let give_up = Instant::now() + KILL_TIME;
+    while Instant::now() < give_up {
+        let found = all_processes().into_iter().flatten().flatten().filter(belongs);
+        let found = found.map(|process| Pid::from_raw(process.pid)).filter(|&pid| pid != getpid());
+        match Vec::from_iter(found) {
+            found if found.is_empty() => return,
+            found => send(&found, Signal::SIGKILL),
+        }
+        sleep(ROUND);
+    }
 }
 
 /// Kills and reaps what is below this process, except the trees of `spared`.

@@ -1,10 +1,13 @@
 //! From a job's templates and a unit's parameters to what the unit runs.
 
 use super::{Job, Kind};
-use crate::params::{self, BUILT_IN, Params};
+use crate::params::{self, BUILT_IN, INDEX_VARIABLE, Params};
 use crate::pattern::Pattern;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
-use crate::{Field, Invalid, UnitIndex, invalid, template};
+use crate::{Field, Invalid, Size, UnitIndex, invalid, template};
+
+/// Twice what Linux lets a program be started with, under the usual limit on its stack.
+const MAX_INVOCATION: Size = Size::mebibytes(4);
 
 /// What one unit runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,6 +57,22 @@ impl<F> Job<F> {
         self.names_in_use().into_iter().chain(variables).collect()
     }
 
+    /// The variables that a unit's command does not show: the job's `env`, and the values that can
+    /// reach the program in no other way.
+    pub fn telling_variables(&self, index: UnitIndex, unit: &Invocation) -> Params {
+        let named = Vec::from_iter(self.templates().flat_map(|it| template::names(it.1)));
+        let is_named = |variable: &str| named.iter().any(|it| params::variable(it.0) == variable);
+        let is_read = |variable: &str| self.command.iter().any(|it| it.contains(variable));
+        let tells = |name: &str| self.env.contains_key(name) || is_read(name) || !is_named(name);
+        let mut shown = Params::from_iter(unit.env.iter().filter(|it| tells(&it.0)).cloned());
+        let has_only_its_index = unit.env.len() == self.env.len();
+        if is_read(INDEX_VARIABLE) || (has_only_its_index && !is_named(&params::variable("index")))
+        {
+            shown.insert(INDEX_VARIABLE.to_owned(), index.to_string());
+        }
+        shown
+    }
+
     pub fn invocation(&self, index: UnitIndex, params: &Params) -> Result<Invocation, Invalid> {
         let mut values = params.clone();
         values.extend(self.split.formula().map(|_| (CNF.to_owned(), CNF_FILE.to_owned())));
@@ -62,19 +81,26 @@ impl<F> Job<F> {
         let own = [index.to_string(), self.needs.cores.to_string(), self.needs.gpus.to_string()];
         values.extend(BUILT_IN.map(String::from).into_iter().zip(own));
 
-        let fill = |text: &str| template::fill(text, &values);
-        let path = |pattern: &Pattern| fill(pattern.as_str()).parse::<Pattern>();
-        let env = self.env.iter().map(|(name, value)| (name.clone(), fill(value)));
+        let mut room = MAX_INVOCATION.0 as usize;
+        let mut fill = |text: &str| {
+            template::fill(text, &values, &mut room).ok_or_else(|| {
+                invalid!(Command: "its command and `env` come to over {MAX_INVOCATION}; put long values into a file")
+            })
+        };
+        let command = self.command.iter().map(|it| fill(it)).collect::<Result<_, _>>()?;
+        let env = self.env.iter().map(|(name, value)| Ok((name.clone(), fill(value)?)));
+        let env = env.chain(variables.into_iter().map(Ok)).collect::<Result<_, Invalid>>()?;
+        let mut path = |pattern: &Pattern| fill(pattern.as_str())?.parse::<Pattern>();
         let mut checkpoint_files: Vec<_> =
-            self.checkpoint_files().iter().map(path).collect::<Result<_, _>>()?;
+            self.checkpoint_files().iter().map(&mut path).collect::<Result<_, _>>()?;
         if self.kind == Kind::BoincApp && checkpoint_files.is_empty() {
             // Its API never names them.
             checkpoint_files.push(".".parse()?);
         }
         Ok(Invocation {
-            command: self.command.iter().map(|argument| fill(argument)).collect(),
-            env: env.chain(variables).collect(),
-            outputs: self.outputs.iter().map(path).collect::<Result<_, _>>()?,
+            command,
+            env,
+            outputs: self.outputs.iter().map(&mut path).collect::<Result<_, _>>()?,
             checkpoint_files,
             done_when: self.done_when.as_ref().map(|it| path(&it.file)).transpose()?,
         })

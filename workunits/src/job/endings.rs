@@ -27,10 +27,19 @@ pub struct StopWhen {
 }
 
 impl StopWhen {
-    pub fn is_met_by(&self, exit_code: Option<i32>, stdout: &Output) -> bool {
-        let matches = |Expression(regex): &Expression| match stdout.skipped {
-            0 => regex.is_match(&stdout.after(0)),
-            _ => regex.is_match(&stdout.head) || regex.is_match(&stdout.tail),
+    /// `whole_matches`: what the worker found, where `stdout` is not all that the unit printed.
+    pub fn is_met_by(
+        &self,
+        exit_code: Option<i32>,
+        stdout: &Output,
+        whole_matches: Option<bool>,
+    ) -> bool {
+        let matches = |expression: &Expression| {
+            let kept = || match stdout.skipped {
+                0 => expression.matches(&stdout.after(0)),
+                _ => expression.matches(&stdout.head) || expression.matches(&stdout.tail),
+            };
+            whole_matches.unwrap_or_else(kept)
         };
         self.exit_code.is_none_or(|code| exit_code == Some(code.into()))
             && self.stdout.as_ref().is_none_or(matches)
@@ -41,6 +50,12 @@ impl StopWhen {
 #[derive(Debug, Clone, ToSchema)]
 #[schema(value_type = String)]
 pub struct Expression(Regex);
+
+impl Expression {
+    pub fn matches(&self, bytes: &[u8]) -> bool {
+        self.0.is_match(bytes)
+    }
+}
 
 impl PartialEq for Expression {
     fn eq(&self, other: &Self) -> bool {

@@ -305,6 +305,13 @@ impl<F> Job<F> {
         self.checkpoint.clone().or((self.kind == Kind::BoincApp).then(Checkpointing::default))
     }
 
+    /// Whether a `TERM` to all of a unit's processes, as Slurm sends it, would spoil its save.
+    /// With any other `signal`, the program starts with `TERM` ignored.
+    pub fn needs_its_helpers_spared(&self) -> bool {
+        let how = self.checkpoint.as_ref().map(|it| (it.signal, it.signal_to));
+        how == Some((StopSignal::Term, SignalTarget::Main))
+    }
+
     /// The time that a unit must have in one piece. Units that checkpoint can use any.
     pub fn unbroken_time(&self) -> Span {
         self.needs.expected_time.filter(|_| self.checkpointing().is_none()).unwrap_or_default()

@@ -8,14 +8,17 @@ use serde::{Deserialize, Serialize};
 
 pub use self::volunteers::Finding;
 use self::volunteers::Volunteering;
+use crate::checkpoint::Contents;
 use crate::files::Manifest;
-use crate::{Span, VolunteerId, is_default, states};
+use crate::{Digest, Span, VolunteerId, is_default, states};
 
-/// A resumed attempt that fails within this time casts doubt on its checkpoint.
-const AT_ONCE: Span = Span::from_secs(30);
+/// An attempt that fails within this time casts doubt on its checkpoint, or on its node.
+pub const AT_ONCE: Span = Span::from_secs(30);
 /// The newest checkpoint, and one to fall back on.
 const CHECKPOINTS_KEPT: usize = 2;
 const MAX_FALLBACKS: u32 = 4;
+/// How many of a unit's failures can be put down to nodes.
+const MAX_EXCUSES: u32 = 10;
 const MAX_OVERRUNS: u32 = 3;
 const MAX_IDLE_RERUNS: u32 = 10;
 /// Losses in a row after which a unit shares no worker with another such unit, so that one unit
@@ -134,7 +137,12 @@ pub struct SaveOrder {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub order: SaveOrder,
-    pub files: Manifest,
+    #[serde(flatten)]
+    pub contents: Contents,
+    /// An attempt failed at once from it, so the one before is tried. It stays until that has
+    /// worked, since the fault may lie elsewhere.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_doubted: bool,
     /// Who made it, and alone may continue from it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volunteer: Option<VolunteerId>,
@@ -185,6 +193,11 @@ pub struct Unit {
     #[serde(skip_serializing_if = "is_default")]
     fallbacks: u32,
     #[serde(skip_serializing_if = "is_default")]
+    excuses: u32,
+    /// What its latest failed attempt left in its folder.
+    #[serde(skip_serializing_if = "is_default")]
+    failure_files: Manifest,
+    #[serde(skip_serializing_if = "is_default")]
     stalls: Stalls,
     #[serde(skip_serializing_if = "is_default")]
     volunteering: Volunteering,
@@ -207,6 +220,25 @@ impl Unit {
         &self.checkpoints
     }
 
+    pub fn failure_files(&self) -> &Manifest {
+        &self.failure_files
+    }
+
+    /// What it holds on to while it is not done, with sizes. Some may be the same.
+    pub fn blobs(&self) -> impl Iterator<Item = (Digest, u64)> {
+        self.blobs_of(|_| true)
+    }
+
+    /// The same, less what volunteers have saved.
+    pub fn trusted_blobs(&self) -> impl Iterator<Item = (Digest, u64)> {
+        self.blobs_of(|checkpoint| checkpoint.volunteer.is_none())
+    }
+
+    fn blobs_of(&self, which: fn(&&Checkpoint) -> bool) -> impl Iterator<Item = (Digest, u64)> {
+        let saved = self.checkpoints.iter().filter(which).flat_map(|it| it.contents.blobs());
+        saved.chain(self.failure_files.iter().map(|file| (file.sha256, file.size)))
+    }
+
     pub fn latest_attempt(&self) -> u32 {
         self.latest
     }
@@ -227,9 +259,19 @@ impl Unit {
         Run { number: self.latest, resumed_from, time: Span::ZERO, volunteer }
     }
 
-    /// Keeps a checkpoint, even a late one, unless a newer one was saved. Says whether it did.
+    /// Keeps a checkpoint, even a late one, unless a newer one was saved. Says whether it is progress.
     pub fn save(&mut self, checkpoint: Checkpoint) -> bool {
         if checkpoint.order <= self.last_save || self.state == UnitState::Done {
+            return false;
+        }
+        let newest = self.checkpoints_for(checkpoint.volunteer).last();
+        let same = newest.filter(|it| it.contents.is_as_far_as(&checkpoint.contents));
+        if let Some(order) = same.map(|it| it.order) {
+            let is_own =
+                |it: &&mut Checkpoint| it.order == order && it.volunteer == checkpoint.volunteer;
+            if let Some(own) = self.checkpoints.iter_mut().find(is_own) {
+                own.contents = checkpoint.contents;
+            }
             return false;
         }
         self.last_save = checkpoint.order;
@@ -238,7 +280,7 @@ impl Unit {
             return true;
         }
         self.stalls = Stalls::default();
-        self.checkpoints.retain(|it| it.volunteer.is_none());
+        self.checkpoints.retain(|it| it.volunteer.is_none() && !it.is_doubted);
         self.checkpoints.push(checkpoint);
         self.checkpoints.drain(..self.checkpoints.len().saturating_sub(CHECKPOINTS_KEPT));
         true
@@ -303,8 +345,31 @@ impl Unit {
     /// Gives a failed unit a fresh start, from its newest checkpoint.
     pub fn retry(&mut self) {
         if self.state == UnitState::Failed {
-            let Self { latest, checkpoints, last_save, .. } = std::mem::take(self);
-            *self = Self { latest, checkpoints, last_save, ..Self::default() };
+            let Self { latest, checkpoints, last_save, failure_files, .. } = std::mem::take(self);
+            *self = Self { latest, checkpoints, last_save, failure_files, ..Self::default() };
+            self.trust_checkpoints();
+        }
+    }
+
+    /// Takes back the failure of an attempt, since its node was at fault.
+    pub fn excuse(&mut self, number: u32) {
+        if self.state == UnitState::Done || self.excuses >= MAX_EXCUSES {
+            return;
+        }
+        (self.excuses, self.failures) = (self.excuses + 1, self.failures.saturating_sub(1));
+        self.trust_checkpoints();
+        if self.state == UnitState::Failed && self.decided_by == Some(number) {
+            (self.state, self.decided_by, self.reason) = (UnitState::Waiting, None, None);
+        }
+    }
+
+    pub fn trust_checkpoints(&mut self) {
+        self.checkpoints.iter_mut().for_each(|checkpoint| checkpoint.is_doubted = false);
+    }
+
+    pub fn keep_failure_files(&mut self, run: Run, files: Manifest) {
+        if self.latest == run.number && self.state != UnitState::Done && run.volunteer.is_none() {
+            self.failure_files = files;
         }
     }
 
@@ -313,12 +378,19 @@ impl Unit {
         self.decided_by = Some(run.number);
         self.reason = None;
         self.checkpoints.clear();
+        self.failure_files.clear();
     }
 
     fn retry_or_fail(&mut self, run: Run, reason: &str, retries: u32) {
         let at_once = run.time < AT_ONCE && self.last_save.attempt != run.number;
         let doubted = run.resumed_from.filter(|_| at_once);
-        self.checkpoints.retain(|checkpoint| Some(checkpoint.order) != doubted);
+        for checkpoint in &mut self.checkpoints {
+            checkpoint.is_doubted |= Some(checkpoint.order) == doubted;
+        }
+        if run.resumed_from.is_none() {
+            // It fails from the beginning too, so no checkpoint was at fault.
+            self.trust_checkpoints();
+        }
         // Bounded, or a program that can save but never resume would go round for ever.
         if doubted.is_some() && self.fallbacks < MAX_FALLBACKS {
             self.fallbacks += 1;

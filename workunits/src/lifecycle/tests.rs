@@ -9,9 +9,11 @@ fn finished() -> Ending {
 }
 
 fn checkpoint(run: Run, sequence: u32) -> Checkpoint {
+    let removed = vec![format!("step-{}-{sequence}", run.number).parse().unwrap()];
     Checkpoint {
         order: SaveOrder { attempt: run.number, sequence },
-        files: Vec::new(),
+        contents: Contents { removed, ..Contents::default() },
+        is_doubted: false,
         volunteer: run.volunteer,
     }
 }
@@ -113,6 +115,45 @@ fn a_bad_checkpoint_gives_way_to_the_one_before_and_then_the_beginning() {
         .collect();
     assert_eq!(tried, [Some(3), Some(2), None]);
     assert_eq!(unit.state(), UnitState::Failed);
+    unit.retry();
+    assert_eq!(unit.lease(None).resumed_from.map(|order| order.sequence), Some(3));
+}
+
+#[test]
+fn a_doubted_checkpoint_goes_only_when_the_unit_has_got_on_without_it() {
+    let mut unit = Unit::default();
+    let first = unit.lease(None);
+    unit.save(checkpoint(first, 1));
+    let second = unit.lease(None);
+    unit.end(second, &failed(), 0);
+    let third = unit.lease(None);
+    assert_eq!((third.resumed_from, unit.checkpoints().len()), (None, 1));
+    unit.save(checkpoint(third, 1));
+    assert_eq!(unit.checkpoints(), [checkpoint(third, 1)]);
+}
+
+#[test]
+fn a_save_with_nothing_new_but_output_is_kept_and_is_no_progress() {
+    let mut unit = Unit::default();
+    let first = unit.lease(None);
+    let mut again = checkpoint(first, 1);
+    assert!(unit.save(again.clone()));
+    let printed = crate::checkpoint::Chunks { first: Digest::of("x"), more: Vec::new(), size: 1 };
+    (again.order.sequence, again.contents.stdout) = (2, Some(printed));
+    assert!(!unit.save(again.clone()));
+    assert!(unit.checkpoints().iter().map(|it| &it.contents).eq([&again.contents]));
+}
+
+#[test]
+fn a_failure_that_was_the_nodes_is_taken_back_but_not_for_ever() {
+    let mut unit = Unit::default();
+    let attempts = (1..100).find(|_| {
+        let run = unit.lease(None);
+        unit.end(run, &failed(), 0);
+        unit.excuse(run.number);
+        unit.state() == UnitState::Failed
+    });
+    assert_eq!(attempts, Some(11));
 }
 
 #[test]

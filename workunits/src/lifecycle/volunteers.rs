@@ -48,6 +48,7 @@ impl Unit {
         volunteer: Option<VolunteerId>,
     ) -> impl Iterator<Item = &Checkpoint> {
         self.checkpoints.iter().filter(move |it| match it.volunteer {
+            _ if it.is_doubted => false,
             None => volunteer.is_none() || it.order > self.volunteering.doubted,
             saver => saver == volunteer,
         })
@@ -75,9 +76,9 @@ impl Unit {
                 if self.checkpoints.extract_if(.., |it| is_own(it)).count() == 0 {
                     self.volunteering.doubted = order.max(self.volunteering.doubted);
                 }
-                !self.excuse()
+                !self.overlook()
             }
-            (Ending::RunAgain, _) => is_idle && !self.excuse(),
+            (Ending::RunAgain, _) => is_idle && !self.overlook(),
             (Ending::Finished { .. } | Ending::Failed { .. } | Ending::Overtime, _) => true,
             // Only a dishonest worker says these, and so gets the unit no more.
             (Ending::Abandoned { .. } | Ending::Hung { .. }, _) => true,
@@ -92,7 +93,7 @@ impl Unit {
         }
     }
 
-    fn excuse(&mut self) -> bool {
+    fn overlook(&mut self) -> bool {
         self.volunteering.excuses = self.volunteering.excuses.saturating_add(1);
         self.volunteering.excuses <= MOST_EXCUSES
     }

@@ -6,19 +6,22 @@ mod tests;
 use std::collections::VecDeque;
 
 use gleaner_protocol::work::{Load, MAX_LEASES, Offer};
-use gleaner_workunits::{JobId, Name, Resources, Span};
+use gleaner_workunits::{JobId, JobSpec, Name, Resources, Span};
 
-use crate::model::Job;
+use crate::model::{Job, Machine};
 
 /// Whether the worker may run the job's units at all.
-pub fn suits(job: &Job, offer: &Offer, cluster: &Name) -> bool {
-    let spec = &job.spec;
-    offer.projects.as_ref().is_none_or(|projects| projects.contains(&spec.project))
-        && spec.needs.allows(cluster)
-        && offer.platform.lack(&spec.needs).is_none()
-        && offer.capacity.fits(spec.needs.resources()) > 0
-        && offer.time.is_none_or(|time| time.left >= spec.unbroken_time())
+pub fn suits(job: &Job, offer: &Offer, machine: &Machine, cluster: &Name) -> bool {
+    can_run(&job.spec, machine, cluster)
+        && offer.time.is_none_or(|time| time.left >= job.spec.unbroken_time())
         && time_on_offer(offer) >= job.measured_time()
+}
+
+pub fn can_run(spec: &JobSpec, machine: &Machine, cluster: &Name) -> bool {
+    machine.accepts(&spec.project)
+        && spec.needs.allows(cluster)
+        && machine.platform.lack(&spec.needs).is_none()
+        && machine.capacity.fits(spec.needs.resources()) > 0
 }
 
 /// The time that a unit may have turned out to need and still be given to this worker. A worker

@@ -1,0 +1,110 @@
+//! The files that a unit was given, so that what it has written can be told from them.
+
+use std::collections::HashMap;
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use gleaner_workunits::checkpoint::Moment;
+use gleaner_workunits::{Digest, digest};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::{TimeSpec, TimeValLike};
+use walkdir::WalkDir;
+
+use crate::scratch::open_inside;
+
+pub const SECOND: i64 = 1_000_000_000;
+
+/// Unix time in nanoseconds, as are all times of files here.
+pub fn now() -> i64 {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_nanos().try_into().unwrap_or(i64::MAX)
+}
+
+/// Of a link, the link's own.
+pub fn set_time(path: &Path, time: i64) -> io::Result<()> {
+    let (read, written) = (TimeSpec::UTIME_OMIT, TimeSpec::nanoseconds(time));
+    Ok(utimensat(AT_FDCWD, path, &read, &written, UtimensatFlags::NoFollowSymlink)?)
+}
+
+/// What `stat` says of a file. No program can change the file and keep all of this.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    inode: u64,
+    size: u64,
+    mode: u32,
+    modified: i64,
+    pub changed: i64,
+}
+
+impl Stamp {
+    pub fn of(about: &Metadata) -> Self {
+        let time = |seconds: i64, rest: i64| seconds.saturating_mul(SECOND).saturating_add(rest);
+        Self {
+            inode: about.ino(),
+            size: about.size(),
+            mode: about.mode(),
+            modified: time(about.mtime(), about.mtime_nsec()),
+            changed: time(about.ctime(), about.ctime_nsec()),
+        }
+    }
+}
+
+/// Paths are relative to the unit's folder.
+#[derive(Debug, Default)]
+pub struct Given {
+    time: i64,
+    entries: HashMap<PathBuf, (Stamp, Option<Digest>)>,
+}
+
+impl Given {
+    /// Dates all that is in the folder. The time must lie in the past, so that any write shows
+    /// however coarse the clock. `digests` are those of the files, as far as they are known.
+    pub fn date(folder: &Path, time: i64, digests: &HashMap<PathBuf, Digest>) -> io::Result<Self> {
+        let mut entries = HashMap::new();
+        for entry in WalkDir::new(folder).min_depth(1) {
+            let entry = entry?;
+            let path = entry.path().strip_prefix(folder).map_err(io::Error::other)?;
+            set_time(entry.path(), time)?;
+            let stamp = Stamp::of(&entry.path().symlink_metadata()?);
+            entries.insert(path.to_owned(), (stamp, digests.get(path).copied()));
+        }
+        Ok(Self { time, entries })
+    }
+
+    pub fn nothing(time: i64) -> Self {
+        Self { time, ..Self::default() }
+    }
+
+    pub fn moment(&self, about: &Metadata) -> Moment {
+        Moment(Stamp::of(about).modified.saturating_sub(self.time))
+    }
+
+    /// Whether a fresh folder would have it just so.
+    pub fn is_untouched(&self, path: &Path, about: &Metadata) -> bool {
+        self.entries.get(path).is_some_and(|(stamp, _)| *stamp == Stamp::of(about))
+    }
+
+    /// A file that only got another mode or one more name is still the job's own.
+    pub fn is_unwritten(&self, folder: &Path, path: &Path) -> bool {
+        let Some((given, digest)) = self.entries.get(path) else { return false };
+        let Ok(about) = folder.join(path).symlink_metadata() else { return false };
+        let stamp = Stamp::of(&about);
+        let has_its_content = || {
+            let found = open_inside(folder, path).and_then(digest::measure);
+            found.is_ok_and(|(found, _)| Some(found) == *digest)
+        };
+        match about.is_symlink() {
+            true => stamp == *given && self.leads_to_unwritten(folder, path),
+            false => stamp == *given || (stamp.modified == given.modified && has_its_content()),
+        }
+    }
+
+    fn leads_to_unwritten(&self, folder: &Path, link: &Path) -> bool {
+        let target = folder.join(link).canonicalize().unwrap_or_default();
+        target.strip_prefix(folder).is_ok_and(|target| self.is_unwritten(folder, target))
+    }
+}
