@@ -1,5 +1,6 @@
 //! Each rule by example. `tests/rules` checks them all on random clusters.
 
+use gleaner_protocol::cluster::PlaceholderWork;
 use gleaner_workunits::Span;
 
 use super::*;
@@ -25,6 +26,23 @@ fn changes(scene: &mut Scene, seconds: u64) -> Vec<(u64, usize)> {
         (held != before).then_some((second, held))
     };
     (0..seconds).filter_map(change).collect()
+}
+
+#[test]
+fn a_placeholder_that_got_no_work_is_blamed_only_if_it_could_have() {
+    let backs_off = |was_not_needed, was_preempted| {
+        let mut scene = Scene::new(1);
+        scene.poll();
+        scene.snapshot.placeholders.clear();
+        for settled in [false, true] {
+            let work = PlaceholderWork { was_not_needed, settled, ..PlaceholderWork::default() };
+            scene.demand.placeholders.values_mut().for_each(|known| *known = work);
+            scene.state.excuse_preempted(|_| was_preempted);
+            scene.decide();
+        }
+        scene.state.last_failure.is_some()
+    };
+    assert!(backs_off(false, false) && !backs_off(true, false) && !backs_off(false, true));
 }
 
 /// The minutes that each placeholder has left, shortest first.
