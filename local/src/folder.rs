@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, JobStatus, UnitResult};
+use gleaner_protocol::jobs::{AttemptLog, AttemptsQuery, FAILED_FOLDER, JobStatus, UnitResult};
 use gleaner_protocol::transcript::Transcript;
 use gleaner_transport::client::Client;
 use gleaner_workunits::lifecycle::UnitState;
@@ -86,17 +86,23 @@ impl RunFolder {
     pub(crate) async fn write_results(&self, client: &Client, status: &JobStatus) -> Result<()> {
         let mut table = durable::draft(&self.table())?;
         status.columns.write_header(&mut table)?;
+        // A run that left no log left no files of failed units, so that folder would be the user's.
+        let earlier = Some(self.0.join(FAILED_FOLDER)).filter(|_| self.failed_log().exists());
         let mut failed = Vec::new();
         let write_page = async |rows: Vec<UnitResult>| {
             let mut text = Vec::new();
             for row in rows {
                 status.columns.write_row(&row, &mut text)?;
+                if let Some(earlier) = &earlier {
+                    let _ = fs::remove_dir_all(earlier.join(row.index.to_string()));
+                }
                 client.save_outputs(&row, &self.0).await?;
                 failed.extend((row.state == UnitState::Failed).then_some(row.index));
             }
             anyhow::Ok(table.write_all(&text)?)
         };
         client.each_result(status.id, write_page).await?;
+        let _ = earlier.map(fs::remove_dir);
         // A draft is private, but the table is as open as its folder.
         let mode = fs::metadata(&self.0)?.permissions().mode();
         table.as_file().set_permissions(PermissionsExt::from_mode(mode & 0o666))?;

@@ -63,9 +63,9 @@ impl Run<'_> {
         settings
             .provides
             .extend(needs.provides.iter().map(|it| (it.clone(), Provision::default())));
-        if let Some(holder) = lock::holder(&self.folder.lock()).filter(lock::Holder::is_here) {
-            bail!("cannot use {}: another Gleaner has it open, {holder}", self.folder.0.display());
-        }
+        let (out, is_open) =
+            (self.folder.0.display(), gleaner_server::is_open(&self.folder.state()));
+        ensure!(!is_open, "cannot use {out}: another Gleaner has it open");
         let shutdown = Shutdown::on_signals()?;
         let engine = Engine::Here(Box::new(settings), shutdown.clone());
         self.in_turn(&engine, &packed, None, async { drop(shutdown.begun().await) }).await

@@ -61,13 +61,10 @@ impl Scavenging {
 
     /// Returns when the job is over and the nodes are given back, or the run's time is up.
     pub async fn compute(&self, client: &Client, job: JobId, console: &dyn Console) -> Result<()> {
-        let Config { environment, state_dir, .. } =
-            Config::or_last(&self.file, Config::load_alone)?;
-        // A run from cron has those of the shell that installed it.
-        let environment = match environment {
-            Some(installed) => installed,
-            None => Record::Run.take(&StateFolder::create(&state_dir)?)?,
-        };
+        let (installed, folder) = self.environment()?;
+        let own = Record::Run(self.token_file.parent().unwrap_or(&self.token_file));
+        // A run from cron has the variables of the shell that installed it.
+        let environment = installed.map_or_else(|| own.take(&folder), Ok)?;
         let load = || {
             let (server, token_file) = (Some(client.url().clone()), Some(self.token_file.clone()));
             let projects = vec![Name::default_project()];
@@ -92,11 +89,22 @@ impl Scavenging {
                 followed?;
             }
         }
+        // Otherwise its placeholders stay for the next run, and some may be yet to start.
+        if over.is_cancelled() {
+            own.remove(&folder)?;
+        }
         Ok(())
+    }
+
+    /// The file that a crontab line names, and the scavenger's folder.
+    fn environment(&self) -> Result<(Option<PathBuf>, StateFolder)> {
+        let config = Config::or_last(&self.file, Config::load_alone)?;
+        Ok((config.environment, StateFolder::create(&config.state_dir)?))
     }
 
     /// Removes the line that `scavenger install --run` added for a job that is now over.
     pub fn uninstall(&self) -> Result<()> {
-        Ok(crontab::uninstall(&self.file).map(drop)?)
+        crontab::uninstall(&self.file)?;
+        Ok(Record::InstalledRun.remove(&self.environment()?.1)?)
     }
 }

@@ -48,7 +48,7 @@ impl fmt::Display for Trouble {
             ),
             Self::UnmatchedOutput { pattern } => write!(
                 f,
-                "wrote no file that matches {:?}, so all that it wrote came back; if it should \
+                "wrote no file that matches {:?}, so its other files came back; if it should \
                  have, correct `outputs`",
                 pattern.as_str()
             ),

@@ -33,15 +33,14 @@ pub struct SavedCheckpoint {
     pub attempt: u32,
     /// Which of that attempt's checkpoints it is, from 1.
     pub sequence: u32,
-    /// Those that the unit has written or changed.
-    pub files: Vec<CheckpointFile>,
+    /// Those that the unit has written or changed, and that are one blob each.
+    pub files: Vec<StoredFile>,
+    pub large_files: Vec<ChunkedFile>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct CheckpointFile {
+pub struct ChunkedFile {
     pub path: InnerPath,
-    /// Absent for a file of several chunks.
-    pub sha256: Option<Digest>,
     /// The blobs that make the file when they are joined.
     pub chunks: Vec<Digest>,
     pub size: u64,

@@ -181,10 +181,16 @@ impl Event {
         saved.chain(files.map(|file| file.sha256))
     }
 
-    /// For when its files cannot be sent. A result then ends as `instead`.
-    pub fn give_up_files(&mut self, reason: &str, instead: fn(String) -> Ending) {
-        self.failure_files.clear();
-        self.troubles.extend(self.save.take().map(|_| Trouble::copy_failed(reason)));
+    /// Takes out what needs a blob that cannot be sent. A result then ends as `instead`.
+    pub fn give_up_files(
+        &mut self,
+        is_lost: impl Fn(Digest) -> bool,
+        reason: &str,
+        instead: fn(String) -> Ending,
+    ) {
+        self.failure_files.retain(|file| !is_lost(file.sha256));
+        let lost = self.save.take_if(|save| save.contents.blobs().any(|(blob, _)| is_lost(blob)));
+        self.troubles.extend(lost.map(|_| Trouble::copy_failed(reason)));
         if let Some(end @ End { ending: Ending::Finished { .. }, .. }) = &mut self.end {
             (end.ending, end.whole_stdout) = (instead(reason.to_owned()), None);
         }
@@ -224,12 +230,10 @@ impl End {
     }
 
     /// Takes the whole standard output out of the result.
-    pub fn forget_stdout(&mut self) {
-        if let (Some(whole), Ending::Finished { outputs }) =
-            (self.whole_stdout.take(), &mut self.ending)
-        {
-            outputs.retain(|file| file.path != whole.path);
-        }
+    pub fn take_stdout(&mut self) -> Option<StoredFile> {
+        let Ending::Finished { outputs } = &mut self.ending else { return None };
+        let whole = self.whole_stdout.take()?;
+        outputs.extract_if(.., |file| file.path == whole.path).last()
     }
 }
 

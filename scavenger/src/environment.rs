@@ -3,10 +3,10 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gleaner_worker::environment::is_hidden;
-use gleaner_workunits::durable;
+use gleaner_workunits::{Digest, durable};
 
 use crate::state::StateFolder;
 use crate::{Error, about};
@@ -36,27 +36,39 @@ const OF_THE_LOGIN: [&str; 17] = [
 ];
 const PREFIXES_OF_THE_LOGIN: [&str; 4] = ["DBUS_", "SSH_", "XDG_RUNTIME_", "XDG_SESSION_"];
 
+/// A private file for bash. It may hold its user's secrets, and goes with the work that it is for.
 #[derive(Debug, Clone, Copy)]
-pub enum Record {
-    /// All of it, for the user's own run.
-    Run,
+pub enum Record<'a> {
+    /// All of it, for the user's own run, which keeps its state in this folder.
+    Run(&'a Path),
     /// The same for the runs that cron starts.
     InstalledRun,
     /// Only the `PATH`, since other people's units run there too.
     InstalledScavenger,
 }
 
-impl Record {
-    /// Writes a private file for bash, and gives its path.
+impl Record<'_> {
+    fn path(self, folder: &StateFolder) -> PathBuf {
+        folder.root().join(match self {
+            Self::Run(run) => {
+                format!("environment-{:.8}", Digest::of(run.as_os_str().as_bytes()).to_string())
+            }
+            Self::InstalledRun | Self::InstalledScavenger => "environment".into(),
+        })
+    }
+
     pub fn take(self, folder: &StateFolder) -> Result<PathBuf, Error> {
-        let name = if matches!(self, Self::Run) { "environment" } else { "cron-environment" };
         let is_wanted = |(name, _): &(OsString, OsString)| {
             name == "PATH" || !matches!(self, Self::InstalledScavenger)
         };
-        let path = folder.root().join(name);
+        let path = self.path(folder);
         durable::write(&path, script(std::env::vars_os().filter(is_wanted)))
             .map_err(about(&path))?;
         Ok(path)
+    }
+
+    pub fn remove(self, folder: &StateFolder) -> Result<(), Error> {
+        durable::remove(&self.path(folder)).map_err(about(self.path(folder)))
     }
 }
 

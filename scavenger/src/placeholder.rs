@@ -71,7 +71,9 @@ impl PlaceholderSpec<'_> {
         };
         let (script, stop) =
             (folder.placeholders().join(format!("{NAME_PREFIX}{tag}")), stop_file(folder, tag));
-        let text = format!("#!/bin/bash\nexec >>{log} 2>&1\n{OWN_HOME}{prologue}{command}\n");
+        let text = format!(
+            "#!/bin/bash\nexec >>{log} 2>&1\ntrap exit URG\n{OWN_HOME}{prologue}{command}\n"
+        );
         let file =
             File::options().create(true).write(true).truncate(true).mode(0o700).open(&script);
         file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(about(&script))?;
@@ -87,7 +89,7 @@ pub fn stop_file(folder: &StateFolder, tag: &str) -> PathBuf {
 }
 
 /// Tells the workers of these placeholders, each an id and a tag, to save and leave. Gives the ids
-/// of those that could not be told.
+/// of those that are to be cancelled at once instead.
 pub async fn ask_to_leave(
     batch: &mut dyn BatchSystem,
     folder: &StateFolder,
@@ -103,7 +105,13 @@ pub async fn ask_to_leave(
             .collect();
     }
     let ids = Vec::from_iter(placeholders.into_iter().map(|(id, _)| id));
-    if ids.is_empty() || batch.ask_to_leave(&ids).await.is_ok() { Vec::new() } else { ids }
+    // It also fails if one of them has just ended, so the others keep their time until the cancel.
+    if !ids.is_empty()
+        && let Err(error) = batch.ask_to_leave(&ids).await
+    {
+        tracing::warn!("{error}");
+    }
+    Vec::new()
 }
 
 impl Template<'_> {

@@ -45,6 +45,7 @@ pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
 /// The user that the first start makes.
 const ADMIN: &str = "admin";
 pub const DATABASE: &str = "gleaner.db";
+const LOCK: &str = "server.lock";
 const BLOBS: &str = "blobs";
 /// How long a connection may take to send a request's headers, and how long it may stall later.
 const HEADER_TIME: Duration = Duration::from_secs(30);
@@ -204,9 +205,15 @@ impl Server {
     }
 }
 
+/// As far as the system's locks reach.
+pub fn is_open(data: &Path) -> bool {
+    File::open(data.join(LOCK))
+        .is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
 fn lock_folder(data: &Path, may_lack_locks: bool) -> io::Result<File> {
     durable::private_folder(data)?;
-    let file = File::options().create(true).append(true).open(data.join("server.lock"))?;
+    let file = File::options().create(true).append(true).open(data.join(LOCK))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(io::Error::other("another Gleaner has it open")),

@@ -7,6 +7,8 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use gleaner_workunits::{Size, durable};
@@ -17,6 +19,8 @@ use crate::error::{Error, Result};
 
 /// More than the database's log grows to before it starts again from its beginning.
 const RESERVE: Size = Size::mebibytes(20);
+/// Longer than a sender's pause between two tries.
+const LATELY: Duration = Duration::from_secs(5);
 pub const FULL: &str = "the server's disk is full; delete old jobs, or give it more room";
 
 pub struct Room {
@@ -24,6 +28,8 @@ pub struct Room {
     folders: [PathBuf; 2],
     reserve: Option<PathBuf>,
     was_short: AtomicBool,
+    /// When something last had no room.
+    refused: Mutex<Option<Instant>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -53,7 +59,12 @@ impl Disk {
 impl Room {
     pub fn new(data: &Path, blobs: &Path, keeps_a_reserve: bool) -> Self {
         let reserve = keeps_a_reserve.then(|| data.join("reserve"));
-        Self { folders: [data.into(), blobs.into()], reserve, was_short: AtomicBool::new(false) }
+        Self {
+            folders: [data.into(), blobs.into()],
+            reserve,
+            was_short: AtomicBool::new(false),
+            refused: Mutex::default(),
+        }
     }
 
     /// Refuses what would leave too little.
@@ -62,11 +73,17 @@ impl Room {
         let is_short = [data, blobs].into_iter().flatten().any(|disk| !disk.has_room_for(0));
         self.was_short.store(is_short, Ordering::Relaxed);
         match blobs {
-            Some(disk) if bytes > disk.size => Err(Error::Http(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("a file of {} is larger than the server's disk", Size(bytes).roughly()),
-            )),
+            Some(disk) if !Disk { free: disk.size, ..disk }.has_room_for(bytes) => {
+                Err(Error::Http(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!(
+                        "a file needs {}, which the server's disk can never hold",
+                        Size(bytes).roughly()
+                    ),
+                ))
+            }
             _ if is_short || blobs.is_some_and(|disk| !disk.has_room_for(bytes)) => {
+                *self.refused.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
                 Err(Error::Http(StatusCode::INSUFFICIENT_STORAGE, FULL.into()))
             }
             _ => Ok(()),
@@ -76,6 +93,12 @@ impl Room {
     /// At the latest check.
     pub fn is_short(&self) -> bool {
         self.was_short.load(Ordering::Relaxed)
+    }
+
+    /// Also if only a large upload has none, which its sender keeps trying.
+    pub fn is_wanted(&self) -> bool {
+        let refused = *self.refused.lock().unwrap_or_else(PoisonError::into_inner);
+        refused.is_some_and(|time| time.elapsed() < LATELY)
     }
 
     pub fn give_up_reserve(&self) -> io::Result<()> {

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use gleaner_scavenger::config::Config;
+use gleaner_scavenger::environment::Record;
 use gleaner_scavenger::setup::crontab;
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::{batch_system, control, run, stop};
@@ -107,6 +108,7 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
             let done =
                 if had_line { "removed the crontab line" } else { "there was no crontab line" };
             give_all_back(&config, &folder, done, printer).await?;
+            Record::InstalledRun.remove(&folder)?;
         }
         Command::Status => {
             let (installed, status) =

@@ -57,9 +57,6 @@ const THREAD_POOLS: [&str; 8] = [
     "PYTHON_CPU_COUNT",
     "LOKY_MAX_CPU_COUNT",
 ];
-/// What is still in a program's own buffer is in no checkpoint.
-const UNBUFFERED: [(&str, &str); 2] =
-    [("PYTHONUNBUFFERED", "1"), ("GFORTRAN_UNBUFFERED_PRECONNECTED", "y")];
 /// Makes the real `srun` refuse before it asks for nodes, should a script find it after all.
 const NO_REAL_SRUN: (&str, &str) = (
     "SRUN_CPUS_PER_TASK",
@@ -92,10 +89,9 @@ pub fn is_for_strangers(name: &OsStr) -> bool {
 }
 
 /// What a job's own `env` may override.
-pub fn defaults(cores: u32, has_checkpoints: bool) -> Variables {
-    let fixed = UNBUFFERED.into_iter().filter(|_| has_checkpoints).chain([NO_REAL_SRUN]);
+pub fn defaults(cores: u32) -> Variables {
     let pools = THREAD_POOLS.map(|name| (name.to_owned(), cores.to_string()));
-    fixed.map(|(name, value)| (name.to_owned(), value.to_owned())).chain(pools).collect()
+    pools.into_iter().chain([(NO_REAL_SRUN.0.to_owned(), NO_REAL_SRUN.1.to_owned())]).collect()
 }
 
 /// The folder with the commands that stand in for the batch system's, first on each unit's `PATH`.

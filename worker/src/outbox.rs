@@ -207,10 +207,18 @@ impl Outbox {
                         state.dropped_saves.insert(entry.event.attempt);
                     }
                     if error.is_too_large() {
-                        client::give_up_as_too_large(&mut entry.event, error);
+                        client::give_up_as_too_large(
+                            &mut entry.event,
+                            |blob| blob == digest,
+                            error,
+                        );
                     } else {
                         let reason = format!("a file could not be uploaded: {error}");
-                        entry.event.give_up_files(&reason, |reason| Ending::NodeFault { reason });
+                        entry.event.give_up_files(
+                            |blob| blob == digest,
+                            &reason,
+                            |reason| Ending::NodeFault { reason },
+                        );
                     }
                     entry.keep_needed_blobs();
                 }

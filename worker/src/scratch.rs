@@ -98,7 +98,8 @@ fn sweep(base: &Path, prefix: &str) {
     let abandoned = |entry: &fs::DirEntry| -> Option<bool> {
         let name = entry.file_name();
         let (pid, _) = name.to_str()?.strip_prefix(prefix)?.split_once('-')?;
-        let stat = procfs::process::Process::new(pid.parse().ok()?).and_then(|it| it.stat());
+        let stat = procfs::process::Process::new(pid.parse::<u32>().ok()?.cast_signed())
+            .and_then(|it| it.stat());
         let dead = !stat.is_ok_and(|stat| stat.state != 'Z');
         let own =
             entry.metadata().is_ok_and(|about| about.is_dir() && about.uid() == getuid().as_raw());

@@ -17,7 +17,8 @@ use crate::{Invalid, Size, invalid, serde_as_text};
 const CLEAR_LEAD: usize = 4;
 /// Past this size, a packed file may expand only [`MAX_EXPANSION`] times. Real tables do 3 to 30.
 const ANY_EXPANSION: Size = Size::mebibytes(64);
-const MAX_EXPANSION: u64 = 200;
+pub const MAX_EXPANSION: u64 = 200;
+pub const GZIP: [u8; 2] = [0x1f, 0x8b];
 const NOT_TEXT: [(&[u8], &str); 4] = [
     (b"PK\x03\x04", "a workbook or zip file; save it as CSV, or unpack it"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook; save it as CSV"),
@@ -176,7 +177,7 @@ pub fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
         return Err(invalid!("it is {what}"));
     }
     Ok(match start {
-        [0x1f, 0x8b, ..] => {
+        _ if start.starts_with(&GZIP) => {
             let gzip = MultiGzDecoder::new(file.take(u64::MAX));
             Box::new(BufReader::new(Unpacking { gzip, given: 0 }))
         }

@@ -55,6 +55,12 @@ impl Slurm {
         Self { settings, user, observed, watch }
     }
 
+    fn scancel(&self) -> crate::command::Call {
+        // One request for all, where a site's rate limit would let only two a second through.
+        let at_once = self.observed.site.config.is_at_least(&[23, 11, 6]).then_some("--ctld");
+        self.settings.commands.call("scancel").args(at_once)
+    }
+
     async fn ask(&self, line: &str) -> Result<Vec<u8>, Error> {
         self.settings.commands.call(line).env(PLAIN_OUTPUT).output().await
     }
@@ -139,9 +145,7 @@ impl BatchSystem for Slurm {
 
     /// A plain `scancel` is the fastest way found to pass a node on.
     async fn cancel(&mut self, ids: &[String]) -> Result<(), Error> {
-        // One request for all, where a site's rate limit would let only two a second through.
-        let at_once = self.observed.site.config.is_at_least(&[23, 11, 6]).then_some("--ctld");
-        self.settings.commands.call("scancel").args(at_once).args(ids).output().await?;
+        self.scancel().args(ids).output().await?;
         if let Some((backlog, ..)) = &mut self.watch.hidden {
             let waited =
                 |job: &mut jobs::JobRow| job.state == JobState::Waiting && ids.contains(&job.id);
@@ -152,13 +156,7 @@ impl BatchSystem for Slurm {
 
     /// A plain `scancel` sends `TERM` to every process. `URG` does too, but only workers heed it.
     async fn ask_to_leave(&mut self, ids: &[String]) -> Result<(), Error> {
-        self.settings
-            .commands
-            .call("scancel --full --signal=URG")
-            .args(ids)
-            .output()
-            .await
-            .map(drop)
+        self.scancel().args(["--full", "--signal=URG"]).args(ids).output().await.map(drop)
     }
 
     fn tells_of_preemption(&self, output: &str) -> bool {

@@ -50,14 +50,10 @@ impl std::fmt::Display for Holder {
 }
 
 impl Holder {
-    pub fn is_here(&self) -> bool {
-        self.process_table == process_table()
-    }
-
     /// Certain only for a process of this host.
     pub fn is_dead(&self) -> bool {
         let stat = || fs::read_to_string(format!("/proc/{}/stat", self.pid));
-        self.is_here() && !stat().is_ok_and(|stat| !stat.contains(") Z "))
+        self.process_table == process_table() && !stat().is_ok_and(|stat| !stat.contains(") Z "))
     }
 }
 

@@ -78,6 +78,7 @@ trait BlobBackend: Send + Sync {
 pub struct Blobs {
     backend: Arc<dyn BlobBackend>,
     drafts: PathBuf,
+    keeps_pieces_here: bool,
 }
 
 fn key(blob: Digest) -> String {
@@ -107,7 +108,7 @@ impl Blobs {
             Some(url) => Arc::new(Bucket::at(url)?),
             None => Arc::new(Folder(folder.to_owned())),
         };
-        Ok(Self { backend, drafts: folder.join("drafts") })
+        Ok(Self { backend, drafts: folder.join("drafts"), keeps_pieces_here: bucket.is_none() })
     }
 
     /// Readies the store for a database. One that serves another is refused, since each would
@@ -220,9 +221,18 @@ impl Blobs {
         };
         // After a failure of the store they are worth keeping.
         if !matches!(kept, Err(Error::Disk(_))) {
-            if_found(self.backend.remove_pieces(partial).await)?;
+            self.remove_pieces(partial).await?;
         }
         kept
+    }
+
+    /// On this machine, for the rest of an upload in pieces and for the copy that joins them.
+    pub fn room_needed(&self, size: u64, received: u64) -> u64 {
+        size + if self.keeps_pieces_here { size.saturating_sub(received) } else { 0 }
+    }
+
+    pub async fn remove_pieces(&self, partial: Partial) -> Result<()> {
+        Ok(if_found(self.backend.remove_pieces(partial).await).map(drop)?)
     }
 
     pub async fn remove_old_pieces(&self, age: Duration) -> Result<()> {

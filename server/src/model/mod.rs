@@ -125,11 +125,12 @@ pub struct Tally {
     /// Of the attempt that decided the unit.
     #[serde(skip_serializing_if = "is_default")]
     pub exit_code: Option<i32>,
+    /// The latest few places, oldest first.
     #[serde(skip_serializing_if = "is_default")]
-    pub failed_at: Option<FailedAt>,
+    pub failed_at: Vec<FailedAt>,
 }
 
-/// Where a unit last failed.
+/// Where a unit has failed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FailedAt {
     pub cluster: Name,
@@ -246,6 +247,8 @@ pub struct Worker {
     pub worked: bool,
     /// When it last asked, no unit waited for its cluster.
     pub is_unneeded: bool,
+    /// When it last asked, it had free cores and got nothing.
+    pub has_room: bool,
     pub streak: Streak,
     pub expiry_tick: i64,
 }

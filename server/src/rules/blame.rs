@@ -28,6 +28,7 @@ struct Failure {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
     None,
+    /// It asks for work.
     Able,
     /// It has units of the job, so the job goes on whatever becomes of this worker.
     AtWork,

@@ -13,6 +13,7 @@ use crate::model::{Attempt, CoreTime, FailedAt, Job, Outcome, Pause, UnitRecord,
 const FIRST_UNITS: usize = 10;
 /// So it does at this many failures, if they far outnumber its running units: one of the first may hang.
 const MANY_FAILURES: i64 = 50;
+const PLACES_KEPT: usize = 12;
 const TIMES_KEPT: usize = 16;
 /// A thousand core-years: far beyond a true report, and far below what could overflow a sum.
 const MOST_CORE_TIME: i64 = 1 << 45;
@@ -148,14 +149,18 @@ impl Entry<'_> {
         change(self.job, self.unit, |unit| unit.lifecycle.keep_failure_files(run, files));
     }
 
-    /// Gives the place of the failure before, if that was another. After a first failure, a peer
-    /// tries the same checkpoint, since the node may be at fault.
-    pub fn failed_at(&mut self, here: FailedAt, has_a_peer: bool) -> Option<FailedAt> {
-        let earlier = self.unit.tally.failed_at.replace(here.clone());
-        if earlier.is_none() && has_a_peer {
+    /// Gives the other places where it has failed. After a first failure, a peer tries the same
+    /// checkpoint, since the node may be at fault.
+    pub fn failed_at(&mut self, here: FailedAt, has_a_peer: bool) -> Vec<FailedAt> {
+        let places = &mut self.unit.tally.failed_at;
+        if places.is_empty() && has_a_peer {
             self.unit.lifecycle.trust_checkpoints();
         }
-        earlier.filter(|earlier| !earlier.is(&here.cluster, &here.place))
+        places.retain(|earlier| !earlier.is(&here.cluster, &here.place));
+        places.drain(..places.len().saturating_sub(PLACES_KEPT));
+        let others = places.clone();
+        places.push(here);
+        others
     }
 
     /// Takes back the attempt's failure, which was its node's.

@@ -119,8 +119,12 @@ pub fn count(spec: &JobSpec, votes: &[Vote], agreements: &Agreements) -> Finding
     let quorum = spec.quorum as usize;
     let (results, failures): (Vec<_>, Vec<_>) =
         votes.iter().filter(|it| it.counts()).partition(|it| it.is_a_result());
-    let support =
-        |one: &Vote| results.iter().filter(|it| agreements.has(one.number, it.number)).count();
+    // A result with no file of its standard output cannot vouch for all of another's.
+    let vouches = |other: &Vote, one: &Vote| {
+        agreements.has(one.number, other.number)
+            && (one.end.whole_stdout.is_none() || other.end.whole_stdout.is_some())
+    };
+    let support = |one: &Vote| results.iter().filter(|other| vouches(other, one)).count();
     if let Some(winner) = results.iter().find(|it| support(it) >= quorum) {
         return Finding::Accepted(winner.number);
     }

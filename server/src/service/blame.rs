@@ -65,7 +65,7 @@ impl LeaseTransaction<'_> {
             FailedAt { cluster: cluster.clone(), place: place.clone(), node: node.clone(), until };
 
         let Some(ended) = self.db.attempt(attempt.id).await? else { return Ok(()) };
-        let mut elsewhere = None;
+        let mut elsewhere = Vec::new();
         self.amend(ended, |entry| {
             elsewhere = entry.failed_at(here, peer != Peer::None);
             let troubles = &mut entry.job.progress.troubles;
@@ -74,15 +74,17 @@ impl LeaseTransaction<'_> {
                     attempt.index,
                     Trouble::BadNode { node: node.clone(), reason: reason.clone() },
                 );
-            } else if let Some(earlier) = &elsewhere {
-                troubles.acquit(&earlier.node);
+            } else {
+                elsewhere.iter().for_each(|earlier| troubles.acquit(&earlier.node));
             }
         })
         .await?;
         if !is_to_blame {
-            // The unit fails here too, so its earlier node was not at fault.
-            let Some(FailedAt { cluster, place, .. }) = elsewhere else { return Ok(()) };
-            return self.db.lift_set_aside(attempt.job, &cluster, &place).await;
+            // The unit fails here too, so its earlier nodes were not at fault.
+            for FailedAt { cluster, place, .. } in elsewhere {
+                self.db.lift_set_aside(attempt.job, &cluster, &place).await?;
+            }
+            return Ok(());
         }
         self.set_aside(attempt.job, &SetAside { cluster, place, node, reason }).await?;
         for id in worker.streak.take_back() {
@@ -99,7 +101,8 @@ impl LeaseTransaction<'_> {
         if self.db.is_a_peer_at_work(worker.id, job).await? {
             return Ok(Peer::AtWork);
         }
-        let (spec, peers) = (self.job(job).await?.spec.clone(), self.db.peers(worker.id).await?);
+        let (spec, peers) =
+            (self.job(job).await?.spec.clone(), self.db.peers(worker.id, job).await?);
         let is_able =
             peers.iter().any(|(cluster, machine)| allocator::can_run(&spec, machine, cluster));
         Ok(if is_able { Peer::Able } else { Peer::None })

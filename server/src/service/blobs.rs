@@ -96,7 +96,9 @@ impl Service {
             let blobs = self.blobs.clone();
             self.upload_checks.begin(upload, async move { blobs.is_sound(blob).await });
         } else if !self.upload_checks.has(upload) {
-            self.room.check(size)?;
+            if let Err(refusal) = self.room.check(self.blobs.room_needed(size, offset)) {
+                return self.blobs.remove_pieces(upload).await.and(Err(refusal));
+            }
             let received = self.blobs.add_piece(upload, offset, bytes.into()).await?;
             if received < size {
                 return Ok(UploadProgress { received, stored: false });

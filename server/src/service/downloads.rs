@@ -87,7 +87,7 @@ impl Service {
         Ok(streamed(async move |sink| sink.send_blob(chunks, blob).await))
     }
 
-    /// A file of one of a unit's checkpoints, with its chunks joined.
+    /// A large file of one of a unit's checkpoints, with its chunks joined.
     pub async fn saved_file(
         self: Arc<Self>,
         caller: &Account,
@@ -98,7 +98,7 @@ impl Service {
         let checkpoints = self.unit(caller, id, index).await?.checkpoints.into_iter();
         let meant =
             checkpoints.filter(|it| (it.attempt, it.sequence) == (order.attempt, order.sequence));
-        let file = meant.flat_map(|it| it.files).find(|file| file.path.as_str() == path);
+        let file = meant.flat_map(|it| it.large_files).find(|file| file.path.as_str() == path);
         let file =
             file.ok_or_else(|| Error::NotFound("such file in its checkpoints now".into()))?;
         Ok(streamed(async move |sink| {

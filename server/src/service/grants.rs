@@ -175,7 +175,7 @@ impl LeaseTransaction<'_> {
         let is_left_to_others = |failed: &FailedAt| {
             self.tick < failed.until && failed.is(&caller.cluster(), &place(&request.sender))
         };
-        requeued.retain(|unit| !unit.tally.failed_at.as_ref().is_some_and(is_left_to_others));
+        requeued.retain(|unit| !unit.tally.failed_at.last().is_some_and(is_left_to_others));
         Ok(JobGrant { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
     }
 

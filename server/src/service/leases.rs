@@ -118,6 +118,7 @@ impl LeaseTransaction<'_> {
         };
 
         worker.lease_sequence = request.sequence;
+        worker.has_room = batches.is_empty() && request.offer.free.cores > 0;
         worker.worked |= !batches.is_empty();
         self.db.put_worker(&worker).await?;
         Ok(Some(batches))

@@ -175,7 +175,7 @@ impl LeaseTransaction<'_> {
         times.chain(end.iter_mut().map(|it| &mut it.time)).for_each(|it| *it = passed.min(*it));
         troubles.retain(|trouble| matches!(trouble, Trouble::SaveTooSlow { .. }));
         if !self.db.job(attempt.job).await?.spec.compare_stdout {
-            end.iter_mut().for_each(End::forget_stdout);
+            end.as_mut().and_then(End::take_stdout);
         }
         Ok(())
     }

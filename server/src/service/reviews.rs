@@ -12,7 +12,7 @@ use gleaner_protocol::work::End;
 use gleaner_workunits::job::Tolerance;
 use gleaner_workunits::lifecycle::{Ending, Finding, Unit, UnitState};
 use gleaner_workunits::output::Output;
-use gleaner_workunits::{JobId, JobSpec, UnitIndex};
+use gleaner_workunits::{Digest, JobId, JobSpec, UnitIndex};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -104,26 +104,32 @@ impl Service {
         (one, stdout): &(Attempt, Output),
         (other, other_stdout): &(Attempt, Output),
     ) -> Result<bool> {
-        let (Some(end), Some(other_end)) = (result(one, spec), result(other, spec)) else {
+        let (Some(mut end), Some(mut other_end)) = (result(one), result(other)) else {
             return Ok(false);
         };
+        let ends_alike = end.exit_code == other_end.exit_code
+            && end.meets_stop_when(spec, stdout) == other_end.meets_stop_when(spec, other_stdout);
+        let (text, other_text) = (stdout.after(0), other_stdout.after(0));
+        let is_tolerated = |it: Tolerance| it.covers(&text[..], &other_text[..]).unwrap_or(false);
+        let mut stdout_agrees = !spec.compare_stdout
+            || stdout == other_stdout
+            || (stdout.skipped == 0
+                && other_stdout.skipped == 0
+                && spec.tolerance.is_some_and(is_tolerated));
+        // Where only one was resumed, the other's output is complete and is the one that counts. All
+        // that the first printed confirms it as well as its last attempt does.
+        let is_lopsided = end.whole_stdout.is_some() != other_end.whole_stdout.is_some();
+        if is_lopsided || !spec.compare_stdout {
+            stdout_agrees |=
+                end.take_stdout().is_some_and(|it| it.sha256 == Digest::of(&other_text));
+            stdout_agrees |=
+                other_end.take_stdout().is_some_and(|it| it.sha256 == Digest::of(&text));
+        }
         let (Ending::Finished { outputs: files }, Ending::Finished { outputs: other_files }) =
             (&end.ending, &other_end.ending)
         else {
             return Ok(false);
         };
-        let (text, other_text) = (stdout.after(0), other_stdout.after(0));
-        let is_tolerated = |it: Tolerance| it.covers(&text[..], &other_text[..]).unwrap_or(false);
-        let stdout_agrees = !spec.compare_stdout
-            || stdout == other_stdout
-            || (stdout.skipped == 0
-                && other_stdout.skipped == 0
-                && spec.tolerance.is_some_and(is_tolerated));
-        let facts = |end: &End, stdout| {
-            let whole = end.whole_stdout.as_ref().map(|whole| whole.path.clone());
-            (end.exit_code, whole, end.meets_stop_when(spec, stdout))
-        };
-        let ends_alike = facts(&end, stdout) == facts(&other_end, other_stdout);
         if !ends_alike || files.len() != other_files.len() || !stdout_agrees {
             return Ok(false);
         }
@@ -148,13 +154,8 @@ impl Service {
     }
 }
 
-/// What is compared of it.
-fn result(attempt: &Attempt, spec: &JobSpec) -> Option<End> {
-    let mut end = attempt.outcome.as_ref()?.end.clone();
-    if !spec.compare_stdout {
-        end.forget_stdout();
-    }
-    Some(end)
+fn result(attempt: &Attempt) -> Option<End> {
+    attempt.outcome.as_ref().map(|outcome| outcome.end.clone())
 }
 
 impl LeaseTransaction<'_> {

@@ -67,7 +67,7 @@ impl Service {
             clusters: db.clusters(now()).await?,
             standalone,
             full_projects: db.full_projects().await?,
-            is_out_of_room: self.room.is_short(),
+            is_out_of_room: self.room.is_wanted(),
         })
     }
 }

@@ -4,11 +4,13 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::TryStreamExt;
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::jobs::{Columns, EventKind, Submitted};
 use gleaner_workunits::job::JobFile;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::{Split, SplitSummary};
+use gleaner_workunits::text::{GZIP, MAX_EXPANSION};
 use gleaner_workunits::{Digest, JobId, JobSpec, bundle, invalid};
 use tempfile::TempDir;
 use tokio::task::spawn_blocking;
@@ -63,7 +65,9 @@ impl Service {
         drop(db);
         self.room.check(0)?;
         let doubts = self.check_reach(&author.account, &spec).await?;
-        let turn = self.turn(to_read.unsigned_abs()).await;
+        let turn = self
+            .turn(to_read.unsigned_abs().saturating_add(self.unpacked_more(&spec).await?))
+            .await;
         self.check_bundles(&spec).await?;
         let unit_list = self.begin_unit_list(&spec).await?;
         let summary = self.summarise(&spec, unit_list, bytes).await;
@@ -171,6 +175,20 @@ impl Service {
         let (job, grid) = (db.job(id).await?, self.grid(&mut db).await?);
         warnings.extend(waiting::nothing_fits(&job.spec, &grid).filter(|_| job.spec.mpi.is_none()));
         Ok(Submitted { id, warnings })
+    }
+
+    /// How much more than their size the splitter's files may come to.
+    async fn unpacked_more(&self, spec: &JobSpec) -> Result<u64> {
+        let mut more = 0;
+        for &blob in spec.split.files() {
+            let start = self.blobs.read(blob, 0).await?.try_next().await?.unwrap_or_default();
+            more += if start.starts_with(&GZIP) {
+                self.blobs.size(blob).await? * MAX_EXPANSION
+            } else {
+                0
+            };
+        }
+        Ok(more)
     }
 
     async fn check_bundles(&self, spec: &JobSpec) -> Result<()> {

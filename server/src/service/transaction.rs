@@ -203,6 +203,7 @@ impl LeaseTransaction<'_> {
             lease_sequence: 0,
             worked: false,
             is_unneeded: false,
+            has_room: false,
             streak: Streak::default(),
             expiry_tick: 0,
         });

@@ -1,7 +1,7 @@
 //! A job's units at a glance, its failures, and one unit.
 
 use gleaner_protocol::jobs::{Page, PageQuery, ResultOrder};
-use gleaner_protocol::units::{Cause, CheckpointFile, SavedCheckpoint, Tile, UnitStatus};
+use gleaner_protocol::units::{Cause, ChunkedFile, SavedCheckpoint, Tile, UnitStatus};
 use gleaner_protocol::work::COMPLETE;
 use gleaner_workunits::checkpoint::SavedFile;
 use gleaner_workunits::lifecycle::Checkpoint;
@@ -61,7 +61,8 @@ impl Service {
         let saved = |it: &Checkpoint| SavedCheckpoint {
             attempt: it.order.attempt,
             sequence: it.order.sequence,
-            files: it.contents.files.iter().map(shown).collect(),
+            files: it.contents.whole_files(),
+            large_files: it.contents.files.iter().filter_map(chunked).collect(),
         };
         Ok(UnitStatus {
             index,
@@ -77,12 +78,11 @@ impl Service {
     }
 }
 
-fn shown(SavedFile { path, chunks, executable, .. }: &SavedFile) -> CheckpointFile {
-    CheckpointFile {
+fn chunked(SavedFile { path, chunks, executable, .. }: &SavedFile) -> Option<ChunkedFile> {
+    (!chunks.more.is_empty()).then(|| ChunkedFile {
         path: path.clone(),
-        sha256: chunks.more.is_empty().then_some(chunks.first),
         chunks: chunks.blobs().map(|(blob, _)| blob).collect(),
         size: chunks.size,
         executable: *executable,
-    }
+    })
 }

@@ -17,6 +17,7 @@ fn worker(row: &Row) -> Result<Worker> {
         lease_sequence: row.count("lease_sequence")?,
         worked: row.flag("worked")?,
         is_unneeded: row.flag("unneeded")?,
+        has_room: row.flag("has_room")?,
         streak: row.json::<Option<_>>("streak")?.unwrap_or_default(),
         expiry_tick: row.integer("expiry_tick")?,
     })
@@ -42,11 +43,11 @@ impl Db {
     pub async fn put_worker(&mut self, worker: &Worker) -> Result<()> {
         let insert =
             "INSERT INTO workers (id, account_id, placeholder, state, machine, lease_sequence,
-                                  worked, expiry_tick, streak, failing, unneeded)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+                                  worked, expiry_tick, streak, failing, unneeded, has_room)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
              ON CONFLICT (id) DO UPDATE
              SET state = $4, machine = $5, lease_sequence = $6, worked = $7, expiry_tick = $8,
-                 streak = $9, failing = $10, unneeded = $11";
+                 streak = $9, failing = $10, unneeded = $11, has_room = $12";
         let streak = Some(&worker.streak).filter(|streak| !is_default(*streak));
         self.execute(
             insert,
@@ -61,7 +62,8 @@ impl Db {
                 worker.expiry_tick,
                 streak.map(json).transpose()?,
                 worker.streak.is_failing(),
-                worker.is_unneeded
+                worker.is_unneeded,
+                worker.has_room
             ],
         )
         .await
@@ -101,12 +103,15 @@ impl Db {
             .is_some())
     }
 
-    /// Some of the other trusted workers that are not failing, each with the cluster that it counts as.
-    pub async fn peers(&mut self, of: WorkerId) -> Result<Vec<(Name, Machine)>> {
+    /// Some of the other trusted workers that ask for work, are not failing and are not set aside for
+    /// the job, each with the cluster that it counts as.
+    pub async fn peers(&mut self, of: WorkerId, job: JobId) -> Result<Vec<(Name, Machine)>> {
         let select = "SELECT CASE c.kind WHEN 'cluster' THEN c.name ELSE $2 END AS name, w.machine
              FROM workers w JOIN accounts c ON c.id = w.account_id
-             WHERE w.state = 'active' AND w.failing = 0 AND w.id <> $1 AND c.kind <> 'volunteer' LIMIT 100";
-        let rows = self.fetch_all(select, params![of, Name::no_cluster().as_str()]).await?;
+             WHERE w.state = 'active' AND w.failing = 0 AND w.id <> $1 AND c.kind <> 'volunteer'
+               AND w.has_room = 1 AND w.id NOT IN (SELECT place FROM set_asides WHERE job_id = $3)
+             LIMIT 100";
+        let rows = self.fetch_all(select, params![of, Name::no_cluster().as_str(), job]).await?;
         rows.iter().map(|row| Ok((row.word("name")?, row.json("machine")?))).collect()
     }
 

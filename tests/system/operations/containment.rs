@@ -39,6 +39,17 @@ fn a_job_that_fails_on_every_node_still_pauses_itself() {
 }
 
 #[test]
+fn jobs_with_mistakes_fail_on_the_one_free_node_and_it_is_not_blamed() {
+    let grid = Grid::new();
+    let (_busy, long) = (grid.worker(1), grid.submit("1", "sleep 999", ""));
+    wait_until("the long unit", || grid.attempts(long).len() == 1);
+    let _free = grid.worker(1);
+    for job in [(); 4].map(|()| grid.submit("1", "exit 1", "")) {
+        assert_eq!(grid.finish(job)[0]["attempts"], 3);
+    }
+}
+
+#[test]
 fn a_unit_that_takes_the_run_down_lets_the_others_go_first() {
     let home = Home::new();
     let script = "(($1 == 1)) && { kill -KILL $(cut -d' ' -f4 /proc/$PPID/stat); sleep 999; }; touch $TEST/ran$1";

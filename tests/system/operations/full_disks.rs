@@ -26,6 +26,20 @@ fn a_full_server_says_so_and_can_still_cancel_and_delete() {
 
 #[test]
 #[ignore = "needs root: use tests/run"]
+fn an_output_that_the_server_can_never_hold_fails_its_unit_and_leaves_nothing() {
+    let mut grid = Grid::local();
+    grid.kill_server();
+    let _disk = Disk::under(grid.path("data"), "32m");
+    grid.start_server();
+    let _worker = grid.worker(1);
+    let row =
+        &grid.finish(grid.submit("1", "truncate -s 16M out", "outputs = ['out']\nretries = 0"))[0];
+    assert!(row["reason"].as_str().unwrap().contains("can never hold"), "{row}");
+    assert!(crate::support::is_empty(&grid.path("data/blobs/partial")));
+}
+
+#[test]
+#[ignore = "needs root: use tests/run"]
 fn a_workers_cache_makes_room_on_a_small_disk() {
     let grid = Grid::new();
     std::fs::create_dir(grid.path("scratch")).unwrap();

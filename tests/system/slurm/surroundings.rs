@@ -35,6 +35,8 @@ fn a_run_takes_its_shell_along_to_the_nodes_also_from_cron() {
         bed.command("grid", "sh").env_remove("SLURM_CONF").args(["-c", &line]).ran();
         bed.folder().join("cron/results.csv").exists()
     });
+    let state = files_in(&bed.folder().join("state"));
+    assert!(!state.iter().any(|file| file.to_str().unwrap().contains("/environment")));
     for folder in ["shell", "cron"].map(|name| bed.folder().join(name)) {
         let seen = std::fs::read_to_string(folder.join("1/out")).unwrap();
         assert!(seen.starts_with("triple-zeta new ") && !seen.contains("wrong"), "{seen}");

@@ -1,4 +1,4 @@
-use gleaner_protocol::work::{Event, Lease, Save};
+use gleaner_protocol::work::{Event, Lease, Save, WholeStdout};
 use gleaner_transport::client::BlobSource;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::{Digest, Span, StoredFile};
@@ -223,4 +223,27 @@ fn a_job_whose_results_never_repeat_bars_nobody_and_says_so() {
     let _trusted = grid.worker(1);
     wait_until("the verdicts", || standing(&grid, "ann")["disagreed"] == 8);
     assert!(["ann", "bob"].iter().all(|name| standing(&grid, name)["state"] == "active"));
+}
+
+#[tokio::test]
+async fn a_resumed_result_confirms_a_complete_one_and_its_own_past_is_not_taken_on_trust() {
+    for (whole, last) in [("step\n42\n", "42\n"), ("forged\nstep\n42\n", "step\n42\n")] {
+        let grid = grid_with(&["ann", "bob"]);
+        let job = grid.submit("1", "true", "");
+        let (mut ann, mut bob) = (fake(&grid, "ann").await, fake(&grid, "bob").await);
+        let (sha256, size, path) =
+            (Digest::of(whole), whole.len() as u64, grid.write("whole", whole));
+        ann.client.upload(&BlobSource { digest: sha256, size, path, offset: 0 }).await.unwrap();
+        let file = StoredFile { path: "stdout".parse().unwrap(), sha256, size, executable: false };
+        let whole_stdout = Some(WholeStdout { path: file.path.clone(), matches: false });
+        let finished = Ending::Finished { outputs: vec![file] };
+        let mut event = FakeWorker::ended(&next(&mut ann).await, finished, Span::ZERO);
+        event.end.as_mut().unwrap().whole_stdout = whole_stdout;
+        event.streams.get_or_insert_default().stdout.head = last.into();
+        ann.report(vec![event]).await.unwrap();
+        let lease = next(&mut bob).await;
+        bob.finish(&lease, "step\n42\n", &[]).await.unwrap();
+        let row = &grid.finish(job)[0];
+        assert!(row["stdout"] == "step\n42\n" && row["outputs"][0].is_null(), "{row}");
+    }
 }

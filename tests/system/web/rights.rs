@@ -139,7 +139,7 @@ fn stage(grid: &Grid) -> [Visitor; 8] {
     grid.api("PUT", "users/spare/password", r#"{"password": "long enough"}"#);
     let worker = grid.worker(1);
     grid.finish(grid.submit("1", "printf answer >out", "project = 'ours'\noutputs = ['out']"));
-    let script = "(($GLEANER_RESUMED)) || [[ -e $TEST/saved ]] || { touch state $TEST/saved; exit 75; }; exit 1";
+    let script = "(($GLEANER_RESUMED)) || [[ -e $TEST/saved ]] || { truncate -s 5M state; touch $TEST/saved; exit 75; }; exit 1";
     grid.finish(grid.submit("1", script, "project = 'ours'\ncheckpoint.files = ['state']"));
     drop(worker);
 

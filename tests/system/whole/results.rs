@@ -86,6 +86,30 @@ fn outputs_that_match_nothing_bring_back_all_that_was_written() {
 }
 
 #[test]
+fn what_comes_back_instead_of_outputs_is_never_taken_for_more_than_it_is() {
+    let home = Home::new();
+    let script = "mkdir -p out; echo $GLEANER_RESUMED | tee -a state >>table; (($GLEANER_RESUMED)) || exit 75";
+    home.job("1", script, "outputs = ['out']\ncheckpoint.files = ['state']");
+    run(&home, 0);
+    assert_eq!(files(&home, "results/1"), "last-attempt/table state");
+}
+
+#[test]
+fn neither_a_link_to_nothing_nor_a_file_of_the_job_says_that_a_unit_is_done() {
+    let home = Home::new();
+    let script =
+        "ln -sf run/x final.link; echo >>state; (($(wc -l <state) < 3)) || touch final.real";
+    home.job(
+        "1",
+        script,
+        "files = ['final.old']\ndone_when.file = 'final.*'\ncheckpoint.files = ['state']",
+    );
+    home.write("final.old", "");
+    run(&home, 0);
+    assert!(home.read("results/results.csv").contains("\n1,done,,0,,false,3,2,"));
+}
+
+#[test]
 fn a_child_that_is_still_at_work_finishes_or_fails_its_unit() {
     let home = Home::new();
     let script = "touch out; case $1 in\n\
@@ -93,14 +117,18 @@ fn a_child_that_is_still_at_work_finishes_or_fails_its_unit() {
                   2) while :; do echo more >>out; sleep 0.2; done & ;;\n\
                   3) sleep 999 >>out & ;;\n\
                   4) sleep 999 >log & ;;\n\
+                  5) mkfifo idle; { read -t 5 <>idle; echo late >out; } & ;;\n\
                   esac";
-    home.job("1-4", script, "outputs = ['out']\nretries = 0");
-    let said = home.gleaner("run job.toml --cores 4").ran().stderr;
+    home.job("1-5", script, "outputs = ['out']\nretries = 0");
+    let said = home.gleaner("run job.toml --cores 5").ran().stderr;
     assert!(
-        said.contains("2 of 4 units done, 2 failed") && said.contains("still at work"),
+        said.contains("3 of 5 units done, 2 failed") && said.contains("still at work"),
         "{said}"
     );
-    assert!(home.read("results/1/out") == "late\n" && home.path("results/4/out").exists());
+    assert!(
+        home.read("results/1/out") + &home.read("results/5/out") == "late\nlate\n"
+            && home.path("results/4/out").exists()
+    );
 }
 
 #[test]

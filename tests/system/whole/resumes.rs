@@ -33,10 +33,40 @@ fn a_program_that_only_touches_its_state_and_prints_makes_no_progress() {
     assert!(run(&home, 1).contains("10 times with no new checkpoint"));
 }
 
+/// Stops the unit once it has begun, and gives its row when another worker has finished it.
+fn after_a_stop(script: &str, keys: &str) -> (Grid, serde_json::Value) {
+    let mut grid = Grid::new();
+    grid.grace = "3s";
+    let (mut worker, job) = (grid.worker(1), grid.submit("1", script, keys));
+    wait_until("the unit", || grid.path("began").exists());
+    worker.signal(nix::sys::signal::Signal::SIGTERM);
+    worker.ended();
+    let _heir = grid.worker(1);
+    let row = grid.finish(job).remove(0);
+    (grid, row)
+}
+
+#[test]
+fn folders_that_are_only_made_ready_are_no_checkpoint() {
+    let script = "mkdir -p state/rank0; echo header >>out; [[ -e $TEST/began ]] && exec cat out\n\
+                  touch $TEST/began; sleep 999";
+    let (_, row) = after_a_stop(script, "outputs = ['out']\ncheckpoint.files = ['state']");
+    assert_eq!(row["stdout"], "header\n");
+}
+
+#[test]
+fn a_helper_that_was_never_told_to_stop_does_not_cost_the_save() {
+    let script = "[[ -e $TEST/began ]] && exec cat state; trap 'echo saved >state; exit 75' TERM\n\
+                  sleep 999 & touch $TEST/began; wait";
+    let (grid, row) =
+        after_a_stop(script, "checkpoint = { files = ['state'], signal_to = 'main' }");
+    assert!(row["stdout"] == "saved\n" && grid.ask("status 1")["warnings"][0].is_null(), "{row}");
+}
+
 #[test]
 fn a_checkpoint_outlasts_failures_that_were_not_its_fault() {
     let home = Home::new();
-    let script = "[[ -e $TEST/broken ]] && exit 1; [[ -e state ]] && exec cat state\n\
+    let script = "touch log; [[ -e $TEST/broken ]] && exit 1; [[ -e state ]] && exec cat state\n\
                   [[ -e $TEST/began ]] && exec echo anew\n\
                   echo saved >state; touch $TEST/began $TEST/broken; exit 75";
     home.job("1", script, "checkpoint.files = ['state']");
@@ -44,11 +74,13 @@ fn a_checkpoint_outlasts_failures_that_were_not_its_fault() {
     std::fs::remove_file(home.path("broken")).unwrap();
     home.gleaner("run job.toml --retry").text();
     assert!(home.read("results/results.csv").contains("\n1,done,,0,saved,"));
+    assert!(!home.path("results/failed").exists());
 }
 
 fn newest_size(grid: &Grid, job: u64) -> Option<u64> {
     let unit = grid.api("GET", &format!("jobs/{job}/units/1"), "").1;
-    unit["checkpoints"].as_array()?.last()?["files"][0]["size"].as_u64()
+    let newest = unit["checkpoints"].as_array()?.last()?;
+    ["files", "large_files"].iter().find_map(|list| newest[list][0]["size"].as_u64())
 }
 
 #[test]

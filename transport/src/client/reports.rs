@@ -4,15 +4,16 @@
 use std::collections::HashSet;
 
 use gleaner_protocol::work::{Event, Receipt, Report};
+use gleaner_workunits::Digest;
 use gleaner_workunits::lifecycle::Ending;
 use reqwest::Method;
 
 use super::{BlobSource, CALL_TIMEOUT, Client, Error, TRANSFER_TIMEOUT};
 
 /// Running the unit elsewhere would not make its files any smaller.
-pub fn give_up_as_too_large(event: &mut Event, error: &Error) {
+pub fn give_up_as_too_large(event: &mut Event, is_lost: impl Fn(Digest) -> bool, error: &Error) {
     let reason = format!("what it wrote cannot be sent: {error}");
-    event.give_up_files(&reason, |reason| Ending::Failed { reason });
+    event.give_up_files(is_lost, &reason, |reason| Ending::Failed { reason });
 }
 
 impl Client {
@@ -50,7 +51,7 @@ impl Client {
             let mut event = event.clone();
             let had_save = event.save.is_some();
             if event.blobs().any(|blob| refused.contains(&blob)) {
-                give_up_as_too_large(&mut event, &refusal);
+                give_up_as_too_large(&mut event, |blob| refused.contains(&blob), &refusal);
             }
             let is_saved = self.report_alone(report, event.clone()).await?;
             unsaved.extend((had_save && !is_saved).then_some(event.attempt));
@@ -65,7 +66,7 @@ impl Client {
         let mut report = Report { sender, holding, events: vec![event], farewell: false };
         let receipt = match self.report(&report).await {
             Err(error) if error.is_too_large() => {
-                give_up_as_too_large(&mut report.events[0], &error);
+                give_up_as_too_large(&mut report.events[0], |_| true, &error);
                 report.events[0].streams = None;
                 self.report(&report).await?
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gleaner_protocol::trouble::Trouble;
 use gleaner_protocol::work::{End, Event, Save};
+use gleaner_workunits::job::RUN_AGAIN;
 use gleaner_workunits::lifecycle::Ending;
 use tokio::time::{Instant, sleep_until};
 
@@ -12,7 +13,7 @@ use super::Attempt;
 use super::folder::CopyError;
 use super::outcome::{self, ExitOutcome, Interruption};
 use super::results::Left;
-use super::saving::{Copied, Doubt};
+use super::saving::{Copied, Occasion};
 use super::supervision::{Ended, Stop};
 use crate::keeper::{Exit, Termination};
 use crate::outbox::Staged;
@@ -35,8 +36,9 @@ impl Attempt<'_> {
             ExitOutcome::RunAgain => (Ending::RunAgain, true),
             ExitOutcome::Other(ending) => (ending, false),
         };
+        let said_saved = ending == Ending::RunAgain || termination.exit == Exit::Code(RUN_AGAIN);
         let copied = match copy {
-            true => self.copy_checkpoint(Doubt::All).await,
+            true => self.copy_checkpoint(Occasion::Last { said_saved }).await,
             false => Ok(None),
         };
         let (ending, copied) = match copied {
@@ -44,7 +46,7 @@ impl Attempt<'_> {
             copied => (ending, copied),
         };
         let was_too_slow =
-            termination.killed && asked.is_some() && self.spec.checkpointing().is_some();
+            !copy && termination.killed && asked.is_some() && self.spec.checkpointing().is_some();
         let (mut event, mut blobs) = self.leave(ending, termination, time).await;
         blobs.extend(self.tell_of(copied, time, &mut event));
         let grace = self.worker.settings.grace.into();
@@ -134,8 +136,10 @@ impl Attempt<'_> {
         let mut left = Ok(Left::default());
         if has_more || !outputs.is_empty() {
             let stop_when = self.spec.stop_when.clone();
+            let carried =
+                self.lease.checkpoint.as_ref().map(|_| self.invocation.checkpoint_files.clone());
             let copy = self.folder.with(move |folder, abandon| {
-                let mut left = folder.copy_result(&outputs, abandon)?;
+                let mut left = folder.copy_result(&outputs, carried.as_deref(), abandon)?;
                 has_more.then(|| folder.add_stdout(&mut left, stop_when.as_ref())).transpose()?;
                 Ok(left)
             });
@@ -179,7 +183,7 @@ impl Attempt<'_> {
     /// `None` if it takes no checkpoints.
     pub(super) async fn copy_checkpoint(
         &mut self,
-        doubt: Doubt,
+        occasion: Occasion,
     ) -> Result<Option<Copied>, CopyError> {
         let is_on_its_way_out = self.boinc.as_ref().is_some_and(|it| it.finish_status().is_some());
         if self.spec.checkpointing().is_none() || is_on_its_way_out {
@@ -190,7 +194,7 @@ impl Attempt<'_> {
         }
         let (invocation, last) = (self.invocation.clone(), self.saved.clone());
         let copy = move |folder: &super::Folder, abandon: &_| {
-            folder.copy_checkpoint(&invocation, &last, &doubt, abandon).map(Some)
+            folder.copy_checkpoint(&invocation, &last, &occasion, abandon).map(Some)
         };
         self.folder.with(copy).await
     }

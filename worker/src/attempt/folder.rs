@@ -12,7 +12,7 @@ use gleaner_workunits::checkpoint::{Contents, Moment};
 use gleaner_workunits::files::{InnerPath, MAX_BLOB};
 use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::pattern::Pattern;
+use gleaner_workunits::pattern::{Kind, Pattern};
 use gleaner_workunits::split::cubes::CUBE;
 use gleaner_workunits::{Digest, Invalid, StoredFile, durable, invalid};
 use tokio_util::sync::CancellationToken;
@@ -145,7 +145,8 @@ impl Folder {
 
     /// A file that came with the job says nothing of the unit.
     pub fn has_written(&self, pattern: &Pattern) -> Result<bool, CopyError> {
-        let found = pattern.find(&self.path, None)?;
+        let mut found = pattern.find(&self.path, None)?;
+        found.retain(|_, kind| *kind != Kind::LinkToNothing);
         Ok(found.keys().any(|path| !self.given.files.is_unwritten(&self.path, path.as_ref())))
     }
 

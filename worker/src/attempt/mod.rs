@@ -213,7 +213,7 @@ impl Attempt<'_> {
         ];
         // Later ones win.
         let mut env = provided;
-        env.extend(environment::defaults(cores, has_checkpoints));
+        env.extend(environment::defaults(cores));
         env.extend(homes.map(|name| named((name, text(temporary)))));
         env.extend(self.invocation.env.iter().cloned());
         env.extend(own.into_iter().chain(allocation::showing(&slot.gpus)).map(named));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gleaner_workunits::JobSpec;
-use gleaner_workunits::job::{Invocation, RUN_AGAIN};
+use gleaner_workunits::job::{Invocation, RUN_AGAIN, SignalTarget};
 use gleaner_workunits::lifecycle::{Ending, ExitKind};
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
@@ -42,11 +42,15 @@ pub fn of_exit(
     if let Some(cause) = &termination.unrecorded {
         return failed(format!("its standard output cannot be kept: {cause}"));
     } else if let Some(interruption) = interruption {
-        let killed = termination.killed || termination.exit == Exit::Signal(Signal::SIGKILL as i32);
+        let said_saved = termination.exit == Exit::Code(RUN_AGAIN);
+        // Helpers that were never told to stop are killed in any case, so the main one has the word.
+        let is_alone =
+            spec.checkpoint.as_ref().is_some_and(|it| it.signal_to == SignalTarget::Main);
+        let killed = (termination.killed && !(is_alone && said_saved))
+            || termination.exit == Exit::Signal(Signal::SIGKILL as i32);
         // An exit well before the signal was probably a real end, and running the program on from
         // there could repeat its last step. The checkpoint before is safe either way.
         let answered = !matches!(interruption, Interruption::SignalAfter(gap) if gap > SAME_SIGNAL);
-        let said_saved = termination.exit == Exit::Code(RUN_AGAIN);
         return ExitOutcome::Interrupted { copy: !killed && (answered || said_saved) };
     }
     match termination.exit {

@@ -21,7 +21,9 @@ use super::folder::{CopyError, Folder, check_size};
 use crate::outbox::Staged;
 
 const STDOUT_FILE: &str = "stdout";
-/// How much a failure brings back beside its `outputs`. A core dump could otherwise fill the server.
+/// For files that no checkpoint held, so that nobody takes a part of one for the whole.
+const LAST_ATTEMPT: &str = "last-attempt";
+/// How much is brought back beside the outputs. A core dump could otherwise fill the server.
 const OTHER_BYTES: Size = Size::mebibytes(64);
 const OTHER_FILES: usize = 1000;
 
@@ -32,7 +34,7 @@ pub struct Left {
     pub files: Manifest,
     pub blobs: Vec<Staged>,
     pub whole_stdout: Option<WholeStdout>,
-    /// A wildcard in `outputs` that found nothing.
+    /// One of `outputs` that found nothing, for which other files were brought.
     pub unmatched: Option<Pattern>,
 }
 
@@ -66,75 +68,94 @@ impl Folder {
         WalkDir::new(self.path()).into_iter().map(describe).filter_map(Result::transpose)
     }
 
-    /// The folder is about to go, so a wildcard that finds nothing brings back all that was written.
+    /// The folder is about to go, so outputs that find nothing bring back what else was written.
+    /// `carried`: for a resumed unit, what came back from its earlier attempts beside its outputs.
     pub fn copy_result(
         &self,
         outputs: &[Pattern],
+        carried: Option<&[Pattern]>,
         abandon: &CancellationToken,
     ) -> Result<Left, CopyError> {
         let (mut paths, mut unmatched) = (Paths::new(), None);
         for pattern in outputs {
             match self.outputs(pattern)? {
                 Some(mut files) => paths.append(&mut files),
-                None if pattern.has_wildcard() => unmatched = Some(pattern.clone()),
+                None if pattern.has_wildcard() => unmatched = Some(pattern),
                 None => {
-                    return Err(
-                        invalid!("the output {:?} was not written", pattern.as_str()).into()
-                    );
+                    return Err(invalid!("the output {:?} was not written", pattern.as_str()).into());
                 }
             }
         }
-        let matched = paths.len();
-        if let Some(pattern) = &unmatched {
-            let instead = |error: Invalid| {
+        let unmatched = unmatched.or(outputs.first().filter(|_| paths.is_empty()));
+        let others = match unmatched {
+            None => Paths::new(),
+            Some(pattern) if paths.is_empty() => self.everything().map_err(|error| {
                 error.within(format!(
                     "{:?} matches nothing, so all is brought back",
                     pattern.as_str()
                 ))
-            };
-            for written in self.all_written() {
-                paths.insert(written.map_err(instead)?.1);
-                check_count(paths.len()).map_err(instead)?;
-            }
-        }
+            })?,
+            // The wildcard may well be for a file that only some units write.
+            Some(_) => self.smallest_beside(&paths),
+        };
         check_count(paths.len())?;
-        let mut left =
-            Left { unmatched: unmatched.filter(|_| paths.len() > matched), ..Left::default() };
-        paths.into_iter().try_for_each(|path| self.stage(path, &mut left, abandon))?;
+        let unmatched = unmatched.filter(|_| !others.is_empty()).cloned();
+        let mut left = Left { unmatched, ..Left::default() };
+        let whole =
+            carried.filter(|_| !others.is_empty()).map(|it| self.matches(it)).transpose()?;
+        for path in paths.iter().chain(&others) {
+            let is_whole =
+                paths.contains(path) || whole.as_ref().is_none_or(|it| it.contains_key(path));
+            let name =
+                if is_whole { path.clone() } else { format!("{LAST_ATTEMPT}/{path}").parse()? };
+            self.stage(path, name, &mut left, abandon)?;
+        }
+        left.files.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(left)
+    }
+
+    fn everything(&self) -> Result<Paths, Invalid> {
+        let written = self.all_written().take(MAX_FILES + 1).map(|written| Ok(written?.1));
+        let paths = written.collect::<Result<Paths, Invalid>>()?;
+        check_count(paths.len()).map(|()| paths)
+    }
+
+    fn smallest_beside(&self, outputs: &Paths) -> Paths {
+        let others = self.all_written().flatten().filter(|(_, path)| !outputs.contains(path));
+        let mut room = Some(OTHER_BYTES.0);
+        let fits = |(size, _): &(u64, InnerPath)| {
+            room = room.and_then(|room| room.checked_sub(*size));
+            room.is_some()
+        };
+        let most = OTHER_FILES.min(MAX_FILES.saturating_sub(outputs.len()));
+        BTreeSet::from_iter(others).into_iter().take(most).take_while(fits).map(|it| it.1).collect()
     }
 
     /// As much as can be had: its outputs, and the smallest of its other files.
     pub fn copy_failure(&self, outputs: &[Pattern], abandon: &CancellationToken) -> Left {
         let outputs = outputs.iter().filter_map(|pattern| self.outputs(pattern).ok().flatten());
-        let mut paths = Paths::from_iter(outputs.flatten().take(MAX_FILES - OTHER_FILES));
-        let others = self.all_written().flatten().filter(|(_, path)| !paths.contains(path));
-        let mut room = OTHER_BYTES.0;
-        for (size, path) in BTreeSet::from_iter(others).into_iter().take(OTHER_FILES) {
-            let Some(rest) = room.checked_sub(size) else { break };
-            room = rest;
-            paths.insert(path);
-        }
-        let mut left = Left::default();
-        for path in paths {
-            let _ = self.stage(path, &mut left, abandon);
+        let (paths, mut left) =
+            (Paths::from_iter(outputs.flatten().take(MAX_FILES)), Left::default());
+        for path in paths.union(&self.smallest_beside(&paths)) {
+            let _ = self.stage(path, path.clone(), &mut left, abandon);
         }
         left
     }
 
     fn stage(
         &self,
-        path: InnerPath,
+        path: &InnerPath,
+        name: InnerPath,
         left: &mut Left,
         abandon: &CancellationToken,
     ) -> Result<(), CopyError> {
-        let original = self.open(&path)?;
+        let original = self.open(path)?;
         let about = original.metadata()?;
         check_size(path.as_str(), about.len())?;
         let mut copy = NamedTempFile::new_in(self.staging())?;
         let (sha256, size) = digest::copy(original, &mut copy, || abandon.is_cancelled())?;
         let executable = about.permissions().mode() & 0o100 != 0;
-        left.files.push(StoredFile { path, sha256, size, executable });
+        left.files.push(StoredFile { path: name, sha256, size, executable });
         left.blobs.push(Staged::new(copy.into_temp_path(), sha256, size));
         Ok(())
     }

@@ -13,6 +13,7 @@ use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::job::Invocation;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::{Digest, Invalid, invalid};
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
@@ -38,11 +39,12 @@ impl From<Contents> for Saved {
     }
 }
 
-/// Which files must be read although their stamps are as they were.
-pub enum Doubt {
-    All,
-    /// Those that are mapped into memory, where a write need leave no trace.
-    Mapped(HashSet<PathBuf>),
+pub enum Occasion {
+    /// The program runs on. Its files' stamps are believed, but for those that it has mapped into
+    /// memory, where a write need leave no trace.
+    Periodic { mapped: HashSet<PathBuf> },
+    /// Every file is read.
+    Last { said_saved: bool },
 }
 
 pub struct Copied {
@@ -76,19 +78,22 @@ impl Folder {
         &self,
         Invocation { checkpoint_files, outputs, .. }: &Invocation,
         last: &Saved,
-        doubt: &Doubt,
+        occasion: &Occasion,
         abandon: &CancellationToken,
     ) -> Result<Copied, CopyError> {
+        // A program may make folders for its state long before it saves, or mark its steps by them.
+        let do_folders_count = matches!(occasion, Occasion::Last { said_saved: true })
+            || last.contents != Contents::default();
         let (mut entries, mut unmatched, mut has_state) =
             (Entries::new(), None, checkpoint_files.is_empty());
         for (pattern, given) in checkpoint_files.iter().zip(&self.given.state) {
             let mut found = self.matches(std::slice::from_ref(pattern))?;
-            if found.is_empty() && given.is_empty() && pattern.as_str() != "." {
+            let is_state = found.values().any(|about| !about.is_dir() || do_folders_count)
+                || given.iter().any(|path| !found.contains_key(path));
+            if !is_state && pattern.as_str() != "." {
                 unmatched.get_or_insert(pattern.clone());
             }
-            // A program may make the folder for its state long before it saves.
-            has_state |= found.iter().any(|it| !it.1.is_dir() || it.0.as_str() != pattern.as_str())
-                || given.iter().any(|path| !found.contains_key(path));
+            has_state |= is_state;
             entries.append(&mut found);
         }
         entries.append(&mut self.matches(outputs)?);
@@ -101,7 +106,7 @@ impl Folder {
 
         let known = last.contents.blobs().map(|(blob, _)| blob).collect();
         let mut copier = Copier { folder: self, abandon, known, blobs: Vec::new() };
-        let mut saved = copier.copy(entries, last, doubt)?;
+        let mut saved = copier.copy(entries, last, occasion)?;
         saved.contents.removed = removed;
         saved.contents.stdout = copier.copy_stdout(last.contents.stdout.as_ref())?;
         saved.contents.check()?;
@@ -141,11 +146,19 @@ impl Folder {
 }
 
 impl Copier<'_> {
-    fn copy(&mut self, entries: Entries, last: &Saved, doubt: &Doubt) -> Result<Saved, CopyError> {
+    fn copy(
+        &mut self,
+        entries: Entries,
+        last: &Saved,
+        occasion: &Occasion,
+    ) -> Result<Saved, CopyError> {
         check_count(entries.values().filter(|about| about.is_file()).count())?;
         let earlier =
             HashMap::<_, _>::from_iter(last.contents.files.iter().map(|it| (&it.path, it)));
         let (Saved { mut contents, mut stamps }, mut names) = (Saved::default(), HashMap::new());
+        // There, a file can be mapped, changed and unmapped with no change to its stamp.
+        let is_in_memory =
+            statfs(self.folder.path()).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC);
         let settled = given::now() - SETTLING;
         for (path, about) in entries {
             let (modified, mode) = (self.folder.given.files.moment(&about), about.mode() & 0o777);
@@ -161,7 +174,8 @@ impl Copier<'_> {
                     (about.nlink() > 1).then(|| ((about.dev(), about.ino()), path.clone())),
                 );
                 let stamp = Stamp::of(&about);
-                let is_telling = matches!(doubt, Doubt::Mapped(files) if !files.contains(&place));
+                let is_telling = !is_in_memory
+                    && matches!(occasion, Occasion::Periodic { mapped } if !mapped.contains(&place));
                 let is_the_same = is_telling && last.stamps.get(&path) == Some(&stamp);
                 let chunks = match earlier.get(&path).filter(|_| is_the_same) {
                     Some(file) => file.chunks.clone(),

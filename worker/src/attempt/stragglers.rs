@@ -1,10 +1,10 @@
 //! The processes that a program leaves behind. One that is killed at work may leave half a result,
-//! while a helper that only waits, such as an X server, has nothing to lose.
+//! while a daemon that only waits, such as `ssh-agent`, has nothing to lose.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getsid};
 use procfs::process::{FDPermissions, FDTarget, Process};
 
 use crate::keeper::ProcessTree;
@@ -14,8 +14,11 @@ pub struct Straggler {
     name: String,
     /// Its processor time and the bytes that it has written. They change while it works.
     effort: (u64, u64),
-    /// It runs, or waits for a child or a timer, and so has more to do.
-    has_plans: bool,
+    /// It is asleep with no children, and is a daemon or a mere `sleep`. Any other may only be
+    /// waiting for a timer.
+    is_resting: bool,
+    /// It has a pipe to write to, which may be the unit's output.
+    prints: bool,
     /// The files that it has open for writing.
     writing: Vec<PathBuf>,
 }
@@ -28,19 +31,24 @@ pub fn below(keeper: Pid) -> Stragglers {
     let describe = |pid: Pid| {
         let process = Process::new(pid.as_raw()).ok()?;
         let stat = process.stat().ok().filter(|stat| !"ZX".contains(stat.state))?;
-        let is_napping = process.wchan().is_ok_and(|call| call.contains("nanosleep"));
         let files = process.fd().into_iter().flatten().flatten();
-        let writing = files.filter(|file| file.mode().contains(FDPermissions::WRITE));
-        let writing = writing.filter_map(|file| match file.target {
-            FDTarget::Path(path) => Some(path),
-            _ => None,
-        });
+        let (mut prints, mut writing) = (false, Vec::new());
+        for file in files.filter(|file| file.mode().contains(FDPermissions::WRITE)) {
+            match file.target {
+                FDTarget::Path(path) => writing.push(path),
+                FDTarget::Pipe(_) => prints |= file.fd != 2,
+                _ => {}
+            }
+        }
+        let is_a_daemon =
+            getsid(Some(keeper)).is_ok_and(|session| session.as_raw() != stat.session);
         let straggler = Straggler {
             effort: (stat.utime + stat.stime, process.io().map_or(0, |io| io.wchar)),
-            has_plans: stat.state != 'S'
-                || tree.living_below(pid) > 0
-                || (is_napping && stat.comm != "sleep"),
-            writing: writing.collect(),
+            is_resting: stat.state == 'S'
+                && tree.living_below(pid) == 0
+                && (is_a_daemon || stat.comm == "sleep"),
+            prints,
+            writing,
             name: stat.comm,
         };
         Some((pid, straggler))
@@ -48,16 +56,18 @@ pub fn below(keeper: Pid) -> Stragglers {
     tree.below(keeper).into_iter().filter_map(describe).collect()
 }
 
-/// The name of one that could still add to the result, as two looks show.
+/// The name of one that could still add to the result, as two looks show. `outputs` is absent if
+/// the job keeps no files.
 pub fn at_work<'a>(
     before: &Stragglers,
     now: &'a Stragglers,
-    outputs: &[PathBuf],
+    outputs: Option<&[PathBuf]>,
 ) -> Option<&'a str> {
     let works = |(pid, straggler): &(&Pid, &Straggler)| {
-        straggler.has_plans
-            || before.get(pid).is_none_or(|earlier| earlier.effort != straggler.effort)
-            || straggler.writing.iter().any(|file| outputs.contains(file))
+        let is_idle = straggler.is_resting
+            && before.get(pid).is_some_and(|earlier| earlier.effort == straggler.effort)
+            && !outputs.unwrap_or_default().iter().any(|file| straggler.writing.contains(file));
+        !is_idle && (outputs.is_some() || straggler.prints)
     };
     now.iter().find(works).map(|(_, straggler)| straggler.name.as_str())
 }
@@ -67,16 +77,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_process_that_has_done_nothing_and_holds_no_output_may_be_killed() {
-        let idle = Straggler { writing: vec!["log".into()], ..Straggler::default() };
+    fn only_a_process_that_is_idle_or_has_no_way_into_the_result_may_be_killed() {
+        let idle =
+            Straggler { is_resting: true, writing: vec!["log".into()], ..Default::default() };
         let alone =
             |straggler: &Straggler| Stragglers::from([(Pid::from_raw(7), straggler.clone())]);
-        let works = |now: &Straggler, output: &str| {
-            at_work(&alone(&idle), &alone(now), &[output.into()]).is_some()
+        let works = |now: &Straggler, output: Option<&str>| {
+            let outputs = output.map(|output| [output.into()]);
+            at_work(&alone(&idle), &alone(now), outputs.as_ref().map(|it| &it[..])).is_some()
         };
-        assert!(!works(&idle, "out") && works(&idle, "log"));
-        assert!(works(&Straggler { effort: (0, 1), ..idle.clone() }, "out"));
-        assert!(works(&Straggler { has_plans: true, ..idle.clone() }, "out"));
-        assert!(at_work(&Stragglers::new(), &alone(&idle), &[]).is_some());
+        assert!(!works(&idle, Some("out")) && works(&idle, Some("log")));
+        assert!(works(&Straggler { effort: (0, 1), ..idle.clone() }, Some("out")));
+        let awake = Straggler { is_resting: false, ..idle.clone() };
+        assert!(works(&awake, Some("out")) && !works(&awake, None));
+        assert!(works(&Straggler { prints: true, ..awake }, None));
     }
 }

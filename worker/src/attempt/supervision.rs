@@ -12,7 +12,7 @@ use gleaner_workunits::output::Streams;
 use tokio::time::{Instant, sleep_until};
 
 use super::Attempt;
-use super::saving::Doubt;
+use super::saving::Occasion;
 use super::stragglers::{self, Stragglers};
 use crate::boinc::app::App;
 use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, ProcessTree, Termination};
@@ -227,6 +227,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
     /// Kills them once they are idle, or have had their time.
     async fn look_at_stragglers(&mut self) -> io::Result<()> {
         let (keeper, patterns) = (self.keeper.pid, self.attempt.invocation.outputs.clone());
+        let has_files = !patterns.is_empty() || self.attempt.spec.checkpointing().is_some();
         let folder = self.attempt.folder.clone();
         let look = blocking(move || {
             let outputs = patterns.iter().filter_map(|it| folder.outputs(it).ok().flatten());
@@ -237,7 +238,8 @@ impl<'a, 'b> Supervision<'a, 'b> {
         let (now, outputs) = look.await?;
         self.look_at = Some(Instant::now() + STRAGGLER_LOOKS);
         if let Some(before) = self.stragglers.replace(now.clone()) {
-            self.straggler = stragglers::at_work(&before, &now, &outputs).map(str::to_owned);
+            self.straggler = stragglers::at_work(&before, &now, has_files.then_some(&outputs))
+                .map(str::to_owned);
             let is_late = self.exited_at.is_some_and(|exit| exit.elapsed() > STRAGGLER_TIME);
             if self.straggler.is_none() || is_late {
                 self.kill_at = Some(Instant::now());
@@ -299,7 +301,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
             let keeper = self.keeper.pid;
             let mapped = blocking(move || Ok(ProcessTree::scan().mapped_files(keeper))).await?;
             copied = tokio::select! {
-                copied = self.attempt.copy_checkpoint(Doubt::Mapped(mapped)) => Some(copied),
+                copied = self.attempt.copy_checkpoint(Occasion::Periodic { mapped }) => Some(copied),
                 _ = worker.shutdown.begun() => None,
             };
         }

@@ -183,7 +183,7 @@ impl Keeper {
                 tree::signal(Signal::SIGKILL);
             }
             (KeeperCommand::Freeze, Some(Program { stdout, .. })) => {
-                let still = tree::freeze();
+                let still = tree::freeze(|| stdout.wait_for_a_lull(&mut self.buffer));
                 // A checkpoint holds all that was printed before it.
                 stdout.drain(&mut self.buffer);
                 let is_whole = stdout.failure.is_none();

@@ -3,15 +3,19 @@
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use gleaner_workunits::files::MAX_BLOB;
 use gleaner_workunits::output::{Capture, Output};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::protocol::Recording;
 
 /// A pipe holds at most a mebibyte, so this many reads empty it.
 const READS_PER_ROUND: usize = 17;
+const LULL_MS: u16 = 20;
+const LULL_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Stream {
     pipe: Option<PipeReader>,
@@ -49,6 +53,19 @@ impl Stream {
                 }
                 Some(Err(_)) | None => return,
             }
+        }
+    }
+
+    /// A stop cuts short a write that waits for room in the pipe, and some programs, such as
+    /// `python -u`, then drop the rest. One that never pauses is still read just before the stop.
+    pub fn wait_for_a_lull(&mut self, buffer: &mut [u8]) {
+        let give_up = Instant::now() + LULL_WAIT;
+        while Instant::now() < give_up {
+            let Some(pipe) = self.pipe() else { return };
+            if poll(&mut [PollFd::new(pipe, PollFlags::POLLIN)], LULL_MS) == Ok(0) {
+                return;
+            }
+            self.drain(buffer);
         }
     }
 

@@ -108,9 +108,12 @@ pub fn all_still() -> bool {
     everyone().into_iter().all(is_still)
 }
 
-/// Stops every process, and says whether all had stopped in time.
-pub fn freeze() -> bool {
-    let (give_up, mut stopped) = (Instant::now() + FREEZE_TIME, Vec::new());
+/// Stops every process, and says whether all had stopped in time. `last_word` comes just before.
+pub fn freeze(last_word: impl FnOnce()) -> bool {
+    let mut stopped = everyone();
+    last_word();
+    send(&stopped, Signal::SIGSTOP);
+    let give_up = Instant::now() + FREEZE_TIME;
     while Instant::now() < give_up {
         // Only a scan made after all had stopped can show that none has forked.
         let were_still = stopped.iter().copied().all(is_still);
