@@ -66,7 +66,9 @@ fn an_application_is_interrupted_and_continues_on_another_worker() {
     assert!(row["state"] == "done" && row["resumes"] == 2, "{row}");
     grid.gleaner(&format!("results {job} --out results")).text();
     assert_eq!(grid.read("results/1/out"), sums());
-    assert_eq!(row["outputs"].as_array().unwrap().len(), 1, "{row}");
+    // The wildcards match only the API's own files, so what else it wrote comes back.
+    let outputs = row["outputs"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(outputs.iter().map(|it| &it["path"])), ["out", "state"]);
     let logs = grid.gleaner(&format!("logs {job}")).ran();
     assert!(format!("{logs:?}").contains("starting at step 20"), "{logs:?}");
 }

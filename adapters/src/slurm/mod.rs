@@ -156,7 +156,10 @@ impl BatchSystem for Slurm {
 
     /// A plain `scancel` sends `TERM` to every process. `URG` does too, but only workers heed it.
     async fn ask_to_leave(&mut self, ids: &[String]) -> Result<(), Error> {
-        self.scancel().args(["--full", "--signal=URG"]).args(ids).output().await.map(drop)
+        // `--full` promises both of these, and in Slurm 22.05 reaches no step.
+        let script = self.scancel().args(["--signal=URG", "--batch"]).args(ids).output().await;
+        let steps = self.scancel().args(["--signal=URG"]).args(ids).output().await;
+        script.and(steps).map(drop)
     }
 
     fn tells_of_preemption(&self, output: &str) -> bool {
