@@ -191,7 +191,7 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
         std::env::var("GLEANER_CHAOS").ok().filter(|it| !it.is_empty()).unwrap_or("1,2".into());
     let (seed, rounds): (u64, u64) =
         choice.split_once(',').map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
-    let (mut bed, units) = (Testbed::new(3, ""), 20 * rounds);
+    let (mut bed, units) = (Testbed::new(3, ""), 22 * rounds);
     bed.shorten_leases();
     let meddler = Meddler::start(vec![bed.address.clone()], seed);
     bed.write("scavenger.toml", bed.read("scavenger.toml").replace(&bed.address, &meddler.address));
@@ -203,7 +203,10 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
     );
     bed.kill_server();
     bed.command("grid", "mkdir").arg("state").text();
-    let disks = [bed.path("data"), bed.folder().join("state")].map(|it| Disk::under(it, "512m"));
+    // Replaced checkpoints stay for an hour.
+    let size = format!("{}m", 512 + units);
+    let disks =
+        [Disk::under(bed.path("data"), &size), Disk::under(bed.folder().join("state"), "512m")];
     bed.start_server();
     let mut stage =
         Stage { disks, scavenger: bed.start_scavenger(), bed, random: StdRng::seed_from_u64(seed) };

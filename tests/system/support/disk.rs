@@ -4,6 +4,9 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
 
+use nix::fcntl::posix_fallocate;
+use nix::sys::statvfs::statvfs;
+
 use super::Run;
 
 pub struct Disk(PathBuf);
@@ -17,9 +20,11 @@ impl Disk {
 
     pub fn while_full(&self, wait: impl FnOnce()) {
         let ballast = self.0.join("ballast");
-        assert!(
-            std::io::copy(&mut std::io::repeat(0), &mut File::create(&ballast).unwrap()).is_err()
-        );
+        let mut file = File::options().create(true).append(true).open(&ballast).unwrap();
+        // Most of it at once, which is faster than writing it.
+        let free = statvfs(&self.0).map(|it| it.blocks_available() * it.fragment_size()).unwrap();
+        let _ = posix_fallocate(&file, 0, free.saturating_sub(16 << 20).cast_signed());
+        assert!(std::io::copy(&mut std::io::repeat(0), &mut file).is_err());
         wait();
         fs::remove_file(ballast).unwrap();
     }
