@@ -7,7 +7,7 @@ use gleaner_protocol::Token;
 use gleaner_protocol::accounts::Role;
 use gleaner_scavenger::config::xdg_folder;
 use gleaner_transport::client::{Client, ServerUrl, read_token};
-use gleaner_workunits::{durable, toml_file};
+use gleaner_workunits::{durable, is_default, toml_file};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -23,6 +23,9 @@ pub struct LoginArguments {
     /// Read the token from this file [default: GLEANER_TOKEN, or else standard input]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Allow an http:// address beyond this machine, to which the token travels unencrypted
+    #[arg(long)]
+    plain_http: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,6 +33,8 @@ pub struct LoginArguments {
 struct Login {
     server: ServerUrl,
     token: Token,
+    #[serde(default, skip_serializing_if = "is_default")]
+    plain_http: bool,
 }
 
 pub fn login_file() -> Result<PathBuf> {
@@ -41,24 +46,34 @@ fn variable(name: &str) -> Option<String> {
     Some(value.to_string_lossy().into_owned())
 }
 
-fn token_from_environment() -> Result<Option<Token>> {
-    variable(TOKEN_VARIABLE).map(|text| Token::new(&text).context(TOKEN_VARIABLE)).transpose()
+fn url_from_environment() -> Result<Option<ServerUrl>> {
+    variable(URL_VARIABLE).map(|text| text.parse().context(URL_VARIABLE)).transpose()
+}
+
+/// Absent if the environment pairs it with another server than `url`.
+fn token_from_environment(url: Option<&ServerUrl>) -> Result<Option<Token>> {
+    let is_for_another = url_from_environment()?.is_some_and(|own| Some(&own) != url);
+    let text = variable(TOKEN_VARIABLE).filter(|_| !is_for_another);
+    text.map(|text| Token::new(&text).context(TOKEN_VARIABLE)).transpose()
 }
 
 /// A client for the server of the environment, or else of the saved login.
 pub fn client() -> Result<Client> {
-    client_with(None, None)
+    client_with(None, None, false)
 }
 
 /// What is given here goes before both.
-pub fn client_with(url: Option<ServerUrl>, token: Option<Token>) -> Result<Client> {
-    let url = match (url, variable(URL_VARIABLE)) {
-        (None, Some(text)) => Some(text.parse().context(URL_VARIABLE)?),
-        (url, _) => url,
-    };
-    let token = if token.is_some() { token } else { token_from_environment()? };
+pub fn client_with(
+    url: Option<ServerUrl>,
+    token: Option<Token>,
+    plain_http: bool,
+) -> Result<Client> {
+    let url = if url.is_some() { url } else { url_from_environment()? };
+    let token = if token.is_some() { token } else { token_from_environment(url.as_ref())? };
     if let (Some(url), Some(token)) = (&url, &token) {
-        return Ok(Client::new(url.clone(), token.clone())?);
+        let saved = || toml_file::read::<Login>(&login_file().ok()?).ok();
+        let plain_http = plain_http || saved().is_some_and(|it| it.plain_http && it.server == *url);
+        return Ok(Client::allowing(url.clone(), token.clone(), plain_http)?);
     }
     let file = login_file()?;
     if !file.exists() {
@@ -71,7 +86,15 @@ pub fn client_with(url: Option<ServerUrl>, token: Option<Token>) -> Result<Clien
     if let Some(url) = url.filter(|url| *url != saved.server) {
         bail!("no token is known for {url}: run `gleaner login {url}`, or set {TOKEN_VARIABLE}");
     }
-    Ok(Client::new(saved.server, token.unwrap_or(saved.token))?)
+    let servers = token.as_ref().and_then(Token::fingerprint).zip(saved.token.fingerprint());
+    if servers.is_some_and(|(given, saved)| given != saved) {
+        bail!("the token is not from {}; name its server with {URL_VARIABLE}", saved.server);
+    }
+    Ok(Client::allowing(
+        saved.server,
+        token.unwrap_or(saved.token),
+        plain_http || saved.plain_http,
+    )?)
 }
 
 fn token_from_input() -> Result<Token> {
@@ -83,17 +106,19 @@ fn token_from_input() -> Result<Token> {
 }
 
 pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
-    let LoginArguments { url, token_file } = arguments;
+    let LoginArguments { url, token_file, plain_http } = arguments;
+    url.check_secrecy(plain_http)?;
     let token = match token_file {
         Some(file) => read_token(&file)?,
-        None => token_from_environment()?.map_or_else(token_from_input, Ok)?,
+        None => token_from_environment(Some(&url))?.map_or_else(token_from_input, Ok)?,
     };
-    let identity = Client::new(url.clone(), token.clone())?.identity().await?;
+    let identity = Client::allowing(url.clone(), token.clone(), plain_http)?.identity().await?;
     if identity.role == Role::Cluster {
         say!("warning: this is a cluster's token, which can run workers but not submit jobs");
     }
 
-    let (file, login) = (login_file()?, toml::to_string(&Login { server: url.clone(), token })?);
+    let (file, login) =
+        (login_file()?, toml::to_string(&Login { server: url.clone(), token, plain_http })?);
     durable::private_folder(&file.with_file_name(""))
         .and_then(|()| durable::write(&file, login))
         .with_context(|| format!("cannot write {}", file.display()))?;
@@ -101,9 +126,9 @@ pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
     Ok(printer.result(&json!({ "url": url, "name": identity.name }), text)?)
 }
 
-pub async fn reach(LoginArguments { url, token_file }: LoginArguments) -> Result<()> {
+pub async fn reach(LoginArguments { url, token_file, plain_http }: LoginArguments) -> Result<()> {
     let token = token_file.as_deref().map(read_token).transpose()?;
-    Ok(client_with(Some(url), token)?.identity().await.map(drop)?)
+    Ok(client_with(Some(url), token, plain_http)?.identity().await.map(drop)?)
 }
 
 pub async fn login_link(printer: Printer) -> Result<()> {

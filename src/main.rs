@@ -93,7 +93,10 @@ enum Command {
     #[command(hide = true)]
     TryConfinement,
     #[command(name = keeper::SUBCOMMAND, hide = true)]
-    Keeper,
+    Keeper {
+        #[arg(long)]
+        isolated: bool,
+    },
     #[command(name = gleaner_local::demo::PROGRAM, hide = true)]
     DemoProgram(latin_squares::Arguments),
 }
@@ -108,7 +111,9 @@ enum Outcome {
 fn main() -> ExitCode {
     let CommandLine { json, command } = CommandLine::parse();
     let outcome = match command {
-        Command::Keeper => keeper::keep().map(|()| Outcome::Success).map_err(Into::into),
+        Command::Keeper { isolated } => {
+            keeper::keep(isolated).map(|()| Outcome::Success).map_err(Into::into)
+        }
         Command::Simulate(arguments) => {
             simulate::run(&arguments, Printer { json }).map(|()| Outcome::Success)
         }
@@ -173,7 +178,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::TryConfinement if confinement::is_available() => {}
         Command::TryConfinement => return Ok(Outcome::WorkFailed),
         // `main` runs these with no runtime, so that they start fast and stay small.
-        Command::Keeper | Command::DemoProgram(_) | Command::Simulate(_) => {}
+        Command::Keeper { .. } | Command::DemoProgram(_) | Command::Simulate(_) => {}
     }
     Ok(Outcome::Success)
 }

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gleaner_protocol::jobs::{JobStatus, UnitResult};
+use gleaner_protocol::jobs::{FAILED_FOLDER, JobStatus, UnitResult};
+use gleaner_transport::client::Downloads;
 use gleaner_workunits::JobId;
 
 use crate::account;
@@ -46,10 +47,12 @@ impl Arguments {
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let (job, client) = (arguments.job, account::client()?);
     let format = if printer.json { Format::Json } else { arguments.format };
-    let JobStatus { state, columns, .. } = client.status(job, None).await?;
+    let JobStatus { state, columns, submitted_at, .. } = client.status(job, None).await?;
     if let Some(out) = &arguments.out {
         fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     }
+    let ledger = format!("{FAILED_FOLDER}/.job-{job}-{submitted_at}");
+    let mut downloads = arguments.out.as_ref().map(|out| Downloads::open(out, out.join(ledger)));
     if format == Format::Csv {
         let mut header = Vec::new();
         columns.write_header(&mut header)?;
@@ -64,8 +67,8 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
                 Format::Jsonl => text.extend((serde_json::to_string(row)? + "\n").bytes()),
                 Format::Json => array.item(row, &mut text)?,
             }
-            if let Some(out) = &arguments.out {
-                client.save_outputs(row, out).await?;
+            if let Some(downloads) = &mut downloads {
+                downloads.save(&client, row).await?;
             }
         }
         anyhow::Ok(terminal::print(&text)?)

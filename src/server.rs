@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gleaner_scavenger::config::xdg_folder;
-use gleaner_server::{DEFAULT_LEASE_TIME, Options, Server, TlsFiles, admin_token_file};
+use gleaner_server::{DEFAULT_LEASE_TIME, Encryption, Options, Server, TlsFiles, admin_token_file};
 use gleaner_workunits::{Span, counted};
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
@@ -47,15 +47,18 @@ pub struct Arguments {
     /// Its database is PostgreSQL, as in postgres://USER@HOST/NAME; PGPASSWORD gives the password
     #[arg(long, value_name = "URL")]
     database: Option<String>,
-    /// The address and port to listen on
+    /// The address and port to listen on. Beyond loopback it serves HTTPS
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8640")]
     listen: String,
-    /// Serve HTTPS with this certificate and its chain, in PEM form
+    /// Serve HTTPS with this certificate and its chain, in PEM form [default: one of its own]
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The certificate's private key, in PEM form
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Serve plain HTTP beyond loopback, as behind a proxy that adds TLS
+    #[arg(long, conflicts_with = "tls_cert")]
+    plain_http: bool,
     /// How long a silent worker keeps its units
     #[arg(long, value_name = "DURATION", default_value_t = DEFAULT_LEASE_TIME)]
     lease_time: Span,
@@ -77,6 +80,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
         listen,
         tls_cert,
         tls_key,
+        plain_http,
         lease_time,
         webhook_hosts,
         sweep,
@@ -93,9 +97,21 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     }
 
     let token_file = admin_token_file(&data);
-    let tls = tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key });
-    let options =
-        Options { data, database, blobs, listen, tls, lease_time, lodger: None, webhook_hosts };
+    let encryption = match tls_cert.zip(tls_key) {
+        Some((certificate, key)) => Encryption::Given(TlsFiles { certificate, key }),
+        None if plain_http => Encryption::Plain,
+        None => Encryption::Own,
+    };
+    let options = Options {
+        data,
+        database,
+        blobs,
+        listen,
+        encryption,
+        lease_time,
+        lodger: None,
+        webhook_hosts,
+    };
     let server = Server::open(&options).await?;
     if sweep {
         server.sweep_thoroughly().await?;
@@ -106,11 +122,8 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
         "to log in: gleaner login {url} --token-file {}",
         shlex::try_quote(&token_file.to_string_lossy())?
     );
-    if options.tls.is_none() && !server.address()?.ip().to_canonical().is_loopback() {
-        tracing::warn!(
-            "it listens beyond loopback without TLS, so passwords, tokens and results travel \
-             unencrypted; use --tls-cert and --tls-key, or a proxy that adds TLS"
-        );
+    if matches!(options.encryption, Encryption::Own) && url.starts_with("https:") {
+        tracing::info!("its certificate has the SHA-256 fingerprint {}", server.fingerprint());
     }
     printer.result(&json!({ "url": url }), "")?;
     Ok(server.serve(shutdown).await?)

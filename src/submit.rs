@@ -66,8 +66,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
             )?
         }
     };
-    let mut oversights = packed.oversights.clone();
-    oversights.extend(packed.program_is_absent().then(|| {
+    let oversights = Vec::from_iter(packed.program_is_absent().then(|| {
         format!("{:?} is not installed here; units run only where it is", packed.spec.program())
     }));
     if dry_run {
@@ -81,7 +80,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
 }
 
 /// Each unit's line can be tried in a shell.
-fn rehearse(Packed { spec, first, summary, .. }: &Packed, printer: Printer) -> Result<()> {
+fn rehearse(Packed { spec, first, summary, named, .. }: &Packed, printer: Printer) -> Result<()> {
     let (mut commands, mut env, mut lines) = (Vec::new(), Vec::new(), Vec::new());
     for (index, unit) in first {
         let (variables, mut line) = (spec.telling_variables(*index, unit), String::new());
@@ -93,6 +92,8 @@ fn rehearse(Packed { spec, first, summary, .. }: &Packed, printer: Printer) -> R
         env.push(variables);
     }
     lines.extend((summary.units > lines.len() as i64).then(|| "…".to_owned()));
+    lines
+        .extend(named.iter().map(|path| format!("{path} is sent too, since the command names it")));
     if !summary.variables.is_empty() {
         lines.push(format!("the cubes fix the variables {:?}", summary.variables));
     }

@@ -25,16 +25,22 @@ pub struct Arguments {
     /// Read the token from this file [default: that of `gleaner login`]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Allow an http:// address beyond this machine, to which the token travels unencrypted
+    #[arg(long)]
+    plain_http: bool,
     /// Also run the units that need these, which this machine has
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     provides: Vec<Name>,
-    /// Let units write only their own folder, and read only the system's software, as a
-    /// volunteer's always do; fails on a kernel with no Landlock
+    /// Let units write only their own folder, and read only the system's software; fails on a
+    /// kernel with no Landlock. A volunteer's units are always isolated
     #[arg(long)]
     confine: bool,
     /// Confined units may also read this; may be repeated
     #[arg(long, value_name = "PATH", value_parser = existing)]
     readable: Vec<PathBuf>,
+    /// A volunteer's units may use the network, and so reach this machine's own services
+    #[arg(long)]
+    allow_network: bool,
     #[command(flatten)]
     owner: OwnerOptions,
     #[command(flatten)]
@@ -42,7 +48,7 @@ pub struct Arguments {
 }
 
 fn existing(path: &str) -> std::io::Result<PathBuf> {
-    std::fs::canonicalize(path)
+    std::fs::metadata(path).and(std::path::absolute(path))
 }
 
 #[derive(Debug, clap::Args)]
@@ -102,10 +108,12 @@ impl Machine {
 pub async fn run(arguments: Arguments) -> Result<()> {
     let Arguments { machine, projects, server, token_file, provides, readable, .. } = arguments;
     let secrets = [token_file.clone(), account::login_file().ok()].into_iter().flatten().collect();
-    let confinement = ConfinementSettings { is_required: arguments.confine, readable, secrets };
+    let Arguments { confine: is_required, allow_network, plain_http, .. } = arguments;
+    let confinement = ConfinementSettings { is_required, allow_network, readable, secrets };
     let (limits, idle_settings, options) =
         (machine.limits(), arguments.owner.idle_settings(), arguments.placeholder);
-    let connect =
-        || account::client_with(server, token_file.as_deref().map(read_token).transpose()?);
+    let connect = || {
+        account::client_with(server, token_file.as_deref().map(read_token).transpose()?, plain_http)
+    };
     Startup { limits, projects, provides, confinement, idle_settings, options }.run(connect).await
 }

@@ -22,6 +22,9 @@ use tokio_util::sync::CancellationToken;
 use crate::scavenge::Scavenging;
 use crate::{ADVICE, Console, RunFolder, database};
 
+/// A run's server has no other.
+const ONLY_JOB: JobId = JobId(1);
+
 pub struct Run<'a> {
     pub job: PathBuf,
     pub folder: RunFolder,
@@ -135,7 +138,7 @@ impl Run<'_> {
 
     async fn with(&self, engine: &Engine, packed: &Packed, turn: Turn) -> Result<Ending> {
         let state = self.folder.state();
-        for warning in packed.summary.warnings.iter().chain(&packed.oversights) {
+        for warning in &packed.summary.warnings {
             self.console.say(&format!("warning: {warning}"));
         }
         let database =
@@ -146,18 +149,29 @@ impl Run<'_> {
             Engine::Here(..) => server.dismiss_workers().await?,
             Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
         }
+        let earlier = self.folder.earlier_wording(packed)?;
+        if earlier.as_ref().is_some_and(|it| it.split != packed.spec.split && it.split.is_listed())
+            && server.listed_units(ONLY_JOB).await? != (packed.summary.names.clone(), packed.rows)
+        {
+            return Err(self.folder.has_changed(packed));
+        }
         let client = Client::new(server.url()?.parse()?, read_token(&admin_token_file(&state))?)?;
         let shutdown = CancellationToken::new();
         let serving = tokio::spawn(server.serve(shutdown.clone()));
-        let ending = self.work(engine, packed, &client).await;
+        let ending = async {
+            if earlier.is_none() {
+                client.send_job(packed, "run").await?;
+                durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
+            }
+            self.work(engine, &client, ONLY_JOB).await
+        };
+        let ending = ending.await;
         shutdown.cancel();
         serving.await??;
         ending
     }
 
-    async fn work(&self, engine: &Engine, packed: &Packed, client: &Client) -> Result<Ending> {
-        let job = client.send_job(packed, "run").await?.id;
-        durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
+    async fn work(&self, engine: &Engine, client: &Client, job: JobId) -> Result<Ending> {
         self.take_up(client, job).await?;
         let compute = async {
             match engine {
@@ -185,7 +199,7 @@ impl Run<'_> {
             return Ok(Ending::TimeIsUp(status));
         }
         if !is_stuck(&status) || has_work_to_keep(client, &status).await? {
-            self.folder.write_results(client, &status).await?;
+            self.folder.write_results(client, &status, self.console).await?;
         }
         if status.units.failed > 0 {
             let (log, files) = (self.folder.failed_log(), self.folder.0.join(FAILED_FOLDER));

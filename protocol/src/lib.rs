@@ -47,6 +47,15 @@ impl Token {
         Self(format!("gl_{}", gleaner_workunits::random_hex(24)))
     }
 
+    /// One that also tells its holder which certificate is the server's own.
+    pub fn for_server(fingerprint: gleaner_workunits::Digest) -> Self {
+        Self(format!("{}_{fingerprint}", Self::random().0))
+    }
+
+    pub fn fingerprint(&self) -> Option<gleaner_workunits::Digest> {
+        self.0.rsplit_once('_')?.1.parse().ok()
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

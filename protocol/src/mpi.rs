@@ -47,6 +47,13 @@ pub struct Round {
     pub news: Vec<News>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RoundReply {
+    pub assignments: Vec<MpiAssignment>,
+    /// The starts in the news that the server has never heard of, as after a restore.
+    pub unknown: Vec<AttemptId>,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct News {
     pub batch_id: Option<String>,

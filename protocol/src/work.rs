@@ -89,6 +89,8 @@ pub struct Batch {
     pub spec: Arc<JobSpec>,
     /// The bundles with the results of `inputs_from`.
     pub inputs: Arc<[Digest]>,
+    /// The job is that of the worker's own user, who may see its secrets.
+    pub is_own: bool,
     pub leases: Vec<Lease>,
 }
 

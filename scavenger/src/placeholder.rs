@@ -173,6 +173,7 @@ impl Template<'_> {
             command.insert_str(0, &format!("{LOG_VARIABLE}={} ", quote(&filter)?));
         }
         command += if config.confine { " --confine" } else { "" };
+        command += if config.plain_http { " --plain-http" } else { "" };
         for (name, value) in options {
             command += &format!(" --{name} {}", quote(&value)?);
         }

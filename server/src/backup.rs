@@ -101,6 +101,7 @@ async fn snapshot(
     for suffix in ["", "-wal", "-shm", "-journal"] {
         durable::remove(&into.join(format!("{DRAFT}{suffix}")))?;
     }
+    durable::private_file(&draft)?;
     Store::snapshot(&data.join(DATABASE), &draft).await?;
     // With no write-ahead log, the one file is always the whole.
     let store =

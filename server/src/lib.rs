@@ -23,10 +23,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum_server::accept::NoDelayAcceptor;
-use axum_server::tls_rustls::RustlsAcceptor;
 use gleaner_protocol::accounts::Role;
-use gleaner_workunits::{Name, Span, durable, invalid};
+use gleaner_transport::client::read_token;
+use gleaner_workunits::{Digest, JobId, Name, Span, durable, invalid};
 use hyper_util::rt::TokioTimer;
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::TcpUserTimeout;
@@ -39,7 +38,8 @@ use crate::blobs::Blobs;
 pub use crate::error::Error;
 use crate::service::Service;
 use crate::store::Store;
-pub use crate::tls::TlsFiles;
+use crate::tls::Acceptor;
+pub use crate::tls::{Encryption, TlsFiles};
 
 pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
 /// The user that the first start makes.
@@ -47,6 +47,8 @@ const ADMIN: &str = "admin";
 pub const DATABASE: &str = "gleaner.db";
 const LOCK: &str = "server.lock";
 const BLOBS: &str = "blobs";
+/// A copy of the public part, for clients other than Gleaner.
+const CERTIFICATE: &str = "certificate.pem";
 /// How long a connection may take to send a request's headers, and how long it may stall later.
 const HEADER_TIME: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(90);
@@ -61,7 +63,7 @@ pub struct Options {
     /// An S3 address, in place of a folder there.
     pub blobs: Option<String>,
     pub listen: String,
-    pub tls: Option<TlsFiles>,
+    pub encryption: Encryption,
     /// How long a silent worker keeps its leases.
     pub lease_time: Span,
     pub lodger: Option<Lodger>,
@@ -81,8 +83,8 @@ impl Options {
     /// One process on loopback, with all its data in one folder.
     pub fn local(data: PathBuf) -> Self {
         let (listen, lease_time) = ("127.0.0.1:0".to_owned(), DEFAULT_LEASE_TIME);
-        let (database, blobs, tls, lodger, webhook_hosts) = Default::default();
-        Self { data, database, blobs, listen, tls, lease_time, lodger, webhook_hosts }
+        let (database, blobs, encryption, lodger, webhook_hosts) = Default::default();
+        Self { data, database, blobs, listen, encryption, lease_time, lodger, webhook_hosts }
     }
 }
 
@@ -99,7 +101,7 @@ pub fn routes() -> Vec<String> {
 pub struct Server {
     service: Arc<Service>,
     listener: TcpListener,
-    tls: Option<RustlsAcceptor>,
+    acceptor: Acceptor,
     _folder_lock: File,
 }
 
@@ -109,7 +111,10 @@ impl Server {
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
-        let tls = options.tls.clone().map(TlsFiles::acceptor).transpose()?;
+        let mut acceptor = match &options.encryption {
+            Encryption::Given(files) => Acceptor::given(files.clone())?,
+            Encryption::Own | Encryption::Plain => Acceptor::default(),
+        };
         let listener = TcpListener::bind(listen).await;
         let listener = listener.map_err(|error| invalid!("cannot listen on {listen}: {error}"))?;
         // Connections inherit it. It ends one whose client has stopped reading.
@@ -127,10 +132,23 @@ impl Server {
         let store = match (&options.database, lodger) {
             (Some(url), _) => Store::postgres(url).await?,
             (None, Some(lodger)) => Store::lodging(lodger).await?,
-            (None, None) => Store::sqlite(&data.join(DATABASE)).await?,
+            (None, None) => {
+                // SQLite gives its journals the same mode.
+                durable::private_file(&data.join(DATABASE))?;
+                Store::sqlite(&data.join(DATABASE)).await?
+            }
         };
         let service = Arc::new(Service::open(store, blobs, options).await?);
-        let server = Self { service, listener, tls, _folder_lock: folder_lock };
+        let is_exposed = !listener.local_addr()?.ip().to_canonical().is_loopback();
+        if is_exposed && matches!(options.encryption, Encryption::Own) {
+            // Tokens from before the certificate do not name it.
+            if read_token(&admin_token_file(data)).is_ok_and(|it| it.fingerprint().is_none()) {
+                durable::remove(&admin_token_file(data))?;
+            }
+            acceptor = Acceptor::own(service.certificate())?;
+            durable::write(&data.join(CERTIFICATE), service.certificate().public_part())?;
+        }
+        let server = Self { service, listener, acceptor, _folder_lock: folder_lock };
         server.keep_token(ADMIN.parse()?, Role::Admin, &admin_token_file(data)).await?;
         Ok(server)
     }
@@ -154,7 +172,21 @@ impl Server {
     }
 
     pub fn url(&self) -> io::Result<String> {
-        Ok(format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.address()?))
+        Ok(format!(
+            "{}://{}",
+            if self.acceptor.has_tls() { "https" } else { "http" },
+            self.address()?
+        ))
+    }
+
+    /// The SHA-256 of its own certificate.
+    pub fn fingerprint(&self) -> Digest {
+        self.service.certificate().fingerprint
+    }
+
+    /// The names of a job's parameters, and the digest of its listed units.
+    pub async fn listed_units(&self, job: JobId) -> Result<(Vec<String>, Digest), Error> {
+        self.service.listed_units(job).await
     }
 
     /// Takes back every lease, for a caller who knows that no earlier worker is still alive.
@@ -167,8 +199,8 @@ impl Server {
     }
 
     pub async fn serve(self, shutdown: CancellationToken) -> Result<(), Error> {
-        let Self { service, listener, tls, _folder_lock } = self;
-        let routes = web::routes(&service, tls.is_some()).nest(api::ROOT, api::routes(&service));
+        let Self { service, listener, acceptor, _folder_lock } = self;
+        let routes = web::routes(&service).nest(api::ROOT, api::routes(&service));
         let routes =
             routes.layer(axum::middleware::map_response(web::harden)).with_state(service.clone());
         let routes = routes.layer(RequestBodyTimeoutLayer::new(LONGEST_PAUSE));
@@ -177,12 +209,7 @@ impl Server {
         let mut http =
             axum_server::Server::from_listener(listener).http1_only().handle(handle.clone());
         http.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);
-        let serving = async {
-            match tls {
-                Some(tls) => http.acceptor(tls.acceptor(NoDelayAcceptor)).serve(routes).await,
-                None => http.acceptor(NoDelayAcceptor).serve(routes).await,
-            }
-        };
+        let serving = http.acceptor(acceptor).serve(routes);
         let closing = async {
             shutdown.cancelled().await;
             handle.graceful_shutdown(None);
@@ -213,6 +240,11 @@ pub fn is_open(data: &Path) -> bool {
 
 fn lock_folder(data: &Path, may_lack_locks: bool) -> io::Result<File> {
     durable::private_folder(data)?;
+    // The folder itself may be there already, and hold other things.
+    let database =
+        ["", "-wal", "-shm", "-journal"].map(|end| data.join(format!("{DATABASE}{end}")));
+    let others = [data.join(BLOBS), admin_token_file(data)];
+    database.iter().chain(&others).try_for_each(|path| durable::make_private(path))?;
     let file = File::options().create(true).append(true).open(data.join(LOCK))?;
     match file.try_lock() {
         Ok(()) => Ok(file),

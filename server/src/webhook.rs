@@ -32,7 +32,7 @@ pub fn check(address: &str, hosts: &[String]) -> Result<Url, Invalid> {
 /// often holds a secret.
 pub async fn call(url: Url, body: &impl Serialize) -> Result<(), String> {
     let cause = |error: reqwest::Error| client::root_cause(&error.without_url());
-    let http = client::http_for(url.as_str()).map_err(cause)?;
+    let http = client::http_for(url.as_str(), None).map_err(|error| error.to_string())?;
     match http.post(url).timeout(TIMEOUT).json(body).send().await.map_err(cause)?.status() {
         status if status.is_success() => Ok(()),
         status => Err(format!("it answered {status}")),

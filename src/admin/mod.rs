@@ -8,7 +8,7 @@ mod volunteer;
 
 use anyhow::Result;
 use gleaner_protocol::accounts::Credentials;
-use gleaner_workunits::Name;
+use gleaner_workunits::{Name, durable};
 
 use crate::account;
 use crate::terminal::{Printer, say};
@@ -45,6 +45,8 @@ pub async fn run(command: Command, printer: Printer) -> Result<()> {
 
 /// The token alone goes to standard output, so that it can be sent to a file.
 fn hand_over(credentials: &Credentials, advice: &str, printer: Printer) -> Result<()> {
+    // The shell made any such file with its umask.
+    let _ = durable::make_private("/dev/stdout".as_ref());
     if !printer.json {
         say!("{advice}");
     }

@@ -63,8 +63,7 @@ impl Description {
         ensure!(shape.time != Some(Span::ZERO), "--time must be above 0");
         let mut script = Directives::default();
         if let Some(path) = &shape.script {
-            let text = toml_file::text_of(path).ok().filter(|text| !text.contains('\0'));
-            let text = text.with_context(|| {
+            let text = toml_file::text_of(path).with_context(|| {
                 format!(
                     "cannot read {} as a batch script; a program goes after `--`",
                     path.display()
@@ -101,12 +100,13 @@ impl Description {
 
     /// Gives the directives that only the script's own system understands, if that is the `target`.
     /// Otherwise it names each in an error or a warning.
-    pub fn carry_over_to(&self, target: Option<SchedulerFamily>) -> Result<String> {
+    pub fn carry_over_to(&mut self, target: Option<SchedulerFamily>) -> Result<String> {
         let Directives { family, leftovers, warnings, .. } = &self.script;
         terminal::warn(warnings);
         if target.is_some() && target == *family {
             return Ok(leftovers.iter().map(|it| format!("{}\n", it.text)).collect());
         }
+        self.script.inherit(&mut self.env, |name| std::env::var(name).ok())?;
         terminal::warn(&self.script.losses()?);
         ensure!(!self.command.is_empty(), "the script's #! line names no interpreter");
         Ok(String::new())

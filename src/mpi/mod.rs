@@ -137,7 +137,7 @@ pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
 
 async fn on_this_cluster(
     Arguments { shape, name, after, restarts, dry_run, here, .. }: Arguments,
-    description: Description,
+    mut description: Description,
     printer: Printer,
 ) -> Result<Outcome> {
     let mut node = LoginNode::find(here.scheduler, here.config).await?;
@@ -164,7 +164,7 @@ async fn on_this_cluster(
 
 async fn through_the_server(
     arguments: Arguments,
-    description: Description,
+    mut description: Description,
     printer: Printer,
 ) -> Result<Outcome> {
     let Through { files, outputs, project, cluster, arch, inputs_from, may_move, webhook, wait } =
@@ -190,7 +190,6 @@ async fn through_the_server(
         webhook,
     };
     let packed = Packed::new(JobFile::from(request), &std::env::current_dir()?, None)?;
-    terminal::warn(&packed.oversights);
     let client = account::client()?;
     if let Some(mpi) = packed.spec.mpi.clone().filter(|_| arguments.dry_run) {
         let mut estimates =

@@ -33,6 +33,9 @@ pub struct InitArguments {
     /// The server to work for [default: none, for `gleaner run --scavenge`]
     #[arg(long, value_name = "URL")]
     server: Option<ServerUrl>,
+    /// Allow an http:// address beyond this machine, to which the token travels unencrypted
+    #[arg(long, requires = "server")]
+    plain_http: bool,
     /// The time between looks at the queue, if the site sets one [default: 5s; a terminal asks]
     #[arg(long, value_name = "DURATION")]
     poll: Option<Span>,
@@ -69,16 +72,17 @@ fn create_new(path: &Path) -> Result<File> {
 }
 
 pub async fn init(
-    InitArguments { scheduler, server, poll }: InitArguments,
+    InitArguments { scheduler, server, plain_http, poll }: InitArguments,
     file: &Path,
     printer: Printer,
 ) -> Result<()> {
+    server.iter().try_for_each(|url| url.check_secrecy(plain_http))?;
     let (found, file) = (init::detect(scheduler).await?, std::path::absolute(file)?);
     let poll = if poll.is_none() && !file.exists() { ask_for_poll()? } else { poll };
     let folder = file.with_file_name("");
     durable::private_folder(&folder)
         .with_context(|| format!("cannot make {}", folder.display()))?;
-    create_new(&file)?.write_all(found.file(server.as_ref(), poll).as_bytes())?;
+    create_new(&file)?.write_all(found.file(server.as_ref(), plain_http, poll).as_bytes())?;
 
     let mut lines = vec![format!("found {}, and wrote {}", found.scheduler.name(), file.display())];
     let Survey { partitions, qos, risks, .. } = found.survey.unwrap_or_default();

@@ -211,3 +211,23 @@ fn a_pause_holds_while_the_server_is_away() {
     bed.wait_for_polls(2);
     assert!(bed.placeholders("all").is_empty());
 }
+
+#[test]
+#[ignore = "needs BOINC's library and user namespaces: use tests/run"]
+fn an_isolated_application_finds_its_client_alive() {
+    let grid = Grid::new();
+    grid.ask("project set default --volunteers");
+    grid.write("ann.token", grid.ask("volunteer add ann")["token"].as_str().unwrap());
+    let _worker = grid.worker_command(1).args(["--token-file", "ann.token"]).start();
+    // The library asks that every 10 s, and exits if it is not so.
+    let script =
+        "[[ -e /proc/$(grep -Po '(?<=<client_pid>)[0-9]+' init_data.xml) ]] && exec ./app 4 none";
+    build(&grid, "app");
+    grid.write("in", "1000");
+    let job = grid.submit(
+        "1",
+        script,
+        "kind = 'boinc-app'\nquorum = 1\nretries = 0\nfiles = ['app', 'in']",
+    );
+    assert_eq!(grid.finish(job)[0]["state"], "done");
+}

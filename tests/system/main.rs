@@ -6,6 +6,7 @@ mod boinc;
 mod commands;
 mod conformance;
 mod debugging;
+mod defaults;
 mod jobs;
 mod local;
 mod mpi;

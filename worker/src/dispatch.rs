@@ -216,13 +216,14 @@ impl Dispatcher {
         }
     }
 
-    fn enqueue(&mut self, Batch { job, spec, inputs, leases }: Batch) {
+    fn enqueue(&mut self, Batch { job, spec, inputs, is_own, leases }: Batch) {
         let Worker { settings, outbox, .. } = &*self.worker;
         let accepted = settings.projects.as_ref().is_none_or(|all| all.contains(&spec.project));
         for lease in leases.into_iter().filter(|lease| outbox.open(lease.attempt)) {
             if accepted {
                 let (spec, inputs) = (spec.clone(), inputs.clone());
-                self.queue.push_back((Assignment { job, spec, inputs, lease }, Instant::now()));
+                self.queue
+                    .push_back((Assignment { job, spec, inputs, is_own, lease }, Instant::now()));
             } else {
                 let reason = format!("the cluster does not accept the project {}", spec.project);
                 outbox.post(

@@ -62,6 +62,23 @@ const NO_REAL_SRUN: (&str, &str) = (
     "SRUN_CPUS_PER_TASK",
     "in a Gleaner unit, call srun with no path and leave PATH's start alone",
 );
+/// How a word in a secret's name ends.
+const SECRETS: [&str; 13] = [
+    "AUTH",
+    "COOKIE",
+    "CREDENTIAL",
+    "CREDENTIALS",
+    "JWT",
+    "KEY",
+    "PASS",
+    "PASSPHRASE",
+    "PASSWD",
+    "PASSWORD",
+    "SECRET",
+    "SECRETS",
+    "TOKEN",
+];
+const HARMLESS: [&str; 7] = ["HOME", "LANG", "LANGUAGE", "LOGNAME", "PATH", "TZ", "USER"];
 /// Where a program is looked for if there is no `PATH`.
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -83,9 +100,31 @@ pub fn for_units(
     .collect()
 }
 
-/// A person's other variables may hold their own secrets, and would make results differ.
-pub fn is_for_strangers(name: &OsStr) -> bool {
-    name == "PATH"
+/// By its name, or as an address with a password.
+pub fn is_a_secret(name: &str, value: &str) -> bool {
+    let login = value.split_once("://").and_then(|(_, rest)| rest.split_once('@'));
+    name.to_uppercase().split('_').any(|word| SECRETS.iter().any(|it| word.ends_with(it)))
+        || login.is_some_and(|(login, _)| login.contains(':'))
+}
+
+/// The names of the variables that other people's units do not get. A person's worker keeps back all
+/// but those that say where software is. A cluster's variables are set up for units, by its prologue,
+/// so it keeps back only what looks like a secret.
+pub fn private(own: &[(OsString, OsString)], is_a_clusters: bool) -> Vec<String> {
+    let is_private = |(name, value): &(String, String)| {
+        let is_a_place = value.split(':').any(|it| it.starts_with('/') && Path::new(it).exists());
+        is_a_secret(name, value)
+            || !(is_a_clusters
+                || is_a_place
+                || HARMLESS.contains(&&**name)
+                || name.starts_with("LC_"))
+    };
+    let text = |it: &OsString| it.to_string_lossy().into_owned();
+    own.iter()
+        .map(|(name, value)| (text(name), text(value)))
+        .filter(is_private)
+        .map(|it| it.0)
+        .collect()
 }
 
 /// What a job's own `env` may override.
@@ -140,6 +179,19 @@ mod tests {
             for_units(own, Some(&Token::new("secret").unwrap())),
             [("PATH".into(), "/bin".into())]
         );
+    }
+
+    #[test]
+    fn other_peoples_units_get_no_secrets() {
+        let own =
+            "AWS_SECRET_ACCESS_KEY=/ PGPASSWORD=a DB=pg://me:a@host NOTE=a LANG=C LIBS=/none:/usr";
+        let own = own
+            .split(' ')
+            .flat_map(|it| it.split_once('='))
+            .map(|(name, it)| (name.into(), it.into()));
+        let own = Vec::from_iter(own);
+        assert_eq!(private(&own, true), ["AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "DB"]);
+        assert_eq!(private(&own, false), ["AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "DB", "NOTE"]);
     }
 
     #[test]

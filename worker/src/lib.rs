@@ -25,7 +25,7 @@ pub mod when_idle;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ use crate::allocation::Allocation;
 use crate::cache::Cache;
 use crate::confinement::{Confinement, ConfinementSettings};
 use crate::environment::StandIns;
-use crate::keeper::Keepers;
+use crate::keeper::{Keepers, Launch};
 use crate::memory::MemoryMonitor;
 use crate::outbox::Outbox;
 use crate::placeholder::Placeholder;
@@ -82,32 +82,57 @@ impl Settings {
     ) -> Result<(Scratch, Option<Confinement>, Keepers), Error> {
         let scratch = Scratch::create(&self.scratch);
         let scratch = scratch.map_err(|error| Error::Scratch(self.scratch.clone(), error))?;
-        let confinement =
-            self.confine(is_a_volunteers).inspect_err(|_| scratch::remove_tree(scratch.root()))?;
         // The keepers have it, since a program with a `PATH` of its own is slower to start.
         let path = environment.extract_if(.., |(name, _)| name == "PATH").last().map(|it| it.1);
         let path = StandIns::within(scratch.root()).ahead_of(path.as_deref());
         environment.push(("PATH".into(), path));
-        let keepers = Keepers::start(scratch.root(), environment).await.map_err(Error::Keeper)?;
+        let started = match is_a_volunteers {
+            true => self.isolate(scratch.root(), environment).await.map_err(Error::NoIsolation),
+            false => self.confine(scratch.root(), environment).await,
+        };
+        let (confinement, keepers) =
+            started.inspect_err(|_| scratch::remove_tree(scratch.root()))?;
         Ok((scratch, confinement, keepers))
     }
 
-    /// A volunteer's units are confined wherever they can be.
-    fn confine(&self, is_a_volunteers: bool) -> Result<Option<Confinement>, Error> {
-        if !is_a_volunteers && !self.confinement.is_required {
-            Ok(None)
-        } else if confinement::is_available() {
-            tracing::info!("programs are confined: each can write only its own folder");
-            Ok(Some(Confinement::new(&self.confinement, &self.scratch)))
-        } else if self.confinement.is_required {
-            Err(Error::NoLandlock)
-        } else {
-            tracing::warn!(
-                "this kernel has no Landlock, so units are NOT confined: they can read and change \
-                 all that you can, your token too; run the worker under an account of its own"
-            );
-            Ok(None)
+    async fn confine(
+        &self,
+        root: &Path,
+        environment: Vec<(OsString, OsString)>,
+    ) -> Result<(Option<Confinement>, Keepers), Error> {
+        let confinement = self
+            .confinement
+            .is_required
+            .then(|| Confinement::new(&self.confinement, &self.scratch, false));
+        if confinement.is_some() && !confinement::is_available() {
+            return Err(Error::NoLandlock);
         }
+        confinement.iter().for_each(|_| {
+            tracing::info!("programs are confined: each can write only its own folder")
+        });
+        Ok((confinement, Keepers::start(root, environment, false).await.map_err(Error::Keeper)?))
+    }
+
+    /// A trial shows at once whether this machine allows it.
+    async fn isolate(
+        &self,
+        root: &Path,
+        environment: Vec<(OsString, OsString)>,
+    ) -> std::io::Result<(Option<Confinement>, Keepers)> {
+        let keepers = Keepers::start(root, environment, true).await?;
+        let (confinement, folder) =
+            (Confinement::new(&self.confinement, &self.scratch, true), tempfile::tempdir_in(root)?);
+        let trial = Launch {
+            command: ["/bin/sh", "-c", ":"].map(String::from).into(),
+            folder: folder.path().to_string_lossy().into_owned(),
+            confinement: Some(confinement.with_folders(&[folder.path()], false)),
+            ..Launch::default()
+        };
+        keepers.try_out(trial).await?;
+        tracing::info!(
+            "programs are isolated: each sees only its own folder and the system's software"
+        );
+        Ok((Some(confinement), keepers))
     }
 }
 
@@ -127,6 +152,13 @@ pub enum Error {
     Keeper(std::io::Error),
     #[error("cannot confine programs: this kernel has no Landlock")]
     NoLandlock,
+    #[error(
+        "a volunteer's units must be isolated, and this system does not allow that: {0}. It takes \
+         Linux 5.12 or later, and user namespaces for ordinary users. On Ubuntu, give Gleaner an \
+         AppArmor profile with `userns`; elsewhere, set the sysctl user.max_user_namespaces above 0. \
+         The manual's page on volunteers has the steps"
+    )]
+    NoIsolation(std::io::Error),
     #[error("BOINC: {0}")]
     Boinc(std::io::Error),
 }
@@ -138,6 +170,8 @@ struct Worker {
     provisions: Provisions,
     sender: Sender,
     is_a_volunteers: bool,
+    /// The variables that other people's units do not get.
+    private_variables: Vec<String>,
     shutdown: Shutdown,
     scratch: Scratch,
     keepers: Keepers,
@@ -167,7 +201,9 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
     };
     let mut environment =
         environment::for_units(std::env::vars_os(), link.direct().map(Client::token));
-    environment.retain(|(name, _)| role != Role::Volunteer || environment::is_for_strangers(name));
+    // A person's other variables would make volunteers' results differ.
+    environment.retain(|(name, _)| role != Role::Volunteer || name == "PATH");
+    let private_variables = environment::private(&environment, role == Role::Cluster);
     let provisions = Provisions::new(settings.provides.clone(), environment.clone());
     let (scratch, confinement, keepers) =
         settings.set_up(role == Role::Volunteer, environment).await?;
@@ -185,6 +221,7 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
         provisions,
         sender,
         is_a_volunteers: role == Role::Volunteer,
+        private_variables,
         shutdown,
         scratch,
         keepers,

@@ -1,6 +1,6 @@
 //! The variables with which units find the software and data that a machine provides.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
 use std::process::Stdio;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::environment::Variables;
+use crate::environment::{Variables, is_a_secret};
 
 const SETUP_TIME: Duration = Duration::from_secs(120);
 /// Parts what a login shell's files print from the variables.
@@ -59,8 +59,8 @@ impl Provisions {
 
     /// A login shell has `module`.
     async fn run(&self, script: &str, given: &Variables) -> Result<Variables, String> {
-        let script =
-            format!("{script}printf '{}'; exec /usr/bin/env -0", MARK.replace('\0', "\\0"));
+        let print = format!("printf '{}'; /usr/bin/env -0", MARK.replace('\0', "\\0"));
+        let script = format!("{print}\n{script}{print}");
         let mut bash = Command::new("/bin/bash");
         bash.args(["-l", "-c", &script]).env_clear().envs(self.environment.iter().cloned());
         bash.envs(given.iter().cloned()).stdin(Stdio::null()).kill_on_drop(true);
@@ -68,15 +68,39 @@ impl Provisions {
             timeout(SETUP_TIME, bash.output()).await.map_err(|_| "its setup does not end")?;
         let output = output.map_err(|error| format!("cannot run its setup: {error}"))?;
         let text = String::from_utf8_lossy(&output.stdout);
-        let Some((_, variables)) = text.split_once(MARK) else {
+        let [_, of_the_login, variables] = Vec::from_iter(text.split(MARK))[..] else {
             let tail = &output.stderr[output.stderr.len().saturating_sub(500)..];
             return Err(String::from_utf8_lossy(tail).trim().replace('\n', "; "));
         };
+        let of_the_login = HashSet::<&str>::from_iter(of_the_login.split('\0'));
         let pairs = variables.split('\0').filter_map(|variable| variable.split_once('='));
         let is_new = |(name, value): &(&str, &str)| {
+            // The account's profile may hold secrets, which the setup did not mean to give.
+            let is_kept_back =
+                is_a_secret(name, value) && of_the_login.contains(&*format!("{name}={value}"));
             !OF_THE_SHELL.contains(name)
+                && !is_kept_back
                 && !self.environment.iter().any(|(n, v)| n == name && v == value)
         };
         Ok(pairs.filter(is_new).map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_setup_gives_its_own_keys_and_not_those_of_the_profile() {
+        let (home, name) = (tempfile::tempdir().unwrap(), Name::default_project());
+        std::fs::write(home.path().join(".bash_profile"), "export CLOUD_KEY=a").unwrap();
+        let provision = Provision { setup: "export LICENCE_KEY=b".into(), ..Provision::default() };
+        let provisions = Provisions::new(
+            [(name.clone(), provision)].into(),
+            vec![("HOME".into(), home.path().into())],
+        );
+        let mut variables = provisions.variables(&[name]).await.unwrap();
+        variables.retain(|(name, _)| name.ends_with("_KEY"));
+        assert_eq!(variables, [("LICENCE_KEY".into(), "b".into())]);
     }
 }

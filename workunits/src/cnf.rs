@@ -1,4 +1,4 @@
-//! Formulas in DIMACS CNF. They are read as streams, since they can outgrow memory.
+//! Formulas in DIMACS CNF or iCNF. They are read as streams, since they can outgrow memory.
 
 use std::io::{self, BufRead, Write};
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::text::{Encoding, Lines};
 use crate::{Invalid, Size, invalid};
 
-const MAX_LINE: Size = Size::mebibytes(16);
+pub const MAX_LINE: Size = Size::mebibytes(16);
 const MAX_CLAUSE: usize = 4 << 20;
 
 /// A variable's number, with a minus sign if it is false.
@@ -19,10 +19,14 @@ pub struct Header {
 }
 
 impl Header {
+    /// An iCNF file promises nothing.
+    const OPEN: Self = Self { variables: Literal::MAX.unsigned_abs(), clauses: u64::MAX };
+
     fn parse(line: &str) -> Option<Self> {
-        let ["p", "cnf", variables, clauses] = line.split_whitespace().collect::<Vec<_>>()[..]
-        else {
-            return None;
+        let (variables, clauses) = match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["p", "cnf", variables, clauses] => (variables, clauses),
+            ["p", "inccnf", ..] => return Some(Self::OPEN),
+            _ => return None,
         };
         let variables = u32::try_from(variables.parse::<Literal>().ok()?).ok()?;
         Some(Self { variables, clauses: clauses.parse().ok()? })
@@ -45,7 +49,6 @@ impl Header {
 }
 
 pub enum Item<'a> {
-    Header(Header),
     Comment(&'a str),
     Clause(&'a [Literal]),
 }
@@ -57,6 +60,7 @@ pub fn read<E: From<Invalid>>(
 ) -> Result<Header, E> {
     let mut lines = Lines::open(path, Encoding::UTF8, MAX_LINE)?;
     let (mut header, mut clause, mut count, mut is_ended) = (None, Vec::new(), 0, true);
+    let (mut highest, mut has_cubes) = (0, false);
     while let Some(line) = lines.read()? {
         let (line, at) =
             (line.trim(), |error: Invalid| error.within(format!("line {}", lines.number)));
@@ -66,9 +70,19 @@ pub fn read<E: From<Invalid>>(
             // SATLIB's files end with this and a stray 0.
             (Some('%'), Some(_)) => break,
             (_, None) => {
-                let expected =
-                    || at(invalid!("this is not DIMACS CNF: `p cnf N M` must come first"));
-                visit(Item::Header(*header.insert(Header::parse(line).ok_or_else(expected)?)))?;
+                let expected = "this is not DIMACS CNF in UTF-8: `p cnf N M` must come first";
+                header = Some(Header::parse(line).ok_or_else(|| at(invalid!("{expected}")))?);
+            }
+            (Some('a'), Some(Header::OPEN)) => {
+                has_cubes = true;
+                let literals = line.split_whitespace().flat_map(str::parse::<Literal>);
+                highest = literals.map(Literal::unsigned_abs).fold(highest, u32::max);
+            }
+            _ if has_cubes => {
+                return Err(at(invalid!(
+                    "a clause follows a cube, so the cubes share no one formula"
+                ))
+                .into());
             }
             (_, Some(header)) => {
                 is_ended = lines.is_ended;
@@ -79,7 +93,10 @@ pub fn read<E: From<Invalid>>(
                                 at(invalid!("a clause has over {MAX_CLAUSE} literals")).into()
                             );
                         }
-                        Some(literal) => clause.push(literal),
+                        Some(literal) => {
+                            highest = highest.max(literal.unsigned_abs());
+                            clause.push(literal);
+                        }
                         None => {
                             visit(Item::Clause(&clause))?;
                             count += 1;
@@ -97,6 +114,8 @@ pub fn read<E: From<Invalid>>(
         visit(Item::Clause(&clause))?;
         count += 1;
     }
+    let header =
+        if header == Header::OPEN { Header { variables: highest, clauses: count } } else { header };
     if count != header.clauses || (!clause.is_empty() && !is_ended) {
         let promised = header.clauses;
         return Err(invalid!(
@@ -113,7 +132,6 @@ pub fn read<E: From<Invalid>>(
 pub fn tidy(path: &Path, mut to: impl Write) -> io::Result<()> {
     read(path, |_| Ok::<_, io::Error>(()))?.write(&mut to)?;
     read(path, |item| match item {
-        Item::Header(_) => Ok(()),
         Item::Comment(line) => writeln!(to, "{line}"),
         Item::Clause(literals) => {
             literals.iter().try_for_each(|literal| write!(to, "{literal} "))?;
@@ -149,12 +167,13 @@ mod tests {
     #[test]
     fn every_way_of_saving_gives_the_same_formula() {
         let clean = "p cnf 3 2\n1 -2 0\n2 3 0\n";
-        let saved: [&[u8]; 5] = [
+        let saved: [&[u8]; 6] = [
             b"\xef\xbb\xbfp cnf 3 2\r\n1 -2 0\r\n2 3 0",
             b"p  cnf 3  2 \n 1\n-2\n0 2\t3 0\n\n",
             b"p cnf 3 2\n1 -2 0\n2 3 0\n%\n0\n\n",
             b"p cnf 3 2\n1 -2 0 c why\n2 3\n",
-            &clean.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+            b"p inccnf\n1 -2 0\n2 3 0\na 1 0\na -1 0\n",
+            &Vec::from_iter(format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes)),
         ];
         for bytes in saved {
             assert_eq!(tidied(bytes).unwrap(), clean);
@@ -176,6 +195,7 @@ mod tests {
             ("p cnf 3 1\n1 4 0\n", "line 2: 4 is beyond"),
             ("p cnf 3 1\n1 x 0\n", "not a literal"),
             ("1 2 0\n", "must come first"),
+            ("p inccnf\n1 0\na 1 0\n2 0\n", "line 4: a clause follows a cube"),
             ("", "no `p cnf`"),
         ];
         for (text, cause) in cases {

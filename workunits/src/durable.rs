@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -13,6 +13,26 @@ pub const UNPUBLISHED: &str = ".part-";
 /// Makes a folder, and any above it, for this user alone.
 pub fn private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Closes a file or folder to other accounts, if it exists and is this user's.
+pub fn make_private(path: &Path) -> io::Result<()> {
+    let is_open = |it: &fs::Metadata| {
+        (it.is_file() || it.is_dir())
+            && it.mode() & 0o077 != 0
+            && it.uid() == nix::unistd::geteuid().as_raw()
+    };
+    let Some(about) = path.metadata().ok().filter(is_open) else { return Ok(()) };
+    fs::set_permissions(path, PermissionsExt::from_mode(about.mode() & 0o700))
+}
+
+/// For a file that a library would otherwise make with the umask.
+pub fn private_file(path: &Path) -> io::Result<()> {
+    // Closing a file that exists would drop the locks that this process has on it.
+    if !path.try_exists()? {
+        File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    }
+    make_private(path)
 }
 
 /// A private file beside `path`, which is removed unless it is published.

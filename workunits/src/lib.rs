@@ -13,6 +13,7 @@ mod ids;
 pub mod job;
 pub mod lifecycle;
 pub mod mpi;
+mod named_files;
 pub mod output;
 pub mod packing;
 pub mod params;
@@ -22,6 +23,7 @@ mod quantity;
 pub mod range;
 mod resources;
 pub mod script;
+mod shell;
 pub mod split;
 pub mod template;
 pub mod text;
@@ -63,6 +65,16 @@ macro_rules! serde_as_text {
         }
     };
 }
+
+/// Declares a regular expression, which is compiled when it is first used.
+macro_rules! expression {
+    ($(#[$doc:meta])* $name:ident = $pattern:literal) => {
+        $(#[$doc])*
+        static $name: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new($pattern).expect("a valid pattern"));
+    };
+}
+pub(crate) use expression;
 
 /// Declares an enum of states that are stored and shown as fixed words.
 #[macro_export]

@@ -1,6 +1,6 @@
 //! From a job file to a spec and its blobs, with every check that needs no server.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Read};
 use std::path::{Path, PathBuf};
@@ -9,10 +9,11 @@ use tempfile::NamedTempFile;
 
 use crate::files::{InnerPath, MAX_BLOB};
 use crate::job::{Invocation, JobFile};
-use crate::params::Params;
+use crate::named_files::Neighbours;
+use crate::params::{Params, RowHasher};
 use crate::pattern::{Found, Kind, Pattern};
 use crate::platform::Arch;
-use crate::split::{self, Holds, Listed, Source, SplitSummary};
+use crate::split::{self, FILE, Holds, Listed, Source, Split, SplitSummary};
 use crate::{Digest, Field, Invalid, JobSpec, UnitIndex, bundle, digest, invalid};
 
 type Result<T> = std::result::Result<T, Invalid>;
@@ -24,8 +25,10 @@ pub struct Packed {
     pub summary: SplitSummary,
     /// What its first units would run.
     pub first: Vec<(UnitIndex, Invocation)>,
-    /// About what is here and is not sent, which the server cannot know.
-    pub oversights: Vec<String>,
+    /// The files that are sent only because its command names them.
+    pub named: Vec<InnerPath>,
+    /// Of the rows of its table or its file of cubes.
+    pub rows: Digest,
     blobs: Blobs,
 }
 
@@ -75,7 +78,12 @@ impl Packed {
 
     pub fn new(mut job: JobFile, folder: &Path, skip: Option<&Path>) -> Result<Self> {
         job.check()?;
-        let (found, program) = (find_files(&job, folder, skip)?, job.own_program()?);
+        if matches!(&job.command[..], [line] if line.contains(' ') && !folder.join(line).exists()) {
+            return Err(invalid!(Command:
+                "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
+            ));
+        }
+        let (mut found, program) = (find_files(&job, folder, skip)?, job.own_program()?);
         if let Some(program) = &program {
             let start = start_of(&folder.join(program))
                 .map_err(|error| invalid!("cannot read {program}: {error}"))?;
@@ -86,12 +94,6 @@ impl Packed {
                     ),
                 );
             }
-        }
-        if job.command.len() == 1 && job.program().contains(' ') && !job.program().contains('/') {
-            return Err(
-                invalid!(Command: "command: each argument must be an item of its own, as in [\"echo\", \"{{index}}\"]"
-                ),
-            );
         }
 
         let (mut blobs, mut names) = (Blobs::default(), HashMap::new());
@@ -109,11 +111,14 @@ impl Packed {
         let sources = split.with_files(|key, _, blob| {
             Result::Ok(Source { name: names[key].clone(), path: blobs.sources[blob].1.clone() })
         })?;
-        let (summary, first) = summarise(&job, &sources)?;
+        let neighbours = Neighbours { job: &job, folder, skip };
+        let more = neighbours.named(&found)?;
+        let named = more.keys().cloned().collect();
+        found.extend(more);
+        let (summary, first, rows) = summarise(&neighbours, &sources, &found)?;
         let files = (!found.is_empty()).then(|| blobs.pack(folder, &found, program.as_ref()));
-        let oversights = unsent_arguments(&job, folder, &found);
         let spec = job.with_files(Vec::from_iter(files.transpose()?), split);
-        Ok(Self { spec, summary, first, oversights, blobs })
+        Ok(Self { spec, summary, first, named, rows, blobs })
     }
 
     /// Whether the job relies on an installed program that this machine lacks.
@@ -143,16 +148,21 @@ pub fn is_runnable(start: &[u8]) -> bool {
     start.starts_with(b"\x7fELF") || start.windows(2).take(4).any(|it| it == b"#!")
 }
 
+type FirstUnits = Vec<(UnitIndex, Invocation)>;
+
 fn summarise(
-    job: &JobFile,
-    split: &split::Split<Source>,
-) -> Result<(SplitSummary, Vec<(UnitIndex, Invocation)>)> {
-    let mut rows = Vec::new();
+    neighbours: &Neighbours,
+    split: &Split<Source>,
+    sent: &Found,
+) -> Result<(SplitSummary, FirstUnits, Digest)> {
+    let (job, mut rows, mut hasher) = (neighbours.job, Vec::new(), RowHasher::default());
     let summary = split::summarise(job, split, |unit| {
-        rows.extend((rows.len() < UNITS_SHOWN).then(|| match unit {
+        let values = match unit {
             Listed::Row(values) => values,
             Listed::File { path, .. } => vec![path.to_string()],
-        }));
+        };
+        hasher.add(&values);
+        rows.extend((rows.len() < UNITS_SHOWN).then_some(values));
         Ok(())
     })?;
     let mut rows = rows.into_iter();
@@ -160,12 +170,15 @@ fn summarise(
         let listed =
             rows.next().map(|values| Params::from_iter(summary.names.iter().cloned().zip(values)));
         let params = listed.unwrap_or_else(|| split.computed(&summary.variables, index));
-        let unit = job.invocation(index, &params);
+        let own_file = params.get(FILE).filter(|_| matches!(split, Split::EachFile(_)));
+        let unit = job.invocation(index, &params).and_then(|unit| {
+            neighbours.check(&job.values(index, &params), &unit, own_file, sent).map(|()| unit)
+        });
         Ok((index, unit.map_err(|error| error.within(format!("unit {index}")))?))
     };
     let first = split.indices(0, summary.units).take(UNITS_SHOWN).map(invocation);
     let first = first.collect::<Result<_>>()?;
-    Ok((summary, first))
+    Ok((summary, first, hasher.finish()))
 }
 
 fn find(pattern: &Pattern, folder: &Path, skip: Option<&Path>) -> Result<Found> {
@@ -215,18 +228,4 @@ fn find_files(job: &JobFile, folder: &Path, skip: Option<&Path>) -> Result<Found
         );
     }
     Ok(all)
-}
-
-fn unsent_arguments(job: &JobFile, folder: &Path, sent: &Found) -> Vec<String> {
-    let is_output = |path: &InnerPath| job.outputs.iter().any(|it| it.as_str() == path.as_str());
-    let script =
-        job.mpi.iter().flat_map(|mpi| &mpi.script).flat_map(|text| text.split_whitespace());
-    let words = job.command.iter().skip(1).map(String::as_str).chain(script);
-    let paths = BTreeSet::from_iter(words.filter_map(|word| word.parse::<InnerPath>().ok()));
-    let how = if job.mpi.is_some() { "--file" } else { "`files`" };
-    (paths
-        .iter()
-        .filter(|path| !sent.contains_key(path) && !is_output(path) && folder.join(path).is_file()))
-    .map(|path| format!("it names {path}, which is sent only if {how} lists it"))
-    .collect()
 }

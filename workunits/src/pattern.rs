@@ -6,16 +6,21 @@ use std::str::FromStr;
 use std::{fmt, io};
 
 use globset::{GlobBuilder, GlobMatcher};
-use utoipa::ToSchema;
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::files::InnerPath;
-use crate::{Invalid, invalid, serde_as_text};
+use crate::{Invalid, expression, invalid, serde_as_text};
 
 /// A path inside a folder, with the shell's wildcards. Matching a folder matches all it holds.
-#[derive(Debug, Clone, PartialEq, Eq, ToSchema)]
-#[schema(value_type = String)]
-pub struct Pattern(InnerPath);
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pattern {
+    /// A file of exactly this name goes before any wildcard.
+    path: InnerPath,
+    /// Absent if it has no wildcard.
+    glob: Option<String>,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -26,25 +31,57 @@ pub enum Kind {
 
 pub type Found = BTreeMap<InnerPath, Kind>;
 
-const WILDCARDS: [char; 3] = ['*', '?', '['];
+const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
+
+expression!(WILD = r"[*?\[]|\{[^{}]*,[^{}]*\}");
+expression!(
+    /// A set of characters, a list such as `{csv,png}`, or a brace that is only text.
+    BRACKETS = r"\[!?\]?[^\]]*\]|\{(?:\[[^\]]+\]|[^{}\[])*,(?:\[[^\]]+\]|[^{}\[])*\}|(?<brace>[{}])"
+);
+expression!(SPECIAL = r"[*?\[{},]");
+
+fn matcher(glob: &str) -> Result<GlobMatcher, Invalid> {
+    let escaped = BRACKETS.replace_all(glob, |found: &regex::Captures| match found.name("brace") {
+        Some(brace) => Pattern::escape(brace.as_str()),
+        None => found[0].to_owned(),
+    });
+    let mut builder = GlobBuilder::new(&escaped);
+    let built =
+        builder.literal_separator(true).backslash_escape(false).empty_alternates(true).build();
+    Ok(built.map_err(|error| invalid!("{glob:?}: {}", error.kind()))?.compile_matcher())
+}
 
 impl Pattern {
+    pub fn literal(path: InnerPath) -> Self {
+        Self { path, glob: None }
+    }
+
+    /// `glob` is the same path, with all but its wildcards [escaped](Self::escape).
+    pub fn with_glob(path: InnerPath, glob: &str) -> Result<Self, Invalid> {
+        let glob = glob.parse::<InnerPath>()?.to_string();
+        matcher(&glob).map(|_| Self { path, glob: Some(glob) })
+    }
+
+    pub fn is_wild(text: &str) -> bool {
+        WILD.is_match(text)
+    }
+
+    pub fn escape(text: &str) -> String {
+        SPECIAL.replace_all(text, "[$0]").into_owned()
+    }
+
     pub fn as_str(&self) -> &str {
-        self.0.as_str()
+        self.path.as_str()
     }
 
     pub fn has_wildcard(&self) -> bool {
-        self.as_str().contains(WILDCARDS)
+        self.glob.is_some()
     }
 
-    fn matcher(&self) -> Result<GlobMatcher, Invalid> {
-        let literal_braces = self.as_str().replace('{', "[{]").replace('}', "[}]");
-        let glob = GlobBuilder::new(&literal_braces)
-            .literal_separator(true)
-            .backslash_escape(false)
-            .build()
-            .map_err(|error| invalid!("{:?}: {}", self.as_str(), error.kind()))?;
-        Ok(glob.compile_matcher())
+    /// By its name, and not by a folder above it.
+    pub fn matches(&self, path: &InnerPath) -> bool {
+        let is_a_match = |glob: &String| matcher(glob).is_ok_and(|it| it.is_match(path));
+        self.path == *path || self.glob.as_ref().is_some_and(is_a_match)
     }
 
     /// What matches under `root`, less anything under `skip`. A link counts as what it points to,
@@ -79,18 +116,19 @@ impl Pattern {
 
     /// What its name matches, without what is inside those.
     pub fn matching_paths(&self, root: &Path) -> Result<Vec<PathBuf>, Invalid> {
-        let literal = if self.0.is_root() { root.to_owned() } else { root.join(&self.0) };
+        let literal = if self.path.is_root() { root.to_owned() } else { root.join(&self.path) };
         if literal.symlink_metadata().is_ok() {
             return Ok(vec![literal]);
         }
-        let parts: Vec<&str> = self.as_str().split('/').collect();
+        let Some(glob) = &self.glob else { return Ok(Vec::new()) };
+        let parts: Vec<&str> = glob.split('/').collect();
         let fixed = parts.iter().take_while(|part| !part.contains(WILDCARDS)).count();
         let start = root.join(parts[..fixed].join("/"));
         if !start.is_dir() {
             return Ok(Vec::new());
         }
-        let depth = if self.as_str().contains("**") { usize::MAX } else { parts.len() - fixed };
-        let matcher = self.matcher()?;
+        let depth = if glob.contains("**") { usize::MAX } else { parts.len() - fixed };
+        let matcher = matcher(glob)?;
         let mut paths = Vec::new();
         for entry in WalkDir::new(start).min_depth(1).max_depth(depth) {
             let entry = entry.map_err(|error| invalid!("{error}"))?;
@@ -130,19 +168,24 @@ pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Invalid {
 impl FromStr for Pattern {
     type Err = Invalid;
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let pattern = Self(text.parse()?);
-        if pattern.has_wildcard() {
-            pattern.matcher()?;
-        }
-        Ok(pattern)
+        let path = text.parse()?;
+        if Self::is_wild(text) { Self::with_glob(path, text) } else { Ok(Self::literal(path)) }
     }
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
+        self.path.fmt(f)
     }
 }
+
+impl PartialSchema for Pattern {
+    fn schema() -> RefOr<Schema> {
+        String::schema()
+    }
+}
+
+impl ToSchema for Pattern {}
 
 serde_as_text!(Pattern, "a relative path, which may hold wildcards");
 
@@ -176,6 +219,8 @@ mod tests {
         assert_eq!(find("*/d*"), ["data/deep/d.csv"]);
         assert_eq!(find("**/*.csv"), ["a.csv", "data/c.csv", "data/deep/d.csv"]);
         assert_eq!(find("b[1].txt"), ["b[1].txt"]);
+        assert_eq!(find("*.{csv,txt}"), ["a.csv", "b[1].txt"]);
+        assert_eq!(find("{a,data/c}.csv"), ["a.csv", "data/c.csv"]);
         assert_eq!(find(".").len(), 4);
         assert!(find("none").is_empty() && find("none/*").is_empty());
     }

@@ -98,7 +98,13 @@ impl FromStr for Part {
         let (bounds, step) = text.split_once(':').unwrap_or((text, "1"));
         let (first, last) = bounds.split_once(['-', '–']).unwrap_or((bounds, bounds));
         let part = Self { first: number(first)?, last: number(last)?, step: number(step)? };
-        if part.last < part.first {
+        let is_padded = |digits: &str| digits.trim().len() > 1 && digits.trim().starts_with('0');
+        if is_padded(first) || is_padded(last) {
+            Err(invalid!(
+                "the range has {text:?}, with a leading zero. Write 100000, not 100,000; and for \
+                 leading zeros in a command, write {{index:03d}}"
+            ))
+        } else if part.last < part.first {
             Err(invalid!("the range {text:?} runs backwards"))
         } else if part.step == 0 {
             Err(invalid!("the range {text:?} has a step of 0"))
@@ -169,6 +175,7 @@ mod tests {
         assert!(error("1:100").contains("no end"));
         assert!(error("1-5,3").contains("repeats the value 3"));
         assert!(error("0-9223372036854775807").contains("more than"));
+        assert!(error("1-100,000").contains("100000") && error("008-011").contains("{index:03d}"));
         assert!(error("").contains("not a range"));
     }
 

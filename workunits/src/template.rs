@@ -1,72 +1,192 @@
-//! `{name}` in a command's arguments and environment.
+//! `{name}` in a job's command, variables and paths. Every name resolves, or the job is refused.
 
-use std::sync::LazyLock;
-
-use regex::Regex;
+use std::borrow::Cow;
+use std::ops::Range;
 
 use crate::params::Params;
-use crate::{Invalid, invalid};
+use crate::{Invalid, expression, invalid};
 
-#[expect(clippy::expect_used, reason = "the pattern is a literal")]
-static BRACES: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\{\{(?<escaped>[^{}]+)\}\}|\{(?<name>[^{}]+)\}").expect("a valid pattern")
-});
+/// Stands for a value in a text. No template holds it.
+pub const HOLE: char = '\0';
+
+expression!(BRACES = r"\{\{(?<escaped>[^{}]+)\}\}|\{(?<name>[^{}]+)\}");
+expression!(PADDED = r"^(?<name>.+):0(?<width>[0-9]{1,2})d?$");
+expression!(
+    /// Words as they head a column, perhaps with a format as Python has it.
+    NAME = r"^[\p{L}_]\w*(?:[ -]\w+| \([^()]*\))*(?::0[0-9]+|:[<>+]?[0-9]*(?:\.[0-9]+)?[dfegs])?$"
+);
+expression!(
+    /// Where braces belong to a shell, Perl, Ruby, curl, TeX or a regular expression.
+    SIGIL = r"(?:[$%@#]|->|[$\\]\w+(?:\{\w*\})*)$"
+);
+expression!(IN_AN_F_STRING = r#"[\s(=,+\[]f\\?(?:(?:"""|")[^"]*|(?:'''|')[^']*)$"#);
+expression!(BEFORE_A_FORMAT = r#"^[^"']*["']+\.format\("#);
+expression!(CALCULATION = r"^(?<name>\w+) ?[-+*/%:!] ?[\w.]+$");
+/// How far from its braces a sign of their meaning is looked for.
+const REACH: usize = 200;
+/// What stands alone in the braces of awk and Perl.
+const STATEMENTS: [&str; 11] = [
+    "break", "continue", "delete", "exit", "getline", "last", "next", "nextfile", "print",
+    "printf", "return",
+];
 
 pub fn is_word(text: &str) -> bool {
     text.chars().all(|c| c.is_alphanumeric() || c == '_')
 }
 
-/// Replaces each `{name}` once. Braces that name no parameter stay as typed. The text is taken out
-/// of `room`, and is absent if it needs more.
-pub fn fill(template: &str, values: &Params, room: &mut usize) -> Option<String> {
-    let (mut text, mut done) = (String::new(), 0);
-    let mut push = |part: &str| {
-        *room = room.checked_sub(part.len())?;
-        text.push_str(part);
-        Some(())
-    };
-    for found in BRACES.captures_iter(template) {
-        let braces = found.get_match();
-        push(&template[std::mem::replace(&mut done, braces.end())..braces.start()])?;
-        push(match found.name("escaped").map(|it| it.as_str()) {
-            Some(name) if is_word(name) || values.contains_key(name) => {
-                &template[braces.start() + 1..braces.end() - 1]
+/// A template, with its parameters found.
+pub struct Filling<'a> {
+    /// With a [`HOLE`] for each value.
+    pub text: String,
+    /// Each with its parameter's name.
+    pub values: Vec<(&'a str, Cow<'a, str>)>,
+}
+
+impl<'a> Filling<'a> {
+    /// Braces that name no parameter stay as typed.
+    pub fn new(template: &'a str, params: &'a Params) -> Result<Self, Invalid> {
+        let (mut text, mut values, mut done) = (String::new(), Vec::new(), 0);
+        let is_known = |name: &str| params.contains_key(name);
+        for found in BRACES.captures_iter(template) {
+            let braces = found.get_match();
+            text += &template[std::mem::replace(&mut done, braces.end())..braces.start()];
+            let name = found.name("name").map_or("", |it| it.as_str());
+            let is_foreign = || text.ends_with('$') || is_for_python(template, braces.range());
+            let padding = padded(name).filter(|(name, _)| is_known(name) && !is_foreign());
+            let escaped = found.name("escaped").map(|it| it.as_str());
+            if let Some(value) = params.get(name) {
+                values.push((name, value.into()));
+            } else if let Some((name, width)) = padding {
+                let number = params[name].parse::<i64>().map_err(|_| {
+                    invalid!("{} needs a whole number, not {:?}", braces.as_str(), params[name])
+                })?;
+                values.push((name, format!("{number:0width$}").into()));
+            } else {
+                let trim = usize::from(escaped.is_some_and(|it| can_be_escaped(it, is_known)));
+                text += &template[braces.start() + trim..braces.end() - trim];
+                continue;
             }
-            Some(_) => braces.as_str(),
-            None => values.get(&found["name"]).map_or(braces.as_str(), String::as_str),
-        })?;
+            text.push(HOLE);
+        }
+        Ok(Self { text: text + &template[done..], values })
     }
-    push(&template[done..]).map(|()| text)
+
+    /// The text is taken out of `room`, and is absent if it needs more.
+    pub fn join(&self, room: &mut usize) -> Option<String> {
+        let length = self.values.iter().map(|(_, value)| value.len()).sum::<usize>();
+        *room = room.checked_sub(length + self.text.len() - self.values.len())?;
+        let values = self.values.iter().map(|(_, value)| &**value).chain([""]);
+        Some(self.text.split(HOLE).zip(values).flat_map(<[&str; 2]>::from).collect())
+    }
 }
 
-/// What stands in single braces, and whether a `$` stands before them.
-pub fn names(template: &str) -> impl Iterator<Item = (&str, bool)> {
-    let found = BRACES.captures_iter(template).filter_map(|found| found.name("name"));
-    found.map(|name| (name.as_str(), template[..name.start()].ends_with("${")))
+fn before(template: &str, at: usize) -> &str {
+    &template[template.ceil_char_boundary(at.saturating_sub(REACH))..at]
 }
 
-fn is_near(typed: &str, name: &str) -> bool {
-    let plain = |text: &str| text.trim().to_lowercase().replace([' ', '-'], "_");
-    // Any letter is one slip away from any other, and `{2}` or `{a,b}` mean something to programs.
-    let slips = usize::from(name.chars().count() > 2 && is_word(&plain(typed)));
-    strsim::damerau_levenshtein(&plain(typed), &plain(name)) <= slips
+/// Whether Python fills these braces itself.
+fn is_for_python(template: &str, Range { start, end }: Range<usize>) -> bool {
+    IN_AN_F_STRING.is_match(before(template, start))
+        || BEFORE_A_FORMAT.is_match(&template[end..template.floor_char_boundary(end + REACH)])
 }
 
-/// Refuses a name that is nearly a parameter's, since every unit would then run the same command.
-pub fn check(template: &str, known: &[&str]) -> Result<(), Invalid> {
-    for (typed, _) in names(template).filter(|(name, in_shell)| !in_shell && !known.contains(name))
-    {
-        if let Some(meant) = known.iter().find(|name| is_near(typed, name)) {
-            let escape = match is_word(typed) {
-                true => format!(" Write {{{{{typed}}}}} to pass it on as it is"),
-                false => String::new(),
-            };
+/// The name and the width in `index:03d`.
+fn padded(typed: &str) -> Option<(&str, usize)> {
+    let found = PADDED.captures(typed)?;
+    Some((found.name("name")?.as_str(), found["width"].parse().ok()?))
+}
+
+/// Such as `Sample name`, `rate:.2f`, `index+1` and `params.rate`.
+fn looks_like_a_name(typed: &str, is_known: impl Fn(&str) -> bool) -> bool {
+    let parts = || typed.split('.');
+    NAME.is_match(typed)
+        || CALCULATION.captures(typed).is_some_and(|it| is_known(&it["name"]))
+        || (parts().all(|it| NAME.is_match(it)) && parts().any(is_known))
+}
+
+fn can_be_escaped(typed: &str, is_known: impl Fn(&str) -> bool) -> bool {
+    is_word(typed) || is_known(typed) || looks_like_a_name(typed, is_known)
+}
+
+/// What stands in single braces, and where those are.
+fn in_braces(template: &str) -> impl Iterator<Item = (&str, Range<usize>)> {
+    let found = BRACES.captures_iter(template);
+    found.filter_map(|found| Some((found.name("name")?.as_str(), found.get_match().range())))
+}
+
+/// All that it may mean as parameters.
+pub fn names(template: &str) -> impl Iterator<Item = &str> {
+    in_braces(template).map(|(typed, _)| padded(typed).map_or(typed, |(name, _)| name))
+}
+
+fn distance(typed: &str, name: &str) -> usize {
+    let plain = |text: &str| {
+        let start = &text[..text.floor_char_boundary(REACH)];
+        start.trim().to_lowercase().replace([' ', '-'], "_")
+    };
+    strsim::damerau_levenshtein(&plain(typed), &plain(name))
+}
+
+pub fn nearest<'a>(typed: &str, known: &[&'a str]) -> Option<&'a str> {
+    known.iter().copied().min_by_key(|name| distance(typed, name))
+}
+
+/// Refuses what looks like a parameter and is none, since every unit would then run the same
+/// command. `expects_numbered`: `{1}` and `{}` would be meant as a table's columns.
+pub fn check(template: &str, known: &[&str], expects_numbered: bool) -> Result<(), Invalid> {
+    let is_known = |name: &str| known.contains(&name);
+    let is_numbered = |typed: &str| typed.bytes().all(|byte| byte.is_ascii_digit());
+    for (typed, braces) in in_braces(template) {
+        let before = before(template, braces.start);
+        if is_known(typed) && before.ends_with('$') {
             return Err(invalid!(
-                "{{{typed}}} is not a parameter; did you mean {{{meant}}}?{escape}"
+                "${{{typed}}} would put a $ before the value; write {{{typed}}} for the parameter, \
+                 or ${{{{{typed}}}}} for a shell's own variable"
             ));
         }
+        if is_known(typed) || padded(typed).is_some_and(|(name, _)| is_known(name)) {
+            continue;
+        }
+        // Spaces inside the braces are a program's way, as in awk's `{ count }`.
+        let is_suspect = looks_like_a_name(typed, is_known)
+            || known.iter().any(|name| name.eq_ignore_ascii_case(typed.trim()))
+            || (expects_numbered && is_numbered(typed));
+        let is_foreign = || {
+            SIGIL.is_match(before)
+                || is_for_python(template, braces)
+                || typed.split(' ').next().is_some_and(|first| STATEMENTS.contains(&first))
+        };
+        if is_suspect && !is_foreign() {
+            return Err(unknown(typed, known));
+        }
     }
-    Ok(())
+    match expects_numbered && template == "{}" {
+        true => Err(invalid!("{{}} is not a parameter; they are {}", listed(known))),
+        false => Ok(()),
+    }
+}
+
+fn unknown(typed: &str, known: &[&str]) -> Invalid {
+    let is_known = |name: &str| known.contains(&name);
+    let advice = match typed.split_once(':').filter(|(name, _)| is_known(name)) {
+        Some((name, _)) => format!("the only format is that of {{{name}:03d}}."),
+        None => {
+            let stem = typed.split('.').find(|it| is_known(it)).unwrap_or(typed);
+            let meant = nearest(stem, known).unwrap_or_default();
+            format!("did you mean {{{meant}}}? The parameters are {}.", listed(known))
+        }
+    };
+    let escape = match can_be_escaped(typed, is_known) {
+        true => format!(" Write {{{{{typed}}}}} to pass it on as it is"),
+        false => String::new(),
+    };
+    invalid!("{{{typed}}} is not a parameter; {advice}{escape}")
+}
+
+pub fn listed(names: &[&str]) -> String {
+    const MOST: usize = 20;
+    let shown = Vec::from_iter(names.iter().take(MOST).map(|name| format!("{{{name}}}")));
+    shown.join(", ") + if names.len() > MOST { " and more" } else { "" }
 }
 
 #[cfg(test)]
@@ -79,24 +199,50 @@ mod tests {
         let values = values.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         let cases = [
             ("a{index}b{cores}", "a{cores}b4"),
-            ("{{index}} {T (K)} {{T (K)}}", "{index} 300 {T (K)}"),
-            ("${HOME} {print $1} {} {{a; b}}", "${HOME} {print $1} {} {{a; b}}"),
+            ("{{index}} {T (K)} {{T (K)}} {{a b}}", "{index} 300 {T (K)} {a b}"),
+            ("${HOME} {print $1} {} {{a; b}} {{ a }}", "${HOME} {print $1} {} {{a; b}} {{ a }}"),
             ("{\"n\":{cores}}", "{\"n\":4}"),
+            ("{cores:03d} {cores:02} {{cores:03d}} ${cores:01}", "004 04 {cores:03d} ${cores:01}"),
+            ("print(f'{cores:03d}') {cores:02}", "print(f'{cores:03d}') 04"),
         ];
         for (template, filled) in cases {
-            assert_eq!(fill(template, &values, &mut filled.len()).as_deref(), Some(filled));
-            assert_eq!(fill(template, &values, &mut (filled.len() - 1)), None);
+            let filling = Filling::new(template, &values).unwrap();
+            assert_eq!(filling.join(&mut filled.len()).as_deref(), Some(filled));
+            assert_eq!(filling.join(&mut (filled.len() - 1)), None);
         }
+        assert!(Filling::new("{index:03d}", &values).is_err());
+    }
+
+    const KNOWN: [&str; 3] = ["index", "x", "step size"];
+
+    #[test]
+    fn what_looks_like_a_parameter_is_refused_with_the_nearest() {
+        let cases = [
+            ("{indx}", "{index}?"),
+            ("{INDEX}", "{index}?"),
+            ("a{ index }", "{index}?"),
+            ("--t={Step name}", "{step size}?"),
+            ("sort '{temperature}' | head", "Write {{temperature}}"),
+            ("{params.x}", "{x}?"),
+            ("{x:.2f}", "{x:03d}"),
+            ("{indx:03d}", "{index}?"),
+            ("{index+1}", "{{index+1}}"),
+            ("echo {indx} | python -c 'print(f\"{a}\")'", "{index}?"),
+            ("echo ${x}", "${{x}}"),
+        ];
+        for (template, advice) in cases {
+            let error = check(template, &KNOWN, false).unwrap_err().0;
+            assert!(error.contains(advice), "{error}");
+        }
+        assert!(check("{1}", &KNOWN, true).is_err() && check("{}", &KNOWN, true).is_err());
     }
 
     #[test]
-    fn near_misses_are_refused() {
-        let known = ["index", "x", "step size"];
-        for typo in ["{indx}", "{INDEX}", "x{idnex}", "{ index }", "{X}", "{step_size}"] {
-            assert!(check(typo, &known).unwrap_err().0.contains("did you mean"), "{typo}");
-        }
-        for fine in ["{index}", "${INDEX}", "{{indx}}", "{print}", "a{2}", "{index,}"] {
-            assert_eq!(check(fine, &known), Ok(()));
+    fn a_programs_own_braces_pass() {
+        let own = "{index} {index:04d} ${INDEX} ${x:-3} ${{x}} {{indx}} {print} {print x} {n++} \
+                   { next } a{2} {a,b} {1..5} {} {a: .b} $h{key} \\frac{a}{b} %{http_code}";
+        for template in [own, "print(f'{a} {x:.2f}')", "'{name}'.format(name=1)"] {
+            assert_eq!(check(template, &KNOWN, false), Ok(()));
         }
     }
 }

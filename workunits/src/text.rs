@@ -1,4 +1,4 @@
-//! Text files as people save them: in any common encoding, with any line ends.
+//! Text files as people save them: with any line ends, and perhaps packed. No encoding is guessed.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -6,15 +6,12 @@ use std::path::Path;
 use std::str::FromStr;
 use std::{fmt, mem};
 
-use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1251, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use utoipa::ToSchema;
 
 use crate::{Invalid, Size, invalid, serde_as_text};
 
-/// How many times the evidence for one encoding must outweigh that for the other.
-const CLEAR_LEAD: usize = 4;
 /// Past this size, a packed file may expand only [`MAX_EXPANSION`] times. Real tables do 3 to 30.
 const ANY_EXPANSION: Size = Size::mebibytes(64);
 pub const MAX_EXPANSION: u64 = 200;
@@ -31,18 +28,20 @@ const NOT_TEXT: [(&[u8], &str); 4] = [
 pub struct Encoding(&'static encoding_rs::Encoding);
 
 impl Encoding {
-    pub const UTF8: Self = Self(UTF_8);
-    pub const CYRILLIC: Self = Self(WINDOWS_1251);
-    pub const WESTERN: Self = Self(WINDOWS_1252);
+    pub const UTF8: Self = Self(encoding_rs::UTF_8);
 
-    pub fn is_single_byte(self) -> bool {
-        self.0.is_single_byte()
-    }
-
-    pub fn decode(self, bytes: &[u8]) -> String {
-        self.0.decode(bytes).0.into_owned()
+    /// A byte-order mark goes before it. What cannot be decoded becomes U+FFFD.
+    pub fn decode(self, bytes: impl Read) -> impl Read {
+        DecodeReaderBytesBuilder::new()
+            .encoding(Some(self.0))
+            .bom_override(true)
+            .strip_bom(true)
+            .build(bytes)
     }
 }
+
+/// What bytes of another encoding become.
+pub const UNDECODED: [char; 2] = ['\u{fffd}', '\0'];
 
 impl FromStr for Encoding {
     type Err = Invalid;
@@ -59,88 +58,6 @@ impl fmt::Display for Encoding {
 }
 
 serde_as_text!(Encoding, "an encoding, such as \"cp1251\"");
-
-/// What a file's bytes say of its encoding.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Guess {
-    Known(Encoding),
-    /// The first line that is not UTF-8.
-    Doubtful(usize),
-}
-
-#[derive(Debug, Default)]
-struct Evidence {
-    /// Characters beyond ASCII that are good UTF-8, and bytes that are not.
-    utf8: usize,
-    strays: usize,
-    /// Words of several letters, all beyond ASCII; and words with both kinds.
-    cyrillic: usize,
-    western: usize,
-    /// Some byte means different things in the two.
-    differs: bool,
-}
-
-impl Evidence {
-    fn weigh(&mut self, line: &[u8]) {
-        for chunk in line.utf8_chunks() {
-            self.utf8 += chunk.valid().chars().filter(|c| !c.is_ascii()).count();
-            self.strays += chunk.invalid().len();
-        }
-        if str::from_utf8(line).is_ok() {
-            return;
-        }
-        self.differs |= Encoding::CYRILLIC.decode(line) != Encoding::WESTERN.decode(line);
-        for word in line.split(|&byte| !byte.is_ascii_alphabetic() && byte < 0xC0) {
-            match word.iter().filter(|byte| !byte.is_ascii()).count() {
-                0 => {}
-                high if high >= 3 && 2 * high > word.len() => self.cyrillic += 1,
-                // In "5x3" between Latin letters, or alone, a letter could be either.
-                high if high < word.len() && word.len() > 2 => self.western += 1,
-                _ => {}
-            }
-        }
-    }
-
-    fn verdict(&self) -> Option<Encoding> {
-        match *self {
-            Self { strays: 0, .. } => Some(Encoding::UTF8),
-            Self { utf8, strays, .. } if utf8 * CLEAR_LEAD > strays => None,
-            Self { differs: false, .. } => Some(Encoding::WESTERN),
-            Self { cyrillic, western, .. } if cyrillic > western * CLEAR_LEAD => {
-                Some(Encoding::CYRILLIC)
-            }
-            Self { cyrillic, western, .. } => {
-                (western > cyrillic * CLEAR_LEAD).then_some(Encoding::WESTERN)
-            }
-        }
-    }
-}
-
-/// By its mark, or by the NULs that ASCII has in it.
-fn unicode_at(start: &[u8]) -> Option<Encoding> {
-    match start {
-        [1..=255, 0, 1..=255, 0, ..] => Some(Encoding(UTF_16LE)),
-        [0, 1..=255, 0, 1..=255, ..] => Some(Encoding(UTF_16BE)),
-        _ => encoding_rs::Encoding::for_bom(start).map(|(encoding, _)| Encoding(encoding)),
-    }
-}
-
-/// Reads to the end, since a file's only accent may be in its last line.
-pub fn guess(mut bytes: impl BufRead) -> io::Result<Guess> {
-    const PIECE: u64 = 16 << 20;
-    if let Some(encoding) = unicode_at(bytes.fill_buf()?) {
-        return Ok(Guess::Known(encoding));
-    }
-    let (mut evidence, mut line, mut clean_lines) = (Evidence::default(), Vec::new(), 0);
-    while (&mut bytes).take(PIECE).read_until(b'\n', &mut line)? > 0 {
-        if !line.is_ascii() {
-            evidence.weigh(&line);
-        }
-        clean_lines += usize::from(evidence.strays == 0);
-        line.clear();
-    }
-    Ok(evidence.verdict().map_or(Guess::Doubtful(clean_lines + 1), Guess::Known))
-}
 
 pub fn unreadable(error: io::Error) -> Invalid {
     match error.kind() {
@@ -170,7 +87,7 @@ impl Read for Unpacking {
 }
 
 /// A file's bytes, unpacked if it is gzip.
-pub fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
+fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     let start = file.fill_buf().map_err(unreadable)?;
     if let Some((_, what)) = NOT_TEXT.iter().find(|(magic, _)| start.starts_with(magic)) {
@@ -185,9 +102,10 @@ pub fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
     })
 }
 
-/// A file's lines, whether LF, CRLF or CR ends them. What cannot be decoded becomes U+FFFD.
+/// A file's lines, whether LF, CRLF or CR ends them.
 pub struct Lines {
     text: Box<dyn BufRead>,
+    encoding: Encoding,
     longest: Size,
     /// Of the latest line, from 1.
     pub number: usize,
@@ -197,15 +115,21 @@ pub struct Lines {
 }
 
 impl Lines {
-    /// The file's own mark goes before `encoding`.
     pub fn open(path: &Path, encoding: Encoding, longest: Size) -> Result<Self, Invalid> {
-        let mut bytes = bytes_of(path)?;
-        let Encoding(encoding) =
-            unicode_at(bytes.fill_buf().map_err(unreadable)?).unwrap_or(encoding);
-        let mut decoder = DecodeReaderBytesBuilder::new();
-        let text = decoder.encoding(Some(encoding)).strip_bom(true).build(bytes);
-        let text = Box::new(BufReader::new(text));
-        Ok(Self { text, longest, number: 0, is_ended: true, after_cr: false })
+        let text = Box::new(BufReader::new(encoding.decode(bytes_of(path)?)));
+        Ok(Self { text, encoding, longest, number: 0, is_ended: true, after_cr: false })
+    }
+
+    /// Refuses a line that does not decode, with `advice`.
+    pub fn read_strictly(&mut self, advice: &str) -> Result<Option<String>, Invalid> {
+        match self.read()? {
+            Some(line) if line.contains(UNDECODED) => Err(invalid!(
+                "line {} is damaged, or is not {}; {advice}",
+                self.number,
+                self.encoding
+            )),
+            line => Ok(line),
+        }
     }
 
     pub fn read(&mut self) -> Result<Option<String>, Invalid> {
@@ -234,27 +158,5 @@ impl Lines {
         self.number += 1;
         // Files that were joined have marks in the middle, and DOS leaves a Ctrl-Z.
         Ok(Some(String::from_utf8_lossy(&line).trim_matches(['\u{feff}', '\u{1a}']).to_owned()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_encoding_is_told_by_its_words_or_not_at_all() {
-        let guessed = |encoding: Encoding, text| guess(&*encoding.0.encode(text).0).unwrap();
-        let known = [
-            (Encoding::UTF8, "a\nтест é"),
-            (Encoding::CYRILLIC, "name\nпроба и ещё,x"),
-            (Encoding::CYRILLIC, "файл_a.txt"),
-            (Encoding::WESTERN, "Größe,à côté"),
-            (Encoding::WESTERN, "5 µm ± 1°"),
-        ];
-        for (encoding, text) in known {
-            assert_eq!(guessed(encoding, text), Guess::Known(encoding), "{text}");
-        }
-        assert_eq!(guessed(Encoding::CYRILLIC, "name\nя\n"), Guess::Doubtful(2));
-        assert_eq!(guess(&b"caf\xc3\xa9\nok\ncaf\xe9"[..]).unwrap(), Guess::Doubtful(3));
     }
 }

@@ -59,9 +59,16 @@ impl FromStr for Times {
                 either_day: !day.starts_with('*') && !weekday.starts_with('*'),
             })
         };
-        parse().ok_or_else(|| {
+        let times = parse().ok_or_else(|| {
             invalid!("{text:?} is not five crontab fields such as \"* 8-20 * * 1-5\"")
-        })
+        })?;
+        let minutes = times.dates.minutes();
+        match minutes.iter().any(|minute| minutes.includes(minute + 1)) {
+            true => Ok(times),
+            false => Err(invalid!(
+                "{text:?} holds only for single minutes; for whole hours, make its first field *"
+            )),
+        }
     }
 }
 
@@ -96,6 +103,8 @@ mod tests {
         assert_eq!(days("* * * * fri-sun"), [1, 6, 7]);
         assert_eq!(days("* * 3 * 6"), [3, 7]);
         assert!(days("* 10-20 * * *").is_empty());
+        assert_eq!(days("30-59 9 * * 1"), [2]);
+        assert!("0 8-22 * * *".parse::<Times>().unwrap_err().0.contains("single minutes"));
         assert!("* * * * 8".parse::<Times>().is_err() && "* * * *".parse::<Times>().is_err());
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, Deserializer};
 
-use crate::text::{self, Encoding, Guess};
+use crate::text::{self, Encoding, UNDECODED};
 use crate::{Invalid, invalid};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -75,19 +75,14 @@ fn misplaced<T: DeserializeOwned>(message: &str) -> Option<String> {
     (!is_unknown).then(|| format!("the key `{key}` belongs above the first [table] of the file"))
 }
 
-/// Accepts what Windows editors write: a byte-order mark, UTF-16, a code page and CRLF.
+/// Accepts what Windows editors write: a byte-order mark, UTF-16 with one, and CRLF.
 fn decode(bytes: &[u8]) -> Result<String, Invalid> {
+    let text = std::io::read_to_string(Encoding::UTF8.decode(bytes)).map_err(text::unreadable)?;
     // A CR left inside a multi-line string would reach the program.
-    let text =
-        |encoding: Encoding| encoding.decode(bytes).replace("\r\n", "\n").replace('\r', "\n");
-    let values = |encoding| text(encoding).parse::<toml::Table>().ok();
-    match text::guess(bytes).map_err(text::unreadable)? {
-        Guess::Known(encoding) => Ok(text(encoding)),
-        // The doubt is only about comments.
-        _ if values(Encoding::WESTERN) == values(Encoding::CYRILLIC) => Ok(text(Encoding::WESTERN)),
-        Guess::Doubtful(line) => {
-            Err(invalid!("line {line}: the text is not UTF-8; save the file as UTF-8"))
-        }
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    match text.find(UNDECODED).map(|at| line_at(&text, at)) {
+        Some(line) => Err(invalid!("line {line} is not UTF-8; save the file in that encoding")),
+        None => Ok(text),
     }
 }
 
@@ -146,8 +141,6 @@ mod tests {
         let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(decode(windows.as_bytes()).unwrap(), clean);
         assert_eq!(decode(&utf16).unwrap(), clean);
-        assert_eq!(decode(b"name = 'caf\xe9'").unwrap(), "name = 'café'");
-        assert!(decode(b"name = 'a' # \xe9").is_ok());
         assert!(decode(b"\nname = '\xe9'").unwrap_err().0.starts_with("line 2"));
         assert!(parse::<Sample>("\nname = “a”").unwrap_err().0.contains("straight quotes"));
     }

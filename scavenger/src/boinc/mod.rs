@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use gleaner_protocol::Token;
 use gleaner_worker::boinc::folder::{self, ClientConfig, Proxy};
-use gleaner_workunits::{Invalid, Span, invalid};
+use gleaner_workunits::{Invalid, Span, durable, invalid};
 use serde::Deserialize;
 
 pub use self::folders::BoincFolders;
@@ -56,6 +56,7 @@ impl Project {
         let text = String::from_utf8_lossy(&text);
         let key = text.split_once("<authenticator>").and_then(|(_, rest)| rest.split('<').next());
         Token::new(key.unwrap_or(&text))
+            .inspect(|_| drop(durable::make_private(&self.key_file)))
             .map_err(|_| invalid!("{file} must hold the account key of {}, and no more", self.url))
     }
 }

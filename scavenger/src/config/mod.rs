@@ -35,6 +35,8 @@ pub struct Config {
     pub token_file: Option<PathBuf>,
     #[serde(default)]
     pub projects: Vec<Name>,
+    #[serde(default)]
+    pub plain_http: bool,
     pub scheduler: System,
     #[serde(deserialize_with = "budget")]
     pub budget: Option<Budget>,
@@ -233,6 +235,7 @@ impl Config {
     }
 
     fn checked(self) -> Result<Self, Invalid> {
+        self.check_for_variables()?;
         self.mpi.check()?;
         self.boinc.iter().try_for_each(boinc::Settings::check)?;
 
@@ -261,6 +264,29 @@ impl Config {
             Err(invalid!("`max_placeholder_time` is shorter than `placeholder_time`"))
         } else {
             Ok(self)
+        }
+    }
+
+    /// None is expanded: cron and the nodes would each give it another value, or none.
+    fn check_for_variables(&self) -> Result<(), Invalid> {
+        let paths = [&self.state_dir].into_iter().chain(&self.token_file).chain(&self.scratch);
+        let paths =
+            paths.chain(&self.readable).chain(self.commands.values()).chain(self.key_files());
+        let mut paths = paths.chain(self.boinc.iter().map(|boinc| &boinc.client));
+        if let Some(path) = paths.find(|path| path.to_string_lossy().contains('$')) {
+            return Err(invalid!(
+                "no variable is expanded in {path:?}; write the path in full, or ~/ for your home"
+            ));
+        }
+        let is_for_a_shell = |value: &str| {
+            value.split(':').any(|it| it.starts_with(['$', '~']) || it.contains("/$"))
+        };
+        match self.provides.values().flat_map(|it| &it.env).find(|(_, value)| is_for_a_shell(value))
+        {
+            Some((name, value)) => Err(invalid!(
+                "provides: no shell reads {value:?} in `env`; write it in full, or put `export {name}=…` into `setup`"
+            )),
+            None => Ok(()),
         }
     }
 
@@ -293,7 +319,7 @@ impl Config {
 
     pub fn client(&self) -> Result<Client, Error> {
         let (server, token_file) = self.access()?;
-        Ok(Client::new(server.clone(), read_token(token_file)?)?)
+        Ok(Client::allowing(server.clone(), read_token(token_file)?, self.plain_http)?)
     }
 
     pub fn is_for_boinc_alone(&self) -> bool {
@@ -383,6 +409,8 @@ mod tests {
                 "budget = 'unlimited'\nboinc.projects = [{ url = 'a.org', key_file = 'k' }]",
                 "https://",
             ),
+            ("budget = 'unlimited'\nstate_dir = '$HOME/state'", "~/ for your home"),
+            ("budget = 'unlimited'\nprovides.a.env.PATH = '/a:$PATH'", "`export PATH=…`"),
             ("budget = 'unlimited'\ngrace = 5", "\"90s\""),
             ("budget = 'unlimited'\ngrace = '2min'\nplaceholder_time = '2min'", "no time to work"),
         ];

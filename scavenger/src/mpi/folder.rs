@@ -19,7 +19,7 @@ use gleaner_protocol::mpi::MpiAssignment;
 use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest};
 use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
 use gleaner_workunits::pattern::{Kind, Pattern};
-use gleaner_workunits::{Digest, StoredFile, bundle, digest, durable, invalid, script};
+use gleaner_workunits::{Digest, StoredFile, bundle, digest, durable, invalid, is_default, script};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
@@ -37,6 +37,9 @@ pub struct MpiJobRecord {
     pub missed_for: Duration,
     /// The server wants it no longer.
     pub is_dismissed: bool,
+    /// The server has lost it, so nobody has asked for its files to go.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_unknown: bool,
     /// What [`Folder::outputs`] gave, and how many of those files the server has.
     pub outputs: Option<(Manifest, Option<Pattern>)>,
     pub uploaded: usize,
@@ -51,6 +54,7 @@ impl MpiJobRecord {
             batch_id,
             missed_for,
             is_dismissed,
+            is_unknown: false,
             outputs,
             uploaded,
         }
@@ -253,7 +257,16 @@ impl Folder {
     }
 
     /// The record goes last, so that a removal that was cut short is taken up again.
-    pub fn remove(&self) -> io::Result<()> {
+    pub fn remove(&self, record: &MpiJobRecord) -> io::Result<()> {
+        if record.is_unknown && self.work().exists() && self.traces(record)?.has_started {
+            let kept = self.keep_work(record)?;
+            fs::rename(self.records(record), kept.join(record.name()))?;
+            let job = record.assignment.job;
+            tracing::warn!(
+                "the server no longer knows MPI job {job}; its files are kept in {}",
+                kept.display()
+            );
+        }
         for entry in fs::read_dir(&self.0)?.flatten().filter(|it| it.path().is_dir()) {
             fs::remove_dir_all(entry.path())?;
         }

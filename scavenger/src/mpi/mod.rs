@@ -63,7 +63,7 @@ fn usual_launchers(family: SchedulerFamily) -> &'static [(&'static str, &'static
 impl Settings {
     pub fn check(&self) -> Result<(), Invalid> {
         let check = |(name, line): (&Name, &String)| {
-            template::check(line, &PLACEHOLDERS)
+            template::check(line, &PLACEHOLDERS, false)
                 .map_err(|error| error.within(format!("mpi.launchers.{name}")))
         };
         self.launchers.iter().try_for_each(check)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_adapters::{BatchSystem, OwnJob};
-use gleaner_protocol::mpi::{MpiAssignment, News, Round};
+use gleaner_protocol::mpi::{MpiAssignment, News, Round, RoundReply};
 use gleaner_protocol::work::{End, Event, Save};
 use gleaner_transport::client::{self, BlobSource, Client};
 use gleaner_workunits::lifecycle::Ending;
@@ -142,7 +142,11 @@ impl MpiRunner {
                 .map(|all| (it.event.attempt, (all.stdout.written(), all.stderr.written())))
         };
         let sent = Vec::from_iter(news.iter().filter_map(sizes));
-        let assignments = self.client.mpi_round(&Round { installation, news }).await?;
+        let RoundReply { assignments, unknown } =
+            self.client.mpi_round(&Round { installation, news }).await?;
+        for record in self.jobs.values_mut().filter(|it| unknown.contains(&it.assignment.attempt)) {
+            record.is_unknown = true;
+        }
         self.shown.extend(sent);
         let has_new = self.obey(assignments).await?;
         trouble.map_or(Ok(has_new), Err)
@@ -179,8 +183,8 @@ impl MpiRunner {
                 assignments.remove(&job);
             } else if let Some(record) = self.jobs.remove(&job) {
                 self.shown.remove(&record.assignment.attempt);
-                if wanted.is_none() {
-                    on_files(&folder, &record, |folder, _| folder.remove()).await?;
+                if wanted.is_none() || record.is_unknown {
+                    on_files(&folder, &record, Folder::remove).await?;
                 }
             }
         }

@@ -6,7 +6,8 @@ use std::path::Path;
 use gleaner_adapters::{MpiJob, System};
 use gleaner_workunits::mpi::{Mpi, VARIABLES};
 use gleaner_workunits::params::Params;
-use gleaner_workunits::{Digest, Invalid, template};
+use gleaner_workunits::template::Filling;
+use gleaner_workunits::{Digest, Invalid};
 
 use super::family;
 use crate::placeholder::{OWN_HOME, quote, text_of};
@@ -191,7 +192,8 @@ impl Script<'_> {
         let values: Params =
             super::PLACEHOLDERS.map(String::from).into_iter().zip(values).collect();
         // The launcher is the site's own line, and its values are a few numbers.
-        let launcher = template::fill(self.launcher, &values, &mut { usize::MAX });
+        let launcher =
+            Filling::new(self.launcher, &values).ok().and_then(|it| it.join(&mut { usize::MAX }));
         let line = format!("{} {command}", launcher.unwrap_or_default());
         // `env` lets a launcher start with variables of its own.
         let starter = if self.launcher.split(' ').next().is_some_and(|it| it.contains('=')) {

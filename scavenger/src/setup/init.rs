@@ -35,7 +35,7 @@ pub async fn detect(named: Option<System>) -> Result<DetectedCluster, Error> {
 }
 
 impl DetectedCluster {
-    pub fn file(&self, server: Option<&ServerUrl>, poll: Option<Span>) -> String {
+    pub fn file(&self, server: Option<&ServerUrl>, plain_http: bool, poll: Option<Span>) -> String {
         // `check` tells what is wrong with a batch system that does not answer.
         let survey = self.survey.clone().unwrap_or_default();
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
@@ -52,6 +52,8 @@ impl DetectedCluster {
             format!("qos = {}   # preemptible or free\n", quoted(&qos))
         });
         let poll = poll.map_or("# poll = \"60s\"".into(), |poll| format!("poll = \"{poll}\""));
+        let plain =
+            if plain_http { "plain_http = true   # the token travels unencrypted\n" } else { "" };
         let (scheduler, server) = (self.scheduler.name(), quoted(&server));
         format!(
             r#"# Gleaner's scavenger. `gleaner scavenger check` tries these settings.
@@ -65,7 +67,7 @@ budget = {FIRST_BUDGET}
 {off}server = {server}
 {off}token_file = "cluster.token"
 {off}projects = ["default"]
-
+{plain}
 # Some sites allow one look at the queue a minute. Owners then wait up to that long for a yield,
 # unless placeholders are preemptible.
 {poll}

@@ -117,7 +117,9 @@ fn script(config: &Config, binary: &Path, tries_route: bool) -> Result<String, E
     if tries_route {
         let [(_, server), (_, token_file)] = config.access_options()?;
         let (server, token_file) = (quote(&server)?, quote(&token_file)?);
-        steps.push(("route".into(), format!("{binary} reach {server} --token-file {token_file}")));
+        let plain = if config.plain_http { " --plain-http" } else { "" };
+        let reach = format!("{binary} reach {server} --token-file {token_file}{plain}");
+        steps.push(("route".into(), reach));
     }
     if let Some(boinc) = &config.boinc {
         steps.push(("boinc".into(), format!("{} --version", quote(text_of(&boinc.client)?)?)));

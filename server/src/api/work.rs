@@ -5,7 +5,7 @@ use axum::extract::{DefaultBodyLimit, Request};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use gleaner_protocol::cluster::{ClusterReport, Demand};
-use gleaner_protocol::mpi::{MpiAssignment, Round};
+use gleaner_protocol::mpi::{Round, RoundReply};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER};
@@ -48,7 +48,7 @@ macro_rules! message {
 message!(lease, LeaseRequest => LeaseReply, "/work/lease", "A worker asks for units");
 message!(report, Report => Receipt, "/work/report", "A worker reports on its units");
 message!(demand, ClusterReport => Demand, "/work/demand", "A scavenger asks what work waits");
-message!(mpi_round, Round => Vec<MpiAssignment>, "/work/mpi", "A scavenger asks for MPI jobs");
+message!(mpi_round, Round => RoundReply, "/work/mpi", "A scavenger asks for MPI jobs");
 message!(take_outlook, Outlook => (), "/work/outlook", "A scavenger shows its cluster");
 
 async fn check_protocol(request: Request, next: Next) -> Result<Response> {

@@ -16,7 +16,7 @@ pub fn fields(stdout: &Output) -> Object {
     if stdout.skipped > 0 || !stdout.head.trim_ascii_start().starts_with(b"{") {
         return Object::new();
     }
-    let mut object: Object = serde_json::from_str(&stdout.text()).unwrap_or_default();
+    let mut object = params::object(&stdout.text()).unwrap_or_default();
     // JSON Lines cannot hold a value that was printed over several lines.
     for value in object.values_mut().filter(|value| value.get().contains(['\n', '\r'])) {
         let line = value.get().split(['\n', '\r']).map(str::trim).collect();

@@ -52,8 +52,9 @@ impl JobGrant {
     }
 }
 
-pub fn batch(job: &Job, leases: Vec<Lease>) -> Batch {
+pub fn batch(job: &Job, caller: &Account, leases: Vec<Lease>) -> Batch {
     Batch {
+        is_own: caller.is(Rank::User) && job.metadata.author.as_ref() == Some(&caller.name),
         job: job.id,
         spec: job.spec_for_clusters(),
         inputs: job.metadata.inputs.clone(),
@@ -120,7 +121,7 @@ impl LeaseTransaction<'_> {
             grants.into_iter().filter(|grant| !grant.leases.is_empty())
         {
             events::save(self.db, &mut job, &self.actor).await?;
-            batches.push(batch(&job, leases));
+            batches.push(batch(&job, caller, leases));
         }
         Ok(batches)
     }

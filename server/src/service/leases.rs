@@ -63,7 +63,11 @@ impl Service {
             match answer.await? {
                 Some(batches)
                     if batches.is_empty() && self.work_appears(&mut new_work, deadline).await? => {}
-                batches => return Ok(LeaseReply { batches: batches.unwrap_or_default() }),
+                batches => {
+                    let mut batches = batches.unwrap_or_default();
+                    batches.iter_mut().for_each(|batch| batch.is_own |= self.is_for_one_run);
+                    return Ok(LeaseReply { batches });
+                }
             }
         }
     }
@@ -114,7 +118,7 @@ impl LeaseTransaction<'_> {
         let batches = if unheard.is_empty() {
             self.grant(caller, &mut worker, request, has_suspect).await?
         } else {
-            self.grant_again(unheard).await?
+            self.grant_again(caller, unheard).await?
         };
 
         worker.lease_sequence = request.sequence;
@@ -125,13 +129,21 @@ impl LeaseTransaction<'_> {
     }
 
     /// Repeats an answer that never arrived.
-    async fn grant_again(&mut self, attempts: Vec<Attempt>) -> Result<Vec<Batch>> {
+    async fn grant_again(
+        &mut self,
+        caller: &Account,
+        attempts: Vec<Attempt>,
+    ) -> Result<Vec<Batch>> {
         let mut batches: BTreeMap<JobId, Batch> = BTreeMap::new();
         for attempt in attempts {
             let (job, unit) =
                 (self.db.job(attempt.job).await?, self.db.unit(attempt.job, attempt.index).await?);
             let lease = self.lease_of(&job, &unit, &attempt).await?;
-            batches.entry(job.id).or_insert_with(|| batch(&job, Vec::new())).leases.extend(lease);
+            batches
+                .entry(job.id)
+                .or_insert_with(|| batch(&job, caller, Vec::new()))
+                .leases
+                .extend(lease);
         }
         Ok(batches.into_values().collect())
     }

@@ -54,6 +54,7 @@ use crate::rules::rights::{Rank, Right};
 use crate::rules::share::Share;
 use crate::rules::throttle::Throttle;
 use crate::store::{Db, Store};
+use crate::tls::OwnCertificate;
 use crate::{BLOBS, Options};
 
 /// Below the time after which proxies commonly cut a silent request.
@@ -69,6 +70,9 @@ pub struct Service {
     store: Store,
     blobs: Blobs,
     installation: InstallationId,
+    certificate: OwnCertificate,
+    /// It serves one person's run, whose workers are all theirs.
+    is_for_one_run: bool,
     lease_time: Span,
     webhook_hosts: Vec<String>,
     /// The start of the clock that paces logins.
@@ -103,6 +107,8 @@ impl Service {
         blobs.claim(installation).await?;
         Ok(Self {
             installation,
+            certificate: store.write(|db| Box::pin(db.certificate())).await?,
+            is_for_one_run: options.lodger.is_some(),
             store,
             blobs,
             lease_time: options.lease_time,
@@ -122,6 +128,10 @@ impl Service {
 
     pub fn installation(&self) -> InstallationId {
         self.installation
+    }
+
+    pub fn certificate(&self) -> &OwnCertificate {
+        &self.certificate
     }
 
     /// Waits for a turn to read this much.

@@ -2,7 +2,7 @@
 
 use gleaner_protocol::jobs::EventKind;
 use gleaner_protocol::mpi::{
-    Estimate, EstimateRequest, Feasibility, MpiAssignment, MpiLocation, News, Round,
+    Estimate, EstimateRequest, Feasibility, MpiAssignment, MpiLocation, News, Round, RoundReply,
 };
 use gleaner_protocol::work::Sender;
 use gleaner_workunits::job::Needs;
@@ -118,7 +118,7 @@ impl Service {
         &self,
         caller: Account,
         Round { installation, news }: Round,
-    ) -> Result<Vec<MpiAssignment>> {
+    ) -> Result<RoundReply> {
         caller.require(Rank::Cluster)?;
         let (worker, node) = (WorkerId::of_cluster(caller.id), caller.name.to_string());
         let (sender, watch) =
@@ -127,12 +127,15 @@ impl Service {
         self.transaction(move |transaction| {
             Box::pin(async move {
                 transaction.actor = caller.name.to_string();
+                let mut unknown = Vec::new();
                 for news in news {
+                    let id = news.event.attempt;
+                    unknown.extend(transaction.db.attempt(id).await?.is_none().then_some(id));
                     transaction.take_news(&caller, &sender, news).await?;
                 }
                 transaction.move_from_silent_clusters(watch).await?;
                 transaction.pick_up(&caller, &sender, watch).await?;
-                transaction.assignments(&sender).await
+                Ok(RoundReply { assignments: transaction.assignments(&sender).await?, unknown })
             })
         })
         .await

@@ -21,7 +21,7 @@ pub async fn issue(
     label: &str,
     expires_at: Option<i64>,
 ) -> Result<Credentials> {
-    let token = Token::random();
+    let token = Token::for_server(db.certificate().await?.fingerprint);
     let id = db.add_token(&token, &owner, TokenPurpose::Api, label, expires_at).await?;
     Ok(Credentials { name: owner.name, token, id })
 }

@@ -4,6 +4,7 @@ use std::io::Read;
 
 use gleaner_protocol::jobs::{Added, NewUnits};
 use gleaner_workunits::files::InnerPath;
+use gleaner_workunits::params::RowHasher;
 use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, SplitSummary};
 use gleaner_workunits::{Digest, JobId, JobSpec, Span, StoredFile, UnitIndex, digest, invalid};
 use tokio::runtime::Handle;
@@ -88,6 +89,19 @@ impl UnitListWriter {
 }
 
 impl Service {
+    pub async fn listed_units(&self, job: JobId) -> Result<(Vec<String>, Digest)> {
+        let (mut db, mut hasher) = (self.store.read().await?, RowHasher::default());
+        let job = db.job(job).await?;
+        if let Some(list) = job.metadata.unit_list {
+            for index in (0..job.progress.total).map(UnitIndex) {
+                hasher.add(
+                    db.listed_unit(list, index).await?.iter().flat_map(|it| &it.values).flatten(),
+                );
+            }
+        }
+        Ok((job.metadata.columns.params.clone(), hasher.finish()))
+    }
+
     pub(super) async fn begin_unit_list(&self, spec: &JobSpec) -> Result<Option<UnitListId>> {
         if !spec.split.is_listed() {
             return Ok(None);

@@ -7,6 +7,7 @@ use super::columns::Columns;
 use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::Account;
+use crate::tls::OwnCertificate;
 
 macro_rules! accounts {
     ($rest:literal) => {
@@ -42,6 +43,19 @@ impl Db {
     pub async fn install(&mut self, id: InstallationId) -> Result<()> {
         let insert = "INSERT INTO installation (id, tick, ticked_at) VALUES ($1, 0, 0)";
         self.execute(insert, params![id]).await
+    }
+
+    /// It is made at the first call.
+    pub async fn certificate(&mut self) -> Result<OwnCertificate> {
+        if let Some(row) = self.fetch_optional("SELECT * FROM certificate", params![]).await? {
+            return Ok(OwnCertificate {
+                pem: row.word("pem")?,
+                fingerprint: row.word("fingerprint")?,
+            });
+        }
+        let new = OwnCertificate::new()?;
+        let insert = "INSERT INTO certificate (pem, fingerprint) VALUES ($1, $2)";
+        self.execute(insert, params![new.pem.as_str(), new.fingerprint]).await.map(|()| new)
     }
 
     pub async fn add_account(&mut self, name: &Name, role: Role) -> Result<Account> {

@@ -17,9 +17,10 @@ use super::sql::{Connection, either};
 use crate::error::{Error, Result};
 
 /// In order. A released one never changes, since each database holds its checksum.
-const MIGRATIONS: [(&str, &str); 2] = [
+const MIGRATIONS: [(&str, &str); 3] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("streaks", include_str!("../../migrations/0002_streaks.sql")),
+    ("certificate", include_str!("../../migrations/0003_certificate.sql")),
 ];
 /// The migrations are written for SQLite. These are PostgreSQL's words for the same.
 const DIALECT: [(&str, &str); 3] = [

@@ -122,10 +122,9 @@ pub fn operations() -> Vec<String> {
     table().iter().map(|Route(method, path, _)| format!("{method} {path}")).collect()
 }
 
-pub fn routes(service: &Arc<Service>, has_tls: bool) -> Router<Arc<Service>> {
+pub fn routes(service: &Arc<Service>) -> Router<Arc<Service>> {
     let add = |router: Router<_>, Route(_, path, handler)| router.route(path, handler);
-    let receive =
-        move |State(service), request, next| visit::receive(service, has_tls, request, next);
+    let receive = move |State(service), request, next| visit::receive(service, request, next);
     table()
         .into_iter()
         .fold(Router::new(), add)

@@ -13,7 +13,7 @@ use gleaner_workunits::mpi::{Directives, Mpi, MpiRequest};
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::range::Range;
 use gleaner_workunits::split::{Format, Grid, Split};
-use gleaner_workunits::{Invalid, Name, random_hex, toml_file};
+use gleaner_workunits::{Invalid, Name, invalid, random_hex, toml_file};
 use serde::Deserialize;
 
 use super::form::Form;
@@ -147,9 +147,11 @@ fn split(upload: &mut Upload) -> Option<Split<Pattern>> {
     match form.raw("split") {
         "table" => {
             let table = patterns(upload.files_in("table")).ok().and_then(|mut files| files.pop());
-            let decimal_comma = upload.form.has("decimal_comma", "on").then_some(true);
-            let table = upload.form.check("table", table.ok_or("choose a file"))?;
-            Some(Split::Table(table, Format { decimal_comma, ..Format::default() }))
+            let format = toml_file::parse(&upload.form.raw("reading").replace("split.", ""));
+            let mut format: Format = upload.form.check("reading", format)?;
+            format.decimal_comma =
+                upload.form.has("decimal_comma", "on").then_some(true).or(format.decimal_comma);
+            Some(Split::Table(upload.form.check("table", table.ok_or("choose a file"))?, format))
         }
         "each_file" => {
             // A folder of their own keeps them apart from the files that every unit gets.
@@ -211,6 +213,11 @@ fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
     let read = |name: &InnerPath| {
         let text = toml_file::text_of(&upload.staging.path().join(name));
         let mut script = Directives::read(&text.map_err(|error| upload.without_folder(error))?)?;
+        if let Some(name) = script.inherited.first() {
+            return Err(invalid!(
+                "the script exports ${name}, which a form does not have; write {name}=VALUE"
+            ));
+        }
         warnings.extend(script.warnings.iter().cloned().chain(script.losses()?));
         script.name.get_or_insert_with(|| name.to_string());
         Ok::<_, Invalid>(script)

@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::model::{Account, TokenPurpose};
 use crate::rules::rights::Rank;
 use crate::service::Service;
+use crate::tls::IsEncrypted;
 
 /// These answer programs, which get their errors as the API gives them.
 const NOT_PAGES: [&str; 2] = ["metrics", "healthz"];
@@ -59,12 +60,7 @@ fn cookie(headers: &HeaderMap, name: &str) -> Option<Token> {
 }
 
 /// Runs before every page, and shows its errors as pages.
-pub async fn receive(
-    service: Arc<Service>,
-    has_tls: bool,
-    mut request: Request,
-    next: Next,
-) -> Result<Response> {
+pub async fn receive(service: Arc<Service>, mut request: Request, next: Next) -> Result<Response> {
     let (headers, uri) = (request.headers(), request.uri());
     // Browsers share cookies between the servers on one host.
     let cookie_name = format!("gleaner_{:.8}", service.installation().to_string());
@@ -75,6 +71,7 @@ pub async fn receive(
         _ => None,
     };
     let account = account.filter(|it| !matches!(it, Err(Error::Unauthorized(_)))).transpose()?;
+    let has_tls = matches!(request.extensions().get(), Some(IsEncrypted(true)));
     let visit = Visit {
         root: format!("./{}", "../".repeat(uri.path().matches('/').count().saturating_sub(1))),
         here: uri.path_and_query().map_or("", |it| it.as_str()).trim_start_matches('/').to_owned(),

@@ -20,13 +20,9 @@ fn a_table_from_a_spreadsheet_comes_back_beside_its_results() {
     );
     grid.write(
         "job.toml",
-        "command = ['./run.sh', '{имя}']\r\noutputs = ['out']\r\nsplit.table = 'p.csv'",
+        "command = ['./run.sh', '{имя}']\r\noutputs = ['out']\r\nsplit.table = 'p.csv'\r\nsplit.encoding = 'cp1251'",
     );
-    let submitted = grid.gleaner("submit job.toml --wait").ran();
-    assert!(
-        submitted.code == Some(0) && submitted.stderr.contains("windows-1251"),
-        "{submitted:?}"
-    );
+    grid.gleaner("submit job.toml --wait").text();
 
     let rows = grid.rows(1);
     assert_eq!(rows[1]["params"], json!({ "имя": "50%{index} $(id)", "state": "-44.3" }));
@@ -53,10 +49,8 @@ fn a_dry_run_needs_no_server_and_a_huge_grid_costs_nothing() {
     assert!(
         dry.stdout.starts_with("echo '0.10 x' 1 data\necho '1e3 x' 1 data\necho '0.10 x' 2 data\n")
     );
-    assert!(
-        dry.stdout.ends_with("\n200000000 units\n") && dry.stderr.contains("`files`"),
-        "{dry:?}"
-    );
+    let end = "\ndata is sent too, since the command names it\n200000000 units\n";
+    assert!(dry.stdout.ends_with(end), "{dry:?}");
 
     let (job, _worker) = (submit(&grid, job), grid.worker(1));
     wait_until("three results", || grid.units(job, "done") >= 3);

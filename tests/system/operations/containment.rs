@@ -170,7 +170,8 @@ fn giant_requests_are_refused_by_a_server_with_little_memory() {
     let _server = limited("-v 1048576", &server).start();
     wait_until("the server", || TcpStream::connect(&grid.address).is_ok());
     let upload = |start: &[u8], filler: u8| {
-        let bytes = [gzip(start), gzip(&vec![filler; 1 << 20]).repeat(900)].concat();
+        let lines = [vec![filler; 0xffff], vec![b'\n']].concat().repeat(16);
+        let bytes = [gzip(start), gzip(&lines).repeat(900)].concat();
         assert_eq!(grid.api("PUT", &format!("blobs/{}", Digest::of(&bytes)), &bytes).0, 201);
         Digest::of(bytes)
     };
@@ -183,7 +184,10 @@ fn giant_requests_are_refused_by_a_server_with_little_memory() {
             json!({ "files": [upload(header.as_bytes(), b'a')], "split": { "range": "1" } }),
             "header is over",
         ),
-        (json!({ "split": { "table": upload(b"a,b\n1,2\n", b' ') } }), "expands over 200 times"),
+        (
+            json!({ "split": { "table": upload(b"a,b\n1,2\n", b' '), "separator": "," } }),
+            "expands over 200 times",
+        ),
         (json!({ "split": { "grid": { "a": vec![1; 600_000] } } }), "over 500000 values"),
     ];
     for (mut job, cause) in jobs {

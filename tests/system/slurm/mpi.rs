@@ -1,12 +1,12 @@
 //! MPI jobs, with a real Open MPI.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::json;
 
 use crate::mpi::{AWKWARD, PRINT_ARGUMENTS, events, submit};
-use crate::support::{Run, Site, Testbed, wait_for, wait_until};
+use crate::support::{Run, Site, Testbed, files_in, wait_for, wait_until};
 
 /// Every node is this machine, where Open MPI's shared memory would collide.
 const MPI: &str = "[mpi]\nusers = ['admin']\nprologue = 'export OMPI_MCA_btl=self,tcp \
@@ -159,4 +159,34 @@ fn a_program_that_exits_0_when_slurm_stops_it_has_not_finished() {
         "{row}"
     );
     assert_eq!(events(&bed, job).last().unwrap(), "alpha failed");
+}
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn an_exported_variable_arrives_and_a_restore_spares_what_the_job_wrote() {
+    let mut bed = Testbed::new(1, MPI);
+    let _scavenger = bed.start_scavenger();
+    bed.wait_for_polls(1);
+    bed.gleaner("backup --data data backup").text();
+    bed.write(
+        "a.sh",
+        "#!/bin/bash\n#SBATCH -t 5 --export=STEPS\necho ${STEPS:-10} >steps\nsleep 999\n",
+    );
+    wait_until("a cluster for it", || {
+        bed.gleaner("mpi submit a.sh").env("STEPS", "5000").ran().code == Some(0)
+    });
+    let folder = bed.folder().join("state/mpi");
+    let holds = |part: &str| {
+        let is_it = |it: &PathBuf| it.ends_with("steps") && it.to_str().unwrap().contains(part);
+        files_in(&folder)
+            .into_iter()
+            .filter(is_it)
+            .any(|it| std::fs::read(it).is_ok_and(|it| it == b"5000\n"))
+    };
+    wait_until("the job's file", || holds("/work/"));
+    bed.kill_server();
+    std::fs::remove_dir_all(bed.path("data")).unwrap();
+    std::fs::rename(bed.path("backup"), bed.path("data")).unwrap();
+    bed.start_server();
+    wait_until("its folder to be set aside", || holds("/kept-"));
 }

@@ -11,8 +11,9 @@ use super::{grid_with, under, worker_of};
 use crate::support::{Grid, Run, processes_in, wait_until};
 
 /// Other tests keep the real machine busy, so the worker is shown the kernel's figures for another.
-const SHOW_FIGURES: &str =
-    "mount --bind stat /proc/stat && mount --bind meminfo /proc/meminfo && exec \"$@\"";
+/// An isolated unit gets a `/proc` only if a whole one is still to be seen.
+const SHOW_FIGURES: &str = "mkdir proc && mount -t proc proc proc && \
+    mount --bind stat /proc/stat && mount --bind meminfo /proc/meminfo && exec \"$@\"";
 
 struct Machine<'a> {
     grid: &'a Grid,

@@ -97,7 +97,12 @@ fn each_form_makes_the_job_that_a_file_would_and_names_its_mistakes() {
     let helper = ["folder", "bin/say", "#!/bin/sh\r\necho \"$@\"\r\n"];
     let table = ["table", "my [1].csv", "\u{feff}x;y\r\n1,5;a b\r\n"];
     let job_file = ["job", "job.toml", "command = ['bin/say', '{index}']\r\nsplit.range = '7'"];
-    send("units", &[("command", "bin/say '{y}'"), ("split", "table")], &[helper, table]);
+    let reading = ("reading", "split.decimal_comma = false");
+    send(
+        "units",
+        &[("command", "bin/say {x} '{y}'"), ("split", "table"), reading],
+        &[helper, table],
+    );
     send("units", &[("command", "echo {a}"), ("split", "grid"), ("grid", "a = [1.50]\r\n")], &[]);
     send(
         "units",
@@ -106,7 +111,7 @@ fn each_form_makes_the_job_that_a_file_would_and_names_its_mistakes() {
     );
     send("file", &[], &[job_file, helper]);
     let answers = [1, 2, 3, 4].map(|job| grid.finish(job)[0]["stdout"].clone());
-    assert_eq!(answers, ["a b\n", "1.50\n", "first\n", "7\n"]);
+    assert_eq!(answers, ["1,5 a b\n", "1.50\n", "first\n", "7\n"]);
 
     let array = ["script", "a.sh", "#!/bin/sh\n#SBATCH --array=1-3\n"];
     let mistakes: [(_, &[_], &[_], _, _); 8] = [

@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use super::{Visitor, found_in, header, http};
-use crate::support::{Grid, Run, free_ports, wait_until};
+use crate::support::{Grid, Home, Process, Run, free_ports, wait_until};
 
 fn write_certificate(grid: &Grid, trusted_as: &str) {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
@@ -38,6 +38,62 @@ fn the_server_speaks_tls_and_takes_up_a_renewed_certificate() {
     write_certificate(&grid, "second.pem");
     trusting("status", "second.pem").text();
     trusting("status", "first.pem").is_refused("certificate");
+}
+
+/// A server in a network of its own, where 192.0.2.1 is an address beyond loopback.
+fn exposed(home: &Home, options: &str) -> Process {
+    let setup = "ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec \"$@\"";
+    let mut server = Command::new("unshare");
+    server.args([
+        "--net",
+        "sh",
+        "-c",
+        setup,
+        "-",
+        env!("CARGO_BIN_EXE_gleaner"),
+        "server",
+        "--json",
+    ]);
+    server.args(format!("--listen 0.0.0.0:8640 {options}").split(' ')).current_dir(home.root());
+    let server = server.stdout(std::fs::File::create(home.path("ready")).unwrap()).start();
+    wait_until("the server", || home.read("ready").ends_with('\n'));
+    server
+}
+
+fn beside(server: &Process, home: &Home, line: &str) -> Command {
+    let line = line.replace("gleaner", env!("CARGO_BIN_EXE_gleaner"));
+    let mut command = Command::new("nsenter");
+    command.args(["--net", "--target", &server.id().to_string()]).args(line.split(' '));
+    command.env_clear().env("PATH", "/usr/bin").env("HOME", home.root()).current_dir(home.root());
+    command
+}
+
+#[test]
+#[ignore = "needs root: use tests/run"]
+fn beyond_loopback_a_token_is_enough_for_tls_and_none_travels_in_clear() {
+    let home = Home::new();
+    let login = |server: &Process, url: &str| {
+        beside(server, &home, &format!("gleaner login --token-file data/admin.token {url}"))
+    };
+    let server = exposed(&home, "--data data");
+    login(&server, "http://127.0.0.1:8640").text();
+    login(&server, "http://192.0.2.1:8640").is_refused("--plain-http");
+    login(&server, "http://192.0.2.1:8640 --plain-http").is_refused("https://");
+    login(&server, "https://192.0.2.1:8640").text();
+    beside(&server, &home, "curl -f --cacert data/certificate.pem https://localhost:8640/healthz")
+        .text();
+    home.gleaner("backup --data data backup").text();
+    drop(server);
+
+    let restored = exposed(&home, "--data backup");
+    beside(&restored, &home, "gleaner status").text();
+    let impostor = exposed(&home, "--data other");
+    beside(&impostor, &home, "gleaner status").is_refused("neither the one that the token names");
+    let plain = exposed(&home, "--data data --plain-http");
+    let worker = "gleaner worker --server http://192.0.2.1:8640 --token-file data/admin.token";
+    beside(&plain, &home, worker).is_refused("unencrypted");
+    login(&plain, "http://192.0.2.1:8640 --plain-http").text();
+    beside(&plain, &home, "gleaner status").text();
 }
 
 #[test]

@@ -140,8 +140,8 @@ fn a_failed_units_files_can_be_had_apart_from_the_results_until_it_is_done() {
     assert_eq!(grid.finish(job)[0]["outputs"], serde_json::json!([]));
     grid.gleaner("results 1 --out got").text();
     assert_eq!(
-        (&*files(&grid, "got"), &*grid.read("got/failed/1/log")),
-        ("failed/1/log failed/1/notes", "why\n")
+        (&*files(&grid, "got/failed/1"), &*grid.read("got/failed/1/log")),
+        ("log notes", "why\n")
     );
 
     grid.write("mended", "");

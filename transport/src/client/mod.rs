@@ -1,10 +1,12 @@
 //! The HTTP client of commands, workers and scavengers.
 
 mod administration;
+mod downloads;
 mod jobs;
 mod reports;
 mod results;
 mod transfer;
+mod trust;
 
 use std::fmt;
 use std::future::Future;
@@ -14,19 +16,20 @@ use std::time::Duration;
 
 use gleaner_protocol::cluster::{ClusterReport, Demand};
 use gleaner_protocol::jobs::{Page, PageQuery};
-use gleaner_protocol::mpi::{Estimate, EstimateRequest, MpiAssignment, Round};
+use gleaner_protocol::mpi::{Estimate, EstimateRequest, Round, RoundReply};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_protocol::work::{LeaseReply, LeaseRequest};
 use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
-use gleaner_workunits::{Invalid, invalid, serde_as_text};
+use gleaner_workunits::{Digest, Invalid, durable, invalid, serde_as_text};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
-use rustls::crypto::CryptoProvider;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
+pub use self::downloads::Downloads;
 pub use self::reports::give_up_as_too_large;
 pub use self::transfer::BlobSource;
+pub use self::trust::cryptography;
 
 /// How long a transfer that has begun waits for a server that has gone away.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,6 +58,8 @@ pub enum Error {
     #[error("cannot download {0}: {1}")]
     Download(PathBuf, Box<Self>),
     #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error(transparent)]
     Local(#[from] std::io::Error),
 }
 
@@ -64,7 +69,7 @@ impl Error {
         match self {
             Self::Unreachable { .. } | Self::Garbled { .. } | Self::Spool(_) => true,
             Self::Refused { status, .. } => matches!(status, 408 | 429 | 500..),
-            Self::Damaged(_) | Self::Download(..) | Self::Local(_) => false,
+            Self::Damaged(_) | Self::Download(..) | Self::Invalid(_) | Self::Local(_) => false,
         }
     }
 
@@ -97,6 +102,19 @@ impl FromStr for ServerUrl {
     }
 }
 
+impl ServerUrl {
+    /// Refuses an address to which a token would travel in clear, unless that is allowed.
+    pub fn check_secrecy(&self, plain_http: bool) -> Result<(), Invalid> {
+        match self.0.strip_prefix("http:").filter(|_| !plain_http && !trust::is_loopback(&self.0)) {
+            Some(rest) => Err(invalid!(
+                "the token would travel to {self} unencrypted; use https:{rest}, or allow that with \
+                 --plain-http, or `plain_http = true` in a scavenger's file"
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
 impl fmt::Display for ServerUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
@@ -108,30 +126,21 @@ serde_as_text!(ServerUrl, "the server's address");
 pub fn read_token(path: &Path) -> Result<Token, Invalid> {
     let text = std::fs::read_to_string(path)
         .map_err(|error| invalid!("cannot read the token file {}: {error}", path.display()))?;
-    Token::new(&text).map_err(|error| error.within(path.display()))
+    let token = Token::new(&text).map_err(|error| error.within(path.display()))?;
+    // A file on a read-only disk is still of use.
+    let _ = durable::make_private(path);
+    Ok(token)
 }
 
-pub fn cryptography() -> CryptoProvider {
-    #[expect(deprecated, reason = "ring is the provider known to build for glibc 2.17")]
-    rustls::crypto::ring::default_provider()
-}
-
-pub fn http_for(address: &str) -> reqwest::Result<reqwest::Client> {
-    // Fails only if a provider is installed already.
-    let _ = cryptography().install_default();
-    let mut builder = reqwest::Client::builder()
+/// `fingerprint` is that of a certificate to believe beside the system's.
+pub fn http_for(address: &str, fingerprint: Option<Digest>) -> std::io::Result<reqwest::Client> {
+    let builder = reqwest::Client::builder()
         .connect_timeout(CONNECT_TIMEOUT)
         .pool_idle_timeout(IDLE_TIMEOUT)
-        .redirect(reqwest::redirect::Policy::none());
-    if address.starts_with("http:") {
-        // Loading the system's certificates is slow, and fails where there are none.
-        builder = builder.tls_certs_only([]);
-    }
-    let host = Url::parse(address).ok().and_then(|url| url.host_str().map(str::to_owned));
-    if host.is_some_and(|host| ["127.0.0.1", "localhost", "[::1]"].contains(&host.as_str())) {
-        builder = builder.no_proxy();
-    }
-    builder.build()
+        .redirect(reqwest::redirect::Policy::none())
+        .tls_backend_preconfigured(trust::config(fingerprint).map_err(std::io::Error::other)?);
+    let builder = if trust::is_loopback(address) { builder.no_proxy() } else { builder };
+    builder.build().map_err(std::io::Error::other)
 }
 
 #[derive(Debug, Clone)]
@@ -143,7 +152,13 @@ pub struct Client {
 
 impl Client {
     pub fn new(url: ServerUrl, token: Token) -> Result<Self, Error> {
-        let http = http_for(&url.0).map_err(|error| unreachable(&url, &error))?;
+        Self::allowing(url, token, false)
+    }
+
+    /// `plain_http`: the token may travel unencrypted beyond this machine.
+    pub fn allowing(url: ServerUrl, token: Token, plain_http: bool) -> Result<Self, Error> {
+        url.check_secrecy(plain_http)?;
+        let http = http_for(&url.0, token.fingerprint())?;
         Ok(Self { http, url, token })
     }
 
@@ -164,7 +179,7 @@ impl Client {
         self.json(self.call(Method::POST, "work/demand").json(report)).await
     }
 
-    pub async fn mpi_round(&self, round: &Round) -> Result<Vec<MpiAssignment>, Error> {
+    pub async fn mpi_round(&self, round: &Round) -> Result<RoundReply, Error> {
         self.json(self.long_call(Method::POST, "work/mpi").json(round)).await
     }
 
@@ -265,8 +280,11 @@ fn unreachable(url: &ServerUrl, error: &(dyn std::error::Error + 'static)) -> Er
     let mut cause = root_cause(error);
     if cause.contains("InvalidContentType") {
         cause = "it does not speak TLS; its address may begin with http://".into();
-    } else if cause.contains("UnknownIssuer") || cause.contains("CaUsedAsEndEntity") {
-        cause += "; this machine does not trust its certificate, unless SSL_CERT_FILE names the issuer's";
+    } else if cause.contains("invalid HTTP version") {
+        cause = "it seems to speak TLS; its address may begin with https://".into();
+    } else if cause.contains("certificate") {
+        cause += "; its certificate is neither the one that the token names, nor trusted by this \
+                  machine. Get a new token from that server, or name the issuer's in SSL_CERT_FILE";
     }
     Error::Unreachable { url: url.clone(), cause }
 }

@@ -1,13 +1,9 @@
 //! Follows a job, and fetches all that it has made, however many pages that takes.
 
-use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
-
 use gleaner_protocol::jobs::{
     AttemptLog, AttemptsQuery, JobStatus, ResultOrder, ResultsQuery, UnitResult,
 };
-use gleaner_workunits::{JobId, Span, StoredFile, digest, durable};
+use gleaner_workunits::{JobId, Span};
 
 use super::{Client, DOWNTIME, Error, PATIENCE, retry};
 
@@ -64,29 +60,5 @@ impl Client {
             page.items.iter().try_for_each(&mut visit)?;
             query.after = Some(page.cursor);
         }
-    }
-
-    /// Puts a unit's files into their places under `out`.
-    pub async fn save_outputs(&self, unit: &UnitResult, out: &Path) -> Result<(), Error> {
-        for (path, file) in &unit.files() {
-            let path = out.join(path);
-            self.save(file, &path).await.map_err(|error| Error::Download(path, error.into()))?;
-        }
-        Ok(())
-    }
-
-    /// The file appears whole or not at all. One that is there already is not fetched again.
-    async fn save(&self, file: &StoredFile, path: &Path) -> Result<(), Error> {
-        if File::open(path).and_then(digest::measure).is_ok_and(|(found, _)| found == file.sha256) {
-            return Ok(());
-        }
-        let partial = path.with_file_name(format!("{}{}", durable::UNPUBLISHED, file.sha256));
-        fs::create_dir_all(path.with_file_name(""))?;
-        retry(PATIENCE, || self.download(file.sha256, &partial)).await?;
-        if file.executable {
-            let mode = fs::metadata(&partial)?.permissions().mode();
-            fs::set_permissions(&partial, PermissionsExt::from_mode(mode | (mode & 0o444) >> 2))?;
-        }
-        Ok(fs::rename(partial, path)?)
     }
 }

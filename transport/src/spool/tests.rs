@@ -80,7 +80,7 @@ fn lease(
         (AttemptId::random(), Default::default());
     let leases = vec![Lease { attempt, index: UnitIndex(1), params, file, checkpoint, time_left }];
     let spec = JobSpec { files, ..JobSpec::new(Vec::new(), "1".parse().unwrap()) }.into();
-    let batches = vec![Batch { job: JobId(1), spec, inputs: [].into(), leases }];
+    let batches = vec![Batch { job: JobId(1), spec, inputs: [].into(), is_own: true, leases }];
     let (sender, offer, wait) = (sender.clone(), Default::default(), Default::default());
     let request = LeaseRequest { sender, sequence, holding, offer, wait };
     spool.keep_blobs(&request, &LeaseReply { batches }).unwrap();

@@ -39,6 +39,8 @@ pub struct Assignment {
     pub job: JobId,
     pub spec: Arc<JobSpec>,
     pub inputs: Arc<[Digest]>,
+    /// The job is that of the worker's own user.
+    pub is_own: bool,
     pub lease: Lease,
 }
 
@@ -138,7 +140,7 @@ impl Attempt<'_> {
             prepared = self.prepare(assignment) => prepared,
         };
         let launch = match prepared {
-            Ok(provided) => self.launch(&slot, provided),
+            Ok(provided) => self.launch(&slot, provided, assignment.is_own),
             Err(ending) => return unstarted(ending),
         };
 
@@ -148,7 +150,9 @@ impl Attempt<'_> {
         drop(slot);
         match watched {
             Ok(Watched::NotStarted { errno, mut message }) => {
-                if self.worker.confinement.is_some() && errno == Some(Errno::EACCES as i32) {
+                if self.worker.confinement.is_some()
+                    && (errno == Some(Errno::EACCES as i32) || self.worker.is_a_volunteers)
+                {
                     message +=
                         "; units are confined, and the worker's `--readable` gives them more";
                 }
@@ -198,7 +202,7 @@ impl Attempt<'_> {
         Ok(watched)
     }
 
-    fn launch(&self, slot: &Slot, provided: Variables) -> Launch {
+    fn launch(&self, slot: &Slot, provided: Variables, is_own: bool) -> Launch {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let (folder, temporary) = (self.folder.path(), self.folder.temporary());
         let (cores, has_checkpoints) = (self.spec.needs.cores, self.spec.checkpointing().is_some());
@@ -223,13 +227,14 @@ impl Attempt<'_> {
         }
 
         let confinement = self.worker.confinement.as_ref().map(|all| {
-            let own = all.with_folders(&[folder, temporary]);
-            own.for_a_unit(stand_ins.folder(), !slot.gpus.is_empty())
+            all.with_folders(&[folder, temporary], !slot.gpus.is_empty())
+                .also_reading(stand_ins.folder())
         });
         let signal = self.spec.checkpoint.as_ref().map(|it| it.signal).unwrap_or_default();
         Launch {
             command: self.invocation.command.clone(),
             env,
+            withheld: if is_own { Vec::new() } else { self.worker.private_variables.clone() },
             folder: text(folder),
             ignore_term: signal != StopSignal::Term || self.boinc.is_some(),
             confinement,

@@ -82,7 +82,9 @@ impl Folder {
                 Some(mut files) => paths.append(&mut files),
                 None if pattern.has_wildcard() => unmatched = Some(pattern),
                 None => {
-                    return Err(invalid!("the output {:?} was not written", pattern.as_str()).into());
+                    return Err(
+                        invalid!("the output {:?} was not written", pattern.as_str()).into()
+                    );
                 }
             }
         }

@@ -102,7 +102,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
 
     /// Returns when the whole process tree is gone.
     pub async fn run(mut self, launch: Launch) -> io::Result<Watched> {
-        self.keeper.send(&KeeperCommand::Launch(launch)).await?;
+        self.keeper.send(&KeeperCommand::Launch(launch.into())).await?;
         let Attempt { worker, spec, lease, .. } = *self.attempt;
         let cancellation = self.attempt.cancellation.clone();
         let next_memory_check = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
@@ -184,6 +184,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
         match notice {
             Notice::Still(still) => return Some(still),
             Notice::Latest(streams) => self.show(streams),
+            Notice::Isolated(_) => {}
             Notice::NotStarted { errno, message } => {
                 self.outcome = Some(Watched::NotStarted { errno, message })
             }

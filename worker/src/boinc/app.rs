@@ -53,7 +53,8 @@ impl App {
         let copy_every = spec.checkpointing().unwrap_or_default().copy_every.duration();
         let own = elements(&[
             ("shm_key", &-1),
-            ("client_pid", &std::process::id()),
+            // It exits if this process is gone. An isolated one sees no worker, and a keeper ends any.
+            ("client_pid", &1),
             ("checkpoint_period", &copy_every.clamp(SHORTEST_PERIOD, LONGEST_PERIOD).as_secs()),
             ("ncpus", &spec.needs.cores),
             ("fraction_done_start", &0),

@@ -41,8 +41,9 @@ pub async fn run(
         .readable
         .extend(client_config.client.is_absolute().then(|| client_config.client.clone()));
     let environment = environment::for_units(std::env::vars_os(), None);
+    let withheld = environment::private(&environment, true);
     let (_scratch, confinement, keepers) = settings.set_up(false, environment).await?;
-    let confinement = confinement.map(|it| it.with_folders(&[&folder.data()]));
+    let confinement = confinement.map(|it| it.with_folders(&[&folder.data()], true));
     let keeper = keepers.take().await.map_err(Error::Keeper)?;
     tracing::info!("running BOINC on {} in {}", settings.node, folder.data().display());
 
@@ -50,6 +51,7 @@ pub async fn run(
     let launch = Launch {
         command: [program].into_iter().chain(settings::OPTIONS.map(String::from)).collect(),
         env: Vec::new(),
+        withheld,
         folder: folder.data().to_string_lossy().into_owned(),
         // Its tasks inherit this, so that no batch system ends one in the middle of a checkpoint.
         ignore_term: true,
@@ -117,7 +119,7 @@ impl Client {
         shutdown: &Shutdown,
         grace: Duration,
     ) -> io::Result<()> {
-        self.keeper.send(&KeeperCommand::Launch(launch)).await?;
+        self.keeper.send(&KeeperCommand::Launch(launch.into())).await?;
         // A shared file system that hangs must not hold up a yield.
         let ended = tokio::select! {
             biased;
@@ -151,7 +153,7 @@ impl Client {
                         "cannot start {client}: {message}; see `boinc.client`"
                     )));
                 }
-                Notice::Still(_) => {}
+                Notice::Still(_) | Notice::Isolated(_) => {}
                 Notice::Latest(streams) => {
                     let published = self.publish(streams).await;
                     if let Some(cause) = self.why_leave(published) {

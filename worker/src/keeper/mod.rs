@@ -83,6 +83,7 @@ impl Keeper {
 pub(crate) struct Keepers {
     root: PathBuf,
     environment: Vec<(OsString, OsString)>,
+    are_isolated: bool,
     /// The soft limit that the worker was started with.
     open_files: u64,
     idle: Mutex<Vec<Keeper>>,
@@ -90,7 +91,11 @@ pub(crate) struct Keepers {
 }
 
 impl Keepers {
-    pub async fn start(root: &Path, environment: Vec<(OsString, OsString)>) -> io::Result<Self> {
+    pub async fn start(
+        root: &Path,
+        environment: Vec<(OsString, OsString)>,
+        are_isolated: bool,
+    ) -> io::Result<Self> {
         // So that the tree of a keeper that is killed falls to the worker.
         nix::sys::prctl::set_child_subreaper(true)?;
         // Each slot takes two files, and more while it copies.
@@ -99,12 +104,13 @@ impl Keepers {
         let keepers = Self {
             root: root.to_owned(),
             environment,
+            are_isolated,
             open_files,
             idle: Mutex::default(),
             alive: Arc::default(),
         };
         // One from the start, to remove the folder even if no unit ever runs.
-        let first = keepers.take().await.inspect_err(|_| scratch::remove_tree(root))?;
+        let first = keepers.take().await?;
         keepers.put_back(first);
         Ok(keepers)
     }
@@ -123,9 +129,25 @@ impl Keepers {
             }
         }
         let mut keeper = self.spawn()?;
+        if self.are_isolated {
+            keeper.pid = match keeper.notice().await? {
+                Notice::Isolated(pid) => Pid::from_raw(pid),
+                Notice::NotStarted { message, .. } => return Err(io::Error::other(message)),
+                _ => return Err(io::ErrorKind::InvalidData.into()),
+            };
+        }
         let (root, open_files) = (self.root.clone().into(), self.open_files);
         keeper.send(&KeeperCommand::Serve { root, open_files }).await?;
         Ok(keeper)
+    }
+
+    /// Runs a program to its end, to see whether that can be done.
+    pub async fn try_out(&self, launch: Launch) -> io::Result<()> {
+        let mut keeper = self.take().await?;
+        keeper.send(&KeeperCommand::Launch(launch.into())).await?;
+        keeper.termination().await?;
+        self.put_back(keeper);
+        Ok(())
     }
 
     pub fn put_back(&self, keeper: Keeper) {
@@ -137,6 +159,7 @@ impl Keepers {
         // the one process that cleans up after the others.
         let mut command = Command::new("/proc/self/exe");
         command.arg0(process::NAME.to_string_lossy().as_ref()).arg(SUBCOMMAND).process_group(0);
+        command.args(self.are_isolated.then_some("--isolated"));
         command.env_clear().envs(self.environment.iter().cloned());
         let (own, theirs) = std::os::unix::net::UnixStream::pair()?;
         own.set_nonblocking(true)?;

@@ -24,6 +24,7 @@ use nix::unistd::Pid;
 use super::protocol::{self, Exit, KeeperCommand, Launch, Notice, Termination};
 use super::stream::Stream;
 use super::tree;
+use crate::confinement::{Confinement, isolation};
 use crate::scratch;
 
 pub const NAME: &CStr = c"unit-keeper";
@@ -32,14 +33,22 @@ const LATEST_BYTES: usize = 16 << 10;
 const KILL_ROUND_MS: u16 = 10;
 
 /// Serves the worker on standard input and output, and cleans up when it has gone.
-pub fn keep() -> io::Result<()> {
-    nix::sys::prctl::set_child_subreaper(true)?;
+pub fn keep(is_isolated: bool) -> io::Result<()> {
     nix::sys::prctl::set_name(NAME)?;
     // A batch system signals the keeper too. A handler, unlike an ignore, is not passed on.
     use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
     for signal in [SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU] {
         shrug_off(signal, false)?;
     }
+    if is_isolated {
+        let parted = isolation::part_from_other_processes();
+        let notice = parted.as_ref().map_or_else(not_started, |&pid| Notice::Isolated(pid));
+        io::stdout().write_all(&protocol::line(&notice)?)?;
+        if parted.is_err() {
+            return Ok(());
+        }
+    }
+    nix::sys::prctl::set_child_subreaper(true)?;
     let (child_exits, wake) = UnixStream::pair()?;
     child_exits.set_nonblocking(true)?;
     signal_hook::low_level::pipe::register(signal_hook::consts::SIGCHLD, wake)?;
@@ -64,6 +73,10 @@ pub fn keep() -> io::Result<()> {
     failure
         .filter(|error| !matches!(error.kind(), BrokenPipe | ConnectionReset))
         .map_or(Ok(()), Err)
+}
+
+fn not_started(error: &io::Error) -> Notice {
+    Notice::NotStarted { errno: error.raw_os_error(), message: error.to_string() }
 }
 
 /// Makes the signal harmless to the keeper; with `inherit`, also to the programs that it starts.
@@ -165,12 +178,7 @@ impl Keeper {
             }
             (KeeperCommand::Launch(launch), None) => match Program::launch(&launch) {
                 Ok(program) => self.program = Some(program),
-                Err(error) => {
-                    self.tell(&Notice::NotStarted {
-                        errno: error.raw_os_error(),
-                        message: error.to_string(),
-                    })?;
-                }
+                Err(error) => self.tell(&not_started(&error))?,
             },
             (KeeperCommand::Launch(_), Some(_)) => {
                 return Err(io::Error::other("a program is running already"));
@@ -205,23 +213,21 @@ impl Keeper {
 }
 
 impl Program {
-    /// Nothing here needs code to run in the child, so the standard library uses `posix_spawn`.
+    /// Unless it is confined, no code runs in the child, so the standard library uses `posix_spawn`.
     fn launch(launch: &Launch) -> io::Result<Self> {
         let (program, arguments) =
             launch.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let ((stdout, to_stdout), (stderr, to_stderr)) =
             (Stream::new(STDOUT_END, launch.stdout.clone())?, Stream::new(STDERR_END, None)?);
         let mut command = Command::new(program);
+        launch.withheld.iter().fold(&mut command, Command::env_remove);
         command.args(arguments).envs(launch.env.iter().cloned()).process_group(0);
         command.stdin(Stdio::null()).stdout(to_stdout).stderr(to_stderr);
         std::env::set_current_dir(&launch.folder)?;
         shrug_off(Signal::SIGTERM, launch.ignore_term)?;
 
-        let child = match &launch.confinement {
-            Some(confinement) => confinement.run(|| spawn(&mut command))?,
-            None => spawn(&mut command)?,
-        };
-        let main = Pid::from_raw(child.id().cast_signed());
+        launch.confinement.iter().for_each(|it| confine(&mut command, it.clone()));
+        let main = Pid::from_raw(spawn(&mut command)?.id().cast_signed());
         let (launched, cpu_before) = (Instant::now(), children_cpu());
         Ok(Self {
             main,
@@ -283,6 +289,12 @@ impl Program {
             streams: Streams { stdout, stderr },
         }
     }
+}
+
+#[expect(unsafe_code, reason = "the child must confine itself before it runs the program")]
+fn confine(command: &mut Command, confinement: Confinement) {
+    // SAFETY: a keeper has one thread, so its child finds no lock taken.
+    unsafe { command.pre_exec(move || confinement.enter()) };
 }
 
 /// A keeper being started may briefly hold the freshly copied program open for writing.

@@ -18,7 +18,7 @@ pub enum KeeperCommand {
         /// The soft limit on open files that programs get.
         open_files: u64,
     },
-    Launch(Launch),
+    Launch(Box<Launch>),
     /// Asks the program to save and exit.
     Ask {
         signal: StopSignal,
@@ -30,10 +30,12 @@ pub enum KeeperCommand {
     Peek,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Launch {
     pub command: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// The keeper's own variables that the program does not get.
+    pub withheld: Vec<String>,
     pub folder: String,
     pub ignore_term: bool,
     pub confinement: Option<Confinement>,
@@ -51,6 +53,8 @@ pub struct Recording {
 /// After `NotStarted` or `Gone`, the keeper says nothing until its next launch.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
+    /// The first word of an isolated keeper, with its id as the worker sees it.
+    Isolated(i32),
     NotStarted {
         errno: Option<i32>,
         message: String,

@@ -61,6 +61,16 @@ impl<F> Job<F> {
         self.check_checkpoint()
     }
 
+    fn check_templates(&self) -> Result<(), Invalid> {
+        match self.templates().find(|(_, text)| text.contains('\0')) {
+            Some(((key, field), text)) => {
+                Err(invalid!("{key}: {text:?} holds a NUL, which no program can be given")
+                    .about(field))
+            }
+            None => Ok(()),
+        }
+    }
+
     fn check_quorum(&self) -> Result<(), Invalid> {
         if !(1..=MAX_QUORUM).contains(&self.quorum) {
             Err(invalid!("`quorum` must be from 1 to {MAX_QUORUM}"))

@@ -4,7 +4,9 @@ use super::{Job, Kind};
 use crate::params::{self, BUILT_IN, INDEX_VARIABLE, Params};
 use crate::pattern::Pattern;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
-use crate::{Field, Invalid, Size, UnitIndex, invalid, template};
+use crate::split::{FILE, Split};
+use crate::template::{self, Filling, HOLE};
+use crate::{Field, Invalid, Size, UnitIndex, invalid, shell};
 
 /// Twice what Linux lets a program be started with, under the usual limit on its stack.
 const MAX_INVOCATION: Size = Size::mebibytes(4);
@@ -19,13 +21,56 @@ pub struct Invocation {
     pub done_when: Option<Pattern>,
 }
 
+/// Fills one unit's templates.
+struct Filler {
+    values: Params,
+    /// `{file}` is a path that starts with `-`.
+    is_like_an_option: bool,
+    has_cubes: bool,
+    room: usize,
+}
+
+fn joined(filling: &Filling, room: &mut usize) -> Result<String, Invalid> {
+    filling.join(room).ok_or_else(|| {
+        invalid!(Command: "its command and `env` come to over {MAX_INVOCATION}; put long values into a file")
+    })
+}
+
+impl Filler {
+    fn text(&mut self, template: &str, dialect: Option<shell::Dialect>) -> Result<String, Invalid> {
+        let mut filling = Filling::new(template, &self.values)?;
+        let is_in_a_name =
+            |before: &str| before.ends_with(|c: char| c.is_alphanumeric() || "-_./".contains(c));
+        for (before, (name, value)) in filling.text.split(HOLE).zip(&mut filling.values) {
+            if self.is_like_an_option && *name == FILE && !is_in_a_name(before) {
+                *value = format!("./{value}").into();
+            }
+        }
+        if let Some(dialect) = dialect {
+            filling = shell::protect(filling, dialect, self.has_cubes.then_some(CUBE))?;
+        }
+        joined(&filling, &mut self.room)
+    }
+
+    /// Only the template's own wildcards count.
+    fn path(&mut self, template: &Pattern) -> Result<Pattern, Invalid> {
+        let mut filling = Filling::new(template.as_str(), &self.values)?;
+        let path = joined(&filling, &mut self.room)?.parse()?;
+        if !Pattern::is_wild(&filling.text) {
+            return Ok(Pattern::literal(path));
+        }
+        filling.values.iter_mut().for_each(|(_, value)| *value = Pattern::escape(value).into());
+        Pattern::with_glob(path, &joined(&filling, &mut self.room)?)
+    }
+}
+
 impl<F> Job<F> {
-    fn checkpoint_files(&self) -> &[Pattern] {
+    pub fn checkpoint_files(&self) -> &[Pattern] {
         self.checkpoint.as_ref().map_or(&[], |checkpoint| &checkpoint.files)
     }
 
     /// Each text in which parameters are replaced, with its key and its field.
-    fn templates(&self) -> impl Iterator<Item = ((&'static str, Field), &str)> {
+    pub(super) fn templates(&self) -> impl Iterator<Item = ((&'static str, Field), &str)> {
         (self.command.iter().map(|text| (("command", Field::Command), text.as_str())))
             .chain(self.env.values().map(|text| (("env", Field::Env), text.as_str())))
             .chain(self.outputs.iter().map(|path| (("outputs", Field::Outputs), path.as_str())))
@@ -37,31 +82,11 @@ impl<F> Job<F> {
             .chain(self.done_when.iter().map(|it| (("done_when", Field::Job), it.file.as_str())))
     }
 
-    /// What the templates may mean as parameters of the splitter.
-    pub fn names_in_use(&self) -> Vec<String> {
-        let names = self.templates().flat_map(|(_, text)| template::names(text));
-        let names = names.map(|(name, _)| name).filter(|name| !BUILT_IN.contains(name));
-        names.map(str::to_owned).collect()
-    }
-
-    fn variables_in_use(&self) -> impl Iterator<Item = &str> {
-        let words =
-            self.command.iter().flat_map(|it| it.split(|c: char| !c.is_alphanumeric() && c != '_'));
-        words.filter(|word| word.starts_with(params::VARIABLE_PREFIX))
-    }
-
-    /// The same, with those that the command reads as variables.
-    pub fn names_wanted(&self) -> Vec<String> {
-        let variables =
-            self.variables_in_use().map(|it| it[params::VARIABLE_PREFIX.len()..].to_owned());
-        self.names_in_use().into_iter().chain(variables).collect()
-    }
-
     /// The variables that a unit's command does not show: the job's `env`, and the values that can
     /// reach the program in no other way.
     pub fn telling_variables(&self, index: UnitIndex, unit: &Invocation) -> Params {
         let named = Vec::from_iter(self.templates().flat_map(|it| template::names(it.1)));
-        let is_named = |variable: &str| named.iter().any(|it| params::variable(it.0) == variable);
+        let is_named = |variable: &str| named.iter().any(|it| params::variable(it) == variable);
         let is_read = |variable: &str| self.command.iter().any(|it| it.contains(variable));
         let tells = |name: &str| self.env.contains_key(name) || is_read(name) || !is_named(name);
         let mut shown = Params::from_iter(unit.env.iter().filter(|it| tells(&it.0)).cloned());
@@ -73,26 +98,34 @@ impl<F> Job<F> {
         shown
     }
 
-    pub fn invocation(&self, index: UnitIndex, params: &Params) -> Result<Invocation, Invalid> {
+    /// What each `{name}` stands for in one unit.
+    pub fn values(&self, index: UnitIndex, params: &Params) -> Params {
+        let own = [index.to_string(), self.needs.cores.to_string(), self.needs.gpus.to_string()];
         let mut values = params.clone();
         values.extend(self.split.formula().map(|_| (CNF.to_owned(), CNF_FILE.to_owned())));
-        let variables: Vec<_> =
-            values.iter().map(|(name, value)| (params::variable(name), value.clone())).collect();
-        let own = [index.to_string(), self.needs.cores.to_string(), self.needs.gpus.to_string()];
         values.extend(BUILT_IN.map(String::from).into_iter().zip(own));
+        values
+    }
 
-        let mut room = MAX_INVOCATION.0 as usize;
-        let mut fill = |text: &str| {
-            template::fill(text, &values, &mut room).ok_or_else(|| {
-                invalid!(Command: "its command and `env` come to over {MAX_INVOCATION}; put long values into a file")
-            })
-        };
-        let command = self.command.iter().map(|it| fill(it)).collect::<Result<_, _>>()?;
-        let env = self.env.iter().map(|(name, value)| Ok((name.clone(), fill(value)?)));
-        let env = env.chain(variables.into_iter().map(Ok)).collect::<Result<_, Invalid>>()?;
-        let mut path = |pattern: &Pattern| fill(pattern.as_str())?.parse::<Pattern>();
+    pub fn invocation(&self, index: UnitIndex, params: &Params) -> Result<Invocation, Invalid> {
+        let is_like_an_option = matches!(self.split, Split::EachFile(_))
+            && params.get(FILE).is_some_and(|path| path.starts_with('-'));
+        let mut given = params.clone();
+        given.extend(self.split.formula().map(|_| (CNF.to_owned(), CNF_FILE.to_owned())));
+        given.values_mut().filter(|_| is_like_an_option).for_each(|it| it.insert_str(0, "./"));
+        let variables = params::variables(given.keys()).into_iter().zip(given.into_values());
+        let variables = variables.filter_map(|(variable, value)| Some(Ok((variable?, value))));
+
+        let (values, room) = (self.values(index, params), MAX_INVOCATION.0 as usize);
+        let mut fill =
+            Filler { values, is_like_an_option, has_cubes: self.split.formula().is_some(), room };
+        let words = self.command.iter().zip(shell::scripts(&self.command));
+        let command =
+            words.map(|(word, dialect)| fill.text(word, dialect)).collect::<Result<_, _>>()?;
+        let env = self.env.iter().map(|(name, value)| Ok((name.clone(), fill.text(value, None)?)));
+        let env = env.chain(variables).collect::<Result<_, Invalid>>()?;
         let mut checkpoint_files: Vec<_> =
-            self.checkpoint_files().iter().map(&mut path).collect::<Result<_, _>>()?;
+            self.checkpoint_files().iter().map(|it| fill.path(it)).collect::<Result<_, _>>()?;
         if self.kind == Kind::BoincApp && checkpoint_files.is_empty() {
             // Its API never names them.
             checkpoint_files.push(".".parse()?);
@@ -100,55 +133,47 @@ impl<F> Job<F> {
         Ok(Invocation {
             command,
             env,
-            outputs: self.outputs.iter().map(&mut path).collect::<Result<_, _>>()?,
+            outputs: self.outputs.iter().map(|it| fill.path(it)).collect::<Result<_, _>>()?,
             checkpoint_files,
-            done_when: self.done_when.as_ref().map(|it| path(&it.file)).transpose()?,
+            done_when: self.done_when.as_ref().map(|it| fill.path(&it.file)).transpose()?,
         })
     }
+}
 
-    pub(super) fn check_templates(&self) -> Result<(), Invalid> {
-        match self.templates().find(|(_, text)| text.contains('\0')) {
-            Some(((key, field), text)) => {
-                Err(invalid!("{key}: {text:?} holds a NUL, which no program can be given")
-                    .about(field))
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// Checks the splitter's names against the templates, and gives warnings.
-    pub fn check_names(&self, names: &[String]) -> Result<Vec<String>, Invalid> {
-        params::check_names(names)?;
-        let mut known: Vec<&str> = names.iter().map(String::as_str).collect();
-        known.extend(self.split.formula().map(|_| CNF).into_iter().chain(BUILT_IN));
-        let mut warnings = Vec::new();
-        // An MPI job has no parameters, and its arguments stay exactly as they are.
-        for ((key, field), text) in self.templates().filter(|_| self.mpi.is_none()) {
-            template::check(text, &known).map_err(|error| error.within(key).about(field))?;
-            let is_unknown = |&(name, in_shell): &(&str, bool)| {
-                let is_name = template::is_word(name) && name.starts_with(char::is_alphabetic);
-                is_name && !in_shell && !known.contains(&name)
+impl<F: Clone + PartialEq> Job<F> {
+    /// Whether the two differ only in how they write the same commands, and in the file that lists
+    /// their units or how it is read. The units themselves are the caller's to compare.
+    pub fn is_a_rewording_of(&self, other: &Self, names: &[String]) -> bool {
+        let marks = Params::from_iter(names.iter().map(|name| (name.clone(), "0".to_owned())));
+        let marks = self.values(UnitIndex(0), &marks);
+        let meaning = |job: &Self| {
+            let of = |(key, text)| {
+                let Filling { text, values } = Filling::new(text, &marks).ok()?;
+                Some((
+                    key,
+                    text,
+                    Vec::from_iter(values.iter().map(|(name, it)| format!("{name}={it}"))),
+                ))
             };
-            warnings.extend(template::names(text).filter(is_unknown).map(|(name, _)| {
-                let known = known.join(", ");
-                format!("{key}: {{{name}}} stays as typed, since the parameters are {known}")
-            }));
-        }
-        // A shell gives an empty value for any other, and knows no names beyond ASCII.
-        let variables = Vec::from_iter(
-            known.iter().filter(|it| !BUILT_IN.contains(it)).map(|it| params::variable(it)),
-        );
-        let is_unset = |name: &&str| !name.is_ascii() || !variables.iter().any(|it| it == name);
-        warnings.extend(self.variables_in_use().filter(is_unset).map(|name| {
-            format!("a shell will find no ${name}; the parameters are {}", known.join(", "))
-        }));
-        let names_a_cube =
-            |(_, text): (_, &str)| [CNF, CUBE].iter().any(|it| text.contains(&format!("{{{it}}}")));
-        if self.split.formula().is_some() && !self.templates().any(names_a_cube) {
-            warnings.push(format!(
-                "the job uses neither {{{CNF}}} nor {{{CUBE}}}, so its program must read {CNF_FILE}"
-            ));
-        }
-        Ok(warnings)
+            Vec::from_iter(job.templates().map(of))
+        };
+        let rest = |job: &Self| {
+            let mut job =
+                Self { command: Vec::new(), outputs: Vec::new(), done_when: None, ..job.clone() };
+            job.env.values_mut().for_each(String::clear);
+            job.checkpoint.iter_mut().for_each(|it| it.files.clear());
+            job
+        };
+        let split = match (&self.split, &other.split) {
+            (Split::Table(..), Split::Table(..)) => &other.split,
+            (Split::Cubes(own), Split::Cubes(its))
+                if own.cnf == its.cnf && own.variables == its.variables =>
+            {
+                &other.split
+            }
+            _ => &self.split,
+        };
+        meaning(self) == meaning(other)
+            && Self { split: split.clone(), ..rest(self) } == rest(other)
     }
 }

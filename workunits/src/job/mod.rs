@@ -3,6 +3,7 @@
 mod checks;
 mod commands;
 mod endings;
+mod names;
 #[cfg(test)]
 mod tests;
 mod tolerance;

@@ -4,7 +4,7 @@ use crate::params::Params;
 
 fn job(text: &str) -> Result<JobFile, Invalid> {
     let job = JobFile::parse(&format!("{text}\n[split]\nrange = '1-3'"))?;
-    job.check().and_then(|()| job.check_names(&[])).map(|_| job)
+    job.check().and_then(|()| job.check_names(&["a b".into()])).map(|_| job)
 }
 
 #[test]
@@ -55,16 +55,65 @@ fn mistakes_name_their_key() {
 }
 
 #[test]
-fn a_name_that_would_reach_no_program_gets_a_warning() {
-    let warnings = |command| {
-        job(&format!("command = ['a', '{command}']"))
-            .unwrap()
-            .check_names(&["size".into(), "имя".into()])
-            .unwrap()
+fn a_name_that_would_reach_no_program_is_refused() {
+    let check = |command: &[&str], names: &[&str]| {
+        let job = JobFile::new(command.iter().map(|it| it.to_string()).collect(), Range::single());
+        job.check_names(&Vec::from_iter(names.iter().map(|it| it.to_string())))
     };
-    assert_eq!(warnings("{size} $GLEANER_PARAM_SIZE {имя} ${other}"), [""; 0]);
-    for command in ["{other}", "$GLEANER_PARAM_size", "$GLEANER_PARAM_ИМЯ"] {
-        assert_eq!(warnings(command).len(), 1, "{command}");
+    let shell = |script| check(&["sh", "-c", script], &["size", "имя"]);
+    assert_eq!(
+        shell("{size} $size $GLEANER_PARAM_SIZE {имя} ${other} ${GLEANER_PARAM_N:-3}"),
+        Ok(vec![])
+    );
+    for script in [
+        "{other}",
+        "a $GLEANER_PARAM_size",
+        "a $GLEANER_PARAM_ИМЯ",
+        "a ${size}",
+        "echo size=$size",
+        "a $index",
+    ] {
+        assert!(shell(script).is_err(), "{script}");
+    }
+    assert!(shell("for size in 1; do index=2; a $size $index; done").is_ok());
+    assert!(check(&["a", "$GLEANER_PARAM_N"], &["n"]).unwrap_err().0.contains("no shell"));
+    assert!(check(&["a", "{T}", "{t}"], &["index", "T", "t"]).is_ok());
+    assert!(check(&["a", "{index}"], &["index"]).is_err() && check(&["a"], &["T", "t"]).is_err());
+}
+
+proptest::proptest! {
+    #[test]
+    fn a_value_in_a_path_or_a_variable_stands_for_itself(value in "[a*?,{}\\[\\]!\\\\é -]{1,6}") {
+        let text = "command = ['a', '{v}']\nenv.V = '{v}'\noutputs = ['{v}-*.{csv,png}', 'x{v}']";
+        let job = JobFile::parse(&format!("{text}\nsplit.range = '1'")).unwrap();
+        let unit = job.invocation(UnitIndex(1), &Params::from([("v".into(), value.clone())])).unwrap();
+        assert!(unit.command[1] == value && unit.env.iter().all(|it| it.1 == value));
+        let matches = |at: usize, name: String| unit.outputs[at].matches(&name.parse().unwrap());
+        assert!(matches(0, format!("{value}-1.png")) && !matches(0, "b-1.png".into()));
+        assert!(matches(1, format!("x{value}")) && !unit.outputs[1].has_wildcard());
+    }
+}
+
+#[test]
+fn a_files_name_is_no_option() {
+    let text =
+        "command = ['a', '{file}', 'out-{file}']\noutputs = ['out-{file}']\nsplit.each_file = '*'";
+    let params = Params::from([("file".into(), "-5C".into())]);
+    let unit = JobFile::parse(text).unwrap().invocation(UnitIndex(0), &params).unwrap();
+    assert_eq!(unit.command, ["a", "./-5C", "out--5C"]);
+    assert_eq!((&*unit.env[0].1, unit.outputs[0].as_str()), ("./-5C", "out--5C"));
+}
+
+#[test]
+fn a_rewording_runs_the_same_commands() {
+    let parse = |text: &str| JobFile::parse(&format!("split.table = 't'\n{text}")).unwrap();
+    let first = parse("command = ['a', '{n}', '{other}']");
+    let is_same = |text| parse(text).is_a_rewording_of(&first, &["n".into()]);
+    assert!(is_same("command = ['a', '{n}', '{{other}}']\nsplit.encoding = 'cp1252'"));
+    for text in
+        ["command = ['a', '{n:02}', '{other}']", "command = ['a', '{n}', '{other}']\nsuccess = [1]"]
+    {
+        assert!(!is_same(text), "{text}");
     }
 }
 
@@ -74,4 +123,12 @@ fn a_spec_survives_json() {
     let spec: JobSpec = file.with_files(vec![Digest::of("x")], Split::Open);
     let json = serde_json::to_string(&spec).unwrap();
     assert_eq!(serde_json::from_str::<JobSpec>(&json).unwrap(), spec);
+}
+
+#[test]
+fn a_cube_is_a_list_of_words_to_a_shell() {
+    let text = "command = ['sh', '-c', 'solve {cube}']\nsplit.cubes = { cnf = 'f', variables = 2 }";
+    let params = Params::from([("cube".into(), "-1 2".into())]);
+    let unit = JobFile::parse(text).unwrap().invocation(UnitIndex(0), &params).unwrap();
+    assert_eq!(unit.command[2], "solve -1 2");
 }

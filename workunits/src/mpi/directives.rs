@@ -29,6 +29,21 @@ pub const VARIABLES: [&str; 19] = [
     "SLURM_NNODES",
 ];
 
+const EXPORTS: [&str; 2] = ["#SBATCH --export=", "#PBS -v "];
+/// Each cluster sets these for itself.
+const OF_THE_LOGIN: [&str; 10] = [
+    "HOME",
+    "HOSTNAME",
+    "LANG",
+    "LD_LIBRARY_PATH",
+    "LOGNAME",
+    "PATH",
+    "PWD",
+    "SHELL",
+    "TMPDIR",
+    "USER",
+];
+
 /// What a script asks for. A rank count or time of 0 is not given.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Directives {
@@ -36,6 +51,9 @@ pub struct Directives {
     pub name: Option<String>,
     pub interpreter: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// The variables that it asks for by name from its submitter, and whether it asks for all.
+    pub inherited: Vec<String>,
+    pub(super) inherits_all: bool,
     /// Absent for a script with no directives.
     pub family: Option<SchedulerFamily>,
     pub leftovers: Vec<Leftover>,
@@ -82,6 +100,32 @@ impl Directives {
         self.leftovers.iter().any(|it| starts.iter().any(|start| it.text.starts_with(start)))
     }
 
+    /// Adds to `env` what the script asks for from `own`, the submitter's variables. Asking for all
+    /// of them is refused where it matters: they would take secrets and this site's paths along.
+    pub fn inherit(
+        &self,
+        env: &mut BTreeMap<String, String>,
+        own: impl Fn(&str) -> Option<String>,
+    ) -> Result<(), Invalid> {
+        for (name, value) in self.inherited.iter().filter_map(|name| Some((name, own(name)?))) {
+            env.entry(name.clone()).or_insert(value);
+        }
+        let script = self.mpi.script.as_deref().filter(|_| self.inherits_all).unwrap_or_default();
+        let is_lost = |name: &&str| {
+            !env.contains_key(*name)
+                && !OF_THE_LOGIN.contains(name)
+                && !VARIABLES.contains(name)
+                && name.len() > 1
+                && own(name).is_some()
+        };
+        words(script).find(is_lost).map_or(Ok(()), |name| {
+            Err(invalid!(
+                "the script exports all your variables and reads ${name}, but only named ones travel; \
+                 give --env {name}=VALUE, or remove that directive"
+            ))
+        })
+    }
+
     /// What another system would not get: each is named in the error, or in a warning.
     pub fn losses(&self) -> Result<Vec<String>, Invalid> {
         if let Some(Leftover { text, .. }) = self.leftovers.iter().find(|it| it.is_vital) {
@@ -94,12 +138,12 @@ impl Directives {
                 "; --partition names one of the cluster's"
             }
             [_, "-A" | "--account"] => "; --account names one of the cluster's",
-            [_, "-v" | "--export"] => ", but for its NAME=VALUE pairs",
             _ => "",
         };
         let left = self
             .leftovers
             .iter()
+            .filter(|it| !EXPORTS.iter().any(|start| it.text.starts_with(start)))
             .map(|it| format!("`{}` is left out{}", it.text, advice(&it.text)));
         let unset = self.foreign_variables().into_iter();
         Ok(left.chain(unset.map(|name| format!("${name} is set only by its own system"))).collect())
@@ -223,14 +267,21 @@ impl Directives {
         Ok(())
     }
 
-    /// Takes `A=1,B=2`. A bare name stands for the submitter's own value, which stays behind.
-    pub(super) fn take_variables<'a>(&mut self, items: impl Iterator<Item = &'a str>) -> Fate {
-        let pairs = items.map(|item| {
-            item.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()))
-        });
-        let pairs = Vec::from_iter(pairs);
-        self.env.extend(pairs.iter().flatten().cloned());
-        if pairs.contains(&None) { Fate::Left } else { Fate::Carried }
+    /// Takes `A=1,B=2`. A bare name stands for the submitter's own value.
+    pub(super) fn take_variables(&mut self, list: &str) -> Fate {
+        let mut fate = Fate::Carried;
+        for item in list.split(',').map(str::trim) {
+            match item.split_once('=') {
+                Some((name, value)) => drop(self.env.insert(name.to_owned(), value.to_owned())),
+                None if item == "ALL" => self.inherits_all = true,
+                None => {
+                    self.inherited
+                        .extend((!["NONE", "NIL"].contains(&item)).then(|| item.to_owned()));
+                    fate = Fate::Left;
+                }
+            }
+        }
+        fate
     }
 
     /// Works out what depends on several directives.

@@ -8,8 +8,12 @@ pub(super) fn take(read: &mut Directives, option: &str, value: &str) -> Result<F
         "-l" => return resource(read, value),
         "-N" => read.name = Some(value.to_owned()),
         "-S" => read.interpreter = vec![value.to_owned()],
-        "-v" => return Ok(read.take_variables(value.split(','))),
-        "-J" | "-t" | "-a" | "-h" | "-I" => return Ok(Fate::Vital),
+        "-v" => return Ok(read.take_variables(value)),
+        "-V" => {
+            read.inherits_all = true;
+            return Ok(Fate::Left);
+        }
+        "-J" | "-t" | "-a" | "-h" | "-I" | "-d" | "-F" => return Ok(Fate::Vital),
         "-W" if ["depend", "stage"].iter().any(|word| value.contains(word)) => {
             return Ok(Fate::Vital);
         }

@@ -18,7 +18,10 @@ const CARRIED: [&str; 13] = [
     "--job-name",
     "--export",
 ];
-const VITAL: [&str; 15] = [
+const VITAL: [&str; 18] = [
+    "-D",
+    "--chdir",
+    "--export-file",
     "-a",
     "--array",
     "-d",
@@ -36,7 +39,7 @@ const VITAL: [&str; 15] = [
     "packjob",
 ];
 /// Those that `--here` must not undo.
-const NOTED: [&str; 4] = ["--account", "--chdir", "--partition", "--signal"];
+const NOTED: [&str; 3] = ["--account", "--partition", "--signal"];
 
 /// `sbatch` takes any start of a long option that is not ambiguous.
 pub(super) fn in_full(option: &str) -> &str {
@@ -77,7 +80,7 @@ pub(super) fn take(read: &mut Directives, option: &str, value: &str) -> Result<F
         }
         "--exclusive" if value.is_empty() => mpi.exclusive = true,
         "-J" | "--job-name" => read.name = Some(value.to_owned()),
-        "--export" => return Ok(read.take_variables(value.split(',').filter(|it| *it != "ALL"))),
+        "--export" => return Ok(read.take_variables(value)),
         _ if VITAL.contains(&option) => return Ok(Fate::Vital),
         _ => return Ok(Fate::Left),
     }

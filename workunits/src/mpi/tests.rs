@@ -90,3 +90,21 @@ proptest! {
         prop_assert!(Directives::read(&line).map_or_else(|error| error.0, |read| read.mpi.size()).len() > 1);
     }
 }
+
+#[test]
+fn exported_variables_travel_or_are_refused() {
+    let inherited = |line: &str| {
+        let (script, mut env) = (format!("{line}\necho $STEPS $HOME"), Default::default());
+        let own = |name: &str| ["STEPS", "HOME", "KEY"].contains(&name).then(|| "5".to_owned());
+        Directives::read(&script)
+            .unwrap()
+            .inherit(&mut env, own)
+            .map(|()| Vec::from_iter(env.into_keys()))
+    };
+    for line in ["#SBATCH --export=STEPS,UNSET", "#SBATCH --export=ALL,STEPS", "#PBS -v STEPS"] {
+        assert_eq!(inherited(line).unwrap(), ["STEPS"]);
+    }
+    for line in ["#SBATCH --export=ALL", "#PBS -V"] {
+        assert!(inherited(line).unwrap_err().0.contains("--env STEPS="));
+    }
+}

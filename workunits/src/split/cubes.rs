@@ -1,15 +1,17 @@
 //! The `cubes` splitter: a formula, and a unit for each assignment of some of its variables.
 
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::cnf::{self, Header, Item};
-use crate::params::MAX_ROW;
+use super::cover::Cover;
+use crate::cnf::{self, Header, Item, Literal, MAX_LINE};
+use crate::params;
 use crate::text::{Encoding, Lines};
-use crate::{Invalid, invalid};
+use crate::{Invalid, invalid, is_default};
 
 /// The parameter that holds a unit's literals.
 pub const CUBE: &str = "cube";
@@ -27,6 +29,9 @@ pub struct Cubes<F> {
     pub cnf: F,
     pub variables: Option<Variables>,
     pub file: Option<F>,
+    /// The cubes of `file` need not cover every assignment.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partial: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -47,7 +52,7 @@ impl Variables {
             return Err(invalid!("`variables`: at most {MAX_FIXED} can be fixed"));
         }
         let Self::These(variables) = self else { return most_constraining(formula, count) };
-        let (most, mut seen) = (header_of(formula)?.variables, HashSet::new());
+        let (most, mut seen) = (Formula::read(formula)?.header.variables, HashSet::new());
         match variables.iter().find(|&&it| !(1..=most).contains(&it) || !seen.insert(it)) {
             Some(wrong) => {
                 Err(invalid!("`variables`: {wrong} is repeated, or not from 1 to {most}"))
@@ -57,8 +62,35 @@ impl Variables {
     }
 }
 
-pub fn header_of(formula: &Path) -> Result<Header, Invalid> {
-    cnf::read(formula, |_| Ok(()))
+/// The same for the same clauses, in any order.
+#[derive(Default, PartialEq, Eq)]
+struct Checksum(u64);
+
+impl Checksum {
+    fn add(&mut self, clause: &[Literal]) {
+        let (mut clause, mut hasher) = (clause.to_vec(), DefaultHasher::new());
+        clause.sort_unstable();
+        clause.hash(&mut hasher);
+        self.0 = self.0.wrapping_add(hasher.finish());
+    }
+}
+
+pub struct Formula {
+    header: Header,
+    clauses: Checksum,
+}
+
+impl Formula {
+    pub fn read(path: &Path) -> Result<Self, Invalid> {
+        let mut clauses = Checksum::default();
+        let header = cnf::read(path, |item| {
+            if let Item::Clause(clause) = item {
+                clauses.add(clause);
+            }
+            Ok::<_, Invalid>(())
+        })?;
+        Ok(Self { header, clauses })
+    }
 }
 
 /// Jeroslow and Wang weigh a literal by 2^-length for each clause that holds it. The product of a
@@ -67,8 +99,10 @@ fn most_constraining(formula: &Path, count: usize) -> Result<Vec<u32>, Invalid> 
     let mut weights: Vec<[f32; 2]> = Vec::new();
     cnf::read(formula, |item| {
         match item {
-            Item::Header(Header { variables: ..=MAX_CANDIDATES, .. }) | Item::Comment(_) => {}
-            Item::Header(_) => {
+            Item::Comment(_) => {}
+            Item::Clause(literals)
+                if literals.iter().any(|it| it.unsigned_abs() > MAX_CANDIDATES) =>
+            {
                 return Err(invalid!("it has over {MAX_CANDIDATES} variables; list those to fix"));
             }
             Item::Clause(literals) => {
@@ -109,14 +143,16 @@ pub fn cube_at(variables: &[u32], position: i64) -> String {
     variables.iter().zip((0..variables.len()).rev()).map(literal).collect::<Vec<_>>().join(" ")
 }
 
-/// A cube a line, as `1 -2`, `1 -2 0` or `a 1 -2 0`. Of an iCNF file, only the last kind count.
+/// A cube a line, as `1 -2`, `1 -2 0` or `a 1 -2 0`. In an iCNF file, the other lines are clauses.
 pub fn read_file(
     path: &Path,
-    formula: Header,
+    formula: &Formula,
+    is_partial: bool,
     mut keep: impl FnMut(String) -> Result<(), Invalid>,
 ) -> Result<(), Invalid> {
-    let mut lines = Lines::open(path, Encoding::UTF8, MAX_ROW)?;
-    let (mut is_icnf, mut ends_with_zero) = (false, false);
+    let mut lines = Lines::open(path, Encoding::UTF8, MAX_LINE)?;
+    let (mut is_icnf, mut has_clauses, mut ends_with_zero) = (false, false, false);
+    let mut cover = None::<Cover>;
     while let Some(line) = lines.read()? {
         let at = |error: Invalid| error.within(format!("line {}", lines.number));
         let words: Vec<&str> = line.split_whitespace().collect();
@@ -126,19 +162,42 @@ pub fn read_file(
                 is_icnf = true;
                 continue;
             }
-            [first, ..] if !is_icnf && !first.starts_with('c') => &words,
+            [first, ..] if !first.starts_with('c') => {
+                has_clauses |= is_icnf;
+                if is_icnf { continue } else { &words }
+            }
             _ => continue,
         };
-        let literals = words.iter().map(|word| formula.literal(word));
+        let literals = words.iter().map(|word| formula.header.literal(word));
         let mut literals = literals.collect::<Result<Vec<_>, _>>().map_err(at)?;
         let has_zero = literals.pop_if(|last| last.is_none()).is_some();
-        let cube: Option<Vec<String>> =
-            literals.iter().map(|it| Some((*it)?.to_string())).collect();
-        match cube.filter(|_| has_zero || !ends_with_zero) {
-            Some(cube) => keep(cube.join(" "))?,
-            None => return Err(at(invalid!("it must hold one cube, with a 0 only at its end"))),
+        let cube = literals.into_iter().collect::<Option<Vec<_>>>();
+        let cube = cube.filter(|_| has_zero || !ends_with_zero);
+        let cube =
+            cube.ok_or_else(|| at(invalid!("it must hold one cube, with a 0 only at its end")))?;
+        let text = as_text(&cube);
+        params::check_values([&text]).map_err(at)?;
+        keep(text)?;
+        if !is_partial {
+            cover.get_or_insert_default().add(&cube)?;
         }
         ends_with_zero = has_zero;
     }
-    Ok(())
+    if has_clauses && Formula::read(path)?.clauses != formula.clauses {
+        return Err(invalid!(
+            "its clauses are not those of `cnf`; give this file as `cnf` too, or keep only its cubes"
+        ));
+    }
+    match cover.map(Cover::gap).transpose()?.flatten() {
+        Some(gap) => Err(invalid!(
+            "no cube covers the assignment {:.200}, so they cannot prove the formula unsatisfiable. \
+             If that is meant, set `partial = true` in split.cubes",
+            as_text(&gap)
+        )),
+        None => Ok(()),
+    }
+}
+
+fn as_text(cube: &[Literal]) -> String {
+    Vec::from_iter(cube.iter().map(Literal::to_string)).join(" ")
 }

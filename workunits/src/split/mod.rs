@@ -1,5 +1,6 @@
 //! The rules that split a job into units.
 
+mod cover;
 pub mod cubes;
 mod grid;
 mod summary;
@@ -13,11 +14,10 @@ use utoipa::ToSchema;
 pub use self::cubes::Cubes;
 pub use self::grid::Grid;
 pub use self::summary::{Listed, MAX_LISTED, Source, SplitSummary, summarise};
-pub use self::table::Format;
 use crate::params::Params;
 use crate::range::Range;
 use crate::text::Encoding;
-use crate::{Invalid, UnitIndex, invalid};
+use crate::{Invalid, UnitIndex, invalid, is_default};
 
 /// The parameter that `each_file` gives.
 pub const FILE: &str = "file";
@@ -32,6 +32,17 @@ pub enum Split<F> {
     Cubes(Cubes<F>),
     /// Units are added through the API.
     Open,
+}
+
+/// The keys that settle what a table leaves in doubt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Format {
+    pub encoding: Option<Encoding>,
+    pub separator: Option<char>,
+    pub header_line: Option<usize>,
+    pub decimal_comma: Option<bool>,
+    pub every_row: bool,
 }
 
 /// Whether a splitter's key names one file, or many that travel as a bundle.
@@ -57,7 +68,8 @@ impl<F> Split<F> {
             Self::EachFile(files) => {
                 Split::EachFile(change("split.each_file", Holds::Bundle, files)?)
             }
-            Self::Cubes(Cubes { cnf, variables, file }) => Split::Cubes(Cubes {
+            Self::Cubes(Cubes { cnf, variables, file, partial }) => Split::Cubes(Cubes {
+                partial: *partial,
                 cnf: change("split.cubes.cnf", Holds::OneFile, cnf)?,
                 variables: variables.clone(),
                 file: (file.as_ref().map(|file| change("split.cubes.file", Holds::OneFile, file)))
@@ -128,13 +140,15 @@ pub struct Keys<F> {
     separator: Option<char>,
     header_line: Option<usize>,
     decimal_comma: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    every_row: bool,
 }
 
 impl<F> TryFrom<Keys<F>> for Split<F> {
     type Error = Invalid;
     fn try_from(keys: Keys<F>) -> Result<Self, Invalid> {
-        let Keys { encoding, separator, header_line, decimal_comma, .. } = keys;
-        let format = Format { encoding, separator, header_line, decimal_comma };
+        let Keys { encoding, separator, header_line, decimal_comma, every_row, .. } = keys;
+        let format = Format { encoding, separator, header_line, decimal_comma, every_row };
         let rules = [
             keys.range.map(Self::Range),
             keys.table.map(|file| Self::Table(file, format)),
@@ -166,7 +180,7 @@ impl<F> TryFrom<Keys<F>> for Split<F> {
 impl<F> From<Split<F>> for Keys<F> {
     fn from(split: Split<F>) -> Self {
         let format = if let Split::Table(_, format) = split { format } else { Format::default() };
-        let Format { encoding, separator, header_line, decimal_comma } = format;
+        let Format { encoding, separator, header_line, decimal_comma, every_row } = format;
         let (range, table, grid, each_file, cubes, open) = Default::default();
         let none = Self {
             range,
@@ -179,6 +193,7 @@ impl<F> From<Split<F>> for Keys<F> {
             separator,
             header_line,
             decimal_comma,
+            every_row,
         };
         match split {
             Split::Range(range) => Self { range: Some(range), ..none },

@@ -9,7 +9,7 @@ use super::table::Table;
 use super::{Cubes, FILE, Split, cubes};
 use crate::files::InnerPath;
 use crate::job::Job;
-use crate::{Invalid, bundle, invalid, params, text};
+use crate::{Invalid, bundle, invalid, text};
 
 /// The most units of a job whose units are stored one by one.
 pub const MAX_LISTED: i64 = 100_000_000;
@@ -66,15 +66,12 @@ pub fn summarise<F>(
         Split::Range(range) => summary.units = range.count(),
         Split::Grid(grid) => (summary.units, summary.names) = (grid.count(), grid.names()),
         Split::Table(source, format) => {
-            let table = Table::open(&source.path, *format, &job.names_wanted());
+            let table = Table::open(&source.path, *format, &job.variables_wanted());
             let mut table = table.map_err(source.blame())?;
-            params::check_names(&table.names).map_err(source.blame())?;
             job.check_names(&table.names)?;
             while let Some(row) = table.next_row().map_err(source.blame())? {
                 keep(Listed::Row(row)).map_err(source.blame())?;
             }
-            summary.warnings =
-                table.notes().iter().map(|it| format!("{}: {it}", source.name)).collect();
             summary.names = table.names;
         }
         Split::EachFile(source) => {
@@ -85,16 +82,16 @@ pub fn summarise<F>(
             };
             file.and_then(|file| bundle::each_file(file, each)).map_err(source.blame())?;
         }
-        Split::Cubes(Cubes { cnf, variables, file }) => {
+        Split::Cubes(Cubes { cnf, variables, file, partial }) => {
             summary.names = vec![cubes::CUBE.to_owned()];
             if let Some(variables) = variables {
                 summary.variables = variables.choose(&cnf.path).map_err(cnf.blame())?;
                 summary.units = 1 << summary.variables.len();
             }
             if let Some(file) = file {
-                let header = cubes::header_of(&cnf.path).map_err(cnf.blame())?;
+                let formula = cubes::Formula::read(&cnf.path).map_err(cnf.blame())?;
                 let each = |cube| keep(Listed::Row(vec![cube]));
-                cubes::read_file(&file.path, header, each).map_err(file.blame())?;
+                cubes::read_file(&file.path, &formula, *partial, each).map_err(file.blame())?;
             }
         }
     }

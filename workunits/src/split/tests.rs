@@ -6,7 +6,7 @@ fn units(split: &str, files: &[(&str, &str)]) -> String {
     let folder = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
     let expand = || {
-        let job = JobFile::parse(&format!("command = ['a', '{{beta}}']\n[split]\n{split}"))?;
+        let job = JobFile::parse(&format!("command = ['a', '{{index}}']\n[split]\n{split}"))?;
         let split = job.split.with_files(|_, _, file| {
             Ok::<_, Invalid>(Source {
                 name: file.to_string(),
@@ -47,15 +47,26 @@ const FORMULA: (&str, &str) = ("f", "p cnf 5 6\n1 0\n1 2 0\n-1 3 0\n-3 4 0\n3 4 
 
 #[test]
 fn cubes_fix_the_variables_that_constrain_most_or_those_given() {
-    let cubes = |how: &str, file| {
+    let cubes = |how: &str, file: &str| {
         units(&format!("cubes = {{ cnf = 'f', {how} }}"), &[FORMULA, ("c", file)])
     };
     assert_eq!(cubes("variables = 2", ""), "-3 -4/-3 4/3 -4/3 4");
     assert_eq!(cubes("variables = [5]", ""), "-5/5");
-    for file in ["1 -2\n3\n", "c x\r\na 1 -2 0\r\n\r\na 3 0", "p inccnf\n4 5 0\na 1 -2 0\na 3 0\n"]
+    let icnf = FORMULA.1.replace("p cnf 5 6\n1 0", "p inccnf").replace("-1 3 0", "3 -1 0\n1 0")
+        + "a 1 -2 0\na 3 0\n";
+    for file in ["1 -2\n3\n", "c x\r\na 1 -2 0\r\n\r\na 3 0", "p inccnf\na 1 -2 0\na 3 0\n", &icnf]
     {
-        assert_eq!(cubes("file = 'c'", file), "1 -2/3");
+        assert_eq!(cubes("file = 'c', partial = true", file), "1 -2/3");
     }
+    assert_eq!(cubes("file = 'c'", "1 2\n-1\n1 -2\n"), "1 2/-1/1 -2");
+    assert!(cubes("file = 'c'", "-1\n1 -2\n").contains("no cube covers the assignment 1 2,"));
+    assert!(
+        cubes("file = 'c'", "p inccnf\n4 5 0\na 1 0\na -1 0\n").contains("its clauses are not")
+    );
+    assert_eq!(
+        units("cubes = { cnf = 'c', file = 'c' }", &[("c", "p inccnf\n1 0\na 2 0\na -2 0")]),
+        "2/-2"
+    );
     assert!(cubes("file = 'c'", "a 1 2 0\na 1").starts_with("c: line 2"));
 }
 
@@ -71,7 +82,6 @@ fn mistakes_are_named() {
         ("grid = { a = '1-9999999', b = '1-9999999' }", "more than"),
         ("grid = { index = [1] }", "collides"),
         ("grid = { a-b = [1], A_B = [2] }", "GLEANER_PARAM_A_B"),
-        ("grid = { betas = [1] }", "did you mean {betas}"),
         ("table = 't'", "\"a\" and \"a\" collide"),
         ("table = 'absent'", "absent: cannot read it"),
         ("cubes = { cnf = 'f' }", "either"),

@@ -5,12 +5,23 @@ use crate::params::MAX_ROW;
 use crate::text::Lines;
 use crate::{Invalid, invalid};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Record {
     /// Where it starts.
     pub line: usize,
     pub cells: Vec<String>,
     pub starts_with_quote: bool,
+    /// It starts with `#`. A comment has a space after that.
+    pub is_marked: bool,
+    pub is_comment: bool,
+}
+
+pub fn number(cell: &str) -> Option<f64> {
+    cell.contains(|c: char| c.is_ascii_digit()).then(|| cell.replace(',', ".").parse().ok())?
+}
+
+pub fn line(lines: &mut Lines) -> Result<Option<String>, Invalid> {
+    lines.read_strictly("set `split.encoding`, to \"cp1252\" or \"utf-16\" for example")
 }
 
 impl Record {
@@ -22,22 +33,41 @@ impl Record {
     pub fn filled(&self) -> impl Iterator<Item = &String> {
         self.cells.iter().filter(|cell| !cell.is_empty())
     }
+
+    pub fn has_a_number(&self) -> bool {
+        self.cells.iter().any(|cell| number(cell).is_some())
+    }
 }
 
 /// The next record that has anything in it. With a space as the separator, several count as one.
 pub fn next(lines: &mut Lines, separator: char) -> Result<Option<Record>, Invalid> {
-    while let Some(mut text) = lines.read()? {
-        let line = lines.number;
+    while let Some(mut text) = line(lines)? {
+        let (first, is_marked) = (lines.number, text.starts_with('#'));
+        let is_comment = is_marked && text.trim_start_matches('#').starts_with(' ');
         let cells = loop {
             match cut(&text, separator) {
+                Some(cells)
+                    if cells.iter().any(|it| it.starts_with('"') && it.contains("\\\"")) =>
+                {
+                    return Err(invalid!(
+                        "line {first}: write a quote inside quotes as \"\", not \\\""
+                    ));
+                }
                 Some(cells) => break cells,
-                None => match lines.read()?.filter(|_| text.len() as u64 <= MAX_ROW.0) {
-                    Some(more) => text += &format!("\n{more}"),
-                    None => return Err(invalid!("line {line}: a quote is never closed")),
+                None if is_comment => break vec![text.clone()],
+                None => loop {
+                    let more = line(lines)?.filter(|_| text.len() as u64 <= MAX_ROW.0);
+                    let more =
+                        more.ok_or_else(|| invalid!("line {first}: a quote is never closed"))?;
+                    text += &format!("\n{more}");
+                    if more.replace("\"\"", "").contains('"') {
+                        break;
+                    }
                 },
             }
         };
-        let record = Record { line, cells, starts_with_quote: text.starts_with('"') };
+        let starts_with_quote = text.starts_with('"');
+        let record = Record { line: first, cells, starts_with_quote, is_marked, is_comment };
         if record.width() > 0 {
             return Ok(Some(record));
         }

@@ -1,27 +1,36 @@
 //! Finds a table's separator and header among its first lines.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
-use super::cells::Record;
+use super::cells::{self, Record, number};
+use crate::text::Lines;
 use crate::{Invalid, invalid, params};
 
 /// In the order in which they win a tie.
-pub const SEPARATORS: [char; 4] = ['\t', ';', ',', ' '];
-const MOST_TITLE_LINES: usize = 50;
+pub const SEPARATORS: [char; 5] = ['\t', ';', ',', '|', ' '];
+const SAMPLE_RECORDS: usize = 300;
+const MOST_TITLE_LINES: usize = 100;
 
-/// The first records of a file, as one separator gives them.
-pub struct Sample {
-    pub separator: char,
-    pub records: Vec<Record>,
+/// The first records of a file as one separator gives them, and the error that ended them early.
+pub struct Sample(char, Vec<Record>, Option<Invalid>);
+
+impl Sample {
+    pub fn read(mut lines: Lines, separator: char, from: usize) -> Self {
+        let (all, mut fault) =
+            (std::iter::from_fn(|| cells::next(&mut lines, separator).transpose()), None);
+        let records = all.map_while(|it| it.map_err(|error| fault = Some(error)).ok());
+        Self(separator, records.filter(|it| it.line >= from).take(SAMPLE_RECORDS).collect(), fault)
+    }
 }
 
-#[derive(Debug, Clone)]
 pub struct Header {
     pub separator: char,
     pub record: Record,
     /// For each cell of a row. The empty ones are left out.
     pub names: Vec<String>,
-    pub notes: Vec<String>,
+    /// Neither a name that the job uses nor a key points to it.
+    pub is_a_guess: bool,
 }
 
 /// A line that could be the header.
@@ -29,105 +38,71 @@ struct Candidate<'a> {
     separator: char,
     above: &'a [Record],
     record: &'a Record,
-    below: &'a [Record],
-    /// How many of its cells the job asks for by name.
+    below: Vec<&'a Record>,
+    names: Vec<String>,
+    /// How many of them the job asks for.
     hits: usize,
 }
 
-pub fn is_number(cell: &str) -> bool {
-    cell.contains(|c: char| c.is_ascii_digit()) && cell.replace(',', ".").parse::<f64>().is_ok()
-}
-
-impl Candidate<'_> {
-    /// R writes no name, and no separator, above its row names. They are in quotes, or count up.
-    fn has_row_names(&self) -> bool {
-        let is_longer = |row: &Record| row.cells.len() == self.record.cells.len() + 1;
-        let is_quoted =
-            self.record.starts_with_quote && self.below.iter().all(|it| it.starts_with_quote);
+impl<'a> Candidate<'a> {
+    fn new(Sample(separator, records, _): &'a Sample, at: usize, wanted: &HashSet<String>) -> Self {
+        let (separator, record, mut names) = (*separator, &records[at], records[at].cells.clone());
+        let below = Vec::from_iter(records[at + 1..].iter().filter(|it| !it.is_comment));
+        // R writes no name, and no separator, above its row names. They are in quotes, or count up.
+        let is_quoted = record.starts_with_quote && below.iter().all(|it| it.starts_with_quote);
         let counts_up =
-            (1..).zip(self.below).all(|(number, row)| row.cells[0] == u32::to_string(&number));
-        (is_quoted || (counts_up && self.separator == '\t'))
-            && self.below.iter().all(is_longer)
-            && self.below.iter().any(|row| row.width() == row.cells.len())
-    }
-
-    fn names(&self) -> Vec<String> {
-        let mut names = self.record.cells.clone();
-        if self.separator == ' ' && names.first().is_some_and(|first| first == "#") {
-            names.remove(0);
-        } else if self.has_row_names() {
-            names.insert(0, String::new());
+            (1..).zip(&below).all(|(count, row)| row.cells[0] == u32::to_string(&count));
+        let has_row_names = (is_quoted || (counts_up && separator == '\t'))
+            && below.iter().all(|row| row.cells.len() == names.len() + 1)
+            && below.iter().any(|row| row.width() == row.cells.len());
+        // NumPy writes the header as a comment, and pandas names an index that it has read back.
+        match &*names[0] {
+            "#" if separator == ' ' => drop(names.remove(0)),
+            _ if has_row_names => names.insert(0, String::new()),
+            "Unnamed: 0" => names[0].clear(),
+            first => names[0] = first.strip_prefix("# ").unwrap_or(first).to_owned(),
         }
-        if let Some(first) = names.first_mut() {
-            // NumPy writes the header as a comment, and pandas names an index that it has read back.
-            *first = first.strip_prefix("# ").unwrap_or(first).to_owned();
-            if first == "Unnamed: 0" {
-                first.clear();
-            }
-        }
-        names
+        let hits = names.iter().filter(|name| wanted.contains(&params::variable(name))).count();
+        Self { separator, above: &records[..at], record, below, names, hits }
     }
 
     /// Most rows, and not all, so that a bad row is reported as one.
     fn fits_the_rows(&self) -> bool {
-        let names = self.names();
-        let fitting = self.below.iter().filter(|row| misfit(&names, row).is_none()).count();
+        let fitting = self.below.iter().filter(|row| misfit(&self.names, row).is_none()).count();
         fitting > 0 && 2 * fitting >= self.below.len()
     }
 
-    fn is_wide(&self) -> bool {
-        self.names().len() > 1
-    }
-
     fn looks_like_names(&self) -> bool {
-        let is_uncut = |cell: &String| !self.is_wide() && cell.contains(&SEPARATORS[..3]);
-        !self.record.filled().any(|cell| is_number(cell) || is_uncut(cell))
+        let is_uncut = |cell: &String| self.names.len() == 1 && cell.contains(&SEPARATORS[..3]);
+        !self.record.filled().any(|cell| number(cell).is_some() || is_uncut(cell))
     }
 
-    /// Any text has spaces, so they part columns only as R and NumPy write them, or between numbers.
+    /// Any text has spaces, so they part columns only on the word of R, NumPy or the job.
     fn has_a_separator(&self) -> bool {
-        let has_numbers = |row: &Record| row.cells.iter().any(|cell| is_number(cell));
         let is_marked = self.record.starts_with_quote || self.record.cells[0] == "#";
-        self.separator != ' ' || is_marked || (self.hits > 0 && self.below.iter().all(has_numbers))
-    }
-
-    fn is_possible(&self) -> bool {
-        self.fits_the_rows() && (self.hits > 0 || self.looks_like_names())
+        let hints = self.hits + usize::from(self.below.iter().all(|row| row.has_a_number()));
+        self.separator != ' ' || is_marked || hints > 1
     }
 
     fn rank(&self) -> impl Ord + use<> {
-        let is_cut = self.is_wide() && (self.separator != ' ' || self.has_a_separator());
-        (self.hits, self.looks_like_names(), is_cut, Reverse(self.record.line))
+        let (is_cut, line) = (self.names.len() > 1 && self.has_a_separator(), self.record.line);
+        (self.hits, self.looks_like_names(), is_cut, !self.record.is_comment, Reverse(line))
     }
 
-    /// Whether the lines above are more than a title.
-    fn is_below_a_table(&self) -> bool {
-        let filled = self.record.filled().count();
-        let like_rows = self.above.iter().filter(|it| it.filled().count() >= filled).count();
-        let of_numbers =
-            self.above.iter().filter(|it| it.filled().all(|cell| is_number(cell))).count();
-        like_rows > 2 * usize::from(self.hits > 0) || of_numbers > 1
-    }
-
-    /// The row below it, if that has words where all later rows have numbers.
-    fn second_header(&self) -> Option<&Record> {
-        let (next, later) = self.below.split_first().filter(|(_, later)| !later.is_empty())?;
-        let has_number =
-            |row: &Record, column| row.cells.get(column).is_some_and(|it: &String| is_number(it));
-        let has_numbers = |column| later.iter().all(|row| has_number(row, column));
-        let is_all_words = !next.filled().any(|cell| is_number(cell));
-        let heads_numbers =
-            |(column, cell): (usize, &String)| !cell.is_empty() && has_numbers(column);
-        (is_all_words && next.cells.iter().enumerate().any(heads_numbers)).then_some(next)
-    }
-
-    fn into_header(self, notes: Vec<String>) -> Header {
-        Header {
-            separator: self.separator,
-            record: self.record.clone(),
-            names: self.names(),
-            notes,
-        }
+    /// A line above that is not certainly a title: one narrower than any row, one of words over rows
+    /// with numbers, or the first line if an empty one follows it.
+    fn row_above(&self) -> Option<&Record> {
+        let rows = || self.below.iter().filter(|row| misfit(&self.names, row).is_none());
+        let least = rows().map(|row| row.filled().count()).min().unwrap_or_default();
+        let has_numbers = rows().all(|row| row.has_a_number());
+        let stands_apart = matches!(self.above, [only] if only.line + 1 < self.record.line && !only.has_a_number());
+        self.above.iter().filter(|it| !stands_apart && (!it.is_comment || self.hits == 0)).find(
+            |it| {
+                let is_wide = it.filled().count() >= least.min(self.record.filled().count());
+                (is_wide && (it.has_a_number() || !has_numbers))
+                    || it.filled().all(|it| number(it).is_some())
+            },
+        )
     }
 }
 
@@ -142,71 +117,67 @@ pub fn misfit(names: &[String], row: &Record) -> Option<String> {
     Some(format!("column {} has a value, but no name in the header", column + 1))
 }
 
-fn candidates<'a>(sample: &'a Sample, wanted: &'a [String]) -> impl Iterator<Item = Candidate<'a>> {
-    sample.records.iter().enumerate().map(move |(place, record)| {
-        let (above, below) = (&sample.records[..place], &sample.records[place + 1..]);
-        let found = Candidate { separator: sample.separator, above, record, below, hits: 0 };
-        let names: Vec<String> = found.names().iter().map(|name| params::variable(name)).collect();
-        let hits = wanted.iter().filter(|name| names.contains(&params::variable(name))).count();
-        Candidate { hits, ..found }
-    })
-}
-
-/// `wanted`: the names that the job uses, which settle most doubts. `line`: the header's, if given.
-pub fn find(samples: &[Sample], wanted: &[String], line: Option<usize>) -> Result<Header, Invalid> {
-    let all = samples.iter().flat_map(|sample| candidates(sample, wanted));
-    let mut possible: Vec<Candidate> = all
-        .filter(|it| match line {
-            Some(line) => it.record.line == line && (it.fits_the_rows() || samples.len() == 1),
-            None => {
-                it.above.len() <= MOST_TITLE_LINES
-                    && it.is_possible()
-                    && (it.has_a_separator() || samples.len() == 1)
-            }
-        })
-        .collect();
-    possible.sort_by_cached_key(|it| Reverse(it.rank()));
-    let mut possible = possible.into_iter();
-    let best = possible.next().ok_or_else(|| no_header(samples, line))?;
-    if let Some(rival) = possible.next().filter(|it| it.rank() == best.rank())
-        && best.is_wide()
-        && (best.separator, rival.separator) == (';', ',')
-    {
+/// The names that the job wants settle most doubts. `line` is the header's, if given. Also gives
+/// the first rows.
+pub fn find<'a>(
+    samples: &'a [Sample],
+    wanted: &HashSet<String>,
+    line: Option<usize>,
+) -> Result<(Header, Vec<&'a Record>), Invalid> {
+    let places =
+        samples.iter().flat_map(|it| (0..it.1.len().min(MOST_TITLE_LINES)).map(move |at| (it, at)));
+    let is_given = samples.len() == 1;
+    let is_possible = |it: &Candidate| match line {
+        Some(line) => it.record.line == line && (it.fits_the_rows() || is_given),
+        None => {
+            it.fits_the_rows()
+                && (it.hits > 0 || it.looks_like_names())
+                && (it.has_a_separator() || is_given)
+        }
+    };
+    let mut all =
+        Vec::from_iter(places.map(|(it, at)| Candidate::new(it, at, wanted)).filter(is_possible));
+    all.sort_by_cached_key(|it| Reverse(it.rank()));
+    let best = all.first().ok_or_else(|| no_header(samples, line))?;
+    let is_a_rival = |it: &Candidate| it.rank() == best.rank() && it.separator == ',';
+    if best.separator == ';' && best.names.len() > 1 && all.get(1).is_some_and(is_a_rival) {
         return Err(invalid!("both ; and , could part its columns; set `split.separator`"));
-    }
-    if line.is_some() {
-        return Ok(best.into_header(Vec::new()));
-    }
-
-    let (line, earlier) =
-        (best.record.line, best.above.first().filter(|_| best.is_below_a_table()));
-    if let Some(other) = earlier.or(best.second_header().filter(|_| best.hits == 0)) {
+    } else if let Some(row) = best.row_above() {
         return Err(invalid!(
-            "line {line} or line {} could be the header; set `split.header_line`",
-            other.line
+            "line {} could be the header, but line {} above it may be a row; move it, or set \
+             `split.header_line`",
+            best.record.line,
+            row.line
         ));
     }
-    let skipped = (!best.above.is_empty())
-        .then(|| format!("line {line} is taken for the header, and the lines above are left out; `split.header_line` can say otherwise"));
-    Ok(best.into_header(Vec::from_iter(skipped)))
+    let Candidate { separator, record, below, names, hits, .. } = all.swap_remove(0);
+    let is_a_guess = hits == 0 && line.is_none();
+    let shape = |cell: &str| cell.replace(|c: char| c.is_ascii_digit(), "0");
+    let is_alike = |(name, cell): (&String, &String)| name != cell && shape(name) == shape(cell);
+    if is_a_guess && below.iter().any(|row| names.iter().zip(&row.cells).any(is_alike)) {
+        let line = record.line;
+        return Err(invalid!(
+            "line {line} looks like a row; add a header, or set `split.header_line`"
+        ));
+    }
+    Ok((Header { separator, record: record.clone(), names, is_a_guess }, below))
 }
 
 fn no_header(samples: &[Sample], given: Option<usize>) -> Invalid {
-    let is_there =
-        |line| samples.iter().any(|it| it.records.first().is_some_and(|first| first.line == line));
-    if let Some(line) = given.filter(|&line| !is_there(line)) {
-        return invalid!("`split.header_line` is {line}, but there is nothing in that line");
-    }
-    let tables = samples.iter().filter(|it| it.separator != ' ' || samples.len() == 1);
-    let widest = tables.max_by_key(|it| it.records.first().map(|first| first.cells.len()));
-    let Some([first, rest @ ..]) = widest.map(|it| &it.records[..]) else {
-        return invalid!("it is empty");
-    };
-    let misfit = rest.iter().find_map(|row| Some((row.line, misfit(&first.cells, row)?)));
-    let cause = match misfit {
-        _ if rest.is_empty() => return invalid!("it has no rows below its header"),
-        Some((line, misfit)) => format!("line {line}: {misfit}"),
-        None => format!("line {} does not look like the columns' names", first.line),
+    let tables = samples.iter().filter(|it| it.0 != ' ' || samples.len() == 1);
+    let widest = tables.max_by_key(|it| it.1.first().map(|first| first.cells.len()));
+    let fault = samples.iter().find_map(|it| it.2.clone());
+    let cause = match (fault, widest.map_or(&[][..], |it| &it.1), given) {
+        (Some(fault), ..) => return fault,
+        (_, records, Some(line)) if records.first().is_none_or(|it| it.line != line) => {
+            return invalid!("`split.header_line` is {line}, but there is nothing in that line");
+        }
+        (_, [], _) => return invalid!("it is empty"),
+        (_, [_], _) => return invalid!("it has no rows below its header"),
+        (_, [first, rest @ ..], _) => rest
+            .iter()
+            .find_map(|row| Some(format!("line {}: {}", row.line, misfit(&first.cells, row)?)))
+            .unwrap_or(format!("line {} does not look like the columns' names", first.line)),
     };
     invalid!(
         "{cause}. It needs a header; `split.header_line` and `split.separator` can point to it"

@@ -1,132 +1,81 @@
 //! The `table` splitter: CSV, TSV or JSON Lines, with a unit for each row.
 
 mod cells;
+mod doubts;
 mod header;
-mod oddities;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::path::Path;
 
+use self::doubts::Doubts;
 use self::header::{Header, SEPARATORS, Sample};
-use self::oddities::Oddities;
+use super::Format;
 use crate::params::{self, MAX_ROW, Object};
-use crate::text::{self, Encoding, Guess, Lines};
-use crate::{Invalid, invalid};
+use crate::text::{Encoding, Lines};
+use crate::{Invalid, expression, invalid};
 
-const SAMPLE_RECORDS: usize = 200;
+expression!(SPREADSHEET_ERROR = r"^(?:#[\p{Lu}0/]+[!?]|#N/A|#NV|#Н/Д|#{3,}|Err:5\d\d)$");
+expression!(
+    /// A number that C misreads: with a comma, groups of digits, wide digits or another minus.
+    MISREAD = r"^[-+]?(?:\d*,\d+(?:[eE][-+]?\d+)?|\d{1,3}(?:[,'\u{a0}\u{202f}]\d{3})+(?:[.,]\d+)?|\d{1,3}(?:[. ]\d{3})+,\d+)$|^[−–][\d.]|^\(\d+\.\d+\)$|^\d+\.\d+-$|^[-+]?[０-９．]+$"
+);
 
-/// The keys that settle what a file leaves in doubt.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Format {
-    pub encoding: Option<Encoding>,
-    pub separator: Option<char>,
-    pub header_line: Option<usize>,
-    pub decimal_comma: Option<bool>,
-}
+expression!(THOUSANDS = r"^[-+]?[1-9]\d{0,2}(?:\.\d{3})+$");
 
 pub struct Table {
     pub names: Vec<String>,
-    notes: Vec<String>,
-    oddities: Oddities,
-    has_long_cell: bool,
+    /// For each name. A job that names none reads them as variables, so then all are.
+    is_used: Vec<bool>,
     lines: Lines,
     /// Absent for JSON Lines.
-    header: Option<Header>,
-    encoding: Encoding,
-    decimal_comma: Option<bool>,
+    header: Option<(Header, Doubts)>,
+    format: Format,
 }
 
 fn first_line(lines: &mut Lines) -> Result<Option<String>, Invalid> {
-    while let Some(line) = lines.read()? {
-        if !line.trim().is_empty() {
-            return Ok(Some(line));
-        }
-    }
-    Ok(None)
-}
-
-fn encoding_of(path: &Path) -> Result<Encoding, Invalid> {
-    match text::guess(text::bytes_of(path)?).map_err(text::unreadable)? {
-        Guess::Known(encoding) => Ok(encoding),
-        Guess::Doubtful(line) => Err(invalid!(
-            "line {line} is not UTF-8, and its encoding cannot be told; \
-             set `split.encoding`, to \"cp1251\" or \"cp1252\" for example"
-        )),
-    }
+    let mut all = std::iter::from_fn(|| cells::line(lines).transpose());
+    all.find(|it| !it.as_ref().is_ok_and(|it| it.trim().is_empty() || it.starts_with('#')))
+        .transpose()
 }
 
 fn object(line: &str, number: usize) -> Result<Object, Invalid> {
-    serde_json::from_str(line).map_err(|error| {
+    params::object(line).map_err(|error| {
         invalid!("line {number}, column {}: each line must be one JSON object", error.column())
     })
 }
 
-/// Also gives the error that ended it early, which may be the real reason for finding no header.
-fn sample(mut lines: Lines, separator: char, from: usize) -> (Sample, Option<Invalid>) {
-    let mut sample = Sample { separator, records: Vec::new() };
-    while sample.records.len() < SAMPLE_RECORDS {
-        match cells::next(&mut lines, separator) {
-            Ok(Some(record)) => sample.records.extend((record.line >= from).then_some(record)),
-            Ok(None) => break,
-            Err(error) => return (sample, Some(error)),
-        }
-    }
-    (sample, None)
-}
-
 impl Table {
-    /// `wanted`: the names that the job uses.
-    pub fn open(path: &Path, format: Format, wanted: &[String]) -> Result<Self, Invalid> {
-        let encoding = format.encoding.map_or_else(|| encoding_of(path), Ok)?;
-        let open = || Lines::open(path, encoding, MAX_ROW);
-        let mut notes =
-            Vec::from_iter((format.encoding.is_none() && encoding.is_single_byte()).then(|| {
-                format!("it is read as {encoding}; if that is wrong, set `split.encoding`")
-            }));
+    /// `wanted`: the variables of the names that the job uses.
+    pub fn open(path: &Path, format: Format, wanted: &HashSet<String>) -> Result<Self, Invalid> {
+        let open = || Lines::open(path, format.encoding.unwrap_or(Encoding::UTF8), MAX_ROW);
         let mut start = open()?;
-        let first = first_line(&mut start)?.ok_or_else(|| invalid!("it is empty"))?;
+        let first = first_line(&mut start)?.unwrap_or_default();
         let (first, mut lines) = (first.trim(), open()?);
-        let (names, header) = if first.starts_with('{') {
+        let (names, header): (Vec<_>, _) = if first.starts_with('{') {
             (object(first, start.number)?.into_keys().collect(), None)
         } else if first == "[" || first.starts_with("[{") {
             return Err(invalid!(
-                "it is a JSON array; write one object a line, as `jq -c '.[]'` does"
+                "it is a JSON array; write one object a line, with `jq -c '.[]'`"
             ));
         } else {
             // Excel's way of naming the separator.
             let named = first.strip_prefix("sep=").map(|rest| rest.chars().next().unwrap_or('\t'));
             let from = format.header_line.unwrap_or(named.map_or(0, |_| start.number + 1));
-            let (mut samples, mut fault) = (Vec::new(), None);
-            for separator in format.separator.or(named).map_or(SEPARATORS.to_vec(), |it| vec![it]) {
-                let (sample, error) = sample(open()?, separator, from);
-                samples.push(sample);
-                fault = fault.or(error);
-            }
-            let header = header::find(&samples, wanted, format.header_line);
-            let mut header = header.map_err(|error| fault.unwrap_or(error))?;
+            let separators = format.separator.or(named).map_or(SEPARATORS.to_vec(), |it| vec![it]);
+            let samples = separators.into_iter().map(|it| Ok(Sample::read(open()?, it, from)));
+            let samples = samples.collect::<Result<Vec<_>, Invalid>>()?;
+            let (header, rows) = header::find(&samples, wanted, format.header_line)?;
             while cells::next(&mut lines, header.separator)?
-                .is_some_and(|record| record.line < header.record.line)
+                .is_some_and(|it| it.line < header.record.line)
             {}
-            notes.append(&mut header.notes);
-            (header.names.iter().filter(|name| !name.is_empty()).cloned().collect(), Some(header))
+            let (names, doubts) = (header.names.clone(), Doubts::new(&header, &rows));
+            (names.into_iter().filter(|name| !name.is_empty()).collect(), Some((header, doubts)))
         };
-        let (oddities, decimal_comma) = (Oddities::default(), format.decimal_comma);
-        Ok(Self {
-            names,
-            notes,
-            oddities,
-            has_long_cell: false,
-            lines,
-            header,
-            encoding,
-            decimal_comma,
-        })
-    }
-
-    /// What was guessed or looks wrong in the rows so far, in words for the user.
-    pub fn notes(&self) -> Vec<String> {
-        [self.notes.clone(), self.oddities.notes(&self.names)].concat()
+        let named = Vec::from_iter(names.iter().map(|it| wanted.contains(&params::variable(it))));
+        let is_used = named.iter().map(|&it| it || !named.contains(&true)).collect();
+        Ok(Self { names, is_used, lines, header, format })
     }
 
     /// A value for each name.
@@ -134,54 +83,47 @@ impl Table {
         let row = if self.header.is_some() { self.next_record()? } else { self.next_object()? };
         let Some((line, mut values)) = row else { return Ok(None) };
         params::check_values(&values).map_err(|error| error.within(format!("line {line}")))?;
-        if values.iter().any(|value| value.contains('\u{fffd}')) {
-            return Err(invalid!("line {line} is damaged, or is not {}", self.encoding));
-        }
-        self.oddities.observe(line, &values);
-        let has_comma = |value: &&mut String| value.contains(',') && header::is_number(value);
-        for value in values.iter_mut().filter(has_comma) {
-            match self.decimal_comma {
-                Some(true) => *value = value.replace(',', "."),
-                Some(false) => {}
-                None => {
-                    self.decimal_comma = Some(false);
-                    self.notes.push(format!(
-                        "line {line}: {value} is passed on as typed; set `split.decimal_comma` to \
-                         true if the program needs {}, or else to false",
-                        value.replace(',', ".")
-                    ));
-                }
+        for (value, &is_used) in values.iter_mut().zip(&self.is_used) {
+            let comma = self.format.decimal_comma;
+            let is_misread =
+                || MISREAD.is_match(value) || (comma.is_some() && THOUSANDS.is_match(value));
+            if comma == Some(true) && value.contains(',') && cells::number(value).is_some() {
+                *value = value.replace(',', ".");
+            } else if is_used && comma != Some(false) && is_misread() {
+                return Err(invalid!(
+                    "line {line}: most programs would misread {value:?}; write plain numbers, or set \
+                     `split.decimal_comma`: true makes 0,5 into 0.5, and false passes all as typed"
+                ));
+            } else if is_used && !self.format.every_row && SPREADSHEET_ERROR.is_match(value) {
+                return Err(doubts::refusal(line, &format!("has the spreadsheet's error {value}")));
             }
         }
         Ok(Some(values))
     }
 
     fn next_record(&mut self) -> Result<Option<(usize, Vec<String>)>, Invalid> {
-        while let Some(header) = &self.header
-            && let Some(row) = cells::next(&mut self.lines, header.separator)?
-        {
-            // Files that were joined repeat their header.
-            if row.cells == header.record.cells {
-                continue;
-            }
-            if let Some(misfit) = header::misfit(&header.names, &row) {
-                return Err(invalid!("line {}: {misfit}", row.line));
-            }
-            let is_rows = |cell: &String| cell.contains('\n') && cell.contains(header.separator);
-            if row.cells.iter().any(is_rows) && !std::mem::replace(&mut self.has_long_cell, true) {
-                self.notes
-                    .push(format!("line {}: a value in quotes runs over several lines", row.line));
+        let Some((header, doubts)) = &mut self.header else { return Ok(None) };
+        while let Some(row) = cells::next(&mut self.lines, header.separator)? {
+            let is_comment = row.is_comment
+                || (row.is_marked && !doubts.is_all_marked && !self.format.every_row);
+            match header::misfit(&header.names, &row) {
+                // Files that were joined repeat their header.
+                _ if row.cells == header.record.cells && self.names.len() > 1 => continue,
+                Some(_) if is_comment => continue,
+                Some(misfit) => return Err(invalid!("line {}: {misfit}", row.line)),
+                None if self.format.every_row => {}
+                None if row.is_comment => continue,
+                None => doubts.check(&row, header)?,
             }
             let named = header.names.iter().zip(row.cells).filter(|(name, _)| !name.is_empty());
             return Ok(Some((row.line, named.map(|(_, cell)| cell).collect())));
         }
-        Ok(None)
+        doubts.if_last.take().map_or(Ok(None), Err)
     }
 
     fn next_object(&mut self) -> Result<Option<(usize, Vec<String>)>, Invalid> {
         let Some(text) = first_line(&mut self.lines)? else { return Ok(None) };
-        let line = self.lines.number;
-        let object = object(&text, line)?;
+        let (line, object) = (self.lines.number, object(&text, self.lines.number)?);
         let values = self.names.iter().map(|name| Some(params::as_text(object.get(name)?)));
         match values.collect::<Option<Vec<_>>>().filter(|values| values.len() == object.len()) {
             Some(values) => Ok(Some((line, values))),

@@ -1,13 +1,11 @@
-//! The server's certificate. A renewed one is taken up with no restart.
+//! A certificate that the server is given. A renewed one is taken up with no restart.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use gleaner_transport::client::cryptography;
 use gleaner_workunits::{Invalid, invalid};
-use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -43,14 +41,9 @@ impl TlsFiles {
             .map_err(|error| invalid!("{key} does not go with {certificate}: {error}"))
     }
 
-    pub(crate) fn acceptor(self) -> Result<RustlsAcceptor, Invalid> {
+    pub(super) fn resolver(self) -> Result<Arc<dyn ResolvesServerCert>, Invalid> {
         let latest = Mutex::new((self.changed_at(), self.read()?));
-        let config = ServerConfig::builder_with_provider(cryptography().into())
-            .with_safe_default_protocol_versions()
-            .map_err(|error| invalid!("cannot set up TLS: {error}"))?
-            .with_no_client_auth()
-            .with_cert_resolver(Arc::new(Certificate { files: self, latest }));
-        Ok(RustlsAcceptor::new(RustlsConfig::from_config(config.into())))
+        Ok(Arc::new(Certificate { files: self, latest }))
     }
 }
 

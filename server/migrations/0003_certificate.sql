@@ -1,0 +1,5 @@
+-- The server's own certificate and its key, in PEM form. Tokens carry its fingerprint.
+CREATE TABLE certificate (
+    pem TEXT NOT NULL,
+    fingerprint TEXT NOT NULL
+);

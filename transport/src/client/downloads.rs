@@ -1,0 +1,106 @@
+//! Puts a job's files into a folder of the user's, and replaces only what it has put there itself.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use gleaner_protocol::jobs::{FAILED_FOLDER, UnitResult};
+use gleaner_workunits::{Digest, StoredFile, digest, durable, invalid};
+use walkdir::WalkDir;
+
+use super::{Client, Error, PATIENCE, retry};
+
+pub struct Downloads {
+    root: PathBuf,
+    /// A file with a mark for each file that the job may yet replace, such as a failed unit's.
+    ledger: PathBuf,
+    marks: HashSet<Digest>,
+}
+
+fn content(path: &Path) -> io::Result<Digest> {
+    Ok(digest::measure(File::open(path)?)?.0)
+}
+
+impl Downloads {
+    pub fn open(root: &Path, ledger: PathBuf) -> Self {
+        let marks =
+            fs::read_to_string(&ledger).unwrap_or_default().lines().flat_map(str::parse).collect();
+        Self { root: root.to_owned(), ledger, marks }
+    }
+
+    fn mark(&self, path: &Path, content: Digest) -> Digest {
+        Digest::of(format!("{content} {}", path.strip_prefix(&self.root).unwrap_or(path).display()))
+    }
+
+    /// Whether the file is just as this job once wrote it.
+    pub fn is_replaceable(&self, path: &Path) -> bool {
+        content(path).is_ok_and(|content| self.marks.contains(&self.mark(path, content)))
+    }
+
+    /// Before the file is written, so that none is ever there without its mark.
+    pub fn note(&mut self, path: &Path, content: Digest) -> io::Result<()> {
+        let mark = self.mark(path, content);
+        if !self.marks.insert(mark) {
+            return Ok(());
+        }
+        fs::create_dir_all(self.ledger.with_file_name(""))?;
+        let mut ledger = File::options().create(true).append(true).open(&self.ledger)?;
+        ledger.write_all(format!("{mark}\n").as_bytes())
+    }
+
+    pub async fn save(&mut self, client: &Client, unit: &UnitResult) -> Result<(), Error> {
+        let failed = self.root.join(FAILED_FOLDER).join(unit.index.to_string());
+        let files =
+            Vec::from_iter(unit.files().into_iter().map(|(path, it)| (self.root.join(path), it)));
+        if !self.marks.is_empty() {
+            self.clear(
+                &failed,
+                files.iter().map(|(path, it)| self.mark(path, it.sha256)).collect(),
+            );
+        }
+        for (path, file) in files {
+            if path.starts_with(&failed) {
+                self.note(&path, file.sha256)?;
+            }
+            fetch(client, &file, &path)
+                .await
+                .map_err(|error| Error::Download(path, error.into()))?;
+        }
+        Ok(())
+    }
+
+    /// Removes what an earlier failure left, but for the files with these marks.
+    fn clear(&self, folder: &Path, current: HashSet<Digest>) {
+        let entries = Vec::from_iter(WalkDir::new(folder).into_iter().flatten());
+        for path in entries.iter().rev().map(|entry| entry.path()) {
+            let mark =
+                path.is_file().then(|| content(path).map(|it| self.mark(path, it)).ok()).flatten();
+            let _ = match mark.filter(|it| self.marks.contains(it) && !current.contains(it)) {
+                Some(_) => fs::remove_file(path),
+                None => fs::remove_dir(path),
+            };
+        }
+    }
+}
+
+/// The file appears whole or not at all. One that is there already is not fetched again.
+async fn fetch(client: &Client, file: &StoredFile, path: &Path) -> Result<(), Error> {
+    if path.is_file() && content(path)? == file.sha256 {
+        return Ok(());
+    } else if path.symlink_metadata().is_ok() {
+        let advice = "move it away, or choose another folder";
+        return Err(
+            invalid!("a file is there that is not this job's, or was edited; {advice}").into()
+        );
+    }
+    let partial = path.with_file_name(format!("{}{}", durable::UNPUBLISHED, file.sha256));
+    fs::create_dir_all(path.with_file_name(""))?;
+    retry(PATIENCE, || client.download(file.sha256, &partial)).await?;
+    if file.executable {
+        let mode = fs::metadata(&partial)?.permissions().mode();
+        fs::set_permissions(&partial, PermissionsExt::from_mode(mode | (mode & 0o444) >> 2))?;
+    }
+    Ok(fs::rename(partial, path)?)
+}
