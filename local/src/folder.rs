@@ -18,7 +18,7 @@ use tempfile::NamedTempFile;
 
 use crate::Console;
 
-pub const ADVICE: &str = "choose another folder with --out, or remove that one";
+pub const ADVICE: &str = "choose another folder with --out";
 
 #[derive(Debug, Clone)]
 pub struct RunFolder(pub PathBuf);

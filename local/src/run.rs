@@ -158,20 +158,24 @@ impl Run<'_> {
         let client = Client::new(server.url()?.parse()?, read_token(&admin_token_file(&state))?)?;
         let shutdown = CancellationToken::new();
         let serving = tokio::spawn(server.serve(shutdown.clone()));
-        let ending = async {
-            if earlier.is_none() {
-                client.send_job(packed, "run").await?;
-                durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
-            }
-            self.work(engine, &client, ONLY_JOB).await
-        };
-        let ending = ending.await;
+        let ending = self.work(engine, earlier.is_none().then_some(packed), &client).await;
         shutdown.cancel();
         serving.await??;
         ending
     }
 
-    async fn work(&self, engine: &Engine, client: &Client, job: JobId) -> Result<Ending> {
+    /// `packed` is absent if the server has the job in an earlier wording.
+    async fn work(
+        &self,
+        engine: &Engine,
+        packed: Option<&Packed>,
+        client: &Client,
+    ) -> Result<Ending> {
+        let job = ONLY_JOB;
+        if let Some(packed) = packed {
+            client.send_job(packed, "run").await?;
+            durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
+        }
         self.take_up(client, job).await?;
         let compute = async {
             match engine {

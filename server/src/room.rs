@@ -90,6 +90,11 @@ impl Room {
         }
     }
 
+    /// Also refuses a disk that is not yet short, but would turn an ordinary upload away.
+    pub fn check_health(&self) -> Result<()> {
+        self.check(Disk::under(&self.folders[1]).map_or(0, Disk::reserve))
+    }
+
     /// At the latest check.
     pub fn is_short(&self) -> bool {
         self.was_short.load(Ordering::Relaxed)

@@ -44,6 +44,8 @@ fn a_file_that_the_command_names_is_sent_and_what_a_trial_left_is_not() {
     job("cat state.cpt", "checkpoint.files = ['*.cpt']");
     home.gleaner("submit --dry-run job.toml")
         .is_refused("\"state.cpt\", which is here and is not sent");
+    job("cat *.ini | wc -c", "");
+    home.gleaner("submit --dry-run job.toml").is_refused("\"settings.ini\", which is here");
     job("cat in-{index}", "");
     home.gleaner("submit --dry-run job.toml").is_refused("unit 2: the command names \"in-2\"");
     home.write("job.toml", "command = ['./model {index}']\nsplit.range = '1'");

@@ -100,16 +100,14 @@ impl Settings {
         root: &Path,
         environment: Vec<(OsString, OsString)>,
     ) -> Result<(Option<Confinement>, Keepers), Error> {
-        let confinement = self
-            .confinement
-            .is_required
-            .then(|| Confinement::new(&self.confinement, &self.scratch, false));
-        if confinement.is_some() && !confinement::is_available() {
-            return Err(Error::NoLandlock);
+        let mut confinement = None;
+        if self.confinement.is_required {
+            if !confinement::is_available() {
+                return Err(Error::NoLandlock);
+            }
+            tracing::info!("programs are confined: each can write only its own folder");
+            confinement = Some(Confinement::new(&self.confinement, &self.scratch, false));
         }
-        confinement.iter().for_each(|_| {
-            tracing::info!("programs are confined: each can write only its own folder")
-        });
         Ok((confinement, Keepers::start(root, environment, false).await.map_err(Error::Keeper)?))
     }
 

@@ -1,7 +1,7 @@
 //! The files beside a job that its command names.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::files::InnerPath;
 use crate::job::{Invocation, JobFile};
@@ -9,7 +9,7 @@ use crate::params::Params;
 use crate::pattern::{Found, Pattern};
 use crate::split::cubes::CNF_FILE;
 use crate::template::Filling;
-use crate::{Invalid, expression, invalid};
+use crate::{Invalid, expression, invalid, shell};
 
 expression!(WORD = r#"(?<written>>[>|]?\s*["']?)?(?<path>[^\s;|&<>()=,'"`]+)"#);
 expression!(QUOTED = r#"(?<written>>[>|]?\s*)?["'](?<path>[^"'\n>]+)"#);
@@ -39,14 +39,9 @@ pub struct Neighbours<'a> {
 
 impl Neighbours<'_> {
     fn texts(&self) -> impl Iterator<Item = &str> {
-        let script = self.job.mpi.iter().flat_map(|mpi| &mpi.script);
-        self.job
-            .command
-            .iter()
-            .skip(1)
-            .chain(self.job.env.values())
-            .chain(script)
-            .map(String::as_str)
+        let JobFile { command, env, mpi, .. } = self.job;
+        let script = mpi.iter().flat_map(|mpi| &mpi.script);
+        command.iter().skip(1).chain(env.values()).chain(script).map(String::as_str)
     }
 
     /// Those of the words that are here and are not in `sent`. A folder counts only with a `/`, since
@@ -61,12 +56,10 @@ impl Neighbours<'_> {
         let is_here = |word: &str, path: &InnerPath| {
             let Ok(real) = self.folder.join(path).canonicalize() else { return false };
             let holds_own = || own.iter().any(|it| Path::new(it.as_str()).starts_with(path));
-            (real.is_file()
-                || (real.is_dir()
-                    && word.contains('/')
-                    && !path.is_root()
-                    && !holds_own()
-                    && real.read_dir().is_ok_and(|mut it| it.next().is_some())))
+            let is_filled = || real.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+            let is_a_folder =
+                || word.contains('/') && !path.is_root() && !holds_own() && is_filled();
+            (real.is_file() || is_a_folder())
                 && self.skip.is_none_or(|skip| !real.starts_with(skip))
         };
         let paths = words.into_iter().filter_map(|word| Some((word, word.parse().ok()?)));
@@ -85,7 +78,25 @@ impl Neighbours<'_> {
             }
             found.append(&mut Pattern::literal(path).find(self.folder, self.skip)?);
         }
-        Ok(found)
+        self.wildcards_match(sent, &own).map_or(Ok(found), |path| Err(undecided(&path)))
+    }
+
+    /// A file here that a wildcard in a shell line matches, where units get none that it does.
+    fn wildcards_match(&self, sent: &Found, own: &[&Pattern]) -> Option<InnerPath> {
+        let JobFile { command, split, .. } = self.job;
+        let scripts = command.iter().zip(shell::scripts(command)).filter(|it| it.1.is_some());
+        let is_wild = |word: &&str| word.contains('*') && word.contains(char::is_alphabetic);
+        words(scripts.map(|it| it.0.as_str())).into_iter().filter(is_wild).find_map(|word| {
+            let paths = word.parse::<Pattern>().ok()?.matching_paths(self.folder).ok()?;
+            let inner =
+                |path: &PathBuf| InnerPath::from_path(path.strip_prefix(self.folder).ok()?).ok();
+            let mut paths =
+                Vec::from_iter(paths.iter().filter(|it| it.is_file()).filter_map(inner));
+            paths.retain(|path| {
+                !own.iter().copied().chain(split.files()).any(|it| it.matches(path))
+            });
+            paths.first().filter(|_| !paths.iter().any(|it| sent.contains_key(it))).cloned()
+        })
     }
 
     /// Refuses a file that one unit's values name: sending all such files to all units is the

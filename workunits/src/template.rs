@@ -154,6 +154,7 @@ pub fn check(template: &str, known: &[&str], expects_numbered: bool) -> Result<(
         let is_foreign = || {
             SIGIL.is_match(before)
                 || is_for_python(template, braces)
+                || typed.contains(" for ")
                 || typed.split(' ').next().is_some_and(|first| STATEMENTS.contains(&first))
         };
         if is_suspect && !is_foreign() {
@@ -240,7 +241,7 @@ mod tests {
     #[test]
     fn a_programs_own_braces_pass() {
         let own = "{index} {index:04d} ${INDEX} ${x:-3} ${{x}} {{indx}} {print} {print x} {n++} \
-                   { next } a{2} {a,b} {1..5} {} {a: .b} $h{key} \\frac{a}{b} %{http_code}";
+                   { next } a{2} {a,b} {1..5} {} {a: .b} $h{key} \\frac{a}{b} %{http_code} {a for a in b}";
         for template in [own, "print(f'{a} {x:.2f}')", "'{name}'.format(name=1)"] {
             assert_eq!(check(template, &KNOWN, false), Ok(()));
         }

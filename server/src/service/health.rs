@@ -9,7 +9,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 impl Service {
     pub async fn check_health(&self) -> Result<()> {
-        self.room.check(0)?;
+        self.room.check_health()?;
         // Anybody may ask, so it writes only to see whether a failure has passed.
         if self.store.is_failing() {
             self.store.write(|db| Box::pin(db.try_a_write())).await?;

@@ -6,10 +6,12 @@ use crate::pattern::Pattern;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
 use crate::split::{FILE, Split};
 use crate::template::{self, Filling, HOLE};
-use crate::{Field, Invalid, Size, UnitIndex, invalid, shell};
+use crate::{Field, Invalid, Size, UnitIndex, expression, invalid, shell};
 
 /// Twice what Linux lets a program be started with, under the usual limit on its stack.
 const MAX_INVOCATION: Size = Size::mebibytes(4);
+
+expression!(SHELL_VARIABLE = r"\$(?:(\w+)|\{(\w+)(?::-)?\})");
 
 /// What one unit runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -151,7 +153,7 @@ impl<F: Clone + PartialEq> Job<F> {
                 let Filling { text, values } = Filling::new(text, &marks).ok()?;
                 Some((
                     key,
-                    text,
+                    SHELL_VARIABLE.replace_all(&text, "$${$1$2}").into_owned(),
                     Vec::from_iter(values.iter().map(|(name, it)| format!("{name}={it}"))),
                 ))
             };

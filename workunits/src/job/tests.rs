@@ -107,12 +107,15 @@ fn a_files_name_is_no_option() {
 #[test]
 fn a_rewording_runs_the_same_commands() {
     let parse = |text: &str| JobFile::parse(&format!("split.table = 't'\n{text}")).unwrap();
-    let first = parse("command = ['a', '{n}', '{other}']");
+    let first = parse("command = ['a', '{n}', '{other} $n $m']");
     let is_same = |text| parse(text).is_a_rewording_of(&first, &["n".into()]);
-    assert!(is_same("command = ['a', '{n}', '{{other}}']\nsplit.encoding = 'cp1252'"));
-    for text in
-        ["command = ['a', '{n:02}', '{other}']", "command = ['a', '{n}', '{other}']\nsuccess = [1]"]
-    {
+    assert!(is_same(
+        "command = ['a', '{n}', '{{other}} ${{n}} ${m:-}']\nsplit.encoding = 'cp1252'"
+    ));
+    for text in [
+        "command = ['a', '{n:02}', '{other} $n $m']",
+        "command = ['a', '{n}', '{other} $n $m']\nsuccess = [1]",
+    ] {
         assert!(!is_same(text), "{text}");
     }
 }

@@ -70,18 +70,22 @@ impl Doubts {
                 Some("looks like a second header")
             }
             () if numbers.is_empty() && words > usize::from(!is_a_subhead) => {
-                Some("has words where other rows have numbers, as if `split.header_line` were due")
+                Some(match header.is_a_guess {
+                    true => "has words above numbers, and may be the header (`split.header_line`)",
+                    false => "has words where other rows have numbers",
+                })
             }
             () if row.cells.iter().any(is_ditto) => Some("has ditto marks, which join rows"),
             () => (is_total && sums > 0).then_some("looks like a total"),
         };
-        let has_a_name = is_summary && label.is_some_and(|it| !it.is_empty());
-        let adds_up =
-            self.rows > 2 && sums == numbers.len() && (sums > 1 || is_summary) && label.is_some();
-        let sums_up = is_total || adds_up || (has_a_name && sums + means > 0);
-        self.if_last =
-            (sums_up && numeric().next().is_some() && sums + usize::from(is_total) + means > 0)
-                .then(|| refusal(row.line, "looks like a total"));
+        // Under any label, or a blank one, the numbers alone must show it.
+        let adds_up = self.rows > 2 && sums == numbers.len() && sums > usize::from(!is_summary);
+        let sums_up = match label {
+            Some(_) if is_total => numeric().next().is_some(),
+            Some(label) if is_summary && !label.is_empty() => sums + means > 0,
+            label => label.is_some() && adds_up,
+        };
+        self.if_last = sums_up.then(|| refusal(row.line, "looks like a total"));
         for (sum, cell) in self.sums.iter_mut().zip(&row.cells) {
             *sum = sum.map(|sum| sum + number(cell).unwrap_or_default());
         }

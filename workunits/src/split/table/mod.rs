@@ -91,8 +91,9 @@ impl Table {
                 *value = value.replace(',', ".");
             } else if is_used && comma != Some(false) && is_misread() {
                 return Err(invalid!(
-                    "line {line}: most programs would misread {value:?}; write plain numbers, or set \
-                     `split.decimal_comma`: true makes 0,5 into 0.5, and false passes all as typed"
+                    "line {line}: most programs would misread {value:?}; write plain numbers, with no \
+                     separator of thousands. Or set `split.decimal_comma`: true if commas stand for \
+                     decimal points, or false to pass all on as typed"
                 ));
             } else if is_used && !self.format.every_row && SPREADSHEET_ERROR.is_match(value) {
                 return Err(doubts::refusal(line, &format!("has the spreadsheet's error {value}")));
@@ -111,8 +112,8 @@ impl Table {
                 _ if row.cells == header.record.cells && self.names.len() > 1 => continue,
                 Some(_) if is_comment => continue,
                 Some(misfit) => return Err(invalid!("line {}: {misfit}", row.line)),
-                None if self.format.every_row => {}
                 None if row.is_comment => continue,
+                None if self.format.every_row => {}
                 None => doubts.check(&row, header)?,
             }
             let named = header.names.iter().zip(row.cells).filter(|(name, _)| !name.is_empty());
