@@ -86,7 +86,7 @@ impl Stage {
     /// Says whether it found something to strike.
     fn strike(&mut self, fault: Fault) -> bool {
         // The pause chooses the moment of the next fault.
-        let time = Duration::from_millis(self.random.random_range(100..1500));
+        let time = Duration::from_millis(self.random.random_range(50..800));
         let pause = || std::thread::sleep(time);
         let suspend = |pid: Pid| {
             let _ = kill(pid, Signal::SIGSTOP);
@@ -191,7 +191,7 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
         std::env::var("GLEANER_CHAOS").ok().filter(|it| !it.is_empty()).unwrap_or("1,2".into());
     let (seed, rounds): (u64, u64) =
         choice.split_once(',').map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
-    let (mut bed, units) = (Testbed::new(3, ""), 22 * rounds);
+    let (mut bed, units) = (Testbed::new(3, ""), 30 * rounds);
     bed.shorten_leases();
     let meddler = Meddler::start(vec![bed.address.clone()], seed);
     bed.write("scavenger.toml", bed.read("scavenger.toml").replace(&bed.address, &meddler.address));
@@ -217,7 +217,8 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
         let mut faults = FAULTS;
         faults.shuffle(&mut stage.random);
         for fault in faults {
-            struck += u32::from(stage.strike(fault));
+            let has_work = acknowledged.len() as u64 != units;
+            struck += u32::from(stage.strike(fault) && has_work);
             let now = committed(&stage.bed);
             assert!(now.starts_with(&acknowledged), "after {fault:?}");
             acknowledged = now;
