@@ -191,7 +191,7 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
         std::env::var("GLEANER_CHAOS").ok().filter(|it| !it.is_empty()).unwrap_or("1,2".into());
     let (seed, rounds): (u64, u64) =
         choice.split_once(',').map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
-    let (mut bed, units) = (Testbed::new(3, ""), 30 * rounds);
+    let (mut bed, units) = (Testbed::new(3, ""), 50 * rounds);
     bed.shorten_leases();
     let meddler = Meddler::start(vec![bed.address.clone()], seed);
     bed.write("scavenger.toml", bed.read("scavenger.toml").replace(&bed.address, &meddler.address));
