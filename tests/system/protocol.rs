@@ -1,7 +1,7 @@
 //! The server's promises to workers, tried with messages that repeat, come late or overreach.
 
 use gleaner_protocol::jobs::Action;
-use gleaner_transport::client::Error;
+use gleaner_transport::client::{BlobSource, Error};
 use gleaner_workunits::{Digest, InstallationId, JobId, StoredFile};
 
 use crate::support::{FakeWorker, Grid, wait_until};
@@ -38,8 +38,15 @@ async fn the_first_result_stands_even_from_an_expired_lease() {
 
     quick.finish(&expired[0], "forged", &[]).await.unwrap();
     slow.finish(&expired[0], "late", &[]).await.unwrap();
-    quick.finish(&current[0], "later", &[]).await.unwrap();
+    let (path, sha256) = (grid.write("a", "x"), Digest::of("x"));
+    quick.client.upload(&BlobSource { digest: sha256, size: 1, path, offset: 0 }).await.unwrap();
+    let file = StoredFile { path: "a".parse().unwrap(), sha256, size: 1, executable: false };
+    quick.finish(&current[0], "later", &[file]).await.unwrap();
     assert!(grid.rows(job)[0]["stdout"] == "late" && grid.units(job, "done") == 1);
+
+    grid.kill_server();
+    grid.start_server_with("--sweep");
+    assert_eq!(grid.blob_count(), 1, "the program, and not the second result's file");
 }
 
 #[tokio::test]

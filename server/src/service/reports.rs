@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use gleaner_protocol::trouble::Trouble;
 use gleaner_protocol::work::{End, Event, Receipt, Report, Save, Sender};
 use gleaner_workunits::files::{MAX_FILES, Manifest};
-use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::{AttemptId, Digest, JobId, Span};
 
 use super::Service;
@@ -135,6 +135,7 @@ impl LeaseTransaction<'_> {
             failure_files.clear();
         }
         if let Some(end) = &mut end {
+            self.drop_second_result(&attempt, end).await?;
             self.act_on_ending(&attempt, sender, &mut end.ending).await?;
         }
         let streams = streams.unwrap_or_default();
@@ -176,6 +177,17 @@ impl LeaseTransaction<'_> {
         troubles.retain(|trouble| matches!(trouble, Trouble::SaveTooSlow { .. }));
         if !self.db.job(attempt.job).await?.spec.compare_stdout {
             end.as_mut().and_then(End::take_stdout);
+        }
+        Ok(())
+    }
+
+    /// The first result stands, and nobody could fetch the files of another.
+    async fn drop_second_result(&mut self, attempt: &Attempt, end: &mut End) -> Result<()> {
+        if let Ending::Finished { outputs } = &mut end.ending
+            && attempt.volunteer().is_none()
+            && self.db.unit(attempt.job, attempt.index).await?.lifecycle.state() == UnitState::Done
+        {
+            (*outputs, end.whole_stdout) = Default::default();
         }
         Ok(())
     }

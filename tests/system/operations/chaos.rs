@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -250,5 +250,16 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
     bed.start_server_with("--sweep");
     let files = rows.iter().flat_map(|row| row["outputs"].as_array().unwrap());
     let results = HashSet::<_>::from_iter(files.map(|file| file["sha256"].as_str()));
-    assert_eq!(bed.blob_count(), results.len() + 1, "the results and the program");
+    let mut others = files_in(&bed.path("data/blobs"));
+    others.retain(|it| {
+        !results.contains(&it.file_name().unwrap().to_str()) && !it.ends_with("installation")
+    });
+    let start =
+        |it: &PathBuf| format!("{it:?}: {:.80}", fs::read(it).unwrap().escape_ascii().to_string());
+    assert_eq!(
+        others.len(),
+        1,
+        "only the program: {:#?}",
+        Vec::from_iter(others.iter().map(start))
+    );
 }
