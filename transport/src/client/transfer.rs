@@ -18,6 +18,8 @@ use super::{Client, Error, TRANSFER_TIMEOUT, unreachable};
 /// Up to this size, sending a blob costs less than asking whether the server has it.
 const SMALL: u64 = 64 << 10;
 const PIECE: u64 = 4 << 20;
+/// Behind a proxy that takes less at a time, as nginx does by default.
+const SMALL_PIECE: u64 = 256 << 10;
 const CHECK_PAUSE: Duration = Duration::from_secs(1);
 
 /// A blob that lies in a file, perhaps among others.
@@ -45,17 +47,31 @@ impl Client {
             let bytes = blob.read(0, blob.size).await?;
             return self.send(self.long_call(Method::PUT, &route).body(bytes)).await.map(drop);
         }
+        match self.upload_in_pieces(blob, &route, PIECE).await {
+            Err(error) if error.is_too_large() => {
+                self.upload_in_pieces(blob, &route, SMALL_PIECE).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn upload_in_pieces(
+        &self,
+        blob: &BlobSource,
+        route: &str,
+        piece: u64,
+    ) -> Result<(), Error> {
         // The first piece is empty: it asks how much the server has.
         let (mut offset, mut bytes, mut pieces) = (0, Vec::new(), 0);
-        while pieces < 2 * (blob.size / PIECE + 2) {
-            let request = self.long_call(Method::PATCH, &route).body(bytes);
+        while pieces < 2 * (blob.size / piece + 2) {
+            let request = self.long_call(Method::PATCH, route).body(bytes);
             let progress: UploadProgress =
                 self.json(request.query(&Piece { offset, size: blob.size })).await?;
             if progress.stored {
                 return Ok(());
             }
             offset = progress.received.min(blob.size);
-            bytes = blob.read(offset, PIECE.min(blob.size - offset)).await?;
+            bytes = blob.read(offset, piece.min(blob.size - offset)).await?;
             match bytes.is_empty() {
                 // The server has it all, and is still checking it.
                 true => sleep(CHECK_PAUSE).await,
