@@ -46,8 +46,12 @@ impl Tally {
         Self { window, starts, chances, kept: 0, submits: 0, load, stretch }
     }
 
-    pub(crate) fn pass_time(&mut self, mut time: Range<Seconds>, level: Level) {
-        time.end = time.end.min(self.window.end);
+    fn within_the_window(&self, time: Range<Seconds>) -> Range<Seconds> {
+        time.start.max(self.window.start)..time.end.min(self.window.end)
+    }
+
+    pub(crate) fn pass_time(&mut self, time: Range<Seconds>, level: Level) {
+        let mut time = self.within_the_window(time);
         while !time.is_empty() {
             let offset = time.start - self.window.start;
             let seconds = (self.stretch - offset % self.stretch).min(time.end - time.start);
@@ -64,11 +68,12 @@ impl Tally {
     }
 
     pub(crate) fn keep(&mut self, work: Range<Seconds>, width: u32) {
-        self.kept += work.end.min(self.window.end).saturating_sub(work.start) * u64::from(width);
+        let work = self.within_the_window(work);
+        self.kept += work.end.saturating_sub(work.start) * u64::from(width);
     }
 
     pub(crate) fn submitted(&mut self, now: Seconds) {
-        self.submits += u64::from(now <= self.window.end);
+        self.submits += u64::from((self.window.start..=self.window.end).contains(&now));
     }
 
     pub fn total_wait(&self, workload: &Workload) -> Seconds {

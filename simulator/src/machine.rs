@@ -79,7 +79,7 @@ impl<'a> Machine<'a> {
         Self {
             jobs: &workload.jobs,
             scheduler,
-            now: workload.window().start,
+            now: workload.jobs.first().map_or(0, |job| job.submit),
             free: workload.processors,
             nodes,
             shares: HashMap::new(),

@@ -158,7 +158,9 @@ fn run(
         if now == next_poll {
             next_poll = scavenger.poll(&mut machine).unwrap_or(Seconds::MAX);
             machine.schedule();
-            progress((now - window.start) as f64 / (window.end - window.start + 1) as f64);
+            progress(
+                now.saturating_sub(window.start) as f64 / (window.end - window.start + 1) as f64,
+            );
         }
     }
     machine.into_tally()

@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng};
 fn workload(processors: u32, jobs: &[(u64, u32, u64, u64)]) -> Workload {
     let job = |&(submit, width, run, limit)| Job { submit, run, limit, width, user: width % 3 };
     let jobs = jobs.iter().map(job).collect();
-    Workload { processors, node_size: 1, jobs, dropped: Default::default() }
+    Workload { processors, node_size: 1, jobs, complete_from: 0, dropped: Default::default() }
 }
 
 /// On 32 processors, which it keeps about two thirds busy.

@@ -36,6 +36,8 @@ pub struct Workload {
     pub node_size: u32,
     /// In order of arrival. There is at least one.
     pub jobs: Vec<Job>,
+    /// Before this, the log lacks some of the machine's jobs.
+    pub complete_from: Seconds,
     /// How many records were left out, by cause.
     pub dropped: BTreeMap<Flaw, usize>,
 }
@@ -68,6 +70,8 @@ impl Flaw {
 /// A job as the log gives it. What is unknown is not positive.
 struct Record<'a> {
     submit: i64,
+    /// When it really started.
+    start: Option<i64>,
     run: i64,
     limit: i64,
     width: i64,
@@ -85,6 +89,11 @@ trait Format {
     /// `None` for a line that is not meant to be a job.
     fn record<'a>(&mut self, line: &'a str) -> Option<Result<Record<'a>, Flaw>>;
     fn size(&mut self) -> MachineSize;
+
+    /// Of a log that has only the jobs that ended after some time.
+    fn first_end(&self) -> Option<i64> {
+        None
+    }
 }
 
 impl Record<'_> {
@@ -130,7 +139,8 @@ impl Workload {
             let Some(record) = format.record(line) else { continue };
             let job = record.and_then(|record| {
                 let new_user = users.len() as u32;
-                record.job(*users.entry(record.user.to_owned()).or_insert(new_user))
+                let job = record.job(*users.entry(record.user.to_owned()).or_insert(new_user))?;
+                Ok((job, record.start.and_then(|start| start.try_into().ok())))
             });
             match job {
                 Ok(_) if jobs.len() == MAX_RECORDS => {
@@ -140,12 +150,18 @@ impl Workload {
                 Err(flaw) => *dropped.entry(flaw).or_default() += 1,
             }
         }
-        let size = format.ok_or_else(|| invalid!("the file is empty"))?.size();
-        Self::fitted(
-            jobs,
-            dropped,
-            MachineSize { processors: processors.or(size.processors), ..size },
-        )
+        let mut format = format.ok_or_else(|| invalid!("the file is empty"))?;
+        let size = format.size();
+        let first_end = format.first_end().and_then(|it| Seconds::try_from(it).ok());
+        let complete_from = first_end.filter(|&end| is_cut_before(end, &jobs)).unwrap_or(0);
+        // Until then the machine only seems empty, so no job may start earlier than it really did.
+        let arrived = |(job, start): (Job, Option<Seconds>)| Job {
+            submit: job.submit.max(start.unwrap_or(0).min(complete_from)),
+            ..job
+        };
+        let size = MachineSize { processors: processors.or(size.processors), ..size };
+        let fitted = Self::fitted(jobs.into_iter().map(arrived).collect(), dropped, size)?;
+        Ok(Self { complete_from, ..fitted })
     }
 
     fn fitted(
@@ -166,14 +182,22 @@ impl Workload {
         })?;
         jobs.sort_by_key(|job| job.submit);
         let node_size = size.node_size.unwrap_or(1).clamp(1, processors);
-        Ok(Self { processors, node_size, jobs, dropped })
+        Ok(Self { processors, node_size, jobs, complete_from: 0, dropped })
     }
 
-    /// From the first submit to the last: the time that figures cover.
+    /// From the first submit, or from when the log is complete, to the last submit: the time that figures cover.
     pub fn window(&self) -> std::ops::Range<Seconds> {
         let submit = |job: Option<&Job>| job.map_or(0, |job| job.submit);
-        submit(self.jobs.first())..submit(self.jobs.last())
+        let (first, last) = (submit(self.jobs.first()), submit(self.jobs.last()));
+        (if self.complete_from < last { self.complete_from.max(first) } else { first })..last
     }
+}
+
+/// A log that begins with an empty machine has its first end within a usual job's time.
+fn is_cut_before(first_end: Seconds, jobs: &[(Job, Option<Seconds>)]) -> bool {
+    let first_submit = jobs.iter().map(|(job, _)| job.submit).min().unwrap_or(0);
+    let shorter = jobs.iter().filter(|(job, _)| first_submit + job.run < first_end);
+    2 * shorter.count() > jobs.len() && jobs.iter().any(|(job, _)| job.submit > first_end)
 }
 
 /// As in `8 with no usable run time, 1 with no processors`.

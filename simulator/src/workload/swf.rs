@@ -56,6 +56,7 @@ fn record(line: &str) -> Result<Record<'_>, Flaw> {
     number(NUMBER)?;
     let (allocated, requested) = (number(ALLOCATED)?, number(REQUESTED)?);
     Ok(Record {
+        start: None,
         submit: number(SUBMIT)?,
         run: number(RUN)?,
         limit: number(LIMIT)?,

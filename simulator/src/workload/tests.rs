@@ -26,7 +26,8 @@ fn jobs_are_sorted_and_killed_at_their_limit() {
         Job { submit: 10, run: 30, limit: 30, width: 2, user: 1 },
         Job { submit: 50, run: 60, limit: 60, width: 8, user: 0 },
     ];
-    let expected = Workload { processors: 16, node_size: 4, jobs, dropped: BTreeMap::new() };
+    let expected =
+        Workload { processors: 16, node_size: 4, jobs, complete_from: 0, dropped: BTreeMap::new() };
     assert_eq!(read(SWF), Ok(expected));
 }
 
@@ -89,14 +90,35 @@ fn sacct_gives_jobs_and_the_size_of_the_machine() {
          {header}\n\
          2_7|c|bob|{day}:01:00|{day}:01:00|{day}:02:00|UNLIMITED|4|1\n\
          3|d|bob|{day}:02:00|None|{day}:03:00|10:00|4|1\n\
-         4|e|bob|{day}:03:00|{day}:03:00|Unknown|10:00|4|1\n"
+         4|e|bob|{day}:03:00|Unknown|Unknown|10:00|4|1\n"
     );
-    let Workload { processors, node_size, jobs, dropped } = read(text).unwrap();
+    let Workload { processors, node_size, jobs, dropped, .. } = read(text).unwrap();
     let submit = jobs[0].submit;
     assert_eq!(jobs[0], Job { submit, run: 600, limit: 86400, width: 2048, user: 0 });
     assert_eq!(jobs[1..], [Job { submit: submit + 60, run: 60, limit: 60, width: 4, user: 1 }]);
     assert_eq!((processors, node_size), (2052, 32));
     assert_eq!(dropped, BTreeMap::from([(Flaw::RunTime, 1), (Flaw::Unfinished, 1)]));
+}
+
+#[test]
+fn a_bar_in_people_s_text_shifts_no_column() {
+    let header = "Comment|JobID|JobName|User|Submit|Start|Elapsed|WorkDir|NCPUS|Constraints";
+    let rows = ["|1|a|u|0|0|9|/w|4|", "x|7|1|a|5|b|u|0|0|9|/w|4|", "|1|a|u|0|0|9|/a|b|4|fast|big|"];
+    let text = format!("{header}\n{}\n", rows.join("\n"));
+    let Workload { jobs, dropped, .. } = read(text).unwrap();
+    assert!(dropped.is_empty() && jobs.len() == 3, "{dropped:?}");
+    assert!(jobs.iter().all(|job| (job.submit, job.run, job.width) == (0, 9, 4)), "{jobs:?}");
+}
+
+#[test]
+fn the_jobs_that_an_export_s_window_cuts_through_keep_their_processors_busy() {
+    let text = "JobID|Submit|Start|End|TimelimitRaw|NCPUS\n\
+                1|100|500|5000|99|4\n2|200|2000|2300|99|4\n3|900|900|1000|99|4\n6|3000|3000|3100|99|4\n\
+                4|4000|4000|Unknown|99|4\n5|4500|Unknown|Unknown|99|4\n";
+    let workload = read(text).unwrap();
+    let times = Vec::from_iter(workload.jobs.iter().map(|job| (job.submit, job.run)));
+    assert_eq!(times, [(500, 4500), (900, 100), (1000, 300), (3000, 100), (4000, 99 * 60)]);
+    assert_eq!((workload.window(), workload.processors), (1000..4000, 8));
 }
 
 proptest! {
