@@ -92,6 +92,8 @@ pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
     );
     lines.extend(warnings(status).chain(failures(status)));
     lines.extend(status.events.iter().map(event_line));
+    let script = status.script.iter().filter(|_| status.state == JobState::Waiting);
+    lines.extend(script.map(|script| format!("its script:\n{}", terminal::harmless(script))));
     Ok(printer.result(status, lines.join("\n"))?)
 }
 

@@ -47,7 +47,8 @@ impl Arguments {
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let (job, client) = (arguments.job, account::client()?);
     let format = if printer.json { Format::Json } else { arguments.format };
-    let JobStatus { state, columns, submitted_at, .. } = client.status(job, None).await?;
+    let JobStatus { state, columns, submitted_at, waiting_reasons, .. } =
+        client.status(job, None).await?;
     if let Some(out) = &arguments.out {
         fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
     }
@@ -77,6 +78,8 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     terminal::print(if format == Format::Json { array.end() } else { b"" })?;
     if !state.is_over() {
         say!("job {job} is still {state}; these are its results so far");
+    } else if let Some(reason) = waiting_reasons.first() {
+        say!("job {job} may have more to come: {}", terminal::one_line(reason));
     }
     Ok(())
 }

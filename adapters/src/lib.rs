@@ -18,7 +18,7 @@ use std::time::Duration;
 pub use async_trait::async_trait;
 use gleaner_policy::snapshot::{Capacity, Snapshot};
 
-pub use crate::mpi::{MpiJob, OwnJob};
+pub use crate::mpi::{Allocation, MpiJob, OwnJob};
 pub use crate::settings::Settings;
 pub use crate::system::System;
 
@@ -137,15 +137,22 @@ pub trait BatchSystem: Send + Sync {
         false
     }
 
-    /// The lines that follow the `#!` of the job's script.
-    fn mpi_header(&self, job: &MpiJob) -> String;
+    /// For a system that reads no directives: its submit command, as a comment for the job's script.
+    fn mpi_remark(&self, _job: &MpiJob) -> String {
+        String::new()
+    }
 
-    /// Submits an executable script from its own folder, and gives the job's id. Under
+    /// Submits an executable script, and gives the job's id. Under
     /// [`Launch::Once`] it starts the ranks itself; elsewhere it is started for each rank.
     async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error>;
 
     /// Never takes a failed command for none.
     async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error>;
+
+    /// What the system's accounting has of one of the account's jobs, if it tells.
+    async fn allocations(&mut self, _job: &OwnJob) -> Result<Vec<Allocation>, Error> {
+        Ok(Vec::new())
+    }
 
     /// Reads the site's settings, as far as the system tells them.
     async fn survey(&mut self) -> Result<Survey, Error> {

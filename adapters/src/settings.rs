@@ -41,8 +41,10 @@ pub struct Offered {
     pub is_up: bool,
 }
 
-pub fn open_partitions(offered: Vec<Offered>) -> Vec<(Partition, bool)> {
-    offered.into_iter().filter(|it| it.is_up).map(|it| (it.partition, it.is_default)).collect()
+pub fn all_partitions(offered: Vec<Offered>) -> Vec<(Partition, bool)> {
+    let with_state =
+        |it: Offered| (Partition { is_down: !it.is_up, ..it.partition }, it.is_default);
+    offered.into_iter().map(with_state).collect()
 }
 
 impl Settings {

@@ -51,7 +51,7 @@ impl System {
     /// Those that only some sites have or need.
     pub fn optional_commands(self) -> &'static [&'static str] {
         match self {
-            Self::Slurm => &["srun", "sdiag", "sacctmgr"],
+            Self::Slurm => &["srun", "sdiag", "sacct", "sacctmgr"],
             Self::Pbs => &["pbs_rstat"],
             Self::Torque => &["showq"],
             Self::Cleo => &[],

@@ -48,7 +48,7 @@ pub fn outlook(snapshot: &Snapshot, mpi_partitions: Option<&[String]>) -> Outloo
     let is_offered = |(it, _): &&(Partition, bool)| {
         mpi_partitions.is_some_and(|names| names.is_empty() || names.contains(&it.name))
     };
-    let offered = snapshot.open_partitions.iter().filter(is_offered);
+    let offered = snapshot.all_partitions.iter().filter(is_offered);
     let partitions = offered.map(|(partition, is_default)| Prospect {
         is_default: *is_default || mpi_partitions != Some(&[]),
         free_cores: calendar.as_ref().map(|it| it.free_cores(partition.pool)).unwrap_or_default(),
@@ -72,7 +72,17 @@ fn prospect(snapshot: &Snapshot, states: &[NodeState], partition: &Partition) ->
     let [nodes, free_now] = [all, free]
         .map(|kinds| kinds.into_iter().map(|(each, count)| (resources(each), count)).collect());
     let (name, max_time) = (partition.name.clone(), partition.max_time.map(Span::from));
-    Prospect { name, max_time, nodes, free_now, ..Prospect::default() }
+    let Partition { min_nodes, max_nodes, is_down, .. } = *partition;
+    Prospect {
+        name,
+        max_time,
+        min_nodes,
+        max_nodes,
+        is_down,
+        nodes,
+        free_now,
+        ..Prospect::default()
+    }
 }
 
 /// Free cores over time, counted for each zone: a set of nodes that are in the same pools.

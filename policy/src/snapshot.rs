@@ -15,8 +15,8 @@ pub struct Snapshot {
     pub pools: Vec<Vec<NodeId>>,
     /// Where placeholders may go, the preferred first.
     pub partitions: Vec<Partition>,
-    /// Every partition that is up, and whether it is the cluster's default.
-    pub open_partitions: Vec<(Partition, bool)>,
+    /// Every partition, and whether it is the cluster's default.
+    pub all_partitions: Vec<(Partition, bool)>,
     /// This scavenger's own, and no others.
     pub placeholders: Vec<Placeholder>,
     pub queue: Queue,
@@ -76,13 +76,18 @@ impl Measure {
 }
 
 impl Snapshot {
+    /// The fewest nodes that a placeholder can have.
+    pub fn narrowest(&self) -> usize {
+        self.partitions.iter().map(Partition::narrowest).min().unwrap_or(1)
+    }
+
     /// With no nodes.
     pub fn of(queue: Queue) -> Self {
         Self {
             nodes: Vec::new(),
             pools: Vec::new(),
             partitions: Vec::new(),
-            open_partitions: Vec::new(),
+            all_partitions: Vec::new(),
             placeholders: Vec::new(),
             queue,
             hole_margin: Duration::ZERO,
@@ -165,10 +170,13 @@ pub struct Partition {
     pub pool: PoolId,
     /// The limits on each job.
     pub max_time: Option<Duration>,
+    pub min_nodes: u32,
     pub max_nodes: Option<u32>,
     pub max_node_memory_mib: Option<u64>,
     pub max_core_memory_mib: Option<u64>,
     pub bars: Vec<Bar>,
+    /// It starts no jobs for now.
+    pub is_down: bool,
 }
 
 /// Nodes that placeholders must keep off, although they are up.
@@ -189,6 +197,10 @@ impl Bar {
 }
 
 impl Partition {
+    pub fn narrowest(&self) -> usize {
+        self.min_nodes.max(1) as usize
+    }
+
     pub fn new(name: &str, pool: PoolId) -> Self {
         Self { name: name.to_owned(), pool, ..Self::default() }
     }

@@ -1,6 +1,6 @@
 //! Which idle nodes to take, and for how long.
 
-use std::cmp::min_by_key;
+use std::cmp::{Ordering, min_by_key};
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ use crate::headroom::{Headroom, tightest};
 use crate::placeholder::{Phase, TrackedPlaceholder};
 use crate::profile::{longest_placeholder, resources};
 use crate::shares::Shares;
-use crate::snapshot::{Capacity, Condition, Limit, Measure, NodeId, Remark};
+use crate::snapshot::{Capacity, Condition, Limit, Measure, NodeId, Partition, Remark, Snapshot};
 use crate::state::PolicyState;
 use crate::{Action, ActionKind, Hindrance, MINUTE, Settings, give_back, whole_minutes, widths};
 
 /// Bounds both the commands of one poll and the placeholders that wait in the queue.
 pub const MAX_WAITING: usize = 32;
-/// After a failure, this many nodes find out whether the fault has cleared.
+/// After a failure, this many placeholders find out whether the fault has cleared.
 const PROBES: usize = 1;
 
 #[derive(Default)]
@@ -60,6 +60,7 @@ struct Taker<'a, 'c> {
     shares: Shares,
     units_weight: f64,
     boinc_probe: Option<&'c str>,
+    groups: BTreeMap<Shape<'a>, Vec<NodeId>>,
 }
 
 /// `limit` is the most nodes that may be held now.
@@ -97,6 +98,7 @@ pub fn actions<'a>(
         shares: state.shares,
         units_weight: demand.weight,
         boinc_probe: None,
+        groups: BTreeMap::new(),
     };
     for tasks in taker.unserved.iter_mut().filter(|it| it.payload == Payload::Boinc) {
         tasks.count = state.boinc_tasks();
@@ -111,16 +113,17 @@ pub fn actions<'a>(
     let (idle, paused) = taker.idle_nodes(state);
     taker.boinc_probe = state.boinc_probe(idle.iter().map(|&node| cluster.name(node)));
     let (allowed, limit_reached) =
-        allowance(state, idle.len() + paused, limit, &cluster.snapshot.limits, settings);
-    let (mut groups, mut nodes_left) = (BTreeMap::<Shape, Vec<NodeId>>::new(), allowed.nodes);
+        allowance(state, idle.len() + paused, limit, cluster.snapshot, settings);
+    let mut nodes_left = allowed.nodes;
     for &node in &idle {
-        if nodes_left > 0
-            && let Some(shape) = taker.take(node, state)
-        {
-            groups.entry(shape).or_default().push(node);
+        if nodes_left > 0 && taker.take(node, state) {
             nodes_left -= 1;
         }
     }
+    let partition_of = |shape: &Shape| &cluster.snapshot.partitions[shape.partition];
+    let (groups, too_few): (BTreeMap<_, _>, BTreeMap<_, _>) = std::mem::take(&mut taker.groups)
+        .into_iter()
+        .partition(|(shape, nodes)| nodes.len() >= partition_of(shape).narrowest());
     let mut actions = submissions(cluster, groups, allowed.jobs, settings, state);
     if actions.is_empty() {
         actions.extend(make_room(&taker.unserved, (taker.shares, demand.weight), settings, state));
@@ -132,6 +135,9 @@ pub fn actions<'a>(
         Some(taker.why_none_is_idle(state))
     } else if allowed.nodes == 0 {
         Some(limit_reached)
+    } else if let Some(Partition { name, min_nodes, .. }) = too_few.keys().next().map(partition_of)
+    {
+        Some(Hindrance::LeftFree(format!("{name} takes no job of fewer than {min_nodes} nodes")))
     } else if let Some(limit) = idle.iter().find_map(|&it| taker.headroom.longest_on(it).err()) {
         Some(Hindrance::SiteLimit(limit.name.clone()))
     } else if paused > 0 {
@@ -165,9 +171,10 @@ fn allowance(
     state: &PolicyState,
     idle: usize,
     limit: usize,
-    limits: &[Limit],
+    snapshot: &Snapshot,
     settings: &Settings,
 ) -> (Allowance, Hindrance) {
+    let limits = &snapshot.limits;
     let all = || state.placeholders.values().filter(|own| own.phase != Phase::Gone);
     let held: usize = all().map(|own| own.nodes.len()).sum();
     let waiting =
@@ -175,7 +182,8 @@ fn allowance(
     // One that has ended counts until the server has said whether it worked.
     let unproven = || state.placeholders.values().filter(|own| own.is_unproven());
     let on_trial = state.backoff.failures > 0 || state.has_suspects();
-    let probes = if on_trial { PROBES.saturating_sub(unproven().count()) } else { usize::MAX };
+    let probes = PROBES.saturating_sub(unproven().count()) * snapshot.narrowest();
+    let probes = if on_trial { probes } else { usize::MAX };
 
     let Settings { max_jobs, keep_free, .. } = *settings;
     let most = |limit: &Limit| usize::try_from(limit.most).unwrap_or(usize::MAX);
@@ -218,8 +226,8 @@ fn submissions(
         let mut names = nodes.iter().map(|&node| cluster.name(node).to_owned());
         let partition = &cluster.snapshot.partitions[shape.partition];
         let widest = partition.max_nodes.map_or(usize::MAX, |most| most.max(1) as usize);
-        for width in widths::mix(nodes.len(), share) {
-            let nodes: Vec<String> = names.by_ref().take(width.min(widest)).collect();
+        for width in widths::mix_within(nodes.len(), share, partition.narrowest(), widest) {
+            let nodes: Vec<String> = names.by_ref().take(width).collect();
             let Shape { payload, capacity, time, .. } = shape;
             let mut own =
                 TrackedPlaceholder::new(nodes.clone(), resources(capacity), time, state.clock());
@@ -341,21 +349,19 @@ impl<'a> Taker<'a, '_> {
         self.shares.charge(payload, core_seconds);
     }
 
-    fn take(&mut self, node: NodeId, state: &PolicyState) -> Option<Shape<'a>> {
+    /// Says whether it has added the node to a group.
+    fn take(&mut self, node: NodeId, state: &PolicyState) -> bool {
         let order = self.shares.order(self.units_weight, self.settings.boinc_weight);
         let is_for_boinc = self.boinc_probe.is_none_or(|probe| probe == self.cluster.name(node));
         let mut order = order.into_iter().filter(|&it| it == Payload::Units || is_for_boinc);
-        order.find_map(|payload| self.take_for(payload, node, state))
+        order.any(|payload| self.take_for(payload, node, state))
     }
 
     /// In the first partition where some waiting units could use the node.
-    fn take_for(
-        &mut self,
-        payload: Payload,
-        node: NodeId,
-        state: &PolicyState,
-    ) -> Option<Shape<'a>> {
-        self.unserved.iter().find(|units| units.payload == payload && units.count > 0)?;
+    fn take_for(&mut self, payload: Payload, node: NodeId, state: &PolicyState) -> bool {
+        if !self.unserved.iter().any(|units| units.payload == payload && units.count > 0) {
+            return false;
+        }
         let (cluster, settings) = (self.cluster, self.settings);
         let name = cluster.name(node);
         let partitions = cluster.snapshot.partitions.iter().enumerate();
@@ -365,16 +371,27 @@ impl<'a> Taker<'a, '_> {
             let Some((time, cut_by)) = self.book(payload, (node, capacity), longest) else {
                 continue;
             };
-            self.serve(name, resources(capacity), |units| {
-                units.payload == payload && time_for(units, longest, settings) <= time
-            });
             self.promise(payload, time.as_secs_f64() * f64::from(capacity.cores));
             self.headroom.take(node, time);
-            let suspect =
-                state.node_backoffs.get(name).filter(|backoff| backoff.is_fault).map(|_| node);
-            return Some(Shape { payload, partition, capacity, time, cut_by, suspect });
+            let has_failed = state.node_backoffs.get(name).is_some_and(|backoff| backoff.is_fault);
+            let suspect = (has_failed && about.narrowest() == 1).then_some(node);
+            let shape = Shape { payload, partition, capacity, time, cut_by, suspect };
+            let group = self.groups.entry(shape).or_default();
+            group.push(node);
+            // Nodes are of use only once there are enough for a placeholder.
+            let useful = match group.len().cmp(&about.narrowest()) {
+                Ordering::Less => Vec::new(),
+                Ordering::Equal => group.clone(),
+                Ordering::Greater => vec![node],
+            };
+            for node in useful {
+                self.serve(cluster.name(node), resources(capacity), |units| {
+                    units.payload == payload && time_for(units, longest, settings) <= time
+                });
+            }
+            return true;
         }
-        None
+        false
     }
 
     /// Books the longest time that is of use to some units and in no owner's way.

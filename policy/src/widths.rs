@@ -14,6 +14,15 @@ pub fn mix(mut nodes: usize, jobs: usize) -> Vec<usize> {
     widths
 }
 
+/// The same where each must have from `least` to `most` nodes. Those that are left over stay free.
+pub fn mix_within(nodes: usize, jobs: usize, least: usize, most: usize) -> Vec<usize> {
+    let mut widths = mix(nodes / least, jobs);
+    widths.iter_mut().for_each(|width| *width = (*width * least).min(most));
+    widths.iter_mut().take(1).for_each(|first| *first = (*first + nodes % least).min(most));
+    widths.retain(|&width| width >= least);
+    widths
+}
+
 /// The places of some widths that add up to `needed`, or to little more. Of equal widths the
 /// earlier are chosen.
 pub fn covering(widths: &[usize], needed: usize) -> Vec<usize> {
@@ -49,6 +58,7 @@ mod tests {
     fn placeholders_are_single_nodes_while_jobs_are_plenty() {
         assert_eq!(mix(3, 200), [1, 1, 1]);
         assert_eq!(mix(40, 6), [1, 2, 4, 8, 13, 12]);
+        assert_eq!([mix_within(7, 200, 2, 9), mix_within(7, 2, 2, 3)], [vec![3, 2, 2], vec![3, 3]]);
         assert_eq!((mix(5, 1), mix(5, 0)), (vec![5], vec![]));
     }
 

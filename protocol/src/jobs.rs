@@ -104,6 +104,10 @@ pub struct JobStatus {
     pub set_aside: Vec<SetAsideNode>,
     /// Absent for a job of units.
     pub mpi: Option<MpiLocation>,
+    /// Of an MPI job that waits, where it can be foreseen.
+    pub starts_in: Option<Span>,
+    /// What an MPI job's batch system is asked, and what runs. A list of jobs leaves it out.
+    pub script: Option<String>,
     /// The latest, oldest first. A list of jobs leaves them out.
     pub events: Vec<JobEvent>,
 }
@@ -138,6 +142,8 @@ pub enum EventKind {
     Started,
     Restarted,
     Moved,
+    /// By one cluster. Another may take the MPI job.
+    Refused,
     Paused,
     Resumed,
     Closed,

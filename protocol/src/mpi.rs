@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use gleaner_workunits::files::Manifest;
-use gleaner_workunits::mpi::{Mpi, SchedulerFamily};
+use gleaner_workunits::mpi::{Mpi, Request, SchedulerFamily, Terms};
 use gleaner_workunits::platform::Arch;
 use gleaner_workunits::{
-    AttemptId, Digest, InstallationId, Invalid, JobId, JobSpec, Name, Span, invalid,
+    AttemptId, Digest, InstallationId, Invalid, JobId, JobSpec, Name, Span, invalid, is_default,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -23,6 +23,9 @@ pub struct MpiAdmission {
     /// The scavenger's login name, and the account that its jobs are charged to.
     pub login: String,
     pub account: Option<String>,
+    /// What it adds to the submit command.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
     /// It picks up no new jobs for now.
     pub is_off: bool,
 }
@@ -35,8 +38,24 @@ impl MpiAdmission {
         }
         match mpi.launcher.as_ref().filter(|name| !self.launchers.contains(name)) {
             Some(name) => Err(invalid!("it has no launcher {name}")),
-            None => mpi.check_for(self.family),
+            None => self.request(mpi, "", None).map(drop),
         }
+    }
+
+    /// What its batch system will be asked.
+    pub fn request(
+        &self,
+        mpi: &Mpi,
+        title: &str,
+        partition: Option<&str>,
+    ) -> Result<Request, Invalid> {
+        let account = self.account.as_deref();
+        let mut request = Request::new(
+            mpi,
+            &Terms { partition, account, ..Terms::foreseen(self.family, title) },
+        )?;
+        request.options.extend(self.args.iter().cloned());
+        Ok(request)
     }
 }
 
@@ -58,6 +77,8 @@ pub struct RoundReply {
 pub struct News {
     pub batch_id: Option<String>,
     pub event: Event,
+    /// Why the scavenger gets no further with it.
+    pub trouble: Option<String>,
 }
 
 /// One start of a job. Each answer lists all that the cluster should have; the others are to go.
@@ -74,6 +95,9 @@ pub struct MpiAssignment {
     pub checkpoint: Manifest,
     /// The scavenger has said that it is in the queue.
     pub is_queued: bool,
+    /// It is to be stopped, and what it has written is to come back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_cancelled: bool,
 }
 
 /// The body of `POST /mpi/estimates`.
@@ -83,6 +107,10 @@ pub struct MpiAssignment {
 pub struct EstimateRequest {
     pub mpi: Mpi,
     pub arch: Option<Arch>,
+    /// These two only go into the script that is shown.
+    #[serde(default)]
+    pub command: Vec<String>,
+    pub name: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -96,6 +124,8 @@ pub struct Estimate {
     pub account: Option<String>,
     /// Why there is no time.
     pub reason: Option<String>,
+    /// What its batch system would be asked, and what would run.
+    pub script: Option<String>,
 }
 
 /// The best first.

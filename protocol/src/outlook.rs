@@ -1,6 +1,6 @@
 //! A cluster as its scavenger sees it: its nodes, its load and the schedule that it expects.
 
-use gleaner_workunits::{Name, Resources, Span, states};
+use gleaner_workunits::{Name, Resources, Span, is_default, states};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -60,7 +60,14 @@ pub struct Prospect {
     pub name: String,
     /// A job that names no partition may go here.
     pub is_default: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_down: bool,
+    /// The limits on each job.
     pub max_time: Option<Span>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub min_nodes: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_nodes: Option<u32>,
     /// Each kind of node, and how many there are.
     pub nodes: Vec<(Resources, u32)>,
     /// The same for what is free on them now.
@@ -103,7 +110,7 @@ impl Outlook {
             outlook.schedule.iter().flatten().filter_map(|booking| booking.job.as_ref())
         }
         fn partitions(outlook: &Outlook) -> impl Iterator<Item = impl PartialEq> {
-            outlook.partitions.iter().map(|it| (&it.name, it.is_default, it.max_time))
+            outlook.partitions.iter().map(|it| (&it.name, it.is_default, it.is_down, it.max_time))
         }
         fn actions(outlook: &Outlook) -> impl Iterator<Item = &String> {
             outlook.decisions.iter().map(|decision| &decision.action)

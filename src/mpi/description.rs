@@ -2,20 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gleaner_workunits::mpi::{Directives, Mpi, SchedulerFamily};
+use gleaner_workunits::mpi::{Mpi, Part};
 use gleaner_workunits::{Name, Size, Span, toml_file};
-
-use crate::terminal;
 
 /// What a job asks for. Each option goes before the script's directive.
 #[derive(Debug, clap::Args)]
 pub struct Shape {
     /// A #SBATCH or #PBS script
     #[arg(value_name = "SCRIPT")]
-    script: Option<PathBuf>,
+    pub script: Option<PathBuf>,
     /// How many ranks
     #[arg(short = 'n', long, value_name = "RANKS", required_unless_present = "script")]
     ranks: Option<NonZero<u32>>,
@@ -33,7 +31,7 @@ pub struct Shape {
     memory: Option<Size>,
     /// GPUs on each node
     #[arg(long, value_name = "N")]
-    pub gpus: Option<u32>,
+    gpus: Option<u32>,
     /// Share its nodes with no other job
     #[arg(long)]
     exclusive: bool,
@@ -55,60 +53,67 @@ pub struct Description {
     pub mpi: Mpi,
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
-    pub script: Directives,
+}
+
+impl Shape {
+    fn gives(&self, part: Part) -> bool {
+        match part {
+            Part::Ranks => self.ranks.is_some(),
+            Part::Time => self.time.is_some(),
+            Part::Nodes => self.nodes.is_some(),
+            Part::Threads => self.threads.is_some(),
+            Part::Memory => self.memory.is_some(),
+            Part::Gpus => self.gpus.is_some(),
+            Part::Exclusive => self.exclusive,
+        }
+    }
 }
 
 impl Description {
     pub fn read(shape: &Shape, command: Vec<String>, variables: &[String]) -> Result<Self> {
         ensure!(shape.time != Some(Span::ZERO), "--time must be above 0");
-        let mut script = Directives::default();
-        if let Some(path) = &shape.script {
-            let text = toml_file::text_of(path).with_context(|| {
+        let read = |path: &Path| {
+            toml_file::text_of(path).with_context(|| {
                 format!(
                     "cannot read {} as a batch script; a program goes after `--`",
                     path.display()
                 )
-            })?;
-            script = Directives::read(&text).with_context(|| path.display().to_string())?;
-            script.name =
-                script.name.or(path.file_name().map(|name| name.to_string_lossy().into()));
-        }
-        let mut mpi = script.complete(Mpi {
+            })
+        };
+        let given = Mpi {
             ranks: shape.ranks.map_or(0, NonZero::get),
             time: shape.time.unwrap_or_default(),
             nodes: shape.nodes,
             threads: shape.threads,
             memory: shape.memory,
+            gpus: shape.gpus.unwrap_or_default(),
             exclusive: shape.exclusive,
             partition: shape.partition.clone(),
             account: shape.account.clone(),
             launcher: shape.launcher.clone(),
             pulse: shape.pulse,
+            script: shape.script.as_deref().map(read).transpose()?,
+            overrides: Some(Part::ALL.into_iter().filter(|&part| shape.gives(part)).collect()),
             ..Mpi::default()
-        })?;
-        mpi.gpus = shape.gpus.unwrap_or(mpi.gpus);
-        let mut env = script.env.clone();
-        for variable in variables {
-            let (name, value) = variable
-                .split_once('=')
-                .with_context(|| format!("--env {variable}: write NAME=VALUE"))?;
-            env.insert(name.to_owned(), value.to_owned());
-        }
-        let command = if shape.script.is_some() { script.interpreter.clone() } else { command };
-        Ok(Self { mpi, command, env, script })
-    }
+        };
+        let file = shape.script.clone().unwrap_or_default();
+        let mpi = given.complete().with_context(|| file.display().to_string())?;
+        let command =
+            if mpi.script.is_some() { mpi.batch_script()?.interpreter()? } else { command };
+        mpi.check_launch(&command.join(" "))?;
+        // A script in the program's place, as in `./job.sh` or `bash job.sh`.
+        let is_a_shell = command
+            .first()
+            .is_some_and(|program| ["sh", "bash"].contains(&program.trim_start_matches("/bin/")));
+        let text = command
+            .get(usize::from(is_a_shell))
+            .and_then(|it| toml_file::text_of(Path::new(it)).ok());
+        mpi.check_launch(&text.unwrap_or_default())?;
 
-    /// Gives the directives that only the script's own system understands, if that is the `target`.
-    /// Otherwise it names each in an error or a warning.
-    pub fn carry_over_to(&mut self, target: Option<SchedulerFamily>) -> Result<String> {
-        let Directives { family, leftovers, warnings, .. } = &self.script;
-        terminal::warn(warnings);
-        if target.is_some() && target == *family {
-            return Ok(leftovers.iter().map(|it| format!("{}\n", it.text)).collect());
-        }
-        self.script.inherit(&mut self.env, |name| std::env::var(name).ok())?;
-        terminal::warn(&self.script.losses()?);
-        ensure!(!self.command.is_empty(), "the script's #! line names no interpreter");
-        Ok(String::new())
+        let pair = |variable: &String| {
+            let pair = variable.split_once('=').map(|(name, value)| (name.into(), value.into()));
+            pair.with_context(|| format!("--env {variable}: write NAME=VALUE"))
+        };
+        Ok(Self { mpi, command, env: variables.iter().map(pair).collect::<Result<_>>()? })
     }
 }

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use gleaner_adapters::System;
 use gleaner_protocol::mpi::{Estimate, EstimateRequest, Feasibility};
-use gleaner_scavenger::mpi::here::{LoginNode, Request};
+use gleaner_scavenger::mpi::here::{LoginNode, Wish};
 use gleaner_workunits::job::JobFile;
-use gleaner_workunits::mpi::{MpiRequest, SchedulerFamily};
+use gleaner_workunits::mpi::MpiRequest;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::platform::Arch;
@@ -18,7 +18,7 @@ use gleaner_workunits::{JobId, Name, random_hex};
 use serde_json::json;
 
 use self::description::{Description, Shape};
-use crate::terminal::{self, Printer, say};
+use crate::terminal::{self, Printer};
 use crate::{Outcome, account, submit};
 
 #[derive(Debug, clap::Subcommand)]
@@ -55,7 +55,7 @@ pub struct Arguments {
     /// Start again this often after a failure, in the same folder
     #[arg(long, value_name = "N", default_value_t = 0)]
     restarts: u32,
-    /// Print the batch script with --here, or else the estimates, and submit nothing
+    /// Show what would be submitted, and where, and submit nothing
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
@@ -121,8 +121,11 @@ struct Here {
 pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
     match command {
         Command::Estimate { shape, arch } => {
-            let mpi = Description::read(&shape, Vec::new(), &[])?.mpi;
-            show(&account::client()?.estimate(&EstimateRequest { mpi, arch }).await?, printer)
+            let Description { mpi, command, .. } = Description::read(&shape, Vec::new(), &[])?;
+            let request = EstimateRequest { mpi, arch, command, name: None };
+            let estimates = account::client()?.estimate(&request).await?;
+            printer.result(&json!(estimates), table(&estimates)?)?;
+            Ok(Outcome::Success)
         }
         Command::Submit(arguments) => {
             let description =
@@ -137,26 +140,20 @@ pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
 
 async fn on_this_cluster(
     Arguments { shape, name, after, restarts, dry_run, here, .. }: Arguments,
-    mut description: Description,
+    Description { mpi, command, env }: Description,
     printer: Printer,
 ) -> Result<Outcome> {
     let mut node = LoginNode::find(here.scheduler, here.config).await?;
-    let family = node.admit(&description.mpi, &after, restarts)?;
-    if family == SchedulerFamily::Cleo && description.mpi.nodes.is_some() {
-        say!("warning: Cleo counts only processors, so --nodes is left out");
-    }
-    let (native, folder) = (description.carry_over_to(Some(family))?, &std::env::current_dir()?);
-    let Description { mpi, command, env, script } = description;
-    let (name, mpi, overrides_gpus) =
-        (name.or(script.name.clone()), Some(mpi), shape.gpus.is_some());
+    let (mpi, folder) = (Some(mpi), &std::env::current_dir()?);
     let spec =
         JobFile { name, env, mpi, retries: restarts, ..JobFile::new(command, Range::single()) };
-    let (job, text) =
-        node.prepare(Request { spec, script, native, after, overrides_gpus, folder })?;
+    let submission =
+        node.prepare(&Wish { spec, script: shape.script.as_deref(), after: &after, folder })?;
+    terminal::warn(&submission.warnings);
     if dry_run {
-        printer.result(&json!({ "script": text }), &text)?;
+        printer.result(&json!({ "script": submission.shown() }), submission.shown())?;
     } else {
-        let id = node.submit(&job, &text, folder).await?;
+        let id = node.submit(&submission).await?;
         printer.result(&json!({ "batch_id": id }), &id)?;
     }
     Ok(Outcome::Success)
@@ -164,16 +161,20 @@ async fn on_this_cluster(
 
 async fn through_the_server(
     arguments: Arguments,
-    mut description: Description,
+    Description { mut mpi, command, mut env }: Description,
     printer: Printer,
 ) -> Result<Outcome> {
     let Through { files, outputs, project, cluster, arch, inputs_from, may_move, webhook, wait } =
         arguments.through;
-    description.carry_over_to(None)?;
-    let Description { mut mpi, command, env, script } = description;
     mpi.may_move = may_move;
+    mpi.check_for_a_server(&command)?;
+    let script = mpi.batch_script()?;
+    script.inherit(&mut env, |name| std::env::var(name).ok())?;
     let after = arguments.after.iter().map(|id| id.parse()).collect::<Result<_, _>>()?;
-    let (name, restarts) = (arguments.name.or(script.name), arguments.restarts);
+    let file_name =
+        arguments.shape.script.and_then(|it| Some(it.file_name()?.to_string_lossy().into()));
+    let name = arguments.name.or(script.name().map(String::from)).or(file_name);
+    let (restarts, warnings) = (arguments.restarts, script.warnings);
     let request = MpiRequest {
         mpi,
         command,
@@ -192,15 +193,22 @@ async fn through_the_server(
     let packed = Packed::new(JobFile::from(request), &std::env::current_dir()?, None)?;
     let client = account::client()?;
     if let Some(mpi) = packed.spec.mpi.clone().filter(|_| arguments.dry_run) {
-        let mut estimates =
-            client.estimate(&EstimateRequest { mpi, arch: packed.spec.needs.arch }).await?;
-        estimates.retain(|it| packed.spec.needs.allows(&it.cluster));
-        return show(&estimates, printer);
+        let (spec, name) = (&packed.spec, Some(packed.spec.title().to_owned()));
+        let request =
+            EstimateRequest { mpi, arch: spec.needs.arch, command: spec.command.clone(), name };
+        let mut estimates = client.estimate(&request).await?;
+        estimates.retain(|it| spec.needs.allows(&it.cluster));
+        let best = estimates.first().and_then(|it| Some((&it.cluster, it.script.as_ref()?)));
+        let script = best
+            .map(|(cluster, script)| format!("\n\nOn {cluster}:\n{}", terminal::harmless(script)));
+        terminal::warn(&warnings);
+        printer.result(&json!(estimates), table(&estimates)? + &script.unwrap_or_default())?;
+        return Ok(Outcome::Success);
     }
     submit::announce(&client, client.send_job(&packed, &random_hex(16)).await?, wait, printer).await
 }
 
-fn show(estimates: &[Estimate], printer: Printer) -> Result<Outcome> {
+fn table(estimates: &[Estimate]) -> Result<String> {
     ensure!(
         !estimates.is_empty(),
         "the server has no such cluster; `gleaner cluster add` makes one"
@@ -219,6 +227,5 @@ fn show(estimates: &[Estimate], printer: Printer) -> Result<Outcome> {
         [it.cluster.to_string(), starts, partition, Vec::from_iter(payer).join(" "), reason]
     };
     let heading = ["CLUSTER", "STARTS", "PARTITION", "PAID BY", "NOTE"];
-    printer.result(&json!(estimates), terminal::headed(heading, estimates.iter().map(row)))?;
-    Ok(Outcome::Success)
+    Ok(terminal::headed(heading, estimates.iter().map(row)))
 }

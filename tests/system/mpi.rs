@@ -6,8 +6,10 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::operations::meddler::Meddler;
 use crate::standin::Standin;
-use crate::support::{Grid, Home, Run, Site, is_empty, wait_for, wait_until};
+use crate::support::{Grid, Home, Run, Site, files_in, is_empty, wait_for, wait_until};
+use crate::web::Visitor;
 
 pub const LISTED: &str = "[mpi]\nusers = ['admin']\nlaunchers.own = 'env RANKS={ranks}'";
 pub const PRINT_ARGUMENTS: [&str; 2] = ["printf", "<%s>"];
@@ -110,10 +112,107 @@ fn what_no_cluster_could_run_is_refused_with_the_reason() {
     }
     site.write("array.pbs", "#PBS -l walltime=60 -t 1-9\ntrue");
     site.gleaner("mpi submit array.pbs").is_refused("`#PBS -t 1-9` cannot be carried over");
+    site.write("srun.sh", "#SBATCH -t 1 -C fast\ntrue");
+    site.gleaner("mpi submit srun.sh")
+        .is_refused("alpha: `#SBATCH -C fast` cannot be carried over");
+    site.write("none.sh", "#SBATCH -t 1 -n 0\ntrue");
+    site.gleaner("mpi submit none.sh").is_refused("no ranks");
+    site.write("inner.sh", "#!/bin/sh\nmpirun ./a");
+    for program in ["mpirun ./a", "./inner.sh", "bash inner.sh"] {
+        site.gleaner(&format!("mpi submit -n 2 --time 1min -- {program}")).is_refused("`mpirun`");
+    }
     assert_eq!(site.ask("status"), json!([]));
+}
 
-    let refused = submit(&site, "-n 1 --time 1min --account unpaid --restarts 5", &["true"]);
-    assert!(site.finish(refused)[0]["reason"].as_str().unwrap().contains("no such account"));
+/// Two clusters of the first one's server.
+fn two_clusters(second: &str) -> (Standin, Standin) {
+    let (alpha, beta) = (Standin::pbs(1, LISTED), Standin::pbs(1, second));
+    beta.write("cluster.token", alpha.gleaner("cluster add beta").text());
+    beta.write(
+        "scavenger.toml",
+        beta.read("scavenger.toml").replace(&beta.address, &alpha.address),
+    );
+    (alpha, beta)
+}
+
+#[test]
+fn a_job_fails_with_each_cluster_s_reason_once_all_have_answered() {
+    let (alpha, beta) = two_clusters(&format!("{LISTED}\naccount = 'paid'"));
+    alpha.write("scavenger.toml", alpha.read("scavenger.toml") + "\naccount = 'unpaid'");
+    let _first = alpha.start_scavenger();
+    let [moves, unpaid, wide] = ["-n 1", "-n 1 --account unpaid --restarts 5", "-n 9"]
+        .map(|options| submit(&alpha, &format!("{options} --time 1min"), &["true"]));
+    wait_for_event(&alpha, moves, "alpha refused");
+    wait_for_event(&alpha, unpaid, "alpha refused");
+    assert!(alpha.ask("status").as_array().unwrap().iter().all(|it| it["state"] == "waiting"));
+
+    let _second = beta.start_scavenger();
+    assert_eq!(alpha.finish(moves)[0]["clusters"], json!(["beta"]));
+    for (job, cause) in [(unpaid, "no such account"), (wide, "no partition has 9 cores")] {
+        let reason = alpha.finish(job)[0]["reason"].as_str().unwrap().to_owned();
+        assert!(reason.contains("cluster beta") && reason.matches(cause).count() == 2, "{reason}");
+    }
+    alpha.ask(&format!("retry {unpaid}"));
+    wait_until("both to be asked again", || {
+        events(&alpha, unpaid).iter().filter(|it| it.ends_with("refused")).count() == 4
+    });
+}
+
+#[test]
+fn a_queued_job_shows_its_expected_start_and_its_script() {
+    let site = Standin::pbs(1, LISTED);
+    site.wait_to_run(&site.owner_submits(1, false));
+    let _scavenger = site.start_scavenger();
+    wait_for_estimates(&site, &["fits"]);
+    site.write(
+        "a.pbs",
+        "#PBS -l select=1:ncpus=1:fast=true -q far\n#PBS -l walltime=00:01:00\necho <b>",
+    );
+    let shows_it = |text: &str| text.contains("-q workq -r n") && text.contains(":fast=true");
+    assert!(shows_it(&site.gleaner("mpi submit --dry-run a.pbs").text()));
+    site.gleaner("mpi submit a.pbs").text();
+    wait_until("its expected start", || {
+        let status = site.gleaner("status 1").text();
+        status.contains("as job 2.head; it is expected to start in") && shows_it(&status)
+    });
+    assert!(site.ask("status 1")["starts_in"].as_str().unwrap().contains("min"));
+    let page = Visitor::admin(&site).read("/jobs/1");
+    assert!(shows_it(&page) && page.contains("expected to start in") && !page.contains("<b>"));
+}
+
+#[test]
+fn an_unreadable_record_and_a_request_that_is_too_large_hold_nothing_up() {
+    let site = Standin::pbs(3, LISTED);
+    let proxy = Meddler::start(vec![site.address.clone()], 0);
+    proxy.refuse_over(300_000);
+    site.write(
+        "scavenger.toml",
+        site.read("scavenger.toml").replace(&site.address, &proxy.address),
+    );
+    let (scavenger, gate) = (site.start_scavenger(), site.path("gate"));
+    let prints = format!("echo up; until [ -e {gate:?} ]; do sleep 0.1; done; seq $0");
+    let jobs = ["30000", "160000"]
+        .map(|count| submit(&site, "-n 1 --time 9min", &["sh", "-c", &prints, count]));
+    let stuck =
+        submit(&site, "-n 1 --time 9min", &["sh", "-c", "touch half; echo up; exec sleep 999"]);
+    for job in [jobs[0], jobs[1], stuck] {
+        wait_until("its output", || site.gleaner(&format!("logs {job}")).text().contains("up"));
+    }
+    drop(scavenger);
+    site.write("gate", "");
+    site.ask(&format!("cancel {stuck}"));
+    for record in files_in(&site.path("state/mpi")).iter().filter(|it| it.ends_with("record.json"))
+    {
+        std::fs::write(record, "{\"order\": ").unwrap();
+    }
+
+    let _scavenger = site.start_scavenger();
+    let [small, large] = jobs.map(|job| site.finish(job).remove(0));
+    assert!(small["state"] == "done" && small["stdout_truncated"] == false, "{small}");
+    let size = 3 + (1..=160_000).map(|n| format!("{n}\n").len()).sum::<usize>();
+    assert!(large["state"] == "done" && large["outputs"][0]["size"] == size, "{large}");
+    wait_until("all to go", || site.own_jobs().is_empty() && is_empty(&site.path("state/mpi")));
+    assert_eq!(site.rows(stuck)[0]["outputs"][0]["path"], "half");
 }
 
 /// Answers the first call with an error. Gives the bodies of the others.
@@ -168,8 +267,11 @@ fn a_silent_job_is_ended_as_hung_and_webhooks_are_called() {
 fn output_is_followed_live_and_a_cancel_reaches_the_queue() {
     let site = Standin::pbs(1, LISTED);
     let _scavenger = site.start_scavenger();
-    let running =
-        submit(&site, "-n 2 --nodes 1 --time 9min", &["sh", "-c", "echo early; exec sleep 999"]);
+    let running = submit(
+        &site,
+        "-n 2 --nodes 1 --time 9min",
+        &["sh", "-c", "echo 1 >energy; echo early; exec sleep 999"],
+    );
     wait_until("its output", || site.gleaner("logs 1").text().contains("early"));
     let queued = submit(&site, "-n 1 --time 9min", &["true"]);
     wait_for_event(&site, queued, "alpha queued");
@@ -183,6 +285,10 @@ fn output_is_followed_live_and_a_cancel_reaches_the_queue() {
         assert_eq!(events(&site, job).last().unwrap(), "admin cancelled");
     }
     wait_until("both to go", || site.own_jobs().is_empty() && is_empty(&site.path("state/mpi")));
+    site.gleaner("results 1 --out back").text();
+    assert_eq!((site.read("back/0/energy"), site.rows(queued).len()), ("1\n".into(), 0));
+    let status = site.ask("status 1");
+    assert!(status["state"] == "cancelled" && status["units"]["cancelled"] == 1, "{status}");
 }
 
 #[test]
@@ -208,13 +314,8 @@ fn a_scavenger_killed_during_a_submit_queues_the_job_once() {
 
 #[test]
 fn jobs_leave_a_silent_cluster_only_where_that_is_safe_or_allowed() {
-    let (mut alpha, beta) = (Standin::pbs(1, LISTED), Standin::pbs(1, LISTED));
+    let (mut alpha, beta) = two_clusters(LISTED);
     alpha.shorten_leases();
-    beta.write("cluster.token", alpha.gleaner("cluster add beta").text());
-    beta.write(
-        "scavenger.toml",
-        beta.read("scavenger.toml").replace(&beta.address, &alpha.address),
-    );
     let (owner, first) = (alpha.owner_submits(1, false), alpha.start_scavenger());
     let [stays, moves] = ["", "--may-move"]
         .map(|option| submit(&alpha, &format!("-n 1 --time 1min {option}"), &["true"]));
@@ -259,12 +360,12 @@ fn a_dry_run_prints_each_system_s_script() {
         assert!(script.contains(part) && script.contains(" model 7"), "{script}");
     }
     home.write("job.sh", "#!/bin/sh\n#SBATCH -n4 -t5 --mail-type=END -C fast\nsrun ./a");
-    let own = dry("slurm job.sh --after 7").ran();
-    assert!(
-        own.stderr.is_empty() && own.stdout.contains("#SBATCH -C fast\n#SBATCH --job-name=job_sh"),
-        "{own:?}"
+    let own = dry("slurm job.sh --after 7 --time 1h").ran();
+    let command = "# sbatch --time=01:00:00 --dependency=afterok:7 THIS_FILE";
+    assert_eq!(
+        (own.stdout.trim(), &*own.stderr),
+        (&*format!("{}\n{command}", home.read("job.sh")), "")
     );
-    assert!(own.stdout.contains("--dependency=afterok:7"));
-    dry("pbs job.sh").is_refused("`srun`");
+    dry("pbs job.sh").is_refused("`#SBATCH -C fast` cannot be carried over to PBS");
     dry("cleo -n 2 --time 1h --restarts 1 -- a").is_refused("only through the server");
 }

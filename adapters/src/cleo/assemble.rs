@@ -9,7 +9,7 @@ use gleaner_policy::snapshot::{
 };
 
 use super::listing::{CleoQueue, Values};
-use crate::settings::{Offered, guess_nodes, open_partitions};
+use crate::settings::{Offered, all_partitions, guess_nodes};
 use crate::{Error, NAME_PREFIX, Settings};
 
 /// The stock scheduler lets a job into a hole only with 300 s to spare.
@@ -78,7 +78,7 @@ pub fn snapshot(
         Queue::counted(queued.clamp(1, u32::MAX.into()) as u32)
     };
     let offered = Vec::from_iter(queues.iter().enumerate().map(offer));
-    let (partitions, open_partitions) = (settings.usable(&offered)?, open_partitions(offered));
+    let (partitions, all_partitions) = (settings.usable(&offered)?, all_partitions(offered));
     let limits =
         partitions.first().map(|first| limits(&queues[first.pool], settings)).unwrap_or_default();
     let pools =
@@ -88,7 +88,7 @@ pub fn snapshot(
         nodes,
         pools,
         partitions,
-        open_partitions,
+        all_partitions,
         placeholders,
         hole_margin,
         limits,

@@ -123,7 +123,7 @@ impl BatchSystem for Cleo {
         Ok(own)
     }
 
-    fn mpi_header(&self, job: &MpiJob) -> String {
+    fn mpi_remark(&self, job: &MpiJob) -> String {
         let queue = job.partition.as_ref().map_or(String::new(), |queue| format!(" -q {queue}"));
         format!(
             "# cleo-client{queue} -n {} -l {} -c THIS_FILE\n",

@@ -16,7 +16,7 @@ use super::limits::{Holder, Submitter};
 use super::maui::{Row, Showq};
 use super::records::{self, Record, array_of, short_id};
 use crate::limits::SiteLimit;
-use crate::settings::{Offered, open_partitions};
+use crate::settings::{Offered, all_partitions};
 use crate::{Error, Settings};
 
 /// Allows for the scheduler's own rounding, and for the clocks' difference.
@@ -102,7 +102,7 @@ impl Observed<'_> {
             nodes,
             pools,
             partitions,
-            open_partitions: open_partitions(self.offered()),
+            all_partitions: all_partitions(self.offered()),
             placeholders,
             hole_margin: HOLE_MARGIN,
             limits: limits.into_iter().map(SiteLimit::share).collect(),

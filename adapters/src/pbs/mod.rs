@@ -3,6 +3,7 @@
 //! All of it is read as text: any user's job can spoil the JSON and the XML for everyone. In text,
 //! a job's environment can imitate other jobs' records, so ids are confirmed with `qselect`.
 
+mod accounting;
 mod assemble;
 mod hosts;
 mod jobs;
@@ -21,10 +22,10 @@ use self::assemble::Observed;
 use self::jobs::Job;
 use self::records::{Record, array_of, short_id};
 use crate::command::{Call, Commands};
-use crate::settings::{split_script, unix_time};
+use crate::settings::unix_time;
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, Survey, System,
-    async_trait,
+    Abilities, Allocation, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission,
+    Survey, System, async_trait,
 };
 
 /// Dates are printed in the client's zone and language.
@@ -56,6 +57,10 @@ impl Dialect {
             Self::Pro => System::Pbs,
             Self::Torque => System::Torque,
         }
+    }
+
+    fn node_list(self) -> &'static str {
+        if self == Self::Pro { "pbsnodes -av" } else { "pbsnodes -a" }
     }
 
     /// The exit statuses that mean that a job is gone or going.
@@ -197,8 +202,7 @@ impl BatchSystem for Pbs {
         let server = self.records("qstat -Bf", "Server: ").await?.into_iter().next();
         let server = server.ok_or(Error::cut_off("qstat -Bf"))?;
         let showq = self.showq().await;
-        let list = if self.dialect == Dialect::Pro { "pbsnodes -av" } else { "pbsnodes -a" };
-        let hosts = hosts::parse(&self.call(list).output().await?)?;
+        let hosts = hosts::parse(&self.call(self.dialect.node_list()).output().await?)?;
         self.refresh(
             hosts.iter().flat_map(|host| &host.reservations).map(String::as_str).collect(),
         )
@@ -242,16 +246,15 @@ impl BatchSystem for Pbs {
         Ok(Survey { guide: GUIDE.into(), ..Survey::default() })
     }
 
-    fn mpi_header(&self, job: &MpiJob) -> String {
-        qsub::mpi_header(self.dialect, job)
-    }
-
     async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error> {
         let call =
             self.settings.commands.call("qsub").args(&job.args).args([script.to_string_lossy()]);
-        let output =
-            call.personal(job.is_personal).in_folder(split_script(script).0).output().await?;
-        let id = String::from_utf8_lossy(&output).lines().last().map(str::to_owned);
+        let output = call.personal(job.is_personal).in_folder(&job.folder).output().await?;
+        let id = qsub::submitted_id(&String::from_utf8_lossy(&output)).map(str::to_owned);
         id.ok_or(Error::unreadable("qsub", "it gives no id"))
+    }
+
+    async fn allocations(&mut self, job: &OwnJob) -> Result<Vec<Allocation>, Error> {
+        Ok(Vec::from_iter(self.allocated(&job.id).await?))
     }
 }

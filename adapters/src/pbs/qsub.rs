@@ -6,8 +6,7 @@ use gleaner_policy::snapshot::Capacity;
 
 use super::Dialect;
 use crate::command::quote;
-use crate::mpi::directives;
-use crate::{Error, MpiJob, Settings, Submission};
+use crate::{Error, Settings, Submission};
 
 /// It counts only where the site lets users' priorities count, but it also marks a placeholder.
 const LOWEST_PRIORITY: &str = "-1024";
@@ -78,34 +77,24 @@ fn chunk(dialect: Dialect, node: &str, Capacity { cores, memory_mib, gpus }: Cap
     }
 }
 
-pub fn mpi_header(dialect: Dialect, job: &MpiJob) -> String {
-    let MpiJob { name, ranks, threads, node_gpus: gpus, .. } = job;
-    let time = walltime(Duration::from_secs(job.minutes.saturating_mul(60)));
-    let mut options = vec![format!("-N {name}"), "-S /bin/bash".to_owned(), format!("-l {time}")];
-    let each = job.ranks_per_node();
-    let cores = u64::from(each) * u64::from(*threads);
-    let memory = job.node_memory_mib.max(job.rank_memory_mib.saturating_mul(each.into()));
-    let chunks = job.nodes.unwrap_or(*ranks);
-    if dialect == Dialect::Pro {
-        let (memory, gpus) = (item("mem", memory, "mb"), item("ngpus", (*gpus).into(), ""));
-        options.push(format!("-l select={chunks}:ncpus={cores}:mpiprocs={each}{memory}{gpus}"));
-        let place = if job.nodes.is_some() { "scatter" } else { "free" };
-        options.push(format!("-l place={place}{}", if job.exclusive { ":excl" } else { "" }));
-    } else {
-        options.push(match job.nodes {
-            None if *threads == 1 => format!("-l procs={ranks}"),
-            _ => format!("-l nodes={chunks}:ppn={cores}{}", item("gpus", (*gpus).into(), "")),
-        });
-        options.extend(
-            (memory > 0).then(|| format!("-l mem={}mb", memory.saturating_mul(chunks.into()))),
+/// A site's `qsub` may print a banner around it.
+pub fn submitted_id(output: &str) -> Option<&str> {
+    let is_id = |line: &&str| {
+        let (number, server) = line.split_once('.').unwrap_or((line, ""));
+        let is_a_name = server.chars().all(|it| it.is_ascii_alphanumeric() || ".-_@".contains(it));
+        number.trim_end_matches("[]").parse::<u64>().is_ok() && is_a_name
+    };
+    output.lines().map(str::trim).rfind(is_id)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_id_is_found_within_a_banner() {
+        let ids = ["== 2 ==\n41.head\n3 jobs wait.\n", "7[].pbs-1.example\n", "welcome\n"];
+        assert_eq!(
+            ids.map(super::submitted_id),
+            [Some("41.head"), Some("7[].pbs-1.example"), None]
         );
-        options.extend(job.exclusive.then(|| "-n".to_owned()));
     }
-    options.extend(job.partition.iter().map(|queue| format!("-q {queue}")));
-    options.extend(job.account.iter().map(|account| format!("-A {account}")));
-    options.extend(
-        (!job.after.is_empty()).then(|| format!("-W depend=afterok:{}", job.after.join(":"))),
-    );
-    options.extend((!job.is_personal).then(|| "-r n".to_owned()));
-    directives("#PBS", options)
 }

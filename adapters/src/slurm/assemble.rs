@@ -19,7 +19,7 @@ use super::requests::{self, Context};
 use super::reservations::{self, Reservation};
 use super::site::Site;
 use crate::limits::bar;
-use crate::settings::open_partitions;
+use crate::settings::all_partitions;
 use crate::{Error, NAME_PREFIX, Settings};
 
 /// Backfill works in whole minutes.
@@ -76,9 +76,14 @@ impl<'a> View<'a> {
             Some(waiting) => Queue::Counted { waiting, may_be_held },
             None => Queue::Listed { running, waiting },
         };
+        let mut all_partitions = all_partitions(self.machine.offered());
+        for (partition, _) in &mut all_partitions {
+            let settings = self.observed.site.partition(&partition.name);
+            (partition.min_nodes, partition.max_nodes) = (settings.min_nodes, settings.max_nodes);
+        }
         Ok(Snapshot {
             nodes,
-            open_partitions: open_partitions(self.machine.offered()),
+            all_partitions,
             pools: self.machine.pools,
             partitions,
             placeholders,

@@ -154,17 +154,13 @@ impl<'a> Standing<'a> {
         let has_own_cap = settings.memory != Default::default();
         let memory = if has_own_cap { settings.memory } else { self.site.config.memory };
         (partition.max_node_memory_mib, partition.max_core_memory_mib) = (memory.node, memory.core);
-        partition.max_nodes = settings.max_nodes;
-        let reason = if !settings.admits(&self.accounts(), self.qos) {
-            format!(
+        (partition.min_nodes, partition.max_nodes) = (settings.min_nodes, settings.max_nodes);
+        if !settings.admits(&self.accounts(), self.qos) {
+            let reason = format!(
                 "{name} does not admit this account or QOS; see `submit` in the scavenger's file"
-            )
-        } else if settings.min_nodes > 1 {
-            format!("{name} takes no job of one node; name another in `submit.partitions`")
-        } else {
-            return;
-        };
-        bar(partition, nodes.iter().copied(), reason);
+            );
+            bar(partition, nodes.iter().copied(), reason);
+        }
     }
 }
 

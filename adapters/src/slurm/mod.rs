@@ -1,5 +1,6 @@
 //! Slurm, through `sinfo`, `squeue`, `scontrol`, `sacctmgr`, `sbatch` and `scancel`.
 
+mod accounting;
 mod accounts;
 mod assemble;
 mod backlog;
@@ -7,7 +8,6 @@ mod config;
 mod jobs;
 mod limits;
 mod machine;
-mod mpi;
 mod nodes;
 mod partitions;
 mod preemption;
@@ -29,10 +29,10 @@ use self::assemble::Observed;
 use self::jobs::JobState;
 use self::watch::Watch;
 use crate::command::quote;
-use crate::settings::{minutes, split_script, unix_time};
+use crate::settings::{minutes, unix_time};
 use crate::{
-    Abilities, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission, Survey,
-    async_trait,
+    Abilities, Allocation, BatchSystem, Error, Launch, MpiJob, OwnJob, Settings, Submission,
+    Survey, async_trait,
 };
 
 /// Without the first, `squeue` silently cuts an array's list of tasks short.
@@ -46,13 +46,15 @@ pub struct Slurm {
     user: u32,
     observed: Observed,
     watch: Watch,
+    /// The site gives memory with the cores, and refuses a job that asks for some.
+    forbids_memory: bool,
 }
 
 impl Slurm {
     pub fn new(settings: Settings) -> Self {
         let (user, observed, watch) =
             (nix::unistd::getuid().as_raw(), Observed::default(), Watch::default());
-        Self { settings, user, observed, watch }
+        Self { settings, user, observed, watch, forbids_memory: false }
     }
 
     fn scancel(&self) -> crate::command::Call {
@@ -65,14 +67,14 @@ impl Slurm {
         self.settings.commands.call(line).env(PLAIN_OUTPUT).output().await
     }
 
-    fn sbatch_args(&self, submission: &Submission) -> Vec<String> {
+    fn sbatch_args(&self, submission: &Submission, asks_for_memory: bool) -> Vec<String> {
         let Settings { folder, account, qos, args, .. } = &self.settings;
         let Submission { tag, nodes, each, partition, time, .. } = submission;
         let mut all = Vec::new();
         all.extend(account.iter().map(|account| format!("--account={account}")));
         all.extend(qos.iter().map(|qos| format!("--qos={qos}")));
         let is_given = |option: &str| args.iter().any(|arg| arg.starts_with(option));
-        if !is_given("--mem") {
+        if asks_for_memory && !is_given("--mem") {
             // Zero means all, which no partition with a cap on memory allows.
             let mut rows = self.observed.nodes.iter().filter(|row| nodes.contains(&row.name));
             let is_capped = rows.any(|row| row.capacity.memory_mib > each.memory_mib);
@@ -135,8 +137,18 @@ impl BatchSystem for Slurm {
         };
         let script =
             format!("#!/bin/bash\nexec {launcher}/bin/bash {}\n", quote(&submission.script));
-        let sbatch = self.settings.commands.call("sbatch").args(self.sbatch_args(submission));
-        sbatch.input(script).output().await.map(drop)
+        let sbatch = |asks_for_memory| {
+            let args = self.sbatch_args(submission, asks_for_memory);
+            self.settings.commands.call("sbatch").args(args).input(script.clone()).output()
+        };
+        match sbatch(!self.forbids_memory).await {
+            Err(error) if !self.forbids_memory && text::refuses_memory(&error.to_string()) => {
+                sbatch(false).await.map_err(|_| error)?;
+                self.forbids_memory = true;
+                Ok(())
+            }
+            outcome => outcome.map(drop),
+        }
     }
 
     async fn release(&mut self, ids: &[String]) -> Result<(), Error> {
@@ -166,15 +178,10 @@ impl BatchSystem for Slurm {
         output.contains(" DUE TO PREEMPTION ")
     }
 
-    fn mpi_header(&self, job: &MpiJob) -> String {
-        mpi::header(job)
-    }
-
     async fn submit_mpi(&mut self, job: &MpiJob, script: &Path) -> Result<String, Error> {
-        // Slurm obeys `#PBS` lines anywhere in a script, and those of a user's are carried over already.
-        let sbatch = self.settings.commands.call("sbatch --parsable --ignore-pbs").args(&job.args);
+        let sbatch = self.settings.commands.call("sbatch --parsable").args(&job.args);
         let sbatch = sbatch.args([script.to_string_lossy()]).personal(job.is_personal);
-        let output = sbatch.in_folder(split_script(script).0).output().await?;
+        let output = sbatch.in_folder(&job.folder).output().await?;
         let id = text::submitted_id(&String::from_utf8_lossy(&output));
         Ok(id.ok_or(Error::unreadable("sbatch", "it gives no id"))?.to_string())
     }
@@ -184,6 +191,10 @@ impl BatchSystem for Slurm {
         let text = String::from_utf8_lossy(&self.ask(&line).await?).into_owned();
         let rows = text.lines().filter_map(|line| line.split_once('|'));
         Ok(rows.map(|(id, name)| OwnJob { id: id.into(), name: name.into() }).collect())
+    }
+
+    async fn allocations(&mut self, job: &OwnJob) -> Result<Vec<Allocation>, Error> {
+        self.allocated(job).await
     }
 
     async fn survey(&mut self) -> Result<Survey, Error> {

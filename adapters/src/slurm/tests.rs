@@ -111,14 +111,15 @@ impl Scene {
 
     fn sbatch_args(&self, node: usize, partition: &str) -> Vec<String> {
         let snapshot = self.snapshot();
-        self.slurm().unwrap().sbatch_args(&Submission {
+        let submission = Submission {
             tag: "t".into(),
             nodes: vec![snapshot.nodes[node].name.clone()],
             partition: partition.into(),
             time: Duration::from_secs(120),
             each: snapshot.partitions[0].grant(snapshot.nodes[node].capacity),
             script: Default::default(),
-        })
+        };
+        self.slurm().unwrap().sbatch_args(&submission, true)
     }
 
     /// The running job on c4 has the preemptible QOS.

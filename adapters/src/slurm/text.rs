@@ -111,7 +111,17 @@ pub fn gpus_asked(gres: &str) -> Option<(&str, u32)> {
 
 /// What `sbatch --parsable` printed. Some sites print a banner first.
 pub fn submitted_id(output: &str) -> Option<u32> {
-    output.trim().lines().last()?.split(';').next()?.trim().parse().ok()
+    let id = |line: &str| {
+        let line = line.trim().trim_start_matches("Submitted batch job ");
+        line.split(';').next()?.parse().ok()
+    };
+    output.lines().rev().find_map(id)
+}
+
+/// Whether a site's own rule speaks of memory. Slurm's words for too much do not count.
+pub fn refuses_memory(error: &str) -> bool {
+    let words = error.to_lowercase();
+    (words.contains("--mem") || words.contains("memory")) && !words.contains("can not be satisfied")
 }
 
 /// The value of `key` in a line of `Key=value` fields.

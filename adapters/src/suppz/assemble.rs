@@ -94,7 +94,7 @@ impl Observed<'_> {
         Snapshot {
             pools: vec![(0..nodes.len()).collect()],
             nodes,
-            open_partitions: Vec::from_iter(self.pult.is_open.then(|| (partition.clone(), true))),
+            all_partitions: Vec::from_iter(self.pult.is_open.then(|| (partition.clone(), true))),
             partitions: Vec::from_iter((self.pult.is_open && is_allowed).then_some(partition)),
             placeholders,
             hole_margin: HOLE_MARGIN,

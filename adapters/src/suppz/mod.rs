@@ -76,7 +76,7 @@ fn options(
 }
 
 fn mpi_options(job: &MpiJob, args: &[String]) -> Vec<String> {
-    let each = job.nodes.map(|_| job.ranks_per_node());
+    let each = job.nodes.map(|nodes| job.ranks.div_ceil(nodes.max(1)));
     options(args, job.partition.as_deref(), job.ranks.into(), each, job.minutes)
 }
 
@@ -138,7 +138,7 @@ impl BatchSystem for Suppz {
             .collect())
     }
 
-    fn mpi_header(&self, job: &MpiJob) -> String {
+    fn mpi_remark(&self, job: &MpiJob) -> String {
         format!("# mpirun {} THIS_FILE\n", mpi_options(job, &[]).join(" "))
     }
 

@@ -12,20 +12,23 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use gleaner_protocol::mpi::MpiAssignment;
 use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest};
+use gleaner_workunits::mpi::Request;
 use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
 use gleaner_workunits::pattern::{Kind, Pattern};
 use gleaner_workunits::{Digest, StoredFile, bundle, digest, durable, invalid, is_default, script};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::lifecycle::{Phase, Report, Traces};
+use super::lifecycle::{Phase, Report, Seen, Traces};
 
 const MAX_STATUS: u64 = 1 << 20;
+/// How much is kept at each end of a log that has to be short.
+const SHORT_END: usize = 8 << 10;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct MpiJobRecord {
@@ -43,6 +46,11 @@ pub struct MpiJobRecord {
     /// What [`Folder::outputs`] gave, and how many of those files the server has.
     pub outputs: Option<(Manifest, Option<Pattern>)>,
     pub uploaded: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub seen: Seen,
+    /// The usual ones did not get through to the server.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_short_logs: bool,
 }
 
 impl MpiJobRecord {
@@ -57,7 +65,13 @@ impl MpiJobRecord {
             is_unknown: false,
             outputs,
             uploaded,
+            seen: Seen::default(),
+            has_short_logs: false,
         }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_dismissed || self.assignment.is_cancelled
     }
 
     /// Unique, and within the 15 characters of old PBS.
@@ -135,6 +149,26 @@ impl Folder {
         fs::remove_dir_all(self.0.join("blobs"))
     }
 
+    /// Makes the folders that a script's directives name. Without them Slurm would start it in `/tmp`,
+    /// or not at all.
+    pub fn make_room_for(&self, request: &Request) -> io::Result<()> {
+        let start = Path::new(request.folder.as_deref().unwrap_or_default());
+        let files = request.output_files.iter().filter(|path| !path.contains(':'));
+        let folders = files.filter_map(|path| Some(start.join(path.rsplit_once('/')?.0)));
+        for folder in folders.filter(|it| !it.to_string_lossy().contains('%')).chain([start.into()])
+        {
+            if folder.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
+            {
+                fs::create_dir_all(self.work().join(folder))?;
+            } else if !self.work().join(&folder).is_dir() {
+                return Err(
+                    invalid!("the script's directives name {folder:?}, which is not here").into()
+                );
+            }
+        }
+        Ok(())
+    }
+
     pub fn write_script(&self, record: &MpiJobRecord, text: &str) -> io::Result<PathBuf> {
         let path = self.records(record).join(record.name());
         durable::private_folder(&self.records(record))?;
@@ -155,14 +189,15 @@ impl Folder {
             prefixes.iter().any(|it| entry.file_name().to_string_lossy().starts_with(it))
         };
         let mut paths = Vec::from_iter(entries.filter(is_meant).map(|entry| entry.path()));
+        paths.retain(|path| path.is_file());
         paths.sort();
         paths.into_iter().map(File::open).collect()
     }
 
     pub fn traces(&self, record: &MpiJobRecord) -> io::Result<Traces> {
-        let mut text = String::new();
+        let mut bytes = Vec::new();
         for file in self.files(record, &["status."])? {
-            file.take(MAX_STATUS).read_to_string(&mut text)?;
+            file.take(MAX_STATUS).read_to_end(&mut bytes)?;
         }
         let report = |line: &str| {
             let (word, seconds) = line.split_once(' ')?;
@@ -173,14 +208,21 @@ impl Folder {
             };
             Some((report, seconds.parse().ok()?))
         };
-        let has_started = self.records(record).join("started").try_exists()?;
-        Ok(Traces { has_started, reports: text.lines().filter_map(report).collect() })
+        let started = self.records(record).join("started");
+        let mut ids = fs::read_dir(&started).into_iter().flatten().flatten();
+        let since = started.metadata().and_then(|it| it.modified()).ok();
+        Ok(Traces {
+            has_started: started.try_exists()?,
+            age: since.and_then(|it| it.elapsed().ok()),
+            batch_id: ids.next().and_then(|it| it.file_name().into_string().ok()),
+            reports: String::from_utf8_lossy(&bytes).lines().filter_map(report).collect(),
+        })
     }
 
-    /// Slurm's own words count as standard error.
+    /// The batch system's own words count as standard error.
     pub fn streams(&self, record: &MpiJobRecord) -> io::Result<Streams> {
         let read = |prefixes, end| {
-            let mut capture = Capture::new(end);
+            let mut capture = Capture::new(if record.has_short_logs { SHORT_END } else { end });
             self.files(record, prefixes)?
                 .into_iter()
                 .try_for_each(|file| capture.push_file(file))?;
@@ -188,7 +230,7 @@ impl Folder {
         };
         Ok(Streams {
             stdout: read(&["stdout."], STDOUT_END)?,
-            stderr: read(&["stderr.", "slurm-"], STDERR_END)?,
+            stderr: read(&["stderr.", "slurm-", "pbs."], STDERR_END)?,
         })
     }
 
@@ -223,7 +265,9 @@ impl Folder {
             paths.extend(found.into_iter().filter(|(_, kind)| *kind == Kind::File).map(|it| it.0));
         }
         if patterns.is_empty() || !is_done || !unmatched.is_empty() {
-            let sent: Stamps = serde_json::from_slice(&fs::read(self.0.join("sent.json"))?)?;
+            // Without that list, what came with the job goes back too.
+            let sent = fs::read(self.0.join("sent.json")).unwrap_or_default();
+            let sent: Stamps = serde_json::from_slice(&sent).unwrap_or_default();
             paths.extend(
                 stamps(&work)?
                     .into_iter()
@@ -246,10 +290,13 @@ impl Folder {
         Ok((paths.into_iter().map(measure).collect::<Result<_, _>>()?, missing))
     }
 
+    fn kept(&self, record: &MpiJobRecord) -> PathBuf {
+        self.0.with_file_name(format!("kept-{}-{}", record.assignment.job, record.name()))
+    }
+
     /// Moves the work folder out of the way of any clean-up.
     pub fn keep_work(&self, record: &MpiJobRecord) -> io::Result<PathBuf> {
-        let kept =
-            self.0.with_file_name(format!("kept-{}-{}", record.assignment.job, record.name()));
+        let kept = self.kept(record);
         if !kept.exists() {
             fs::rename(self.work(), &kept)?;
         }
@@ -260,12 +307,14 @@ impl Folder {
     pub fn remove(&self, record: &MpiJobRecord) -> io::Result<()> {
         if record.is_unknown && self.work().exists() && self.traces(record)?.has_started {
             let kept = self.keep_work(record)?;
-            fs::rename(self.records(record), kept.join(record.name()))?;
             let job = record.assignment.job;
             tracing::warn!(
                 "the server no longer knows MPI job {job}; its files are kept in {}",
                 kept.display()
             );
+        }
+        if self.kept(record).exists() && self.records(record).exists() {
+            fs::rename(self.records(record), self.kept(record).join(record.name()))?;
         }
         for entry in fs::read_dir(&self.0)?.flatten().filter(|it| it.path().is_dir()) {
             fs::remove_dir_all(entry.path())?;

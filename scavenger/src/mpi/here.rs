@@ -1,17 +1,17 @@
 //! An MPI job that a person submits on a login node, under their own account and with no server.
 
-use std::fs::File;
-use std::io::Write;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use gleaner_adapters::command::Commands;
 use gleaner_adapters::{BatchSystem, MpiJob, System};
 use gleaner_workunits::job::JobFile;
-use gleaner_workunits::mpi::{Directives, Mpi, SchedulerFamily};
-use gleaner_workunits::{Invalid, invalid, random_hex};
+use gleaner_workunits::mpi::{Mpi, Request, SchedulerFamily, Terms, job_name};
+use gleaner_workunits::{Invalid, Span, invalid, random_hex};
 
-use super::{Script, Settings, Supervision, family};
+use super::{Settings, Supervision, Wrapper, family};
 use crate::Error;
 use crate::config::{Config, Site};
 
@@ -19,22 +19,42 @@ use crate::config::{Config, Site};
 const SEARCH_PATHS: [&str; 2] = ["PATH", "LD_LIBRARY_PATH"];
 
 pub struct LoginNode {
-    system: System,
+    family: SchedulerFamily,
     batch: Box<dyn BatchSystem>,
     settings: Settings,
 }
 
-pub struct Request<'a> {
-    /// Its `retries` are its restarts.
+pub struct Wish<'a> {
+    /// Its `retries` are its restarts, and it has a name only if that was given as an option.
     pub spec: JobFile,
-    pub script: Directives,
-    /// The script's directives that only this system understands.
-    pub native: String,
+    pub script: Option<&'a Path>,
     /// The batch system's ids.
-    pub after: Vec<String>,
-    /// The GPUs were given as an option, which goes before the script's directive.
-    pub overrides_gpus: bool,
+    pub after: &'a [String],
     pub folder: &'a Path,
+}
+
+/// All that the batch system will be given.
+pub struct Submission {
+    job: MpiJob,
+    text: String,
+    source: Source,
+    /// The submit command as a comment, where it has options that the text does not show.
+    remark: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+enum Source {
+    /// The person's own file.
+    Script(PathBuf),
+    /// The name for its file, which a job with no other gets.
+    Wrapper(String),
+}
+
+impl Submission {
+    pub fn shown(&self) -> String {
+        let remark = self.remark.iter().map(|remark| format!("\n{remark}"));
+        self.text.clone() + &String::from_iter(remark)
+    }
 }
 
 impl LoginNode {
@@ -51,118 +71,110 @@ impl LoginNode {
             invalid!("found no batch system on the PATH; load its module, or give --scheduler")
         })?;
         let batch = system.open(gleaner_adapters::Settings { commands, ..Default::default() });
-        Ok(Self { system, batch, settings })
+        Ok(Self { family: family(system), batch, settings })
     }
 
-    /// Refuses what this kind of system cannot do, and gives the kind.
-    pub fn admit(
-        &self,
-        mpi: &Mpi,
-        after: &[String],
-        restarts: u32,
-    ) -> Result<SchedulerFamily, Invalid> {
-        let family = family(self.system);
-        mpi.check_for(family).map_err(|error| error.within("this cluster cannot run it"))?;
+    fn check(&self, Wish { spec, after, folder, .. }: &Wish, mpi: &Mpi) -> Result<(), Invalid> {
+        // A script's own system has a time limit for those that give none.
+        let needs_no_time = mpi.batch_script()?.is_for(self.family);
+        let time = if needs_no_time { mpi.time.max(Span::from_secs(1)) } else { mpi.time };
+        Mpi { time, ..mpi.clone() }.check()?;
+        spec.check_env()?;
         let is_id = |id: &String| {
             !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || "._-[]".contains(c))
         };
+        let program = spec.program();
         if !after.iter().all(is_id) {
             Err(invalid!("--after takes the batch system's ids of jobs"))
-        } else if !family.runs_once() && (!after.is_empty() || restarts > 0) {
+        } else if !self.family.runs_once() && (!after.is_empty() || spec.retries > 0) {
             Err(invalid!("on this system, --after and --restarts work only through the server"))
+        } else if program.contains('/') && !folder.join(program).is_file() {
+            Err(invalid!("there is no program {program:?}"))
         } else {
-            Ok(family)
+            Ok(())
         }
     }
 
-    /// Gives the job as an adapter takes it, and its batch script.
-    pub fn prepare(&self, mut request: Request) -> Result<(MpiJob, String), Invalid> {
-        let (family, settings) = (family(self.system), &self.settings);
-        for name in SEARCH_PATHS.into_iter().filter(|_| family != SchedulerFamily::Slurm) {
-            if let Ok(value) = std::env::var(name) {
-                request.spec.env.entry(name.to_owned()).or_insert(value);
-            }
-        }
-        let Request { spec, script, native, after, folder, .. } = &request;
-        spec.check_env()?;
-        let (mpi, program) = (spec.mpi.clone().unwrap_or_default(), spec.program());
-        if program.contains('/') && !folder.join(program).is_file() {
-            return Err(invalid!("there is no program {program:?}"));
-        }
+    pub fn prepare(&self, wish: &Wish) -> Result<Submission, Invalid> {
+        let (Self { family, settings, .. }, Wish { spec, after, folder, .. }) = (self, wish);
+        let mpi = spec.mpi.clone().unwrap_or_default();
+        self.check(wish, &mpi)?;
+        let script = mpi.batch_script()?;
+        let file_name = wish.script.and_then(Path::file_name).and_then(|name| name.to_str());
+        let title = spec.name.as_deref().or(script.name()).or(file_name).unwrap_or(spec.title());
+        let terms = Terms { name: spec.name.as_deref(), after, ..settings.terms(*family, title) };
+        let mut request = Request::new(&mpi, &terms)?;
+        request.options.extend(settings.args.iter().cloned());
 
-        let job = settings.job(plain_name(spec.title()), &mpi);
-        let mut job = MpiJob { after: after.clone(), is_personal: true, ..job };
-        let is_at_home = script.family == Some(family);
-        if is_at_home {
-            defer_to_the_script(&request, &mpi, &mut job)?;
+        let (mut env, own) = (spec.env.clone(), |name: &str| std::env::var(name).ok());
+        if !request.is_own {
+            // Slurm passes all variables on by itself.
+            let is_lost = |name: &str| {
+                *family != SchedulerFamily::Slurm || script.inherited().any(|it| it == name)
+            };
+            script.inherit(&mut env, |name| own(name).filter(|_| is_lost(name)))?;
         }
-        let has_a_folder =
-            is_at_home && script.leaves(&["#SBATCH -D", "#SBATCH --chdir", "#PBS -d", "#PBS -w"]);
-        let script = Script {
-            system: self.system,
-            // The later of two directives counts.
-            header: native.clone() + &self.batch.mpi_header(&job),
-            job: &job,
+        for name in SEARCH_PATHS.into_iter().filter(|_| *family != SchedulerFamily::Slurm) {
+            let value = own(name).filter(|_| !env.contains_key(name) && !script.exports(name));
+            env.extend(value.map(|value| (name.to_owned(), value)));
+        }
+        let job = MpiJob { is_personal: true, ..super::job(&mpi, &terms, &request, folder) };
+        let wrapper = Wrapper {
+            family: *family,
+            request: &request,
+            remark: self.batch.mpi_remark(&job),
             mpi: &mpi,
             command: &spec.command,
-            env: &spec.env,
-            launcher: settings.launcher(&mpi, family)?,
+            env: &env,
+            launcher: settings.launcher(&mpi, *family)?,
             prologue: &settings.prologue,
             folder,
-            enters_folder: !has_a_folder,
-            title: spec.title(),
-            supervision: match spec.retries {
-                0 if is_at_home && mpi.pulse.is_none() => Supervision::None,
-                restarts => Supervision::Itself { restarts },
-            },
+            title,
+            supervision: Supervision::Itself { restarts: spec.retries },
         };
-        script.text().map(|text| (job.clone(), text))
+        // `sbatch` would refuse one that had to be mended as it was read.
+        let is_intact = |path: &PathBuf| {
+            script.text.starts_with("#!")
+                && path.is_file()
+                && fs::read(path).is_ok_and(|bytes| bytes == script.text.as_bytes())
+        };
+        let path = wish.script.and_then(|path| std::path::absolute(path).ok());
+        let (text, source) = match path.filter(|it| wrapper.is_needless() && is_intact(it)) {
+            Some(path) => (script.text.to_owned(), Source::Script(path)),
+            None => (wrapper.text()?, Source::Wrapper(file_name.unwrap_or(title).to_owned())),
+        };
+        let has_options = family.runs_once() && !request.options.is_empty();
+        let remark = has_options.then(|| request.command_line(*family));
+        let mut warnings = [script.warnings, request.warnings].concat();
+        if *family == SchedulerFamily::Cleo && mpi.nodes.is_some() {
+            warnings.push("Cleo counts only processors, so --nodes is left out".to_owned());
+        }
+        Ok(Submission { job, text, source, remark, warnings })
     }
 
     /// Gives the batch system's id.
-    pub async fn submit(
-        &mut self,
-        job: &MpiJob,
-        text: &str,
-        folder: &Path,
-    ) -> Result<String, Error> {
-        let path = folder.join(format!("{}-{}", job.name, random_hex(3)));
-        let file = File::options().write(true).create_new(true).mode(0o700).open(&path);
-        file.and_then(|mut it| it.write_all(text.as_bytes()))
-            .map_err(|error| invalid!("cannot write {}: {error}", path.display()))?;
-        let id = self.batch.submit_mpi(job, &path).await;
-        // Slurm and PBS have taken a copy. The others run this file, even after an error.
-        if family(self.system).runs_once() {
-            let _ = std::fs::remove_file(path);
-        }
-        Ok(id?)
+    pub async fn submit(&mut self, submission: &Submission) -> Result<String, Error> {
+        let Submission { job, text, source, .. } = submission;
+        let name = match source {
+            Source::Script(path) => return Ok(self.batch.submit_mpi(job, path).await?),
+            Source::Wrapper(name) => name,
+        };
+        // Slurm and PBS take a copy. The others run this file, even after an error.
+        let temporary = tempfile::tempdir().map_err(crate::about(std::env::temp_dir()))?;
+        let path = match self.family {
+            SchedulerFamily::Slurm => temporary.path().join(name.replace('/', "_")),
+            family if family.runs_once() => temporary.path().join(job_name(name)),
+            _ => job.folder.join(format!(
+                "{:.15}-{}",
+                job_name(name).replace('.', "_"),
+                random_hex(3)
+            )),
+        };
+        write_new(&path, text).map_err(crate::about(&path))?;
+        Ok(self.batch.submit_mpi(job, &path).await?)
     }
 }
 
-/// What every system takes for a name, and none for a placeholder's.
-fn plain_name(title: &str) -> String {
-    let name: String =
-        title.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).take(15).collect();
-    if name.starts_with(char::is_alphabetic) { name } else { format!("j{name:.14}") }
-}
-
-/// The lines that Gleaner adds come last, and so would undo the script's own.
-fn defer_to_the_script(request: &Request, mpi: &Mpi, job: &mut MpiJob) -> Result<(), Invalid> {
-    let has = |starts: &[&str]| request.script.leaves(starts);
-    if mpi.account.is_none() && has(&["#SBATCH -A", "#SBATCH --account", "#PBS -A"]) {
-        job.account = None;
-    }
-    if mpi.partition.is_none() && has(&["#SBATCH -p", "#SBATCH --partition", "#PBS -q"]) {
-        job.partition = None;
-    }
-    if !request.overrides_gpus && has(&["#SBATCH --gres", "#SBATCH --gpus-per-node"]) {
-        job.node_gpus = 0;
-    }
-    if !job.after.is_empty() && has(&["#SBATCH -d", "#SBATCH --dependency", "#PBS -W depend"]) {
-        Err(invalid!("the script has a dependency of its own; give all there, or all with --after"))
-    } else if (request.spec.retries > 0 || mpi.pulse.is_some()) && has(&["#SBATCH --signal=B"]) {
-        Err(invalid!("with --restarts or --pulse, the script would not get its `--signal`"))
-    } else {
-        Ok(())
-    }
+fn write_new(path: &Path, text: &str) -> io::Result<()> {
+    File::options().write(true).create_new(true).mode(0o700).open(path)?.write_all(text.as_bytes())
 }

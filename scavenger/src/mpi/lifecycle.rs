@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gleaner_adapters::Allocation;
 use gleaner_protocol::work::{End, Event};
 use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::{Ending, ExitKind};
@@ -29,10 +30,36 @@ pub enum Phase {
     Over(Box<Event>),
 }
 
+impl Phase {
+    /// That of a start that is over.
+    pub fn end(&self) -> Option<&End> {
+        if let Self::Over(event) = self { event.end.as_ref() } else { None }
+    }
+}
+
+/// What a job had been given when it was last seen to run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seen {
+    /// 0 if the system does not tell.
+    pub cores: u64,
+    pub time: Span,
+}
+
+impl Seen {
+    /// It is kept within a hundredth, or a few seconds, of the time since the job started.
+    pub fn is_stale_at(self, age: Duration) -> bool {
+        let time = self.time.duration();
+        time.is_zero() || age > time + (time / 100).max(Duration::from_secs(5))
+    }
+}
+
 /// What the job's script has left.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Traces {
     pub has_started: bool,
+    /// The time since then, and the batch job that it was.
+    pub age: Option<Duration>,
+    pub batch_id: Option<String>,
     /// From each copy of the script: how it ended, and after how many seconds.
     pub reports: Vec<(Report, u64)>,
 }
@@ -55,6 +82,8 @@ pub enum Step {
 
 pub struct Observation<'a> {
     pub is_in_queue: bool,
+    /// It has been cancelled, or the server wants it no longer.
+    pub is_stopping: bool,
     pub traces: &'a Traces,
     /// For how long it has been looked for in vain.
     pub missed_for: Duration,
@@ -62,8 +91,35 @@ pub struct Observation<'a> {
     pub copies: u32,
 }
 
-pub fn abandoned(reason: String) -> End {
-    End::new(Ending::Abandoned { reason }, Span::ZERO)
+/// Another cluster may take it.
+pub fn refused(reason: String) -> End {
+    End::new(Ending::NodeFault { reason }, Span::ZERO)
+}
+
+/// One that `has_files` fails, so that they are among its results.
+pub fn cancelled(ending: Ending, has_files: bool) -> Ending {
+    match ending {
+        Ending::Finished { .. } => ending,
+        _ if has_files => Ending::Abandoned { reason: "it was cancelled".into() },
+        _ => Ending::Revoked,
+    }
+}
+
+/// With the core time that the system has `given` it; or else what was seen, and what the script says.
+pub fn charged(end: End, given: &[Allocation], seen: Seen, mpi: &Mpi) -> End {
+    let core_time = |cores: u64, time: Span| time.millis().saturating_mul(cores);
+    let (time, cpu) = match given.iter().map(|it| it.time).max() {
+        Some(longest) if !longest.is_zero() => {
+            let each = given.iter().map(|it| core_time(it.cores, it.time.into()));
+            (longest.into(), each.fold(0, u64::saturating_add))
+        }
+        _ => {
+            // Two clocks went into what was seen.
+            let time = end.time.max(seen.time.min(Span::from_secs(60 * mpi.minutes())));
+            (time, core_time(if seen.cores > 0 { seen.cores } else { mpi.cores() }, time))
+        }
+    };
+    End { time, cpu: Span::from_millis(cpu), ..end }
 }
 
 pub fn next(phase: &Phase, seen: &Observation, mpi: &Mpi) -> Step {
@@ -73,8 +129,9 @@ pub fn next(phase: &Phase, seen: &Observation, mpi: &Mpi) -> Step {
             _ if seen.missed_for < refusal.as_ref().map_or(LATENESS, |_| AFTER_A_REFUSAL) => {
                 Step::Wait
             }
+            _ if seen.is_stopping => Step::Conclude(End::new(Ending::Revoked, Span::ZERO)),
             Some(words) if *submits >= MOST_SUBMITS => {
-                Step::Conclude(abandoned(format!("the batch system refused it: {words}")))
+                Step::Conclude(refused(format!("the batch system refused it: {words}")))
             }
             _ => Step::Submit,
         },
@@ -84,7 +141,10 @@ pub fn next(phase: &Phase, seen: &Observation, mpi: &Mpi) -> Step {
 }
 
 /// A success has no outputs yet.
-fn end(Observation { traces, missed_for, copies, .. }: &Observation, mpi: &Mpi) -> Option<End> {
+fn end(
+    Observation { traces, missed_for, copies, is_stopping, .. }: &Observation,
+    mpi: &Mpi,
+) -> Option<End> {
     let reports = || traces.reports.iter().map(|(report, _)| *report);
     let time =
         Span::from_secs(traces.reports.iter().map(|(_, seconds)| *seconds).max().unwrap_or(0));
@@ -112,17 +172,14 @@ fn end(Observation { traces, missed_for, copies, .. }: &Observation, mpi: &Mpi) 
         None if reports().count() >= *copies as usize => {
             (Ending::Finished { outputs: Vec::new() }, Some(0))
         }
+        None if *is_stopping && !traces.has_started && *missed_for >= AFTER_A_REFUSAL => {
+            (Ending::Revoked, None)
+        }
         None if *missed_for < LATENESS => return None,
         None if traces.has_started => (failed("it was killed, or its node failed"), None),
-        None => return Some(abandoned("it left the queue without starting".into())),
+        None => (Ending::Abandoned { reason: "it left the queue without starting".into() }, None),
     };
-    Some(End {
-        ending,
-        exit_code,
-        whole_stdout: None,
-        time,
-        cpu: Span::from_millis(time.millis().saturating_mul(mpi.cores())),
-    })
+    Some(End { exit_code, ..End::new(ending, time) })
 }
 
 #[cfg(test)]
@@ -134,9 +191,11 @@ mod tests {
         let traces = Traces {
             has_started: reports.is_some(),
             reports: reports.into_iter().flatten().map(|&report| (report, 5)).collect(),
+            ..Traces::default()
         };
         let seen = Observation {
             is_in_queue,
+            is_stopping: false,
             traces: &traces,
             missed_for: Duration::from_secs(seconds),
             copies: 2,
@@ -156,6 +215,22 @@ mod tests {
         let refused = |submits| Phase::Submitting { submits, refusal: Some("no".into()) };
         assert_eq!(step(&refused(2), false, 3, None), Step::Submit);
         assert!(matches!(step(&refused(3), false, 3, None), Step::Conclude(_)));
+    }
+
+    #[test]
+    fn it_is_charged_what_the_system_gave_it_or_else_what_was_seen() {
+        let mpi = Mpi { ranks: 2, time: Span::from_secs(600), ..Mpi::default() };
+        let seconds = |given: &[(u64, u64)], cores, seen| {
+            let run = |&(cores, time)| Allocation { cores, time: Duration::from_secs(time) };
+            let end = End::new(Ending::Revoked, Span::from_secs(5));
+            let seen = Seen { cores, time: Span::from_secs(seen) };
+            charged(end, &Vec::from_iter(given.iter().map(run)), seen, &mpi).cpu.seconds()
+        };
+        assert_eq!(seconds(&[(8, 7), (4, 10)], 8, 3), 96.0);
+        assert_eq!(
+            [seconds(&[], 0, 0), seconds(&[], 8, 20), seconds(&[], 1, 9999)],
+            [10.0, 160.0, 600.0]
+        );
     }
 
     #[test]

@@ -4,20 +4,24 @@ mod folder;
 pub mod here;
 mod lifecycle;
 mod runner;
-mod script;
+mod steps;
+mod supervision;
+mod wrapper;
 
+use std::path::Path;
 use std::time::Duration;
 
 use gleaner_adapters::{MpiJob, System};
 use gleaner_protocol::mpi::MpiAdmission;
-use gleaner_workunits::mpi::{Mpi, PLAIN_LAUNCHERS, SchedulerFamily};
-use gleaner_workunits::{Invalid, Name, Size, invalid, template};
+use gleaner_workunits::mpi::{Mpi, PLAIN_LAUNCHERS, Request, SchedulerFamily, Terms};
+use gleaner_workunits::{Invalid, Name, invalid, template};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
 pub use self::folder::{MpiJobRecord, Stamps};
 pub(crate) use self::runner::MpiRunner;
-use self::script::{Script, Supervision};
+use self::supervision::Supervision;
+use self::wrapper::Wrapper;
 
 const PLACEHOLDERS: [&str; 5] = ["ranks", "nodes", "ranks_per_node", "threads", "nodefile"];
 /// How often the runner looks, at the least.
@@ -40,7 +44,8 @@ pub struct Settings {
 pub fn family(system: System) -> SchedulerFamily {
     match system {
         System::Slurm => SchedulerFamily::Slurm,
-        System::Pbs | System::Torque => SchedulerFamily::Pbs,
+        System::Pbs => SchedulerFamily::Pbs,
+        System::Torque => SchedulerFamily::Torque,
         System::Cleo => SchedulerFamily::Cleo,
         System::Suppz => SchedulerFamily::Suppz,
     }
@@ -52,7 +57,7 @@ fn usual_launchers(family: SchedulerFamily) -> &'static [(&'static str, &'static
         SchedulerFamily::Slurm => {
             &[("openmpi", "mpirun -np {ranks}"), ("mpich", "mpiexec -n {ranks}"), ("srun", "srun")]
         }
-        SchedulerFamily::Pbs => &[
+        SchedulerFamily::Pbs | SchedulerFamily::Torque => &[
             ("openmpi", "mpirun -np {ranks} --hostfile {nodefile}"),
             ("mpich", "mpiexec -n {ranks} -f {nodefile}"),
         ],
@@ -109,31 +114,31 @@ impl Settings {
             launchers,
             login,
             account,
+            args: self.args.clone(),
             is_off,
         })
     }
 
-    /// The job as an adapter takes it.
-    pub fn job(&self, name: String, mpi: &Mpi) -> MpiJob {
-        let mebibytes = |size: Option<Size>| size.map_or(0, |size| size.0.div_ceil(1 << 20));
-        MpiJob {
-            name,
-            ranks: mpi.ranks,
-            nodes: mpi.node_count(),
-            threads: mpi.threads(),
-            minutes: mpi.minutes(),
-            node_memory_mib: mebibytes(mpi.memory),
-            rank_memory_mib: mebibytes(mpi.rank_memory),
-            node_gpus: mpi.gpus,
-            exclusive: mpi.exclusive,
-            partition: mpi
-                .partition
-                .as_ref()
-                .map(Name::to_string)
-                .or(self.partitions.first().cloned()),
-            account: mpi.account.as_ref().or(self.account.as_ref()).map(Name::to_string),
-            args: self.args.clone(),
-            ..MpiJob::default()
+    fn terms<'a>(&'a self, family: SchedulerFamily, title: &'a str) -> Terms<'a> {
+        let partition = self.partitions.first().map(String::as_str);
+        Terms {
+            partition,
+            account: self.account.as_ref().map(Name::as_str),
+            ..Terms::new(family, title)
         }
+    }
+}
+
+/// The job as an adapter takes it.
+fn job(mpi: &Mpi, terms: &Terms, request: &Request, folder: &Path) -> MpiJob {
+    MpiJob {
+        ranks: mpi.ranks,
+        nodes: mpi.node_count(),
+        threads: mpi.threads(),
+        minutes: mpi.minutes(),
+        partition: mpi.partition.as_ref().map(Name::as_str).or(terms.partition).map(String::from),
+        args: request.options.clone(),
+        folder: folder.to_owned(),
+        is_personal: false,
     }
 }

@@ -81,7 +81,7 @@ async fn submit(
 ) -> Result<Result<String, Hindrance>, Error> {
     let snapshot: Snapshot = batch.poll().await?;
     let usual = config.policy(folder, batch.abilities());
-    let max_nodes = Some(usual.max_nodes.unwrap_or(1).min(1));
+    let max_nodes = usual.max_nodes.into_iter().chain([snapshot.narrowest() as u32]).min();
     let settings = Settings { placeholder_time: TIME_LIMIT, max_nodes, budget: None, ..usual };
     let (policy, now) = (folder.load().policy, run::now(PolicyState::default().clock()));
     let decision = gleaner_policy::decide(

@@ -36,6 +36,9 @@ pub struct JobMetadata {
     pub bytes: i64,
     /// Where an MPI job was sent within its cluster.
     pub partition: Option<String>,
+    /// The clusters that have refused it, and why.
+    #[serde(skip_serializing_if = "is_default")]
+    pub refusals: BTreeMap<Name, String>,
     /// Holds its units, if they cannot be computed. A rerun shares it.
     #[serde(rename = "sheet")]
     pub unit_list: Option<UnitListId>,
@@ -133,6 +136,9 @@ pub struct Progress {
     pub stopped_by: Option<UnitIndex>,
     /// Absent for a job of units.
     pub mpi: Option<MpiLocation>,
+    /// Why its cluster gets no further with it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mpi_trouble: Option<String>,
     pub is_hung: bool,
     /// It has paused itself, and does not again before a retry.
     pub was_doubted: bool,
@@ -186,7 +192,9 @@ impl Progress {
     }
 
     pub fn counts(&self) -> UnitCounts {
-        let Self { total, running, done, failed, .. } = *self;
+        let Self { total, running, done, .. } = *self;
+        // A cancelled MPI job's unit has failed only so that its files are a result.
+        let failed = if self.cancelled && self.mpi.is_some() { 0 } else { self.failed };
         let rest = total - done - failed;
         let (waiting, running, cancelled) = match self.cancelled || self.stopped_by.is_some() {
             true => (0, 0, rest),

@@ -30,6 +30,10 @@ pub fn retry(job: &mut Job, unit: &mut UnitRecord) {
     });
 }
 
+pub fn give_up(job: &mut Job, unit: &mut UnitRecord, reason: String) {
+    change(job, unit, |unit| unit.lifecycle.give_up(reason));
+}
+
 /// Every change to a unit goes through here, so that the job's counters cannot drift.
 fn change<T>(job: &mut Job, unit: &mut UnitRecord, edit: impl FnOnce(&mut UnitRecord) -> T) -> T {
     let before = unit.lifecycle.state();
@@ -89,16 +93,22 @@ fn count(Job { spec, progress, .. }: &mut Job, unit: &UnitRecord, sign: i64) {
     }
 }
 
-/// What an attempt has used since `before`. An open one counts as far as its latest checkpoint.
+/// What an attempt has used since `before`. An open one counts as far as its latest checkpoint, and an
+/// MPI job by what its cluster has allocated.
 pub fn core_time(spec: &JobSpec, before: &Attempt, after: &Attempt) -> CoreTime {
-    let cores = spec.mpi.as_ref().map_or(spec.needs.cores.into(), |mpi| mpi.cores().cast_signed());
-    let more = |time: fn(&Attempt) -> Span| {
-        (millis(time(after)) - millis(time(before))).saturating_mul(cores).clamp(0, MOST_CORE_TIME)
+    let more = |cores: u32, time: fn(&Attempt) -> Span| {
+        let time = millis(time(after)) - millis(time(before));
+        time.saturating_mul(cores.into()).clamp(0, MOST_CORE_TIME)
     };
-    let used = more(|attempt| attempt.time().max(attempt.kept));
-    match spec.mpi {
-        None => CoreTime { used, kept: more(|attempt| attempt.kept), mpi: 0 },
-        Some(_) => CoreTime { mpi: used, ..CoreTime::default() },
+    if spec.mpi.is_some() {
+        let mpi = more(1, |it| it.outcome.as_ref().map_or(Span::ZERO, |it| it.end.cpu));
+        return CoreTime { mpi, ..CoreTime::default() };
+    }
+    let cores = spec.needs.cores;
+    CoreTime {
+        used: more(cores, |it| it.time().max(it.kept)),
+        kept: more(cores, |it| it.kept),
+        mpi: 0,
     }
 }
 

@@ -17,3 +17,4 @@ pub mod throttle;
 pub mod tiles;
 pub mod troubles;
 pub mod waiting;
+pub mod whereabouts;

@@ -1,5 +1,7 @@
 //! Which cluster can start an MPI job first.
 
+use std::collections::BTreeMap;
+
 use gleaner_protocol::mpi::{Estimate, Feasibility, MpiAdmission};
 use gleaner_protocol::outlook::{Outlook, Prospect};
 use gleaner_workunits::job::Needs;
@@ -17,10 +19,34 @@ pub struct Site {
     pub unseen: Vec<(u64, Span)>,
 }
 
+impl Site {
+    /// How long a job in its queue has to wait. PBS's ids come with and without their server.
+    pub fn start_of(&self, batch_id: &str) -> Option<Span> {
+        let (outlook, number) = (self.outlook.as_ref()?, batch_id.split('.').next());
+        let is_its = |id: &String| id.split('.').next() == number;
+        let booking =
+            outlook.schedule.iter().flatten().find(|it| it.job.as_ref().is_some_and(is_its))?;
+        Some(booking.starts_in.duration().saturating_sub(outlook.age.duration()).into())
+    }
+
+    /// What its batch system would be asked, and what would run.
+    pub fn script(
+        &self,
+        mpi: &Mpi,
+        title: &str,
+        command: &[String],
+        partition: Option<&str>,
+    ) -> Option<String> {
+        let admission = self.cluster.profile.mpi.as_ref()?;
+        Some(admission.request(mpi, title, partition).ok()?.shown(admission.family, mpi, command))
+    }
+}
+
 pub struct Wish<'a> {
     pub user: &'a Name,
     pub mpi: &'a Mpi,
     pub needs: &'a Needs,
+    pub refusals: &'a BTreeMap<Name, String>,
 }
 
 type Obstacle = (Feasibility, String);
@@ -53,13 +79,14 @@ fn estimate(wish: &Wish, site: &Site) -> Estimate {
         .map(Name::to_string)
         .or(admission.and_then(|it| it.account.clone()));
     let (cluster, login) = (site.cluster.name.clone(), admission.map(|it| it.login.clone()));
-    Estimate { cluster, verdict, starts_in, partition, login, account, reason }
+    Estimate { cluster, verdict, starts_in, partition, login, account, reason, script: None }
 }
 
 fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Obstacle> {
     let (Wish { mpi, needs, .. }, profile) = (wish, &site.cluster.profile);
     let (never, away) =
         (|why: String| (Feasibility::Never, why), |why: &str| (Feasibility::Away, why.to_owned()));
+    wish.refusals.get(&site.cluster.name).map_or(Ok(()), |why| Err(never(why.clone())))?;
     let unknown = || away("its scavenger has not yet shown its nodes");
     let outlook = site.outlook.as_ref().ok_or_else(unknown)?;
     let admission = profile
@@ -68,10 +95,12 @@ fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Ob
         .ok_or_else(|| never("its file lists nobody in `[mpi] users`".into()))?;
     admission.admit(wish.user, mpi).map_err(|error| never(error.0))?;
     profile.platform.lack(needs).map_or(Ok(()), |lack| Err(never(lack)))?;
+    let down = || away("no partition that could take it is up");
     if outlook.partitions.is_empty() {
-        return Err(away("no partition that its file names for MPI jobs is up"));
+        return Err(down());
     }
 
+    let mpi = &mpi.least_on(admission.family);
     let is_meant = |it: &&Prospect| {
         mpi.partition.as_ref().map_or(it.is_default, |name| name.as_str() == it.name)
     };
@@ -80,14 +109,29 @@ fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Ob
         let names = Vec::from_iter(outlook.partitions.iter().map(|it| &*it.name)).join(", ");
         return Err(never(format!("the partition must be one of: {names}")));
     }
+    let takes_its_nodes = |it: &Prospect| {
+        let is_too_wide = mpi.nodes.zip(it.max_nodes).is_some_and(|(nodes, most)| nodes > most);
+        mpi.nodes.unwrap_or(mpi.ranks) >= it.min_nodes && !is_too_wide
+    };
     partitions.retain(|it| mpi.fits(it.nodes.iter().copied()));
+    if !partitions.is_empty() && !partitions.iter().any(|it| takes_its_nodes(it)) {
+        let Prospect { name, min_nodes, max_nodes, .. } = partitions[0];
+        let most = max_nodes.map_or("or more".to_owned(), |most| format!("to {most}"));
+        return Err(never(format!("{name} takes jobs of {} {most} nodes", min_nodes.max(&1))));
+    }
+    partitions.retain(|it| takes_its_nodes(it));
     let longest = partitions.iter().map(|it| it.max_time.unwrap_or(Span::MAX)).max();
     let longest = longest.ok_or_else(|| never(format!("no partition has {}", mpi.size())))?;
     partitions.retain(|it| mpi.time <= it.max_time.unwrap_or(Span::MAX));
-    let starts =
-        partitions.iter().map(|it| (start(mpi, it, outlook, &site.unseen), it.name.clone()));
+    if partitions.is_empty() {
+        return Err(never(format!("its longest time is {longest}")));
+    }
+    let starts = partitions
+        .iter()
+        .filter(|it| !it.is_down)
+        .map(|it| (start(mpi, it, outlook, &site.unseen), it.name.clone()));
     let best = starts.min_by_key(|(time, _)| time.unwrap_or(Span::MAX));
-    let best = best.ok_or_else(|| never(format!("its longest time is {longest}")))?;
+    let best = best.ok_or_else(down)?;
     match admission {
         _ if site.is_silent => Err(away("its scavenger is silent")),
         _ if site.cluster.restraint.paused => Err(away("an operator has paused it")),
@@ -170,6 +214,7 @@ mod tests {
             launchers,
             login: "grid".into(),
             account: None,
+            args: Vec::new(),
             is_off: false,
         };
         let node = Resources { cores: 4, ..Resources::default() };
@@ -180,6 +225,7 @@ mod tests {
             nodes: vec![(node, 4)],
             free_now: vec![(node, free.first().map_or(0, |it| it.1 as u32 / 4))],
             free_cores: free.iter().map(|&(from, cores)| (minutes(from), cores)).collect(),
+            ..Prospect::default()
         };
         let profile = Profile { mpi: Some(admission), ..Profile::default() };
         Site {
@@ -199,7 +245,12 @@ mod tests {
     }
 
     fn table(user: &str, mpi: &Mpi, sites: &[Site]) -> Vec<String> {
-        let wish = Wish { user: &user.parse().unwrap(), mpi, needs: &Needs::default() };
+        let wish = Wish {
+            user: &user.parse().unwrap(),
+            mpi,
+            needs: &Needs::default(),
+            refusals: &BTreeMap::new(),
+        };
         let line = |it: Estimate| {
             format!(
                 "{} {}",
@@ -227,6 +278,26 @@ mod tests {
         assert_eq!(table("ann", &job(21), &sites)[..2], ["hole 1h30min", "busy 1h40min"]);
         sites[1].is_silent = true;
         assert_eq!(table("ann", &job(20), &sites)[2], "hole its scavenger is silent");
+    }
+
+    #[test]
+    fn a_partition_s_bounds_are_for_good_and_its_being_down_is_not() {
+        let verdict = |nodes, change: fn(&mut Prospect)| {
+            let mut sites = [site("a", &[(0, 16)])];
+            change(&mut sites[0].outlook.as_mut().unwrap().partitions[0]);
+            table("ann", &Mpi { ranks: 4, nodes, time: minutes(5), ..Mpi::default() }, &sites)
+                .remove(0)
+        };
+        assert_eq!(verdict(Some(1), |it| it.min_nodes = 2), "a main takes jobs of 2 or more nodes");
+        assert_eq!(
+            verdict(Some(4), |it| it.max_nodes = Some(2)),
+            "a main takes jobs of 1 to 2 nodes"
+        );
+        assert_eq!(verdict(None, |it| it.min_nodes = 2), "a 0s");
+        assert_eq!(
+            verdict(None, |it| it.is_down = true),
+            "a no partition that could take it is up"
+        );
     }
 
     #[test]

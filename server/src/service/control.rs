@@ -65,6 +65,7 @@ async fn step(
         if matches!(action, Action::Retry | Action::Resume) {
             // Its user believes that the cause has gone.
             db.lift_set_asides(id).await?;
+            job.metadata.refusals.clear();
         }
     }
     if action == Action::Retry && job.progress.counts().cancelled == 0 {

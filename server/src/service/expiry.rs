@@ -28,6 +28,7 @@ impl Service {
     }
 
     async fn tick(&self, period: Span) -> Result<()> {
+        self.fail_hopeless_mpi_jobs().await?;
         // An idle server leaves its disk alone.
         if self.store.read().await?.workers_expiring(i64::MAX, 1).await?.is_empty() {
             return Ok(());

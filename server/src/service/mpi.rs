@@ -1,18 +1,20 @@
 //! MPI jobs. A job belongs to no cluster until one picks it up, so it needs no moving before then.
 
+use std::collections::BTreeMap;
+
 use gleaner_protocol::jobs::EventKind;
 use gleaner_protocol::mpi::{
     Estimate, EstimateRequest, Feasibility, MpiAssignment, MpiLocation, News, Round, RoundReply,
 };
-use gleaner_protocol::work::Sender;
+use gleaner_protocol::work::{End, Event, Sender};
 use gleaner_workunits::job::Needs;
 use gleaner_workunits::lifecycle::Ending;
-use gleaner_workunits::{JobId, JobSpec, Name, Span, UnitIndex, WorkerId, invalid};
+use gleaner_workunits::{JobSpec, Name, Span, UnitIndex, WorkerId, invalid};
 
 use super::Service;
 use super::events::{self, SERVER};
 use super::transaction::LeaseTransaction;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Account, Attempt, Job, now};
 use crate::rules::counters;
 use crate::rules::placement::{self, Site, Wish};
@@ -23,6 +25,7 @@ use crate::store::Db;
 const MOST_JOBS: usize = 200;
 /// A cluster that may have queued a job is given this many lease times.
 const PATIENCE: u32 = 3;
+const REASON_LENGTH: usize = 1000;
 
 /// Judges how long clusters have been silent, less the time in which the server or its database
 /// was down.
@@ -42,37 +45,51 @@ impl Watch {
     pub async fn sites(self, db: &mut Db) -> Result<Vec<Site>> {
         let mut sites = Vec::new();
         for cluster in db.clusters(now()).await? {
-            let (outlook, mut unseen) = (db.outlook(cluster.id, now()).await?, Vec::new());
-            for open in db.open_attempts(WorkerId::of_cluster(cluster.id)).await? {
+            let outlook = db.outlook(cluster.id, now()).await?;
+            let opens = db.open_attempts(WorkerId::of_cluster(cluster.id)).await?;
+            let is_silent = self.has_missed(cluster.silence, 1);
+            let mut site = Site { is_silent, cluster, outlook, unseen: Vec::new() };
+            for open in opens.into_iter().filter(|it| !it.attempt.started && !it.pointless) {
                 let Job { spec, progress, .. } = db.job(open.attempt.job).await?;
-                let batch_id = progress.mpi.and_then(|it| it.batch_id);
-                let mut bookings = outlook.iter().flat_map(|it| it.schedule.iter().flatten());
-                let is_seen = open.attempt.started
-                    || (batch_id.is_some() && bookings.any(|it| it.job == batch_id));
-                unseen.extend(
-                    spec.mpi.as_ref().filter(|_| !is_seen).map(|mpi| (mpi.cores(), mpi.time)),
-                );
+                let start = progress.mpi.and_then(|it| site.start_of(&it.batch_id?));
+                let unseen = spec.mpi.as_ref().filter(|_| start.is_none());
+                site.unseen.extend(unseen.map(|mpi| (mpi.cores(), mpi.time)));
             }
-            sites.push(Site {
-                is_silent: self.has_missed(cluster.silence, 1),
-                cluster,
-                outlook,
-                unseen,
-            });
+            sites.push(site);
         }
         Ok(sites)
     }
 }
 
 /// Empty for a job of units.
-pub fn estimates(user: &Name, spec: &JobSpec, sites: &[Site]) -> Vec<Estimate> {
-    let of = |mpi| placement::estimates(&Wish { user, mpi, needs: &spec.needs }, sites);
-    spec.mpi.as_ref().map(of).unwrap_or_default()
+pub fn estimates(Job { spec, metadata, .. }: &Job, sites: &[Site]) -> Vec<Estimate> {
+    let Some((user, mpi)) = metadata.author.as_ref().zip(spec.mpi.as_ref()) else {
+        return Vec::new();
+    };
+    placement::estimates(
+        &Wish { user, mpi, needs: &spec.needs, refusals: &metadata.refusals },
+        sites,
+    )
 }
 
 fn best(job: &Job, sites: &[Site]) -> Option<Estimate> {
-    let best = estimates(job.metadata.author.as_ref()?, &job.spec, sites).into_iter().next();
-    best.filter(|it| it.verdict == Feasibility::Fits)
+    estimates(job, sites).into_iter().next().filter(|it| it.verdict == Feasibility::Fits)
+}
+
+fn no_cluster_can_run_it(estimates: &[Estimate]) -> String {
+    format!("no cluster can run it: {}", placement::obstacles(estimates).join("; "))
+}
+
+/// The waiting jobs that every cluster has turned down, each with their reasons.
+async fn hopeless(db: &mut Db, watch: Watch) -> Result<Vec<(Job, String)>> {
+    let jobs = db.jobs_that_want_a_cluster().await?;
+    let sites = if jobs.is_empty() { Vec::new() } else { watch.sites(db).await? };
+    let with_reasons = |job: Job| {
+        let estimates = estimates(&job, &sites);
+        let is_hopeless = estimates.first()?.verdict == Feasibility::Never;
+        is_hopeless.then(|| (job, no_cluster_can_run_it(&estimates)))
+    };
+    Ok(jobs.into_iter().filter_map(with_reasons).collect())
 }
 
 impl Service {
@@ -83,35 +100,79 @@ impl Service {
     pub async fn estimate(
         &self,
         caller: &Account,
-        EstimateRequest { mpi, arch }: EstimateRequest,
+        EstimateRequest { mpi, arch, command, name }: EstimateRequest,
     ) -> Result<Vec<Estimate>> {
         caller.require(Rank::User)?;
+        let mpi = mpi.complete()?;
         mpi.check()?;
         let sites = self.watch().sites(&mut self.store.read().await?).await?;
-        let wish =
-            Wish { user: &caller.name, mpi: &mpi, needs: &Needs { arch, ..Needs::default() } };
-        Ok(placement::estimates(&wish, &sites))
+        let (needs, refusals) = (&Needs { arch, ..Needs::default() }, &BTreeMap::new());
+        let wish = Wish { user: &caller.name, mpi: &mpi, needs, refusals };
+        let mut estimates = placement::estimates(&wish, &sites);
+        for it in estimates.iter_mut().filter(|it| it.verdict == Feasibility::Fits) {
+            let (title, partition) = (name.as_deref().unwrap_or("job"), it.partition.as_deref());
+            let site = sites.iter().find(|site| site.cluster.name == it.cluster);
+            it.script = site.and_then(|site| site.script(&mpi, title, &command, partition));
+        }
+        Ok(estimates)
     }
 
-    /// Refuses an MPI job that no cluster could ever run, and warns if none can take it now.
+    /// Refuses an MPI job that no cluster could ever run. Warns if none can take it now, and of what a
+    /// cluster that may get it would leave out.
     pub(super) async fn check_mpi(&self, user: &Name, spec: &JobSpec) -> Result<Vec<String>> {
-        if spec.mpi.is_none() {
-            return Ok(Vec::new());
-        }
-        let estimates =
-            estimates(user, spec, &self.watch().sites(&mut self.store.read().await?).await?);
-        let obstacles = placement::obstacles(&estimates).join("; ");
+        let Some(mpi) = &spec.mpi else { return Ok(Vec::new()) };
+        mpi.check_for_a_server(&spec.command)?;
+        let sites = self.watch().sites(&mut self.store.read().await?).await?;
+        let wish = Wish { user, mpi, needs: &spec.needs, refusals: &BTreeMap::new() };
+        let (estimates, mut warnings) =
+            (placement::estimates(&wish, &sites), mpi.batch_script()?.warnings);
         match estimates.first().map(|best| best.verdict) {
-            Some(Feasibility::Fits) => Ok(Vec::new()),
-            Some(Feasibility::Away) => Ok(vec![format!("no cluster can take it now: {obstacles}")]),
+            Some(Feasibility::Fits) => {}
+            Some(Feasibility::Away) => warnings.push(format!(
+                "no cluster can take it now: {}",
+                placement::obstacles(&estimates).join("; ")
+            )),
             Some(Feasibility::Never) => {
-                Err(invalid!(Cluster: "no cluster can run it: {obstacles}").into())
+                return Err(invalid!(Cluster: "{}", no_cluster_can_run_it(&estimates)).into());
             }
             None => {
-                Err(invalid!(Cluster: "the server has no cluster; on a login node, use --here")
-                    .into())
+                let error =
+                    invalid!(Cluster: "the server has no cluster; on a login node, use --here");
+                return Err(error.into());
             }
         }
+        let may_get_it = |site: &&Site| {
+            estimates
+                .iter()
+                .any(|it| it.cluster == site.cluster.name && it.verdict != Feasibility::Never)
+        };
+        let admissions = sites.iter().filter(may_get_it).flat_map(|it| &it.cluster.profile.mpi);
+        for warning in
+            admissions.flat_map(|it| it.request(mpi, "", None)).flat_map(|it| it.warnings)
+        {
+            warnings.extend((!warnings.contains(&warning)).then_some(warning));
+        }
+        Ok(warnings)
+    }
+
+    pub(super) async fn fail_hopeless_mpi_jobs(&self) -> Result<()> {
+        let watch = self.watch();
+        if hopeless(&mut self.store.read().await?, watch).await?.is_empty() {
+            return Ok(());
+        }
+        let fail = self.store.write(move |db| {
+            Box::pin(async move {
+                for (mut job, reasons) in hopeless(db, watch).await? {
+                    let mut unit = db.unit(job.id, UnitIndex(0)).await?;
+                    job.progress.expanded = 1;
+                    counters::give_up(&mut job, &mut unit, reasons);
+                    db.put_unit(unit);
+                    events::save(db, &mut job, SERVER).await?;
+                }
+                Ok(())
+            })
+        });
+        fail.await.map(|()| self.wakeups.wake_all())
     }
 
     pub async fn mpi_round(
@@ -129,9 +190,12 @@ impl Service {
                 transaction.actor = caller.name.to_string();
                 let mut unknown = Vec::new();
                 for news in news {
-                    let id = news.event.attempt;
-                    unknown.extend(transaction.db.attempt(id).await?.is_none().then_some(id));
-                    transaction.take_news(&caller, &sender, news).await?;
+                    match transaction.db.attempt(news.event.attempt).await? {
+                        Some(attempt) => {
+                            transaction.take_news(&caller, &sender, attempt, news).await?
+                        }
+                        None => unknown.push(news.event.attempt),
+                    }
                 }
                 transaction.move_from_silent_clusters(watch).await?;
                 transaction.pick_up(&caller, &sender, watch).await?;
@@ -147,19 +211,22 @@ impl LeaseTransaction<'_> {
         &mut self,
         caller: &Account,
         sender: &Sender,
-        News { batch_id, event }: News,
+        attempt: Attempt,
+        News { batch_id, event, trouble }: News,
     ) -> Result<()> {
-        let attempt = self.db.attempt(event.attempt).await?;
-        let Some(attempt) =
-            attempt.filter(|it| it.worker == sender.worker && it.account == caller.id)
-        else {
-            return Ok(());
+        let mut job = match self.db.job(attempt.job).await {
+            _ if attempt.worker != sender.worker || attempt.account != caller.id => return Ok(()),
+            // It is being deleted.
+            Err(Error::NotFound(_)) => return Ok(()),
+            job => job?,
         };
-        // Of a copy that was given up, only a result counts.
+        // Of a copy that was given up, only a result counts, and the core time.
         if attempt.ended.is_some() && event.outputs().is_none() {
-            return Ok(());
+            let Some(end) = event.end else { return Ok(()) };
+            let end = Some(End { ending: Ending::Revoked, ..end });
+            self.take_event(attempt, sender, Event { end, ..Event::new(event.attempt) }).await?;
+            return self.write_counters().await;
         }
-        let mut job = self.db.job(attempt.job).await?;
         if attempt.ended.is_some() && job.progress.done == 0 {
             let (cluster, batch_id) = (Some(caller.name.clone()), batch_id.clone());
             job.progress.mpi = Some(MpiLocation { cluster, batch_id, started: true });
@@ -175,21 +242,30 @@ impl LeaseTransaction<'_> {
             if event.started && !std::mem::replace(&mut place.started, true) {
                 self.db.log(job.id, &self.actor, EventKind::Started, "").await?;
             }
+            job.progress.mpi_trouble = trouble.map(|words| format!("{words:.REASON_LENGTH$}"));
             self.db.put_job(&job).await?;
         }
-        let ending = event.end.as_ref().map(|end| end.ending.to_string());
+        let ending = event.end.as_ref().map(|end| end.ending.clone());
         self.take_event(attempt, sender, event).await?;
         self.write_counters().await?;
 
-        // At once, so that the cluster never sees the job without an assignment, and keeps its folder.
-        let job = self.db.job(job.id).await?;
-        if let Some(ending) = ending.filter(|_| job.progress.wants_a_cluster()) {
-            self.db
-                .log(job.id, &self.actor, EventKind::Restarted, &format!("after it {ending}"))
-                .await?;
-            self.start(caller, sender, job).await?;
+        let mut job = self.db.job(job.id).await?;
+        match ending.filter(|_| job.progress.wants_a_cluster()) {
+            Some(Ending::NodeFault { reason }) => {
+                let reason = format!("{reason:.REASON_LENGTH$}");
+                self.db.log(job.id, &self.actor, EventKind::Refused, &reason).await?;
+                job.metadata.refusals.insert(caller.name.clone(), reason);
+                job.progress.mpi = Some(MpiLocation::default());
+                self.db.put_job(&job).await
+            }
+            // At once, so that the cluster never sees the job without an assignment, and keeps its folder.
+            Some(ending) => {
+                let detail = format!("after it {ending}");
+                self.db.log(job.id, &self.actor, EventKind::Restarted, &detail).await?;
+                self.start(caller, sender, job).await
+            }
+            None => Ok(()),
         }
-        Ok(())
     }
 
     async fn move_from_silent_clusters(&mut self, watch: Watch) -> Result<()> {
@@ -247,19 +323,21 @@ impl LeaseTransaction<'_> {
     async fn assignments(&mut self, sender: &Sender) -> Result<Vec<MpiAssignment>> {
         let mut assignments = Vec::new();
         for open in self.db.open_attempts(sender.worker).await? {
-            if open.pointless {
+            let job = self.db.job(open.attempt.job).await?;
+            // A cancelled job stays with its cluster until that has told of its end.
+            if open.pointless && !job.progress.cancelled {
                 self.amend(open.attempt, |entry| entry.presume(Ending::Revoked)).await?;
             } else {
-                assignments.extend(self.assignment(open.attempt.job, &open.attempt).await?);
+                assignments.extend(self.assignment(job, &open.attempt).await?);
             }
         }
         Ok(assignments)
     }
 
-    async fn assignment(&mut self, id: JobId, attempt: &Attempt) -> Result<Option<MpiAssignment>> {
-        let (job, unit) = (self.db.job(id).await?, self.db.unit(id, attempt.index).await?);
+    async fn assignment(&mut self, job: Job, attempt: &Attempt) -> Result<Option<MpiAssignment>> {
+        let unit = self.db.unit(job.id, attempt.index).await?;
         Ok(job.metadata.author.clone().map(|user| MpiAssignment {
-            job: id,
+            job: job.id,
             attempt: attempt.id,
             user,
             spec: job.spec_for_clusters(),
@@ -271,6 +349,7 @@ impl LeaseTransaction<'_> {
                 .last()
                 .map(|it| it.contents.whole_files())
                 .unwrap_or_default(),
+            is_cancelled: job.progress.cancelled,
             is_queued: job.progress.mpi.is_some_and(|place| place.batch_id.is_some()),
         }))
     }

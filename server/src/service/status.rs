@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use gleaner_protocol::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
-use gleaner_protocol::mpi::{Feasibility, MpiLocation};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::{JobId, JobSpec, Name, Span, UnitIndex};
 
@@ -15,7 +14,7 @@ use crate::model::{Account, Job, Pause, SetAside, now};
 use crate::room;
 use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting::{self, Grid};
-use crate::rules::{causes, placement};
+use crate::rules::{causes, whereabouts};
 use crate::store::Db;
 
 const JOBS_PER_PAGE: i64 = 100;
@@ -34,7 +33,12 @@ impl Service {
         let mut db = self.store.read().await?;
         let (job, grid) = (db.job(id).await?, self.grid(&mut db).await?);
         let events = db.latest_events(id, EVENTS_SHOWN).await?;
-        Ok(JobStatus { events, ..describe(&mut db, job, &grid, self.watch()).await? })
+        let mut script = None;
+        if job.spec.mpi.is_some() {
+            let sites = self.watch().sites(&mut db).await?;
+            script = whereabouts::script(&job, &mpi::estimates(&job, &sites), &sites);
+        }
+        Ok(JobStatus { events, script, ..describe(&mut db, job, &grid, self.watch()).await? })
     }
 
     pub async fn jobs(
@@ -89,32 +93,9 @@ pub async fn failures(
     Ok(failures)
 }
 
-/// For an MPI job that waits for a cluster, or in one's queue.
-async fn mpi_reasons(db: &mut Db, job: &Job, watch: Watch) -> Result<Vec<String>> {
-    let sites = watch.sites(db).await?;
-    let estimates =
-        job.metadata.author.iter().flat_map(|user| mpi::estimates(user, &job.spec, &sites));
-    let Some(MpiLocation { cluster: Some(cluster), batch_id, started }) =
-        job.progress.mpi.as_ref().filter(|_| job.progress.running > 0)
-    else {
-        let estimates = Vec::from_iter(estimates);
-        let best = estimates.first().filter(|it| it.verdict == Feasibility::Fits);
-        let soon = best.map(|it| vec![format!("cluster {} is about to pick it up", it.cluster)]);
-        return Ok(soon.unwrap_or_else(|| placement::obstacles(&estimates)));
-    };
-    Ok(Vec::from_iter(match batch_id {
-        _ if sites.iter().any(|it| it.cluster.name == *cluster && it.is_silent) => {
-            Some(format!("cluster {cluster} has it, and is silent"))
-        }
-        _ if *started => None,
-        Some(id) => Some(format!("it is in the queue of cluster {cluster}, as job {id}")),
-        None => Some(format!("cluster {cluster} is fetching its files")),
-    }))
-}
-
 async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<JobStatus> {
     let (mut units, mut state) = (job.progress.counts(), job.progress.state());
-    let (mut asides, mut waiting_reasons): (Vec<_>, Vec<_>) = Default::default();
+    let (mut asides, mut waiting_reasons, mut starts_in): (Vec<_>, Vec<_>, _) = Default::default();
     let Job { id, spec, metadata, progress } = job.clone();
     if (progress.wants_workers() || progress.wants_a_cluster())
         && grid.full_projects.contains(&spec.project)
@@ -124,10 +105,12 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
     } else if grid.is_out_of_room && !state.is_over() {
         waiting_reasons.push(room::FULL.to_owned());
     } else if let Some(place) =
-        progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || units.running > 0)
+        progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || progress.running > 0)
     {
-        waiting_reasons = mpi_reasons(db, &job, watch).await?;
-        if !place.started {
+        let sites = watch.sites(db).await?;
+        let wait = whereabouts::wait(&progress, &mpi::estimates(&job, &sites), &sites);
+        (waiting_reasons, starts_in) = (wait.reasons, wait.starts_in);
+        if !place.started && !state.is_over() {
             (state, units.waiting, units.running) = (JobState::Waiting, 1, 0);
         }
     } else if progress.wants_workers() {
@@ -163,6 +146,8 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
         waiting_reasons,
         warnings: progress.troubles.in_words(),
         mpi: progress.mpi,
+        starts_in,
+        script: None,
         events: Vec::new(),
         set_aside: asides.into_iter().take(SET_ASIDE_SHOWN).map(shown).collect(),
     })

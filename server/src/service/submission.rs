@@ -8,6 +8,7 @@ use futures_util::TryStreamExt;
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::jobs::{Columns, EventKind, Submitted};
 use gleaner_workunits::job::JobFile;
+use gleaner_workunits::mpi::Mpi;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::{Split, SplitSummary};
 use gleaner_workunits::text::{GZIP, MAX_EXPANSION};
@@ -39,8 +40,9 @@ impl Service {
         tokio::spawn(async move { service.take_job(author, spec).await }).await?
     }
 
-    async fn take_job(&self, author: Author, spec: JobSpec) -> Result<Submitted> {
+    async fn take_job(&self, author: Author, mut spec: JobSpec) -> Result<Submitted> {
         author.account.require_in(&spec.project, Right::Work)?;
+        spec.mpi = spec.mpi.map(Mpi::complete).transpose()?;
         spec.check()?;
         let mut db = self.store.read().await?;
         if let Some(id) = repeated(&mut db, &author, &spec).await? {

@@ -34,7 +34,7 @@ macro_rules! results_by {
         concat!(
             "SELECT u.*, a.outcome, a.cluster, l.stdout_head, l.stdout_skipped, l.stdout_tail,
                     s.cells, s.file
-             FROM units u JOIN attempts a
+             FROM units u LEFT JOIN attempts a
                ON a.job_id = u.job_id AND a.unit_index = u.unit_index AND a.number = u.decided_by
              LEFT JOIN logs l ON l.attempt_id = a.id
              LEFT JOIN sheet_rows s ON s.sheet_id = $4 AND s.position = u.unit_index
@@ -158,7 +158,7 @@ impl Db {
                 unit: unit(&row)?,
                 outcome: row.json("outcome")?,
                 stdout,
-                is_a_volunteers: row.word::<Name>("cluster")? == Name::volunteers(),
+                is_a_volunteers: row.optional_word("cluster")? == Some(Name::volunteers()),
                 listed,
             });
             Ok(bytes < PAGE_BYTES)

@@ -9,7 +9,7 @@ use axum::response::Response;
 use gleaner_protocol::jobs::{PageQuery, Submitted};
 use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::job::{Checkpointing, JobFile, Needs};
-use gleaner_workunits::mpi::{Directives, Mpi, MpiRequest};
+use gleaner_workunits::mpi::{BatchScript, Mpi, MpiRequest, Part};
 use gleaner_workunits::pattern::Pattern;
 use gleaner_workunits::range::Range;
 use gleaner_workunits::split::{Format, Grid, Split};
@@ -87,10 +87,10 @@ pub async fn submit(
     Path(kind): Path<Kind>,
     parts: Multipart,
 ) -> Result<Response> {
-    let (mut upload, mut warnings) = (Upload::receive(&app, &visit, parts).await?, Vec::new());
+    let mut upload = Upload::receive(&app, &visit, parts).await?;
     let job = match kind {
         Kind::Units => units(&mut upload),
-        Kind::Mpi => mpi(&mut upload, &mut warnings),
+        Kind::Mpi => mpi(&mut upload),
         Kind::File => job_file(&mut upload),
     };
     if let Some(job) = job.filter(|_| upload.form.is_sound()) {
@@ -102,8 +102,7 @@ pub async fn submit(
                     error => error,
                 }
             });
-        if let Some(mut job) = upload.form.blame(outcome)? {
-            job.warnings.append(&mut warnings);
+        if let Some(job) = upload.form.blame(outcome)? {
             return announce(visit, job);
         }
     }
@@ -208,36 +207,46 @@ fn job_file(upload: &mut Upload) -> Option<JobFile> {
     upload.form.check("job", job)
 }
 
-fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
-    let chosen = upload.files_in("script").next().cloned();
-    let read = |name: &InnerPath| {
-        let text = toml_file::text_of(&upload.staging.path().join(name));
-        let mut script = Directives::read(&text.map_err(|error| upload.without_folder(error))?)?;
-        if let Some(name) = script.inherited.first() {
-            return Err(invalid!(
-                "the script exports ${name}, which a form does not have; write {name}=VALUE"
-            ));
-        }
-        warnings.extend(script.warnings.iter().cloned().chain(script.losses()?));
-        script.name.get_or_insert_with(|| name.to_string());
-        Ok::<_, Invalid>(script)
-    };
-    let (script, files, form) = (chosen.as_ref().map(read), files(upload), &mut upload.form);
-    let (script, command) = match script {
+/// Its text, its job's name and its interpreter.
+fn batch_script(
+    upload: &Upload,
+    file: &InnerPath,
+) -> Result<(String, String, Vec<String>), Invalid> {
+    let text = toml_file::text_of(&upload.staging.path().join(file));
+    let text = text.map_err(|error| upload.without_folder(error))?;
+    let script = BatchScript::read(&text)?;
+    script.check_for_a_server()?;
+    if let Some(name) = script.inherited().next() {
+        return Err(invalid!(
+            "the script exports ${name}, which a form does not have; write {name}=VALUE"
+        ));
+    }
+    let (name, interpreter) =
+        (script.name().unwrap_or(file.as_str()).to_owned(), script.interpreter()?);
+    Ok((text, name, interpreter))
+}
+
+fn mpi(upload: &mut Upload) -> Option<JobFile> {
+    let script = upload.files_in("script").next().map(|file| batch_script(upload, file));
+    let (files, form) = (files(upload), &mut upload.form);
+    let (script, name, command) = match script {
         Some(script) => {
             let has_both = !form.raw("command").trim().is_empty();
             form.check(
                 "command",
                 if has_both { Err("give a command or a script, not both") } else { Ok(()) },
             );
-            form.check("script", script).map(|script| (script.clone(), script.interpreter))?
+            form.check("script", script)
+                .map(|(text, name, command)| (Some(text), Some(name), command))?
         }
         None => {
             ["ranks", "time"].into_iter().for_each(|name| drop(form.required::<String>(name)));
-            (Directives::default(), command(form))
+            (None, None, command(form))
         }
     };
-    let given = Mpi {
+    let is_given = |part: &Part| !form.raw(part.as_str()).trim().is_empty();
+    let overrides = Some(Part::ALL.iter().copied().filter(is_given).collect());
+    let mpi = Mpi {
         ranks: form.count("ranks").unwrap_or_default(),
         time: form.optional("time").unwrap_or_default(),
         nodes: form.count("nodes"),
@@ -247,14 +256,16 @@ fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
         partition: form.optional("partition"),
         account: form.optional("account"),
         launcher: form.optional("launcher"),
+        script,
+        overrides,
         ..Mpi::default()
     };
     let request = MpiRequest {
         command,
-        name: form.optional("name").or(script.name.clone()),
+        name: form.optional("name").or(name),
         files,
         outputs: form.patterns("outputs"),
-        env: script.env.clone().into_iter().chain(env(form)).collect(),
+        env: env(form),
         restarts: form.count("restarts").unwrap_or_default(),
         after: Vec::new(),
         inputs_from: Vec::new(),
@@ -262,7 +273,7 @@ fn mpi(upload: &mut Upload, warnings: &mut Vec<String>) -> Option<JobFile> {
         arch: None,
         webhook: None,
         project: form.required("project").filter(|_| form.is_sound())?,
-        mpi: form.blame(script.complete(given).map_err(Error::from)).ok()??,
+        mpi: form.blame(mpi.complete().map_err(Error::from)).ok()??,
     };
     Some(request.into())
 }

@@ -89,10 +89,6 @@ impl BatchSystem for LiveCluster {
         Ok(())
     }
 
-    fn mpi_header(&self, _: &MpiJob) -> String {
-        String::new()
-    }
-
     async fn submit_mpi(&mut self, job: &MpiJob, file: &Path) -> Result<String, Error> {
         let nodes = job.nodes.unwrap_or(job.ranks.saturating_mul(job.threads).div_ceil(self.cores));
         let request = JobRequest::new(
@@ -101,7 +97,8 @@ impl BatchSystem for LiveCluster {
             Duration::from_secs(60 * job.minutes),
             script(file, 1),
         );
-        Ok(Self::submit(self, JobRequest { name: job.name.clone(), ..request }).to_string())
+        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self::submit(self, JobRequest { name, ..request }).to_string())
     }
 
     async fn own_jobs(&mut self) -> Result<Vec<OwnJob>, Error> {

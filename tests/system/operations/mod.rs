@@ -6,6 +6,6 @@ mod containment;
 mod full_disks;
 mod golden;
 mod hard_places;
-mod meddler;
+pub mod meddler;
 mod replicas;
 mod upgrade;

@@ -1,4 +1,4 @@
-//! MPI jobs, with a real Open MPI.
+//! MPI jobs, with a real Open MPI and MPICH.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,9 +14,9 @@ const MPI: &str = "[mpi]\nusers = ['admin']\nprologue = 'export OMPI_MCA_btl=sel
                    OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1'";
 const ANSWER: &str = "{\"primes\": 78498, \"ranks\": 4}\n";
 
-fn build_the_example(bed: &Testbed) {
+fn build_the_example(bed: &Testbed, compiler: &str) {
     let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/mpi-primes");
-    let mut build = Command::new("mpicc");
+    let mut build = Command::new(compiler);
     build
         .args(["-O2", "-Wall", "-Werror", "-o", "primes"])
         .arg(example.join("primes.c"))
@@ -42,7 +42,7 @@ fn here(bed: &Testbed, line: &str, arguments: &[&str]) -> String {
 #[ignore = "needs Slurm, Open MPI and root: use tests/run"]
 fn a_real_program_runs_by_both_routes_while_placeholders_hold_every_node() {
     let bed = Testbed::new(2, MPI);
-    build_the_example(&bed);
+    build_the_example(&bed, "mpicc.openmpi");
     let _scavenger = bed.start_scavenger();
     bed.occupy(2, "exec sleep 9999");
     let estimate = &bed.ask("mpi estimate -n 4 --nodes 2 --time 5min")[0];
@@ -58,10 +58,29 @@ fn a_real_program_runs_by_both_routes_while_placeholders_hold_every_node() {
 }
 
 #[test]
+#[ignore = "needs Slurm, MPICH and root: use tests/run"]
+fn a_real_program_runs_under_mpich_too() {
+    // As `module load mpich` would, this puts its `mpiexec` first.
+    let prologue = "mkdir -p bin; ln -sf /usr/bin/hydra_pmi_proxy bin; \
+                    ln -sf /usr/bin/mpiexec.mpich bin/mpiexec; PATH=$PWD/bin:$PATH";
+    let bed = Testbed::new(2, &format!("[mpi]\nusers = ['admin']\nprologue = '{prologue}'"));
+    build_the_example(&bed, "mpicc.mpich");
+    let _scavenger = bed.start_scavenger();
+    let shape = "-n 4 --nodes 2 --time 5min --launcher mpich";
+    let job = submit(&bed, shape, &["./primes", "1000000"]);
+    assert_eq!(bed.finish(job)[0]["stdout"], ANSWER, "{:?}", bed.leases(job));
+    let primes = bed.path("primes");
+    assert_eq!(here(&bed, &format!("{shape} -- {} 1000000", primes.display()), &[]), ANSWER);
+    let script =
+        bed.write("a.sh", format!("#!/bin/sh\n#SBATCH -N2 -n4\nmpiexec {primes:?} 1000000"));
+    assert_eq!(here(&bed, script.to_str().unwrap(), &[]), ANSWER);
+}
+
+#[test]
 #[ignore = "needs Slurm, Open MPI and root: use tests/run"]
 fn a_pbs_script_runs_on_slurm_and_arguments_arrive_unchanged() {
     let bed = Testbed::new(2, MPI);
-    build_the_example(&bed);
+    build_the_example(&bed, "mpicc.openmpi");
     let _scavenger = bed.start_scavenger();
     let script = bed.read("primes.pbs").replace("#PBS -N", "#PBS -q workq\n#PBS -N");
     bed.write("primes.pbs", script.replace('\n', "\r\n"));
@@ -94,7 +113,49 @@ fn a_script_on_its_own_system_keeps_its_input_folder_account_and_signals() {
         folder.display()
     );
     let script = bed.write("own.sh", lines);
-    assert_eq!(here(&bed, script.to_str().unwrap(), &[]), "fed / mine my-run\nsaved\n");
+    for with_the_wrapper in [&[][..], &["--pulse", "1h"]] {
+        let output = here(&bed, script.to_str().unwrap(), with_the_wrapper);
+        assert_eq!(output, "fed / mine my-run\nsaved\n");
+    }
+
+    let chain =
+        "#!/bin/bash\r\necho $status >>stretches\r\n(($(wc -l <stretches) == 3)) || sbatch \"$0\"";
+    let script = bed.write("chain.sh", chain);
+    here(&bed, &format!("--time 1min --env status=mine {}", script.display()), &[]);
+    wait_until("the chain", || bed.read("slurm/home/owner/stretches") == "mine\nmine\nmine\n");
+}
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn through_a_server_a_script_keeps_its_placement_log_signal_and_requeue() {
+    let bed = Testbed::new(2, "[mpi]\nusers = ['admin']\naccount = 'site'");
+    let _scavenger = bed.start_scavenger();
+    let script = r#"#!/bin/bash
+#SBATCH -t 5 -A mine -J anneal_copper_slab_300K --distribution=cyclic -N 2 -n 4
+#SBATCH -o logs/%x.log -e /dev/null --open-mode=append --requeue --signal=B:USR1@60
+if [[ ! -e saved ]]; then
+    trap 'touch saved; scontrol requeue $SLURM_JOB_ID' USR1
+    echo "$SLURM_JOB_ACCOUNT $SLURM_JOB_NAME $PBS_NP"
+    scancel --batch --signal=USR1 $SLURM_JOB_ID; sleep 99 & wait; sleep 99
+fi
+srun bash -c 'echo $SLURM_PROCID $SLURMD_NODENAME' | sort | xargs
+echo "$(wc -l <logs/$SLURM_JOB_NAME.log) lines, $(grep -c '^#SBATCH' "$0") directives"
+echo aside >&2
+"#;
+    bed.write("own.sh", script);
+    wait_until("a cluster for it", || bed.ask("mpi estimate own.sh")[0]["verdict"] == "fits");
+    assert!(
+        bed.gleaner("mpi submit own.sh").ran().stderr.contains("`#SBATCH -A mine` is left out")
+    );
+    // Slurm would keep a requeued job back for two minutes.
+    wait_until("it to be requeued", || bed.slurm("squeue -h -o %r") == "BeginTime");
+    bed.slurm(&format!("scontrol update JobId={} StartTime=now", bed.slurm("squeue -h -o %i")));
+    let printed = "site anneal_copper_slab_300K 4\n0 n1 1 n2 2 n1 3 n2\n2 lines, 2 directives\n";
+    let row = &bed.finish(1)[0];
+    assert!(row["state"] == "done" && row["stdout"] == printed, "{row}");
+    bed.gleaner("results 1 --out back").text();
+    assert_eq!(bed.read("back/0/logs/anneal_copper_slab_300K.log"), printed);
+    assert!(bed.gleaner("logs 1").ran().stdout.contains("aside"));
 }
 
 #[test]

@@ -98,3 +98,29 @@ fn scrontab_runs_a_job_to_its_end_and_then_removes_its_line() {
     wait_until("the line to go", || !table().contains("gleaner"));
     assert_eq!(bed.read("slurm/home/grid/results/results.csv").matches(",done,").count(), 4);
 }
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn a_site_that_takes_no_single_nodes_and_no_memory_options_is_scavenged() {
+    let bed = Testbed::new(5, "");
+    bed.slurm("scontrol update PartitionName=batch MinNodes=2");
+    let picky = "#!/bin/sh\ncase \"$*\" in *--mem*) echo 'memory comes with the cores' >&2; exit 1; esac\n\
+                 echo '== Heron 2 =='; sbatch \"$@\" && echo 'have a good day'";
+    let sbatch = bed.path("sbatch");
+    bed.command("root", "install").arg(bed.write("picky", picky)).arg(&sbatch).text();
+    bed.write(
+        "scavenger.toml",
+        format!("{}\ncommands.sbatch = {sbatch:?}", bed.read("scavenger.toml")),
+    );
+    assert_eq!(bed.scavenger("check").ran().code, Some(0));
+    let _scavenger = bed.start_scavenger();
+    bed.finish(bed.submit("1", "true", ""));
+    bed.occupy(5, "exec sleep 9999");
+    bed.wait_to_run(&bed.owner_submits(4, false));
+
+    let here = format!(
+        "mpi submit --here --config {} -n 2 --time 1min -- true",
+        bed.path("scavenger.toml").display()
+    );
+    assert!(!bed.state_of(bed.as_user(&here).text().trim()).is_empty());
+}

@@ -22,7 +22,9 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
             all.iter().filter(|it| it.request.user == user).map(|it| format!("{}.head\n", it.id)),
         )),
         ["qstat", "-f", ref ids @ ..] if !matches!(ids, [] | ["-t"]) => printed(String::from_iter(
-            shown.filter(|it| ids.contains(&&*it.id.to_string())).map(|it| record(it, is_pro)),
+            shown
+                .filter(|it| ids.iter().any(|id| id.trim_end_matches(".head") == it.id.to_string()))
+                .map(|it| record(it, is_pro)),
         )),
         ["qstat", "-f", ..] => printed(shown.map(|job| record(job, is_pro)).collect::<String>()),
         ["qstat", "-Qf"] => printed(
@@ -41,7 +43,11 @@ pub fn answer(model: &Model, call: &Call) -> Answer {
             printed((0..model.cluster.nodes).map(|id| node(id, &all, is_pro)).collect::<String>())
         }
         ["showq"] => printed(showq(&all)),
-        ["qsub", script] => qsub(model, &with_directives(call, script)),
+        ["qsub", ref options @ .., script]
+            if script.starts_with('/') && !options.contains(&"--") =>
+        {
+            qsub(model, &with_directives(call, options, script))
+        }
         ["qsub", ..] => qsub(model, call),
         ["qdel", ref ids @ ..] => {
             let signal = if is_pro { Signal::SIGTERM } else { Signal::SIGKILL };
@@ -145,15 +151,19 @@ fn showq(jobs: &[Job]) -> String {
     sections.map(section).concat() + &totals
 }
 
-/// The same call, with the script as its input and the script's directives as its options.
-fn with_directives(call: &Call, script: &str) -> Call {
+/// The same call, with the script as its input and the script's directives before its options.
+fn with_directives(call: &Call, given: &[&str], script: &str) -> Call {
     let input = std::fs::read_to_string(script).unwrap();
     let options = input
         .lines()
         .take_while(|line| line.starts_with('#'))
         .filter_map(|line| line.strip_prefix("#PBS "));
     Call {
-        words: options.flat_map(|it| it.split(' ')).map(String::from).collect(),
+        words: options
+            .flat_map(|it| it.split(' '))
+            .chain(given.iter().copied())
+            .map(String::from)
+            .collect(),
         folder: call.folder.clone(),
         input,
     }
@@ -163,8 +173,9 @@ fn qsub(model: &Model, call: &Call) -> Answer {
     if call.all("-A").any(|account| account != "paid") {
         return (159, b"qsub: Unauthorized Request MSG=no such account\n".into());
     }
-    let resource =
-        |name: &str| call.all("-l").find_map(|item| item.strip_prefix(name)?.strip_prefix('='));
+    let resource = |name: &str| {
+        call.all("-l").filter_map(|item| item.strip_prefix(name)?.strip_prefix('=')).last()
+    };
     let spec = resource(if model.kind.system == System::Pbs { "select" } else { "nodes" });
     let spec = spec.or(resource("procs")).unwrap();
     let named: Vec<usize> =

@@ -41,7 +41,7 @@ fn an_operator_limits_and_pauses_a_cluster_from_its_page() {
         ["script", "a.sh", "#!/bin/sh\n#SBATCH -n 1 -t 1 --mail-type=END\necho from a form"];
     let sent =
         Visitor::admin(&site).upload("/submit/mpi", "", &[("project", "default")], &[script]);
-    assert!(sent.text().unwrap().contains("--mail-type=END` is left out"));
+    assert!(sent.text().unwrap().contains("--mail-type=END` is left out on PBS"));
     site.finish(2);
     assert!(operator.read("/jobs/2").contains("<pre>from a form"));
     assert_eq!(header(&operator.post("/jobs/1", &[("do", "cancel")]), "location"), "./../jobs/1");

@@ -96,7 +96,8 @@ pub enum Ending {
     OutOfTime {
         longest: bool,
     },
-    /// The node is at fault: the program cannot start there, or its disk is full.
+    /// The node is at fault: the program cannot start there, or its disk is full. Or a cluster has
+    /// refused an MPI job.
     NodeFault {
         reason: String,
     },
@@ -339,6 +340,13 @@ impl Unit {
     pub fn expire(&mut self, run: Run, limit: Span) {
         if self.state == UnitState::Waiting && self.latest == run.number {
             self.wait_or_fail(run, true, || format!("it reached its `time_limit` of {limit}"));
+        }
+    }
+
+    /// Fails a waiting unit that has nowhere to run.
+    pub fn give_up(&mut self, reason: String) {
+        if self.state == UnitState::Waiting {
+            self.wait_or_fail(Run { number: self.latest, ..Run::default() }, true, || reason);
         }
     }
 

@@ -1,17 +1,23 @@
 //! An ordinary parallel job, in one description for every batch system.
 
-mod directives;
+mod asked;
+mod body;
+mod directive;
 mod pbs;
+mod request;
+mod script;
 mod slurm;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use self::directives::{Directives, Leftover, VARIABLES};
+pub use self::pbs::job_name;
+pub use self::request::{Follower, Request, Terms};
+pub use self::script::BatchScript;
 use crate::job::{Job, Needs};
 use crate::pattern::Pattern;
 use crate::platform::Arch;
@@ -22,6 +28,7 @@ const MAX_CORES: u64 = 10_000_000;
 const MAX_SCRIPT: usize = 1 << 20;
 /// The launchers that start one process, which every cluster has.
 pub const PLAIN_LAUNCHERS: [&str; 2] = ["serial", "openmp"];
+const USUAL_LAUNCHERS: [&str; 3] = ["openmpi", "mpich", "srun"];
 
 /// What a job asks of a batch system.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -51,6 +58,38 @@ pub struct Mpi {
     pub may_move: bool,
     /// A batch script, which launches its own ranks. The job's command is its interpreter.
     pub script: Option<String>,
+    /// The parts that go before the script's directives; the others only describe it. By default, all
+    /// that are given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overrides: Option<BTreeSet<Part>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Part {
+    Ranks,
+    Time,
+    Nodes,
+    Threads,
+    Memory,
+    Gpus,
+    Exclusive,
+}
+
+impl Part {
+    pub const ALL: [Self; 7] = [
+        Self::Ranks,
+        Self::Time,
+        Self::Nodes,
+        Self::Threads,
+        Self::Memory,
+        Self::Gpus,
+        Self::Exclusive,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        ["ranks", "time", "nodes", "threads", "memory", "gpus", "exclusive"][self as usize]
+    }
 }
 
 /// How a kind of batch system starts a job.
@@ -60,6 +99,7 @@ pub struct Mpi {
 pub enum SchedulerFamily {
     Slurm,
     Pbs,
+    Torque,
     /// These two run their own MPI launcher, and so a job's script once for each rank.
     Cleo,
     Suppz,
@@ -67,7 +107,22 @@ pub enum SchedulerFamily {
 
 impl SchedulerFamily {
     pub fn runs_once(self) -> bool {
-        matches!(self, Self::Slurm | Self::Pbs)
+        matches!(self, Self::Slurm | Self::Pbs | Self::Torque)
+    }
+
+    /// The one whose directives, commands and variables it shares.
+    fn kin(self) -> Self {
+        if self == Self::Torque { Self::Pbs } else { self }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Slurm => "Slurm",
+            Self::Pbs => "PBS",
+            Self::Torque => "Torque",
+            Self::Cleo => "Cleo",
+            Self::Suppz => "SUPPZ",
+        }
     }
 }
 
@@ -146,6 +201,43 @@ impl<F: Clone> Job<F> {
 }
 
 impl Mpi {
+    pub fn overrides(&self, part: Part) -> bool {
+        let is_given = match part {
+            Part::Ranks | Part::Time => true,
+            Part::Nodes => self.nodes.is_some(),
+            Part::Threads => self.threads.is_some(),
+            Part::Memory => self.memory.or(self.rank_memory).is_some(),
+            Part::Gpus => self.gpus > 0,
+            Part::Exclusive => self.exclusive,
+        };
+        self.overrides.as_ref().map_or(is_given, |parts| parts.contains(&part))
+    }
+
+    /// Empty for a job with none.
+    pub fn batch_script(&self) -> Result<BatchScript<'_>, Invalid> {
+        BatchScript::read(self.script.as_deref().unwrap_or_default())
+    }
+
+    /// Fills in what its script asks for.
+    pub fn complete(self) -> Result<Self, Invalid> {
+        if self.script.is_none() {
+            return Ok(Self { overrides: None, ..self });
+        }
+        let asked = self.batch_script()?.headers.into_iter().next().map(|header| header.asked);
+        Ok(asked.unwrap_or_default().describe(&self))
+    }
+
+    /// The least that it needs of this kind of system.
+    pub fn least_on(&self, family: SchedulerFamily) -> Self {
+        let script = self.batch_script().unwrap_or_default();
+        let Some(own) = script.header_for(family) else { return self.clone() };
+        let least = Self { time: self.time, ..own.asked.describe(self) };
+        match own.asked.may_be_packed && !self.overrides(Part::Nodes) {
+            true => Self { nodes: None, ..least },
+            false => least,
+        }
+    }
+
     pub fn threads(&self) -> u32 {
         self.threads.unwrap_or(1)
     }
@@ -204,7 +296,11 @@ impl Mpi {
     pub fn check(&self) -> Result<(), Invalid> {
         let is_plain =
             self.launcher.as_ref().is_some_and(|it| PLAIN_LAUNCHERS.contains(&it.as_str()));
-        let fault = if !(1..=MAX_CORES).contains(&self.cores()) {
+        let fault = if self.script.is_some() && self.cores() == 0 {
+            invalid!(Ranks: "it asks for no ranks or no cores")
+        } else if self.script.is_some() && self.time == Span::ZERO {
+            invalid!(Time: "time: the script gives no time limit, so give one")
+        } else if !(1..=MAX_CORES).contains(&self.cores()) {
             invalid!(Ranks: "ranks times threads must be from 1 to {MAX_CORES}")
         } else if self.nodes.is_some_and(|nodes| !(1..=self.ranks).contains(&nodes)) {
             invalid!(Nodes: "the nodes must be from 1 to the number of ranks, {}", self.ranks)
@@ -225,29 +321,24 @@ impl Mpi {
         Err(fault)
     }
 
-    /// Refuses what a kind of system cannot be asked for.
-    pub fn check_for(&self, family: SchedulerFamily) -> Result<(), Invalid> {
-        let is_per_node = self.memory.is_some() || self.gpus > 0;
-        let calls_srun = |script: &String| directives::words(script).any(|word| word == "srun");
-        match family {
-            SchedulerFamily::Slurm => Ok(()),
-            _ if self.script.as_ref().is_some_and(calls_srun) => {
-                Err(invalid!("the script calls `srun`, which only Slurm has"))
-            }
-            SchedulerFamily::Pbs if is_per_node && self.node_count().is_none() => {
-                Err(invalid!("PBS needs the number of nodes to give memory or GPUs on each"))
-            }
-            SchedulerFamily::Pbs => Ok(()),
-            _ if self.script.is_some() => Err(invalid!("its system runs programs, and no scripts")),
-            _ if is_per_node || self.rank_memory.is_some() => {
-                Err(invalid!("its system cannot be asked for memory or GPUs"))
-            }
-            _ if self.threads() > 1
-                && (family == SchedulerFamily::Cleo || self.node_count().is_none()) =>
-            {
-                Err(invalid!("its system starts a rank on every core, so a rank has one thread"))
-            }
-            _ => Ok(()),
-        }
+    /// Refuses a program, given as its `lines`, that starts ranks itself: each rank would start them all.
+    pub fn check_launch(&self, lines: &str) -> Result<(), Invalid> {
+        let is_launched = match &self.launcher {
+            Some(name) => USUAL_LAUNCHERS.contains(&name.as_str()),
+            None => self.ranks > 1 && self.script.is_none(),
+        };
+        body::launcher_in(lines).filter(|_| is_launched).map_or(Ok(()), |inner| {
+            Err(invalid!(Command:
+                "each rank would run `{inner}`, since Gleaner starts the ranks; give the program \
+                 alone, or a batch script with no `--` before it"
+            ))
+        })
+    }
+
+    /// Refuses what no cluster could be sent through a server.
+    pub fn check_for_a_server(&self, command: &[String]) -> Result<(), Invalid> {
+        self.check()?;
+        self.check_launch(&command.join(" "))?;
+        self.batch_script()?.check_for_a_server()
     }
 }

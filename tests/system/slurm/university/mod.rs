@@ -5,6 +5,7 @@ mod comparison;
 mod limits;
 mod preemption;
 mod requests;
+mod scripts;
 
 use std::collections::BTreeSet;
 
