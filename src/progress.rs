@@ -44,7 +44,7 @@ fn summary(status: &JobStatus) -> String {
         let place = cluster
             .iter()
             .map(|it| format!(" on {it}"))
-            .chain(batch_id.iter().map(|it| format!(", as job {it}")));
+            .chain(batch_id.iter().map(|it| format!(", as batch job {it}")));
         return format!("job {id} ({name}) {state}{}", String::from_iter(place));
     }
     let remark = match status.stopped_by {
@@ -62,10 +62,14 @@ fn failures(status: &JobStatus) -> Vec<String> {
     let describe = |Failure { index, reason, stderr }: &Failure| {
         let stderr: String =
             stderr.lines().map(|line| format!("\n    {}", one_line(line))).collect();
-        let stderr = if stderr.is_empty() {
-            "; it wrote nothing to standard error".to_owned()
-        } else {
-            stderr
+        let stderr = match &status.mpi {
+            _ if !stderr.is_empty() => stderr,
+            // Its script may have joined the two streams.
+            Some(place) if place.started => {
+                format!("; `gleaner logs {}` shows its output", status.id)
+            }
+            Some(_) => String::new(),
+            None => "; it wrote nothing to standard error".to_owned(),
         };
         let which = if status.mpi.is_some() { "it".to_owned() } else { format!("unit {index}") };
         format!("{which} failed: {}{stderr}", one_line(reason))

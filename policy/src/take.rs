@@ -61,6 +61,7 @@ struct Taker<'a, 'c> {
     units_weight: f64,
     boinc_probe: Option<&'c str>,
     groups: BTreeMap<Shape<'a>, Vec<NodeId>>,
+    nodes_left: usize,
 }
 
 /// `limit` is the most nodes that may be held now.
@@ -99,6 +100,7 @@ pub fn actions<'a>(
         units_weight: demand.weight,
         boinc_probe: None,
         groups: BTreeMap::new(),
+        nodes_left: 0,
     };
     for tasks in taker.unserved.iter_mut().filter(|it| it.payload == Payload::Boinc) {
         tasks.count = state.boinc_tasks();
@@ -114,16 +116,15 @@ pub fn actions<'a>(
     taker.boinc_probe = state.boinc_probe(idle.iter().map(|&node| cluster.name(node)));
     let (allowed, limit_reached) =
         allowance(state, idle.len() + paused, limit, cluster.snapshot, settings);
-    let mut nodes_left = allowed.nodes;
-    for &node in &idle {
-        if nodes_left > 0 && taker.take(node, state) {
-            nodes_left -= 1;
-        }
-    }
+    taker.nodes_left = allowed.nodes;
+    idle.iter().for_each(|&node| taker.take(node, allowed.nodes, state));
+    // Nodes that are too few for one partition may do for another.
     let partition_of = |shape: &Shape| &cluster.snapshot.partitions[shape.partition];
-    let (groups, too_few): (BTreeMap<_, _>, BTreeMap<_, _>) = std::mem::take(&mut taker.groups)
-        .into_iter()
-        .partition(|(shape, nodes)| nodes.len() >= partition_of(shape).narrowest());
+    let is_too_few =
+        |shape: &Shape, nodes: &mut Vec<NodeId>| nodes.len() < partition_of(shape).narrowest();
+    let too_few = Vec::from_iter(taker.groups.extract_if(.., is_too_few));
+    too_few.iter().flat_map(|(_, nodes)| nodes).for_each(|&node| taker.take(node, 1, state));
+    let groups = std::mem::take(&mut taker.groups);
     let mut actions = submissions(cluster, groups, allowed.jobs, settings, state);
     if actions.is_empty() {
         actions.extend(make_room(&taker.unserved, (taker.shares, demand.weight), settings, state));
@@ -135,7 +136,11 @@ pub fn actions<'a>(
         Some(taker.why_none_is_idle(state))
     } else if allowed.nodes == 0 {
         Some(limit_reached)
-    } else if let Some(Partition { name, min_nodes, .. }) = too_few.keys().next().map(partition_of)
+    } else if let Some(Partition { name, min_nodes, .. }) =
+        cluster.snapshot.partitions.iter().find(|it| {
+            it.narrowest() > allowed.nodes
+                || too_few.iter().any(|(shape, _)| partition_of(shape) == *it)
+        })
     {
         Some(Hindrance::LeftFree(format!("{name} takes no job of fewer than {min_nodes} nodes")))
     } else if let Some(limit) = idle.iter().find_map(|&it| taker.headroom.longest_on(it).err()) {
@@ -349,22 +354,32 @@ impl<'a> Taker<'a, '_> {
         self.shares.charge(payload, core_seconds);
     }
 
-    /// Says whether it has added the node to a group.
-    fn take(&mut self, node: NodeId, state: &PolicyState) -> bool {
+    /// Adds the node to a group, in a partition whose placeholders need no more than `width` nodes.
+    fn take(&mut self, node: NodeId, width: usize, state: &PolicyState) {
+        if self.nodes_left == 0 {
+            return;
+        }
         let order = self.shares.order(self.units_weight, self.settings.boinc_weight);
         let is_for_boinc = self.boinc_probe.is_none_or(|probe| probe == self.cluster.name(node));
         let mut order = order.into_iter().filter(|&it| it == Payload::Units || is_for_boinc);
-        order.any(|payload| self.take_for(payload, node, state))
+        order.any(|payload| self.take_for(payload, node, width, state));
     }
 
     /// In the first partition where some waiting units could use the node.
-    fn take_for(&mut self, payload: Payload, node: NodeId, state: &PolicyState) -> bool {
+    fn take_for(
+        &mut self,
+        payload: Payload,
+        node: NodeId,
+        width: usize,
+        state: &PolicyState,
+    ) -> bool {
         if !self.unserved.iter().any(|units| units.payload == payload && units.count > 0) {
             return false;
         }
         let (cluster, settings) = (self.cluster, self.settings);
         let name = cluster.name(node);
         let partitions = cluster.snapshot.partitions.iter().enumerate();
+        let partitions = partitions.filter(|(_, about)| about.narrowest() <= width);
         for (partition, about) in partitions.filter(|(_, about)| cluster.admits(about, node)) {
             let longest = longest_placeholder(about, settings);
             let capacity = about.grant(cluster.capacity(node));
@@ -381,9 +396,11 @@ impl<'a> Taker<'a, '_> {
             // Nodes are of use only once there are enough for a placeholder.
             let useful = match group.len().cmp(&about.narrowest()) {
                 Ordering::Less => Vec::new(),
+                Ordering::Equal if group.len() > self.nodes_left => return group.pop().is_some(),
                 Ordering::Equal => group.clone(),
                 Ordering::Greater => vec![node],
             };
+            self.nodes_left -= useful.len();
             for node in useful {
                 self.serve(cluster.name(node), resources(capacity), |units| {
                     units.payload == payload && time_for(units, longest, settings) <= time

@@ -6,7 +6,7 @@ use gleaner_workunits::Span;
 use super::*;
 use crate::scene::{Scene, minutes};
 use crate::snapshot::{
-    Bar, Condition, Limit, Measure, Obstacle, PlaceholderState, Queue, Remark, Request,
+    Bar, Condition, Limit, Measure, Obstacle, Partition, PlaceholderState, Queue, Remark, Request,
 };
 
 fn full(nodes: usize) -> Scene {
@@ -80,6 +80,22 @@ fn a_limit_that_placeholders_count_toward_takes_placeholders_and_not_idle_nodes(
     scene.waits("7", 1, 60).obstacle = Obstacle::SharedLimit;
     scene.poll();
     assert_eq!(scene.held().len(), 1);
+}
+
+#[test]
+fn a_placeholder_has_its_partition_s_least_nodes_and_fewer_go_to_the_next() {
+    let widths = |nodes, has_another| {
+        let mut scene = Scene::new(nodes);
+        let (partitions, usual) = (&mut scene.snapshot.partitions, Partition::new("wide", 0));
+        partitions.insert(0, Partition { min_nodes: 3, ..usual });
+        partitions.truncate(1 + usize::from(has_another));
+        scene.poll();
+        Vec::from_iter(scene.snapshot.placeholders.iter().map(|it| it.nodes.len()))
+    };
+    assert_eq!(
+        [widths(7, false), widths(2, false), widths(2, true)],
+        [vec![4, 3], vec![], vec![1, 1]]
+    );
 }
 
 #[test]

@@ -69,12 +69,16 @@ pub struct Round {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct RoundReply {
     pub assignments: Vec<MpiAssignment>,
-    /// The starts in the news that the server has never heard of, as after a restore.
+    /// The starts in the news that the server has never heard of, as after a restore. Those of deleted
+    /// jobs are not among them.
     pub unknown: Vec<AttemptId>,
+    /// Those whose ends it has not taken, since it does not have all their files.
+    pub lacking_files: Vec<AttemptId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct News {
+    pub job: JobId,
     pub batch_id: Option<String>,
     pub event: Event,
     /// Why the scavenger gets no further with it.

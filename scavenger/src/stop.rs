@@ -44,6 +44,7 @@ pub async fn give_all_back(
     profile.nodes.idle += std::mem::take(&mut profile.nodes.placeholder);
     profile.hindrance = Some("the scavenger is stopped".into());
     profile.platform = config.platform();
+    profile.mpi = config.mpi.admission(config.scheduler, true);
     let mut report =
         ClusterReport { projects: config.projects.clone(), profile, placeholders: ended };
     let send = async {

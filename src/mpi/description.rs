@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gleaner_workunits::mpi::{Mpi, Part};
 use gleaner_workunits::{Name, Size, Span, toml_file};
 
@@ -14,6 +14,9 @@ pub struct Shape {
     /// A #SBATCH or #PBS script
     #[arg(value_name = "SCRIPT")]
     pub script: Option<PathBuf>,
+    /// Its arguments
+    #[arg(value_name = "ARGUMENTS")]
+    arguments: Vec<String>,
     /// How many ranks
     #[arg(short = 'n', long, value_name = "RANKS", required_unless_present = "script")]
     ranks: Option<NonZero<u32>>,
@@ -73,12 +76,7 @@ impl Description {
     pub fn read(shape: &Shape, command: Vec<String>, variables: &[String]) -> Result<Self> {
         ensure!(shape.time != Some(Span::ZERO), "--time must be above 0");
         let read = |path: &Path| {
-            toml_file::text_of(path).with_context(|| {
-                format!(
-                    "cannot read {} as a batch script; a program goes after `--`",
-                    path.display()
-                )
-            })
+            toml_file::text_of(path).map_err(|error| anyhow!("{error}; a program goes after `--`"))
         };
         let given = Mpi {
             ranks: shape.ranks.map_or(0, NonZero::get),
@@ -93,6 +91,12 @@ impl Description {
             launcher: shape.launcher.clone(),
             pulse: shape.pulse,
             script: shape.script.as_deref().map(read).transpose()?,
+            arguments: shape
+                .script
+                .iter()
+                .flat_map(|_| shape.arguments.iter().chain(&command))
+                .cloned()
+                .collect(),
             overrides: Some(Part::ALL.into_iter().filter(|&part| shape.gives(part)).collect()),
             ..Mpi::default()
         };
@@ -101,14 +105,7 @@ impl Description {
         let command =
             if mpi.script.is_some() { mpi.batch_script()?.interpreter()? } else { command };
         mpi.check_launch(&command.join(" "))?;
-        // A script in the program's place, as in `./job.sh` or `bash job.sh`.
-        let is_a_shell = command
-            .first()
-            .is_some_and(|program| ["sh", "bash"].contains(&program.trim_start_matches("/bin/")));
-        let text = command
-            .get(usize::from(is_a_shell))
-            .and_then(|it| toml_file::text_of(Path::new(it)).ok());
-        mpi.check_launch(&text.unwrap_or_default())?;
+        mpi.check_launch(&shell_script_in(&command).unwrap_or_default())?;
 
         let pair = |variable: &String| {
             let pair = variable.split_once('=').map(|(name, value)| (name.into(), value.into()));
@@ -116,4 +113,15 @@ impl Description {
         };
         Ok(Self { mpi, command, env: variables.iter().map(pair).collect::<Result<_>>()? })
     }
+}
+
+/// The text of one that stands in the program's place, as in `./job.sh` or `bash job.sh`.
+fn shell_script_in(command: &[String]) -> Option<String> {
+    let is_a_shell = |word: &str| {
+        matches!(word.rsplit('/').next(), Some("sh" | "bash" | "zsh" | "csh" | "tcsh"))
+    };
+    let is_given_to_one = is_a_shell(command.first()?);
+    let text = toml_file::text_of(Path::new(command.get(usize::from(is_given_to_one))?)).ok()?;
+    let names_one = text.lines().next()?.split_whitespace().any(is_a_shell);
+    (is_given_to_one || names_one).then_some(text)
 }

@@ -18,7 +18,7 @@ use gleaner_workunits::{JobId, Name, random_hex};
 use serde_json::json;
 
 use self::description::{Description, Shape};
-use crate::terminal::{self, Printer};
+use crate::terminal::{self, Printer, say};
 use crate::{Outcome, account, submit};
 
 #[derive(Debug, clap::Subcommand)]
@@ -38,7 +38,7 @@ pub enum Command {
 #[derive(Debug, clap::Args)]
 #[command(
     override_usage = "gleaner mpi submit [OPTIONS] -n RANKS --time T -- PROGRAM [ARGUMENTS]...\n       \
-                            gleaner mpi submit [OPTIONS] SCRIPT"
+                            gleaner mpi submit [OPTIONS] SCRIPT [ARGUMENTS]..."
 )]
 pub struct Arguments {
     #[command(flatten)]
@@ -63,12 +63,7 @@ pub struct Arguments {
     #[command(flatten)]
     here: Here,
     /// The program and its arguments
-    #[arg(
-        last = true,
-        value_name = "PROGRAM",
-        conflicts_with = "script",
-        required_unless_present = "script"
-    )]
+    #[arg(last = true, value_name = "PROGRAM", required_unless_present = "script")]
     command: Vec<String>,
 }
 
@@ -139,7 +134,7 @@ pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
 }
 
 async fn on_this_cluster(
-    Arguments { shape, name, after, restarts, dry_run, here, .. }: Arguments,
+    Arguments { shape, name, after, restarts, dry_run, here, through, .. }: Arguments,
     Description { mpi, command, env }: Description,
     printer: Printer,
 ) -> Result<Outcome> {
@@ -150,6 +145,11 @@ async fn on_this_cluster(
     let submission =
         node.prepare(&Wish { spec, script: shape.script.as_deref(), after: &after, folder })?;
     terminal::warn(&submission.warnings);
+    if !through.files.is_empty() || !through.outputs.is_empty() {
+        say!(
+            "warning: with --here all files stay in this folder, so --file and --output do nothing"
+        );
+    }
     if dry_run {
         printer.result(&json!({ "script": submission.shown() }), submission.shown())?;
     } else {
@@ -202,6 +202,7 @@ async fn through_the_server(
         let script = best
             .map(|(cluster, script)| format!("\n\nOn {cluster}:\n{}", terminal::harmless(script)));
         terminal::warn(&warnings);
+        packed.named.iter().for_each(|path| say!("{path} is sent too, since the job names it"));
         printer.result(&json!(estimates), table(&estimates)? + &script.unwrap_or_default())?;
         return Ok(Outcome::Success);
     }

@@ -159,6 +159,60 @@ fn a_job_fails_with_each_cluster_s_reason_once_all_have_answered() {
 }
 
 #[test]
+fn a_giant_output_holds_up_no_other_job_and_fails_in_the_end() {
+    let site = Standin::pbs(1, LISTED);
+    let scavenger = site.start_scavenger();
+    let giant = submit(&site, "-n 1 --time 1min", &["truncate", "-s", "200G", "giant"]);
+    let record = || {
+        let path =
+            files_in(&site.path("state/mpi")).into_iter().find(|it| it.ends_with("record.json"))?;
+        Some((std::fs::read_to_string(&path).ok()?, path))
+    };
+    wait_until("its return", || record().is_some_and(|(text, _)| text.contains("cut_short")));
+    assert_eq!(site.finish(submit(&site, "-n 1 --time 1min", &["true"]))[0]["state"], "done");
+    wait_until("the other to go", || site.path("state/mpi").read_dir().unwrap().count() == 1);
+
+    // As after so many runs from cron.
+    drop(scavenger);
+    let (text, path) = record().unwrap();
+    std::fs::write(path, text.replace("\"cut_short\":1", "\"cut_short\":10")).unwrap();
+    let _scavenger = site.start_scavenger();
+    let reason = site.finish(giant)[0]["reason"].as_str().unwrap().to_owned();
+    assert!(std::path::Path::new(reason.split("kept in ").nth(1).unwrap()).join("giant").exists());
+}
+
+#[test]
+fn a_stopped_cluster_is_only_away_and_a_deleted_job_leaves_nothing_on_it() {
+    let site = Standin::pbs(1, LISTED);
+    let scavenger = site.start_scavenger();
+    let job = submit(&site, "-n 1 --time 9min", &["sh", "-c", "touch big; exec sleep 999"]);
+    wait_for_event(&site, job, "alpha started");
+    drop(scavenger);
+    site.scavenger("stop").text();
+    wait_for_estimates(&site, &["away"]);
+    for action in ["cancel", "delete"] {
+        site.gleaner(&format!("{action} {job}")).text();
+    }
+    let _scavenger = site.start_scavenger();
+    wait_until("it to go", || site.own_jobs().is_empty() && is_empty(&site.path("state/mpi")));
+}
+
+#[test]
+fn a_script_gets_its_arguments_and_the_files_that_it_names() {
+    let site = Standin::pbs(1, LISTED);
+    let _scavenger = site.start_scavenger();
+    let body = "echo more >>log; cat log \"$PBS_O_WORKDIR\"/conf \"$1\"; ls \"$(dirname \"$0\")\"";
+    site.write("a.pbs", format!("#PBS -l select=1\n#PBS -l walltime=00:01:00\n{body}"));
+    ["log", "conf", "in put", "b.txt"]
+        .into_iter()
+        .for_each(|name| drop(site.write(name, format!("{name}\n"))));
+    site.gleaner("mpi submit a.pbs").arg("in put").text();
+    assert_eq!(site.finish(1)[0]["stdout"], "log\nmore\nconf\nin put\na.pbs\n");
+    site.write("b.pbs", "#PBS -l walltime=60\ncat *.txt");
+    site.gleaner("mpi submit b.pbs").is_refused("b.txt");
+}
+
+#[test]
 fn a_queued_job_shows_its_expected_start_and_its_script() {
     let site = Standin::pbs(1, LISTED);
     site.wait_to_run(&site.owner_submits(1, false));
@@ -193,8 +247,11 @@ fn an_unreadable_record_and_a_request_that_is_too_large_hold_nothing_up() {
     let prints = format!("echo up; until [ -e {gate:?} ]; do sleep 0.1; done; seq $0");
     let jobs = ["30000", "160000"]
         .map(|count| submit(&site, "-n 1 --time 9min", &["sh", "-c", &prints, count]));
-    let stuck =
-        submit(&site, "-n 1 --time 9min", &["sh", "-c", "touch half; echo up; exec sleep 999"]);
+    let stuck = submit(
+        &site,
+        "-n 1 --time 9min --restarts 2",
+        &["sh", "-c", "touch half; echo up; exec sleep 999"],
+    );
     for job in [jobs[0], jobs[1], stuck] {
         wait_until("its output", || site.gleaner(&format!("logs {job}")).text().contains("up"));
     }

@@ -48,6 +48,7 @@ use crate::outbox::Outbox;
 use crate::placeholder::Placeholder;
 use crate::provisions::Provisions;
 use crate::scratch::Scratch;
+pub use crate::scratch::remove_tree;
 pub use crate::shutdown::{Cause, Shutdown, ShutdownStart};
 pub use crate::start::{Limits, Startup};
 use crate::when_idle::{IdleSettings, RunMode};
@@ -90,8 +91,7 @@ impl Settings {
             true => self.isolate(scratch.root(), environment).await.map_err(Error::NoIsolation),
             false => self.confine(scratch.root(), environment).await,
         };
-        let (confinement, keepers) =
-            started.inspect_err(|_| scratch::remove_tree(scratch.root()))?;
+        let (confinement, keepers) = started.inspect_err(|_| remove_tree(scratch.root()))?;
         Ok((scratch, confinement, keepers))
     }
 

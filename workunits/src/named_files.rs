@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::files::InnerPath;
 use crate::job::{Invocation, JobFile};
+use crate::mpi::Mpi;
 use crate::params::Params;
 use crate::pattern::{Found, Pattern};
 use crate::split::cubes::CNF_FILE;
@@ -32,16 +33,20 @@ fn words<'a>(texts: impl Iterator<Item = &'a str>) -> BTreeSet<&'a str> {
 
 pub struct Neighbours<'a> {
     pub job: &'a JobFile,
-    pub folder: &'a Path,
+    folder: &'a Path,
     /// A folder that is never among the job's files.
-    pub skip: Option<&'a Path>,
+    skip: Option<&'a Path>,
+    script: Option<String>,
 }
 
-impl Neighbours<'_> {
+impl<'a> Neighbours<'a> {
+    pub fn new(job: &'a JobFile, folder: &'a Path, skip: Option<&'a Path>) -> Self {
+        Self { job, folder, skip, script: job.mpi.as_ref().and_then(Mpi::reading) }
+    }
+
     fn texts(&self) -> impl Iterator<Item = &str> {
-        let JobFile { command, env, mpi, .. } = self.job;
-        let script = mpi.iter().flat_map(|mpi| &mpi.script);
-        command.iter().skip(1).chain(env.values()).chain(script).map(String::as_str)
+        let JobFile { command, env, .. } = self.job;
+        command.iter().skip(1).chain(env.values()).chain(&self.script).map(String::as_str)
     }
 
     /// Those of the words that are here and are not in `sent`. A folder counts only with a `/`, since
@@ -86,7 +91,8 @@ impl Neighbours<'_> {
         let JobFile { command, split, .. } = self.job;
         let scripts = command.iter().zip(shell::scripts(command)).filter(|it| it.1.is_some());
         let is_wild = |word: &&str| word.contains('*') && word.contains(char::is_alphabetic);
-        words(scripts.map(|it| it.0.as_str())).into_iter().filter(is_wild).find_map(|word| {
+        let scripts = scripts.map(|it| it.0).chain(&self.script);
+        words(scripts.map(String::as_str)).into_iter().filter(is_wild).find_map(|word| {
             let paths = word.parse::<Pattern>().ok()?.matching_paths(self.folder).ok()?;
             let inner =
                 |path: &PathBuf| InnerPath::from_path(path.strip_prefix(self.folder).ok()?).ok();

@@ -111,7 +111,7 @@ impl Packed {
         let sources = split.with_files(|key, _, blob| {
             Result::Ok(Source { name: names[key].clone(), path: blobs.sources[blob].1.clone() })
         })?;
-        let neighbours = Neighbours { job: &job, folder, skip };
+        let neighbours = Neighbours::new(&job, folder, skip);
         let more = neighbours.named(&found)?;
         let named = more.keys().cloned().collect();
         found.extend(more);

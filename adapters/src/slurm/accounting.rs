@@ -1,5 +1,6 @@
 //! What Slurm has allocated to one of the account's jobs.
 
+use std::cmp::max_by_key;
 use std::time::Duration;
 
 use super::{Slurm, text};
@@ -37,7 +38,13 @@ impl Slurm {
         };
         match self.ask(&line).await {
             Err(_) if !known.is_empty() => Ok(known),
-            output => Ok(rows(&output?).iter().filter_map(run).collect()),
+            // The database may lag behind the controller.
+            output => {
+                let all = Vec::from_iter(rows(&output?).iter().filter_map(run));
+                let total =
+                    |runs: &Vec<Allocation>| runs.iter().map(|it| it.time).sum::<Duration>();
+                Ok(max_by_key(known, all, total))
+            }
         }
     }
 }

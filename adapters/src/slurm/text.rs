@@ -121,7 +121,9 @@ pub fn submitted_id(output: &str) -> Option<u32> {
 /// Whether a site's own rule speaks of memory. Slurm's words for too much do not count.
 pub fn refuses_memory(error: &str) -> bool {
     let words = error.to_lowercase();
-    (words.contains("--mem") || words.contains("memory")) && !words.contains("can not be satisfied")
+    let is_slurms =
+        ["can not be satisfied", "qos", "cannot allocate"].iter().any(|it| words.contains(it));
+    words.contains("--mem") || (words.contains("memory") && !is_slurms)
 }
 
 /// The value of `key` in a line of `Key=value` fields.

@@ -8,7 +8,7 @@
 //! | `sent.json` | their sizes and times, to tell what the job has written |
 //! | `mpi-…/` | one start's script, output and status |
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -16,11 +16,13 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use gleaner_protocol::mpi::MpiAssignment;
+use gleaner_worker::remove_tree;
 use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest};
 use gleaner_workunits::mpi::Request;
 use gleaner_workunits::output::{Capture, STDERR_END, STDOUT_END, Streams};
 use gleaner_workunits::pattern::{Kind, Pattern};
 use gleaner_workunits::{Digest, StoredFile, bundle, digest, durable, invalid, is_default, script};
+use nix::unistd::{AccessFlags, access};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
@@ -43,7 +45,7 @@ pub struct MpiJobRecord {
     /// The server has lost it, so nobody has asked for its files to go.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_unknown: bool,
-    /// What [`Folder::outputs`] gave, and how many of those files the server has.
+    /// Those that have been measured, with a named one that is missing; and how many the server has.
     pub outputs: Option<(Manifest, Option<Pattern>)>,
     pub uploaded: usize,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -51,6 +53,9 @@ pub struct MpiJobRecord {
     /// The usual ones did not get through to the server.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_short_logs: bool,
+    /// How many runs in a row have ended during the same work on its files.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cut_short: u32,
 }
 
 impl MpiJobRecord {
@@ -67,6 +72,7 @@ impl MpiJobRecord {
             uploaded,
             seen: Seen::default(),
             has_short_logs: false,
+            cut_short: 0,
         }
     }
 
@@ -155,14 +161,17 @@ impl Folder {
         let start = Path::new(request.folder.as_deref().unwrap_or_default());
         let files = request.output_files.iter().filter(|path| !path.contains(':'));
         let folders = files.filter_map(|path| Some(start.join(path.rsplit_once('/')?.0)));
-        for folder in folders.filter(|it| !it.to_string_lossy().contains('%')).chain([start.into()])
+        let folders =
+            folders.filter(|it| !it.to_string_lossy().contains('%') && it != Path::new("/dev"));
+        for (folder, need) in
+            folders.map(|it| (it, AccessFlags::W_OK)).chain([(start.into(), AccessFlags::X_OK)])
         {
             if folder.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
             {
                 fs::create_dir_all(self.work().join(folder))?;
-            } else if !self.work().join(&folder).is_dir() {
+            } else if let Err(error) = access(&self.work().join(&folder), need) {
                 return Err(
-                    invalid!("the script's directives name {folder:?}, which is not here").into()
+                    invalid!("the script's directives name {folder:?}: {}", error.desc()).into()
                 );
             }
         }
@@ -214,7 +223,10 @@ impl Folder {
         Ok(Traces {
             has_started: started.try_exists()?,
             age: since.and_then(|it| it.elapsed().ok()),
-            batch_id: ids.next().and_then(|it| it.file_name().into_string().ok()),
+            batch_id: ids
+                .next()
+                .and_then(|it| it.file_name().into_string().ok())
+                .filter(|id| id != "none"),
             reports: String::from_utf8_lossy(&bytes).lines().filter_map(report).collect(),
         })
     }
@@ -241,9 +253,13 @@ impl Folder {
             [("stdout", stdout), ("stderr", stderr)].iter().filter(|it| it.1.skipped > 0)
         {
             let path: InnerPath = format!("{}.{stream}", record.name()).parse()?;
-            let mut whole = File::create(self.work().join(&path))?;
-            for mut part in self.files(record, &[&format!("{stream}.")])? {
-                io::copy(&mut part, &mut whole)?;
+            let (draft, whole) = (self.0.join("stream"), self.work().join(&path));
+            if !whole.exists() {
+                let mut file = File::create(&draft)?;
+                for mut part in self.files(record, &[&format!("{stream}.")])? {
+                    io::copy(&mut part, &mut file)?;
+                }
+                file.sync_all().and_then(|()| fs::rename(draft, whole))?;
             }
             paths.push(path);
         }
@@ -251,12 +267,13 @@ impl Folder {
     }
 
     /// What the job's `outputs` match. If it has failed, or one of them matches nothing, then all that
-    /// it has written, since the folder is about to go. Also gives a named one that is missing.
-    pub fn outputs(
+    /// it has written, since the folder is about to go. Leaves out what is in the record already,
+    /// and also gives a named one that is missing.
+    pub fn new_outputs(
         &self,
         record: &MpiJobRecord,
         is_done: bool,
-    ) -> io::Result<(Manifest, Option<Pattern>)> {
+    ) -> io::Result<(Vec<InnerPath>, Option<Pattern>)> {
         let (work, patterns) = (self.work(), &record.assignment.spec.outputs);
         let (mut paths, mut unmatched) = (self.save_long_streams(record)?, Vec::new());
         for pattern in patterns {
@@ -281,13 +298,17 @@ impl Folder {
         if paths.len() > MAX_FILES {
             return Err(invalid!("there are over {MAX_FILES}").into());
         }
-        let measure = |path: InnerPath| {
-            let file = File::open(work.join(&path))?;
-            let (executable, (sha256, size)) =
-                (file.metadata()?.mode() & 0o100 != 0, digest::measure(&file)?);
-            io::Result::Ok(StoredFile { path, sha256, size, executable })
-        };
-        Ok((paths.into_iter().map(measure).collect::<Result<_, _>>()?, missing))
+        let known = record.outputs.iter().flat_map(|(files, _)| files).map(|file| &file.path);
+        let known = BTreeSet::from_iter(known);
+        paths.retain(|path| !known.contains(path));
+        Ok((paths, missing))
+    }
+
+    pub fn measure(&self, path: InnerPath) -> io::Result<StoredFile> {
+        let file = File::open(self.work().join(&path))?;
+        let (executable, (sha256, size)) =
+            (file.metadata()?.mode() & 0o100 != 0, digest::measure(&file)?);
+        Ok(StoredFile { path, sha256, size, executable })
     }
 
     fn kept(&self, record: &MpiJobRecord) -> PathBuf {
@@ -316,8 +337,12 @@ impl Folder {
         if self.kept(record).exists() && self.records(record).exists() {
             fs::rename(self.records(record), self.kept(record).join(record.name()))?;
         }
+        // A later start must not find half of it.
+        if self.work().exists() {
+            fs::rename(self.work(), self.0.join(format!("gone-{}", record.name())))?;
+        }
         for entry in fs::read_dir(&self.0)?.flatten().filter(|it| it.path().is_dir()) {
-            fs::remove_dir_all(entry.path())?;
+            remove_tree(&entry.path());
         }
         fs::remove_dir_all(&self.0)
     }

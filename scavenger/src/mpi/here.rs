@@ -1,5 +1,6 @@
 //! An MPI job that a person submits on a login node, under their own account and with no server.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -109,9 +110,8 @@ impl LoginNode {
         let (mut env, own) = (spec.env.clone(), |name: &str| std::env::var(name).ok());
         if !request.is_own {
             // Slurm passes all variables on by itself.
-            let is_lost = |name: &str| {
-                *family != SchedulerFamily::Slurm || script.inherited().any(|it| it == name)
-            };
+            let named = HashSet::<_>::from_iter(script.inherited());
+            let is_lost = |name: &str| *family != SchedulerFamily::Slurm || named.contains(name);
             script.inherit(&mut env, |name| own(name).filter(|_| is_lost(name)))?;
         }
         for name in SEARCH_PATHS.into_iter().filter(|_| *family != SchedulerFamily::Slurm) {

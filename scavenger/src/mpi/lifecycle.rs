@@ -13,6 +13,18 @@ use serde::{Deserialize, Serialize};
 const LATENESS: Duration = Duration::from_secs(60);
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(3);
 const MOST_SUBMITS: u32 = 3;
+/// In the errors of a submit that may have worked all the same, or that will once other jobs have ended.
+const PASSING: [&str; 9] = [
+    "no answer in",
+    "timed out",
+    "temporarily",
+    "unable to contact",
+    "cannot connect",
+    "maxsubmit",
+    "submitjob",
+    "maximum number of jobs",
+    "per-user limit",
+];
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -96,15 +108,6 @@ pub fn refused(reason: String) -> End {
     End::new(Ending::NodeFault { reason }, Span::ZERO)
 }
 
-/// One that `has_files` fails, so that they are among its results.
-pub fn cancelled(ending: Ending, has_files: bool) -> Ending {
-    match ending {
-        Ending::Finished { .. } => ending,
-        _ if has_files => Ending::Abandoned { reason: "it was cancelled".into() },
-        _ => Ending::Revoked,
-    }
-}
-
 /// With the core time that the system has `given` it; or else what was seen, and what the script says.
 pub fn charged(end: End, given: &[Allocation], seen: Seen, mpi: &Mpi) -> End {
     let core_time = |cores: u64, time: Span| time.millis().saturating_mul(cores);
@@ -122,17 +125,18 @@ pub fn charged(end: End, given: &[Allocation], seen: Seen, mpi: &Mpi) -> End {
     End { time, cpu: Span::from_millis(cpu), ..end }
 }
 
+fn may_pass(error: &str) -> bool {
+    PASSING.iter().any(|words| error.to_lowercase().contains(words))
+}
+
 pub fn next(phase: &Phase, seen: &Observation, mpi: &Mpi) -> Step {
     match phase {
         Phase::Submitting { .. } if seen.is_in_queue || seen.traces.has_started => Step::Adopt,
-        Phase::Submitting { submits, refusal } => match refusal {
-            _ if seen.missed_for < refusal.as_ref().map_or(LATENESS, |_| AFTER_A_REFUSAL) => {
-                Step::Wait
-            }
+        Phase::Submitting { submits, refusal } => match refusal.as_ref().filter(|it| !may_pass(it))
+        {
+            words if seen.missed_for < words.map_or(LATENESS, |_| AFTER_A_REFUSAL) => Step::Wait,
             _ if seen.is_stopping => Step::Conclude(End::new(Ending::Revoked, Span::ZERO)),
-            Some(words) if *submits >= MOST_SUBMITS => {
-                Step::Conclude(refused(format!("the batch system refused it: {words}")))
-            }
+            Some(words) if *submits >= MOST_SUBMITS => Step::Conclude(refused(words.clone())),
             _ => Step::Submit,
         },
         Phase::Queued if !seen.is_in_queue => end(seen, mpi).map_or(Step::Wait, Step::Conclude),
@@ -215,6 +219,12 @@ mod tests {
         let refused = |submits| Phase::Submitting { submits, refusal: Some("no".into()) };
         assert_eq!(step(&refused(2), false, 3, None), Step::Submit);
         assert!(matches!(step(&refused(3), false, 3, None), Step::Conclude(_)));
+        let full =
+            Phase::Submitting { submits: 9, refusal: Some("QOSMaxSubmitJobPerUserLimit".into()) };
+        assert_eq!(
+            [3, 60].map(|seconds| step(&full, false, seconds, None)),
+            [Step::Wait, Step::Submit]
+        );
     }
 
     #[test]

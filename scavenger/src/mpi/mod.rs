@@ -4,8 +4,10 @@ mod folder;
 pub mod here;
 mod lifecycle;
 mod runner;
+mod start;
 mod steps;
 mod supervision;
+mod transfers;
 mod wrapper;
 
 use std::path::Path;

@@ -1,53 +1,69 @@
 //! Keeps the server and the MPI jobs on this cluster in step. It runs beside the polls, and may be
 //! killed between any two steps. One job's trouble never holds up the others.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::convert::Infallible;
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use gleaner_protocol::mpi::{MpiAssignment, News, Round, RoundReply};
 use gleaner_transport::client::Client;
 use gleaner_workunits::{AttemptId, InstallationId, JobId};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, timeout};
 
 use super::RAREST_ROUND;
 use super::folder::{Folder, MpiJobRecord};
-use super::lifecycle::Phase;
-use super::steps::{Start, Steps, TRANSFER_TIME};
+use super::start::Start;
+use super::steps::Steps;
+use super::transfers::Transfers;
 use crate::config::Config;
 use crate::state::StateFolder;
 use crate::state::log::Complaint;
 use crate::{Error, batch_system};
 
-/// In bytes, unless one job's news is larger.
-const REQUEST_SIZE: usize = 4 << 20;
+/// In bytes, unless one job's news is larger. Proxies take this much.
+const REQUEST_SIZE: usize = 1_000_000;
+/// Of jobs that still run, in one round.
+const LIVE_LOGS: usize = 16;
+/// After this much time with a slow batch system, the server hears of the jobs so far.
+const STEPS_TIME: Duration = Duration::from_secs(20);
 
 pub struct MpiRunner {
+    client: Client,
     steps: Steps,
     root: PathBuf,
     installation: Option<InstallationId>,
     jobs: BTreeMap<JobId, Start>,
-    /// The first that the last round had no time for.
-    turn: JobId,
     /// How much of each start's output the server has.
-    shown: HashMap<AttemptId, (u64, u64)>,
+    shown: HashMap<AttemptId, u64>,
     looked: Instant,
 }
 
-/// What the server has made of a round's news.
-#[derive(Default)]
-struct Answer {
-    assignments: Vec<MpiAssignment>,
-    /// The starts whose ends it has.
-    ended: HashSet<AttemptId>,
+fn written(news: &News) -> Option<u64> {
+    news.event.streams.as_ref().map(|all| all.stdout.written() + all.stderr.written())
 }
 
-/// There is always one, since its answer has the assignments.
-fn requests(all: Vec<News>) -> VecDeque<Vec<News>> {
+/// There is always one, since its answer has the assignments. The smallest news goes first, so that a
+/// run that is cut short, or a request that cannot pass, holds up the least.
+fn requests(mut all: Vec<News>, shown: &HashMap<AttemptId, u64>) -> VecDeque<Vec<News>> {
+    let unshown = |news: &News| {
+        written(news).unwrap_or(0).abs_diff(shown.get(&news.event.attempt).copied().unwrap_or(0))
+    };
+    all.sort_by_key(|news| Reverse(unshown(news)));
+    for (place, news) in all.iter_mut().filter(|news| news.event.end.is_none()).enumerate() {
+        if place >= LIVE_LOGS || unshown(news) == 0 {
+            news.event.streams = None;
+        }
+    }
+    let with_size = |news: News| (serde_json::to_vec(&news).map_or(0, |bytes| bytes.len()), news);
+    let mut all = Vec::from_iter(all.into_iter().map(with_size));
+    all.sort_by_key(|(size, News { event, .. })| {
+        (event.end.is_none() && event.streams.is_some(), *size)
+    });
     let (mut requests, mut last, mut size) = (VecDeque::new(), Vec::new(), 0);
-    for news in all {
-        let more = serde_json::to_vec(&news).map_or(0, |bytes| bytes.len());
+    for (more, news) in all {
         if size + more > REQUEST_SIZE && size > 0 {
             requests.push_back(std::mem::take(&mut last));
             size = 0;
@@ -59,20 +75,20 @@ fn requests(all: Vec<News>) -> VecDeque<Vec<News>> {
     requests
 }
 
-fn written(news: &News) -> Option<(u64, u64)> {
-    news.event.streams.as_ref().map(|all| (all.stdout.written(), all.stderr.written()))
-}
-
 impl MpiRunner {
     /// Absent if it neither takes jobs nor may have some left.
     pub fn new(client: Client, config: &Config, state: &StateFolder) -> Option<Self> {
         let root = state.root().join("mpi");
         (!config.mpi.users.is_empty() || root.exists()).then(|| Self {
-            steps: Steps { client, config: config.clone(), batch: batch_system(config, state) },
+            steps: Steps {
+                config: config.clone(),
+                batch: batch_system(config, state),
+                transfers: Transfers::new(client.clone()),
+            },
+            client,
             root,
             installation: None,
             jobs: BTreeMap::new(),
-            turn: JobId(0),
             shown: HashMap::new(),
             looked: Instant::now(),
         })
@@ -82,7 +98,8 @@ impl MpiRunner {
         let mut complaint = Complaint::default();
         loop {
             if complaint.note("MPI jobs", self.round().await) != Some(true) {
-                sleep(self.steps.config.poll.duration().min(RAREST_ROUND)).await;
+                let pause = self.steps.config.poll.duration().min(RAREST_ROUND);
+                let _ = timeout(pause, self.steps.transfers.progress()).await;
             }
         }
     }
@@ -97,7 +114,7 @@ impl MpiRunner {
         if let Some(installation) = self.installation {
             return Ok(installation);
         }
-        let identity = self.steps.client.identity().await?;
+        let identity = self.client.identity().await?;
         let installation = *self.installation.insert(identity.installation);
         for entry in std::fs::read_dir(&self.root).into_iter().flatten().flatten() {
             let folder = Folder(entry.path());
@@ -117,19 +134,29 @@ impl MpiRunner {
     /// Says whether there is more to do at once.
     async fn round(&mut self) -> Result<bool, Error> {
         let installation = self.installation().await?;
-        let has_time_run_out = self.advance_all().await;
-        let mut all = Vec::new();
+        let (mut has_more, mut all) = (self.advance_all().await, Vec::new());
         for start in self.jobs.values() {
-            let mut news = start.news().await;
-            if news.event.end.is_none()
-                && self.shown.get(&news.event.attempt).copied() == written(&news)
-            {
-                news.event.streams = None;
-            }
-            all.push(news);
+            all.push(start.news().await);
         }
-        let answer = self.tell(installation, all).await?;
-        Ok(self.obey(answer).await || has_time_run_out)
+        let mut requests = requests(all, &self.shown);
+        while let Some(news) = requests.pop_front() {
+            let mut round = Round { installation, news };
+            match self.client.mpi_round(&round).await {
+                // It is halved, until one job is to blame.
+                Err(error) if error.is_too_large() && !round.news.is_empty() => {
+                    let second_half = round.news.split_off(round.news.len() / 2);
+                    match &second_half[..] {
+                        [news] if round.news.is_empty() => {
+                            self.say_less(news, error.to_string()).await
+                        }
+                        _ => requests.push_front(second_half),
+                    }
+                    requests.push_front(round.news);
+                }
+                reply => has_more |= self.obey(&round.news, reply?).await,
+            }
+        }
+        Ok(has_more)
     }
 
     /// Says whether some have to wait for the next round.
@@ -140,86 +167,55 @@ impl MpiRunner {
         let listing = self.steps.batch.own_jobs().await;
         let passed =
             std::mem::replace(&mut self.looked, Instant::now()).elapsed().min(RAREST_ROUND);
-        let mut starts = Vec::from_iter(&mut self.jobs);
-        starts.sort_by_key(|(job, _)| **job < self.turn);
-        for (&job, start) in starts {
-            if self.looked.elapsed() >= TRANSFER_TIME {
-                self.turn = job;
+        for start in self.jobs.values_mut() {
+            if self.looked.elapsed() >= STEPS_TIME {
                 return true;
             }
-            let outcome = match &listing {
-                Ok(listing) => self.steps.advance(start, listing, passed).await,
-                Err(error) => Err(error.clone().into()),
-            };
-            start.note(outcome);
+            self.steps.advance(start, &listing, passed).await;
         }
         false
     }
 
-    /// A request that the server or a proxy finds too large is halved, until one job is to blame.
-    async fn tell(
-        &mut self,
-        installation: InstallationId,
-        all: Vec<News>,
-    ) -> Result<Answer, Error> {
-        let (mut requests, mut answer) = (requests(all), Answer::default());
-        while let Some(news) = requests.pop_front() {
-            let mut round = Round { installation, news };
-            let RoundReply { assignments, unknown } =
-                match self.steps.client.mpi_round(&round).await {
-                    Err(error) if error.is_too_large() && !round.news.is_empty() => {
-                        let second_half = round.news.split_off(round.news.len() / 2);
-                        if !round.news.is_empty() {
-                            requests.push_back(second_half);
-                        } else if let Some(start) = self.start_of(second_half[0].event.attempt) {
-                            let outcome = start.say_less(&error).await;
-                            start.note(outcome);
-                        }
-                        requests.push_back(round.news);
-                        continue;
-                    }
-                    reply => reply?,
-                };
-            for attempt in unknown {
-                if let Some(Start { record, .. }) = self.start_of(attempt) {
-                    // Its user has let go of the files of one that was to stop, and was then deleted.
-                    record.is_unknown |= !record.is_stopping();
-                }
-            }
-            for news in &round.news {
-                self.shown.extend(written(news).map(|sizes| (news.event.attempt, sizes)));
-                answer.ended.extend(news.event.end.as_ref().map(|_| news.event.attempt));
-            }
-            answer.assignments = assignments;
+    async fn say_less(&mut self, news: &News, cause: String) {
+        let is_its = |start: &&mut Start| start.record.assignment.attempt == news.event.attempt;
+        if let Some(start) = self.jobs.values_mut().find(is_its) {
+            self.steps.transfers.stop(start).await;
+            let outcome = start.say_less(cause).await;
+            start.note(outcome);
         }
-        Ok(answer)
     }
 
-    fn start_of(&mut self, attempt: AttemptId) -> Option<&mut Start> {
-        self.jobs.values_mut().find(|start| start.record.assignment.attempt == attempt)
-    }
-
-    /// A start that has no assignment any more must have ended before another takes its folder. Says
-    /// whether there are new ones.
-    async fn obey(&mut self, Answer { assignments, ended }: Answer) -> bool {
+    /// A start that has no assignment any more must have told of its end before another takes its
+    /// folder. Says whether there are new ones.
+    async fn obey(&mut self, told: &[News], reply: RoundReply) -> bool {
+        let RoundReply { assignments, unknown, lacking_files } = reply;
+        self.shown
+            .extend(told.iter().filter_map(|news| Some((news.event.attempt, written(news)?))));
         let mut assignments: BTreeMap<JobId, MpiAssignment> =
             assignments.into_iter().map(|it| (it.job, it)).collect();
         for (job, mut start) in std::mem::take(&mut self.jobs) {
             let (record, next) = (&mut start.record, assignments.get(&job));
             let attempt = record.assignment.attempt;
             let own = next.filter(|it| it.attempt == attempt);
-            if own.is_some() || !(ended.contains(&attempt) || record.phase == Phase::Preparing) {
-                record.is_dismissed = own.is_none();
-                record.assignment.is_cancelled |= own.is_some_and(|it| it.is_cancelled);
-                assignments.remove(&job);
-                self.jobs.insert(job, start);
+            let news = told.iter().find(|news| news.event.attempt == attempt);
+            record.is_unknown |= unknown.contains(&attempt);
+            if own.is_none() && news.is_some_and(|news| news.event.end.is_some()) {
+                self.shown.remove(&attempt);
+                if next.is_none() || record.is_unknown {
+                    let removed = start.on_files(Folder::remove).await;
+                    start.note(removed);
+                }
                 continue;
             }
-            self.shown.remove(&attempt);
-            if next.is_none() || record.is_unknown {
-                let removed = start.on_files(Folder::remove).await;
-                start.note(removed);
+            // Only the answer to its own news says whether the server still knows it.
+            record.is_dismissed = own.is_none() && (news.is_some() || record.is_dismissed);
+            record.assignment.is_cancelled |= own.is_some_and(|it| it.is_cancelled);
+            if lacking_files.contains(&attempt) {
+                let outcome = start.send_files_again().await;
+                start.note(outcome);
             }
+            assignments.remove(&job);
+            self.jobs.insert(job, start);
         }
         let has_new = !assignments.is_empty();
         for (job, assignment) in assignments {
@@ -234,22 +230,31 @@ impl MpiRunner {
 
 #[cfg(test)]
 mod tests {
-    use gleaner_protocol::work::Event;
+    use gleaner_protocol::work::{End, Event};
+    use gleaner_workunits::Span;
+    use gleaner_workunits::lifecycle::Ending;
     use gleaner_workunits::output::Streams;
 
     use super::*;
 
     #[test]
-    fn every_job_s_news_goes_in_a_request_of_bounded_size() {
-        let with_logs = |size: usize| {
+    fn every_end_is_told_in_a_request_of_bounded_size_and_before_any_live_log() {
+        let with_logs = |size: usize, end: Option<End>| {
             let mut streams = Streams::default();
             streams.stdout.head = vec![b'x'; size];
-            let event = Event { streams: Some(streams), ..Event::started(AttemptId::random()) };
-            News { batch_id: None, event, trouble: None }
+            let event =
+                Event { streams: Some(streams), end, ..Event::started(AttemptId::random()) };
+            News { job: JobId(1), batch_id: None, event, trouble: None }
         };
-        let sizes = [5 << 20, 1 << 20, 1 << 20, 10, 1 << 20];
-        let counts = requests(sizes.map(with_logs).into()).into_iter().map(|it| it.len());
-        assert_eq!(Vec::from_iter(counts), [1, 3, 1]);
-        assert_eq!(requests(Vec::new()), [[]]);
+        let ended = [2 << 20, 300_000, 300_000, 10, 300_000]
+            .map(|size| with_logs(size, Some(End::new(Ending::Revoked, Span::ZERO))));
+        let all = (0..50).map(|_| with_logs(1, None)).chain(ended).collect();
+        let logs =
+            |request: Vec<News>| request.iter().filter(|it| it.event.streams.is_some()).count();
+        assert_eq!(
+            Vec::from_iter(requests(all, &HashMap::new()).into_iter().map(logs)),
+            [3, 1, 1, LIVE_LOGS]
+        );
+        assert_eq!(requests(Vec::new(), &HashMap::new()), [[]]);
     }
 }

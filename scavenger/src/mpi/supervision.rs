@@ -12,7 +12,7 @@ use crate::placeholder::{quote, text_of};
 const LAST_WORDS: u32 = 10;
 
 /// One batch job may start again, as after a preemption. A second one of that name may not.
-const ONE_JOB: &str = r#"gleaner_id=$gleaner_records/started/${SLURM_JOB_ID:-${PBS_JOBID:-0}}
+const ONE_JOB: &str = r#"gleaner_id=$gleaner_records/started/${SLURM_JOB_ID:-${PBS_JOBID:-none}}
 mkdir "$gleaner_records/started" 2>/dev/null || [[ -e $gleaner_id ]] || exit 1
 : >"$gleaner_id"
 rm -f "$gleaner_records"/status.*
@@ -73,7 +73,7 @@ trap 'pass USR2' USR2
 trap '{stop}pass {warning}' {warning}
 gleaner_stopped=
 for ((gleaner_restarts = {restarts}; ; gleaner_restarts--)); do
-    launch <&0 3>&- 4>&- &
+    launch "$@" <&0 3>&- 4>&- &
     gleaner_program=$!
 {}    while gleaner_woken=; wait "$gleaner_program"; gleaner_status=$?; [[ $gleaner_woken ]]; do :; done
     sleep 2
@@ -95,7 +95,7 @@ exit "$gleaner_status"
         let records = if let Self::Scavenger(_) = self { " \"$gleaner_records\"" } else { "" };
         format!(
             r#"    gleaner_since=$SECONDS gleaner_looked=$SECONDS
-    while sleep 1 && kill -0 "$gleaner_program" 2>/dev/null; do
+    while sleep 1; kill -0 "$gleaner_program" 2>/dev/null; do
         ((SECONDS - gleaner_looked >= {every})) || continue
         gleaner_now=$({{ stat -Lc %s /proc/$$/fd/[12]; find .{records} -maxdepth 4 -printf '%s %T@\n'; }} 2>/dev/null | cksum)
         gleaner_looked=$SECONDS
@@ -103,9 +103,11 @@ exit "$gleaner_status"
         if ((SECONDS - gleaner_since >= {seconds})); then
             echo 'gleaner: it has written nothing for {pulse}, and is ended as hung' >&2
             report hung
-            kill "$gleaner_program"
+            family() {{ echo "$1"; for child in $(pgrep -P "$1"); do family "$child"; done; }}
+            gleaner_family=$(family "$gleaner_program")
+            kill $gleaner_family
             for _ in {{1..{LAST_WORDS}}}; do kill -0 "$gleaner_program" 2>/dev/null && sleep 1; done
-            kill -KILL "$gleaner_program" 2>/dev/null
+            kill -KILL $gleaner_family 2>/dev/null
             exit 124
         fi
     done

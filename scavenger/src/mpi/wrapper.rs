@@ -34,6 +34,10 @@ fn is_plain(word: &str) -> bool {
         && word.chars().all(|c| c.is_ascii_alphanumeric() || "_./=,+-".contains(c))
 }
 
+fn quoted(words: &[String]) -> Result<String, Invalid> {
+    Ok(words.iter().map(|word| quote(word)).collect::<Result<Vec<_>, _>>()?.join(" "))
+}
+
 impl Wrapper<'_> {
     /// Whether a script would run just the same without it. PBS would start it in another folder.
     pub fn is_needless(&self) -> bool {
@@ -45,6 +49,7 @@ impl Wrapper<'_> {
             && self.env.is_empty()
             && self.prologue.trim().is_empty()
             && mpi.pulse.is_none()
+            && mpi.arguments.is_empty()
             && !self.sets_threads()
     }
 
@@ -74,7 +79,8 @@ impl Wrapper<'_> {
             text += &format!("cd {} || fail\n", quote(text_of(self.folder)?)?);
         }
         if needs_scratch || self.mpi.script.is_some() {
-            text += "gleaner_scratch=$(mktemp -d) || fail\n";
+            // Hidden, since scripts copy `$TMPDIR/*`.
+            text += "gleaner_scratch=$(mktemp -d -t .gleaner.XXXXXX) || fail\n";
         }
         if let Some(script) = &self.mpi.script {
             let end = format!("END_{:.12}", Digest::of(script).to_string());
@@ -175,7 +181,7 @@ impl Wrapper<'_> {
         };
         let is_the_systems =
             variable.starts_with("SLURM") == (self.family == SchedulerFamily::Slurm);
-        Ok(if self.request.is_own && is_the_systems {
+        Ok(if self.request.is_own && is_the_systems && !self.sets_threads() {
             format!("${{{variable}:-{value}}}")
         } else {
             value
@@ -196,10 +202,14 @@ impl Wrapper<'_> {
     }
 
     fn launch(&self) -> Result<String, Invalid> {
-        let words = self.command.iter().map(|word| quote(word)).collect::<Result<Vec<_>, _>>()?;
+        let command = quoted(self.command)?;
         let line = match self.mpi.script {
-            Some(_) => format!("exec {} \"$gleaner_script\"", words.join(" ")),
-            None => self.with_launcher(words.join(" "))?,
+            // Torque's `-F` gives the wrapper arguments.
+            Some(_) => format!(
+                "exec {command} \"$gleaner_script\" \"$@\" {}",
+                quoted(&self.mpi.arguments)?
+            ),
+            None => self.with_launcher(command)?,
         };
         // A shell has what it starts in the background ignore these two.
         Ok(format!("launch() {{\ntrap - INT QUIT\n{line}\n}}\n"))

@@ -27,6 +27,11 @@ pub fn apply(progress: &mut Progress, action: Action) -> Result<Option<EventKind
         }
         Action::Retry => {
             progress.pause.take_if(|pause| *pause != Pause::Asked || state == JobState::Failed);
+            progress
+                .mpi
+                .iter_mut()
+                .filter(|_| state == JobState::Failed)
+                .for_each(|it| *it = Default::default());
             (progress.is_hung, progress.was_doubted) = (false, false);
         }
     }

@@ -6,7 +6,7 @@ use gleaner_protocol::mpi::{Estimate, Feasibility, MpiAdmission};
 use gleaner_protocol::outlook::{Outlook, Prospect};
 use gleaner_workunits::job::Needs;
 use gleaner_workunits::mpi::Mpi;
-use gleaner_workunits::{Name, Span};
+use gleaner_workunits::{JobId, Name, Span};
 
 use crate::model::Cluster;
 
@@ -15,8 +15,21 @@ pub struct Site {
     pub cluster: Cluster,
     pub is_silent: bool,
     pub outlook: Option<Outlook>,
-    /// Jobs that it has picked up, and that its outlook does not yet show: their cores and time.
-    pub unseen: Vec<(u64, Span)>,
+    pub unseen: Vec<Unseen>,
+}
+
+/// A job that a cluster has picked up, and that its outlook does not yet show.
+#[derive(Clone, Copy)]
+pub struct Unseen {
+    pub job: JobId,
+    pub cores: u64,
+    pub time: Span,
+}
+
+impl Unseen {
+    pub fn new(job: JobId, mpi: &Mpi) -> Self {
+        Self { job, cores: mpi.cores(), time: mpi.time }
+    }
 }
 
 impl Site {
@@ -109,19 +122,20 @@ fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Ob
         let names = Vec::from_iter(outlook.partitions.iter().map(|it| &*it.name)).join(", ");
         return Err(never(format!("the partition must be one of: {names}")));
     }
-    let takes_its_nodes = |it: &Prospect| {
-        let is_too_wide = mpi.nodes.zip(it.max_nodes).is_some_and(|(nodes, most)| nodes > most);
-        mpi.nodes.unwrap_or(mpi.ranks) >= it.min_nodes && !is_too_wide
-    };
     partitions.retain(|it| mpi.fits(it.nodes.iter().copied()));
-    if !partitions.is_empty() && !partitions.iter().any(|it| takes_its_nodes(it)) {
-        let Prospect { name, min_nodes, max_nodes, .. } = partitions[0];
-        let most = max_nodes.map_or("or more".to_owned(), |most| format!("to {most}"));
-        return Err(never(format!("{name} takes jobs of {} {most} nodes", min_nodes.max(&1))));
-    }
-    partitions.retain(|it| takes_its_nodes(it));
+    let Some(&Prospect { ref name, min_nodes, max_nodes, .. }) = partitions.first().copied() else {
+        return Err(never(format!("no partition has {}", mpi.size())));
+    };
+    partitions.retain(|it| {
+        let is_wide_enough = mpi.nodes.unwrap_or(mpi.ranks) >= it.min_nodes;
+        is_wide_enough
+            && mpi.fits_on_at_most(it.max_nodes.unwrap_or(u32::MAX), it.nodes.iter().copied())
+    });
     let longest = partitions.iter().map(|it| it.max_time.unwrap_or(Span::MAX)).max();
-    let longest = longest.ok_or_else(|| never(format!("no partition has {}", mpi.size())))?;
+    let longest = longest.ok_or_else(|| {
+        let most = max_nodes.map_or("or more".to_owned(), |most| format!("to {most}"));
+        never(format!("{name} takes jobs of {} {most} nodes", min_nodes.max(1)))
+    })?;
     partitions.retain(|it| mpi.time <= it.max_time.unwrap_or(Span::MAX));
     if partitions.is_empty() {
         return Err(never(format!("its longest time is {longest}")));
@@ -140,12 +154,7 @@ fn best_partition(wish: &Wish, site: &Site) -> Result<(Option<Span>, String), Ob
     }
 }
 
-fn start(
-    mpi: &Mpi,
-    partition: &Prospect,
-    outlook: &Outlook,
-    unseen: &[(u64, Span)],
-) -> Option<Span> {
+fn start(mpi: &Mpi, partition: &Prospect, outlook: &Outlook, unseen: &[Unseen]) -> Option<Span> {
     let fits_now = mpi.fits(partition.free_now.iter().copied());
     let mut steps = partition.free_cores.clone();
     if steps.is_empty() && outlook.load.waiting_jobs == 0 {
@@ -155,7 +164,7 @@ fn start(
             .map(|(each, count)| u64::from(each.cores) * u64::from(*count));
         steps.push((Span::ZERO, cores.sum()));
     }
-    for &(cores, time) in unseen {
+    for &Unseen { cores, time, .. } in unseen {
         book(&mut steps, cores, time);
     }
     // Cores that are free now may lie on the wrong nodes.
@@ -274,7 +283,7 @@ mod tests {
             ["hole 0s", "busy 40min", "hidden its start cannot be foreseen"]
         );
         assert_eq!(table("ann", &job(21), &sites)[..2], ["busy 40min", "hole 1h30min"]);
-        sites[2].unseen = vec![(16, minutes(60))];
+        sites[2].unseen = vec![Unseen { job: JobId(1), cores: 16, time: minutes(60) }];
         assert_eq!(table("ann", &job(21), &sites)[..2], ["hole 1h30min", "busy 1h40min"]);
         sites[1].is_silent = true;
         assert_eq!(table("ann", &job(20), &sites)[2], "hole its scavenger is silent");
@@ -294,6 +303,8 @@ mod tests {
             "a main takes jobs of 1 to 2 nodes"
         );
         assert_eq!(verdict(None, |it| it.min_nodes = 2), "a 0s");
+        let narrow = |it: &mut Prospect| (it.nodes[0].0.cores, it.max_nodes) = (1, Some(2));
+        assert_eq!(verdict(None, narrow), "a main takes jobs of 1 to 2 nodes");
         assert_eq!(
             verdict(None, |it| it.is_down = true),
             "a no partition that could take it is up"

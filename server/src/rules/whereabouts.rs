@@ -40,6 +40,8 @@ pub fn wait(progress: &Progress, estimates: &[Estimate], sites: &[Site]) -> Wait
     };
     let (cluster, starts_in) =
         (&site.cluster.name, batch_id.as_ref().and_then(|id| site.start_of(id)));
+    let starts_in =
+        starts_in.or_else(|| estimates.iter().find(|it| it.cluster == *cluster)?.starts_in);
     let reason = match (&progress.mpi_trouble, batch_id) {
         _ if site.is_silent => format!("cluster {cluster} has it, and is silent"),
         (Some(trouble), _) => format!("cluster {cluster} gets no further with it: {trouble}"),
@@ -51,7 +53,7 @@ pub fn wait(progress: &Progress, estimates: &[Estimate], sites: &[Site]) -> Wait
             let queue = format!("it is in the queue of cluster {cluster}, as job {id}");
             return one(format!("{queue}; {}", expectation(starts_in)), starts_in);
         }
-        (_, None) => format!("cluster {cluster} is fetching its files"),
+        (_, None) => format!("cluster {cluster} is preparing it"),
     };
     one(reason, None)
 }

@@ -5,7 +5,7 @@ use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::{JobId, Name, Span, UnitIndex};
 
 use super::transaction::LeaseTransaction;
-use super::{Service, events, job_for};
+use super::{Service, events, job_for, mpi};
 use crate::error::{Error, Result};
 use crate::model::Account;
 use crate::rules::rights::Right;
@@ -78,6 +78,7 @@ async fn step(
             db.put_unit(unit);
         }
     }
+    mpi::settle_if_cancelled(db, &mut job).await?;
     if job.progress.state().is_over() {
         db.remove_dependencies(id).await?;
     }
@@ -92,7 +93,7 @@ impl LeaseTransaction<'_> {
         }
         if let Some(later) = self.db.later_job(id).await? {
             return Err(Error::Conflict(format!(
-                "job {later} waits for job {id}; cancel it first"
+                "job {later} waits for job {id}; cancel job {later} first"
             )));
         }
         for attempt in self.db.open_attempts_of(id).await? {

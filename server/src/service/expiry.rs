@@ -24,11 +24,13 @@ impl Service {
                 self.steady_since.send_replace(Instant::now());
                 tracing::error!("cannot expire leases: {error}");
             }
+            if let Err(error) = self.fail_hopeless_mpi_jobs().await {
+                tracing::error!("cannot review the MPI jobs that wait: {error}");
+            }
         }
     }
 
     async fn tick(&self, period: Span) -> Result<()> {
-        self.fail_hopeless_mpi_jobs().await?;
         // An idle server leaves its disk alone.
         if self.store.read().await?.workers_expiring(i64::MAX, 1).await?.is_empty() {
             return Ok(());

@@ -17,7 +17,7 @@ use super::transaction::LeaseTransaction;
 use crate::error::{Error, Result};
 use crate::model::{Account, Attempt, Job, now};
 use crate::rules::counters;
-use crate::rules::placement::{self, Site, Wish};
+use crate::rules::placement::{self, Site, Unseen, Wish};
 use crate::rules::rights::Rank;
 use crate::store::Db;
 
@@ -53,7 +53,7 @@ impl Watch {
                 let Job { spec, progress, .. } = db.job(open.attempt.job).await?;
                 let start = progress.mpi.and_then(|it| site.start_of(&it.batch_id?));
                 let unseen = spec.mpi.as_ref().filter(|_| start.is_none());
-                site.unseen.extend(unseen.map(|mpi| (mpi.cores(), mpi.time)));
+                site.unseen.extend(unseen.map(|mpi| Unseen::new(open.attempt.job, mpi)));
             }
             sites.push(site);
         }
@@ -90,6 +90,20 @@ async fn hopeless(db: &mut Db, watch: Watch) -> Result<Vec<(Job, String)>> {
         is_hopeless.then(|| (job, no_cluster_can_run_it(&estimates)))
     };
     Ok(jobs.into_iter().filter_map(with_reasons).collect())
+}
+
+/// A cancelled MPI job that has run fails as a unit, so that what it wrote is a result. Says whether it did.
+pub async fn settle_if_cancelled(db: &mut Db, job: &mut Job) -> Result<bool> {
+    if job.spec.mpi.is_none() || !job.progress.cancelled {
+        return Ok(false);
+    }
+    let mut unit = db.unit(job.id, UnitIndex(0)).await?;
+    let has_run = unit.tally.starts > 0;
+    if has_run {
+        counters::give_up(job, &mut unit, "it was cancelled".into());
+        db.put_unit(unit);
+    }
+    Ok(has_run)
 }
 
 impl Service {
@@ -188,18 +202,27 @@ impl Service {
         self.transaction(move |transaction| {
             Box::pin(async move {
                 transaction.actor = caller.name.to_string();
-                let mut unknown = Vec::new();
-                for news in news {
-                    match transaction.db.attempt(news.event.attempt).await? {
-                        Some(attempt) => {
-                            transaction.take_news(&caller, &sender, attempt, news).await?
-                        }
-                        None => unknown.push(news.event.attempt),
+                let (mut unknown, mut lacking_files) = (Vec::new(), Vec::new());
+                for mut news in news {
+                    let Some(attempt) = transaction.db.attempt(news.event.attempt).await? else {
+                        let id = news.event.attempt;
+                        let is_deleted = transaction.db.was_deleted(news.job, id.millis()).await?;
+                        unknown.extend((!is_deleted).then_some(id));
+                        continue;
+                    };
+                    // The cluster has the only copy, and removes it once the end is taken.
+                    if attempt.ended.is_none()
+                        && !transaction.has_all_files(&attempt, &news.event).await?
+                    {
+                        lacking_files.push(attempt.id);
+                        (news.event.end, news.event.save) = (None, None);
                     }
+                    transaction.take_news(&caller, &sender, attempt, news).await?;
                 }
                 transaction.move_from_silent_clusters(watch).await?;
                 transaction.pick_up(&caller, &sender, watch).await?;
-                Ok(RoundReply { assignments: transaction.assignments(&sender).await?, unknown })
+                let assignments = transaction.assignments(&sender).await?;
+                Ok(RoundReply { assignments, unknown, lacking_files })
             })
         })
         .await
@@ -207,12 +230,18 @@ impl Service {
 }
 
 impl LeaseTransaction<'_> {
+    async fn has_all_files(&mut self, attempt: &Attempt, event: &Event) -> Result<bool> {
+        let saved = event.save.iter().flat_map(|save| save.contents.blobs());
+        let outputs = event.outputs().into_iter().flatten().map(|file| (file.sha256, file.size));
+        self.has_blobs(attempt, saved.chain(outputs).collect()).await
+    }
+
     async fn take_news(
         &mut self,
         caller: &Account,
         sender: &Sender,
         attempt: Attempt,
-        News { batch_id, event, trouble }: News,
+        News { batch_id, event, trouble, .. }: News,
     ) -> Result<()> {
         let mut job = match self.db.job(attempt.job).await {
             _ if attempt.worker != sender.worker || attempt.account != caller.id => return Ok(()),
@@ -250,10 +279,15 @@ impl LeaseTransaction<'_> {
         self.write_counters().await?;
 
         let mut job = self.db.job(job.id).await?;
+        if settle_if_cancelled(self.db, &mut job).await? {
+            return self.db.put_job(&job).await;
+        }
         match ending.filter(|_| job.progress.wants_a_cluster()) {
             Some(Ending::NodeFault { reason }) => {
                 let reason = format!("{reason:.REASON_LENGTH$}");
-                self.db.log(job.id, &self.actor, EventKind::Refused, &reason).await?;
+                self.db
+                    .log(job.id, &self.actor, EventKind::Refused, &format!("it: {reason}"))
+                    .await?;
                 job.metadata.refusals.insert(caller.name.clone(), reason);
                 job.progress.mpi = Some(MpiLocation::default());
                 self.db.put_job(&job).await
@@ -297,7 +331,7 @@ impl LeaseTransaction<'_> {
             let Some((best, mpi)) = best(&job, &sites).zip(job.spec.mpi.as_ref()) else { continue };
             // Each cluster works out the same sharing, and takes its own part.
             let site = sites.iter_mut().find(|site| site.cluster.name == best.cluster);
-            site.into_iter().for_each(|site| site.unseen.push((mpi.cores(), mpi.time)));
+            site.into_iter().for_each(|site| site.unseen.push(Unseen::new(job.id, mpi)));
             if best.cluster == caller.name && room > 0 {
                 room -= 1;
                 let mut job = job;

@@ -233,7 +233,7 @@ impl LeaseTransaction<'_> {
     }
 
     /// Whether each is in a checkpoint that the attempt may have, or was uploaded by its account.
-    async fn has_blobs(
+    pub async fn has_blobs(
         &mut self,
         attempt: &Attempt,
         mut blobs: HashSet<(Digest, u64)>,

@@ -107,7 +107,8 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
     } else if let Some(place) =
         progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || progress.running > 0)
     {
-        let sites = watch.sites(db).await?;
+        let mut sites = watch.sites(db).await?;
+        sites.iter_mut().for_each(|site| site.unseen.retain(|it| it.job != id));
         let wait = whereabouts::wait(&progress, &mpi::estimates(&job, &sites), &sites);
         (waiting_reasons, starts_in) = (wait.reasons, wait.starts_in);
         if !place.started && !state.is_over() {

@@ -43,6 +43,13 @@ impl Db {
         .await
     }
 
+    /// A restored server gives numbers out again, so only a deletion after `since` counts.
+    pub async fn was_deleted(&mut self, job: JobId, since: i64) -> Result<bool> {
+        let select = "SELECT 1 FROM events
+             WHERE job_id IS NULL AND kind = 'deleted' AND detail = $1 AND happened_at >= $2 LIMIT 1";
+        Ok(self.fetch_optional(select, params![format!("job {job}"), since]).await?.is_some())
+    }
+
     /// Each with its place in the log.
     pub async fn events_after(
         &mut self,

@@ -27,6 +27,15 @@ impl Asked {
         Self { ranks: Some(cores.try_into().unwrap_or(u32::MAX)), ..Self::default() }
     }
 
+    fn has_a_shape(&self) -> bool {
+        self.ranks.or(self.nodes).or(self.ranks_per_node).or(self.threads).is_some()
+    }
+
+    pub fn lacks_part_of(&self, other: &Self) -> bool {
+        (other.has_a_shape() && !self.has_a_shape())
+            || (other.time.is_some() && self.time.is_none())
+    }
+
     /// With the parts that the user has `given` in place of the script's.
     pub fn describe(&self, given: &Mpi) -> Mpi {
         let is = |part| given.overrides(part);

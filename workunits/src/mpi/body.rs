@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use regex::{Captures, Regex};
+
 use super::SchedulerFamily;
 use crate::expression;
 
@@ -34,9 +36,19 @@ expression!(
 expression!(OF_SLURM = r"^(SLURMD?_\w+|srun|sbatch|sbcast|scontrol|squeue|scancel|sacct|sstat)$");
 expression!(OF_PBS = r"^(PBS_\w+|NCPUS|pbsdsh|pbs_tmrsh|pbs_attach|qsub|qstat|qdel|qalter)$");
 expression!(
-    /// With the sign after it, which may give it a value or a default.
-    NAME = r"([A-Za-z_][0-9A-Za-z_]*)(=|:?[-+]|:=)?"
+    /// With the sign that gives it a value.
+    NAME = r"([A-Za-z_][0-9A-Za-z_]*)(=)?"
 );
+expression!(
+    /// As a shell, Perl or Python reads a variable.
+    READ = r#"(?:\$(?:ENV)?\{?|(?:environ\[|environ\.get\(|getenv\()['"])([A-Za-z_][0-9A-Za-z_]*)"#
+);
+expression!(
+    /// A test of whether a variable is set, or a default for it.
+    DOUBT = r#"(?x) (?: -[nzv] | \[ ) \s+ "? \$? \{? (\w+) \}? "? \s* (?: \] | ; | && | !?==? \s* "" )
+               | \$\{ (\w+) :? [-+=]"#
+);
+expression!(IN_THE_FOLDER = r#"\$\{?(PWD|SLURM_SUBMIT_DIR|PBS_O_WORKDIR)\}?("?)/"#);
 expression!(
     /// A launcher or a submit command, where a shell would take it for a command.
     CALL = r#"(?x) (?: ^ | [;&|(`{] | (?: ^ | \s ) (?: if|then|do|else|exec|time|env|nice|-l?c ) \s )
@@ -50,14 +62,33 @@ fn code(script: &str) -> impl Iterator<Item = &str> {
     lines.map(|line| line.split_once(" # ").map_or(line, |(code, _)| code))
 }
 
-/// Outside comments, each with the sign after it.
-fn names(script: &str) -> impl Iterator<Item = (&str, &str)> {
-    let found = code(script).flat_map(|line| NAME.captures_iter(line));
-    found.filter_map(|it| Some((it.get(1)?.as_str(), it.get(2).map_or("", |it| it.as_str()))))
+fn captures<'a>(script: &'a str, form: &'a Regex) -> impl Iterator<Item = Captures<'a>> {
+    code(script).flat_map(|line| form.captures_iter(line))
 }
 
+fn first_group<'a>(found: &Captures<'a>) -> &'a str {
+    found.iter().skip(1).flatten().next().map_or("", |it| it.as_str())
+}
+
+/// Outside comments.
 pub fn words(script: &str) -> impl Iterator<Item = &str> {
-    names(script).map(|(name, _)| name)
+    captures(script, &NAME).map(|it| first_group(&it))
+}
+
+fn assigned(script: &str) -> HashSet<&str> {
+    captures(script, &NAME).filter(|it| it.get(2).is_some()).map(|it| first_group(&it)).collect()
+}
+
+/// The variables that it reads, and does not set itself.
+pub fn taken_from_outside(script: &str) -> impl Iterator<Item = &str> {
+    // In `N=${N:-1}` it sets only a default.
+    let own = &assigned(script) - &doubted(script);
+    captures(script, &READ).map(|it| first_group(&it)).filter(move |name| !own.contains(name))
+}
+
+/// With its paths as from its folder, and a file that it appends to as one that it reads.
+pub fn reading(script: &str) -> String {
+    IN_THE_FOLDER.replace_all(script, "$2").replace(">>", " ")
 }
 
 pub fn is_set_by_any_cluster(name: &str) -> bool {
@@ -70,17 +101,17 @@ pub fn usual_variables(script: &str) -> impl Iterator<Item = &'static str> {
     VARIABLES.into_iter().filter(move |name| words.contains(name))
 }
 
-/// Whether it does not read the variable without a default of its own, as in `${NAME:-1}`.
-pub fn can_do_without(script: &str, variable: &str) -> bool {
-    names(script).all(|(name, sign)| name != variable || sign.starts_with([':', '=']))
+/// The variables that it can do without: it tests for them, or has a default.
+pub fn doubted(script: &str) -> HashSet<&str> {
+    captures(script, &DOUBT).map(|it| first_group(&it)).collect()
 }
 
-/// A command or a variable that it uses, and that only this kind of system has.
-pub fn bound_to(script: &str, family: SchedulerFamily) -> Option<String> {
-    let own = if family == SchedulerFamily::Slurm { &OF_SLURM } else { &OF_PBS };
-    let assigned = names(script).filter(|(_, sign)| *sign == "=").map(|(name, _)| name);
-    let assigned = HashSet::<_>::from_iter(assigned);
+/// A command or a variable that it uses, and that the system `own` has and `other` may not.
+pub fn bound_to(script: &str, own: SchedulerFamily, other: SchedulerFamily) -> Option<String> {
+    let (has_the_commands, assigned) = (own.kin() == other.kin(), assigned(script));
+    let own = if own == SchedulerFamily::Slurm { &OF_SLURM } else { &OF_PBS };
     let name = words(script)
+        .filter(|name| !has_the_commands || name.starts_with(char::is_uppercase))
         .find(|name| own.is_match(name) && !VARIABLES.contains(name) && !assigned.contains(name))?;
     Some(match name.starts_with(char::is_uppercase) {
         true => format!("reads ${name}"),
@@ -89,8 +120,7 @@ pub fn bound_to(script: &str, family: SchedulerFamily) -> Option<String> {
 }
 
 fn call(script: &str, is_a_submit: bool) -> Option<&str> {
-    let calls = code(script).flat_map(|line| CALL.captures_iter(line));
-    let mut names = calls.filter_map(|it| Some(it.get(1)?.as_str()));
+    let mut names = captures(script, &CALL).map(|it| first_group(&it));
     names.find(|name| ["sbatch", "qsub"].contains(name) == is_a_submit)
 }
 

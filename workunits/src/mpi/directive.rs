@@ -8,8 +8,8 @@ use crate::{Invalid, invalid};
 /// Directives that mean the same to both systems, under the names that [`Directive::name`] gives.
 pub const NAME: &[&str] = &["--job-name", "-N"];
 pub const QUEUE: &[&str] = &["--partition", "-q"];
-pub const ACCOUNT: &[&str] = &["--account", "-A", "-P"];
-pub const FOLDER: &[&str] = &["--chdir", "-d", "-w"];
+pub const ACCOUNT: &[&str] = &["--account", "-A", "-P", "Account_Name", "project", "group_list"];
+pub const FOLDER: &[&str] = &["--chdir", "-d", "sandbox"];
 pub const DEPENDENCY: &[&str] = &["--dependency", "depend"];
 pub const VARIABLES: &[&str] = &["--export", "-v"];
 pub const STDOUT: &[&str] = &["--output", "-o"];
@@ -129,4 +129,15 @@ pub fn split(family: SchedulerFamily, line: &str) -> Result<Vec<Directive>, Inva
         add(&option, attached.or(next.as_ref().map(|it| &*it.1)).unwrap_or_default(), text);
     }
     Ok(all)
+}
+
+/// One word of a directive, on one line.
+pub fn quoted(word: &str) -> String {
+    match word.contains(|it: char| it.is_whitespace() || "\"'\\#".contains(it)) {
+        true => {
+            let escaped = word.replace('\\', r"\\").replace('"', "\\\"");
+            format!("\"{}\"", escaped.replace(char::is_control, " "))
+        }
+        false => word.to_owned(),
+    }
 }

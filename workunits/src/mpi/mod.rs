@@ -22,7 +22,7 @@ use crate::job::{Job, Needs};
 use crate::pattern::Pattern;
 use crate::platform::Arch;
 use crate::range::Range;
-use crate::{Digest, Invalid, JobId, Name, Resources, Size, Span, counted, invalid};
+use crate::{Digest, Invalid, JobId, Name, Resources, Size, Span, counted, invalid, is_default};
 
 const MAX_CORES: u64 = 10_000_000;
 const MAX_SCRIPT: usize = 1 << 20;
@@ -58,6 +58,9 @@ pub struct Mpi {
     pub may_move: bool,
     /// A batch script, which launches its own ranks. The job's command is its interpreter.
     pub script: Option<String>,
+    /// The script's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub arguments: Vec<String>,
     /// The parts that go before the script's directives; the others only describe it. By default, all
     /// that are given.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -218,6 +221,13 @@ impl Mpi {
         BatchScript::read(self.script.as_deref().unwrap_or_default())
     }
 
+    /// Its script as a shell line that names, from its folder, each file that it may read.
+    pub(crate) fn reading(&self) -> Option<String> {
+        let script = self.batch_script().ok().filter(|_| self.script.is_some())?;
+        let words = script.input_files().chain(self.arguments.iter().map(String::as_str));
+        Some(body::reading(script.text) + &String::from_iter(words.map(|it| format!("\n'{it}'"))))
+    }
+
     /// Fills in what its script asks for.
     pub fn complete(self) -> Result<Self, Invalid> {
         if self.script.is_none() {
@@ -263,7 +273,15 @@ impl Mpi {
 
     /// Whether it can be placed on so many nodes of these sizes. A memory of 0 is unknown.
     pub fn fits(&self, nodes: impl IntoIterator<Item = (Resources, u32)>) -> bool {
-        let (mut usable, mut ranks) = (0u64, 0u64);
+        self.fits_on_at_most(u32::MAX, nodes)
+    }
+
+    pub fn fits_on_at_most(
+        &self,
+        most: u32,
+        nodes: impl IntoIterator<Item = (Resources, u32)>,
+    ) -> bool {
+        let mut kinds = Vec::new();
         for (node, count) in nodes {
             let memory = if node.memory.0 == 0 { Size(u64::MAX) } else { node.memory };
             let rank = Resources {
@@ -276,11 +294,16 @@ impl Mpi {
                 && node.gpus >= self.gpus
                 && Some(memory) >= self.memory
             {
-                usable += u64::from(count);
-                ranks += u64::from(count) * u64::from(room);
+                kinds.push((room, count));
             }
         }
-        usable >= self.nodes.unwrap_or(1).into() && ranks >= self.ranks.into()
+        kinds.sort_unstable();
+        let (mut usable, mut ranks) = (0, 0u64);
+        for (room, count) in kinds.into_iter().rev() {
+            let count = count.min(most - usable);
+            (usable, ranks) = (usable + count, ranks + u64::from(count) * u64::from(room));
+        }
+        usable >= self.nodes.unwrap_or(1) && ranks >= self.ranks.into()
     }
 
     /// Such as `8 cores on 2 nodes, with 1 GPU each`.
@@ -299,7 +322,7 @@ impl Mpi {
         let fault = if self.script.is_some() && self.cores() == 0 {
             invalid!(Ranks: "it asks for no ranks or no cores")
         } else if self.script.is_some() && self.time == Span::ZERO {
-            invalid!(Time: "time: the script gives no time limit, so give one")
+            invalid!(Time: "time: the script gives no time limit; give one, as with --time")
         } else if !(1..=MAX_CORES).contains(&self.cores()) {
             invalid!(Ranks: "ranks times threads must be from 1 to {MAX_CORES}")
         } else if self.nodes.is_some_and(|nodes| !(1..=self.ranks).contains(&nodes)) {
@@ -315,6 +338,8 @@ impl Mpi {
             invalid!("the script is over 1MiB, or is not text")
         } else if self.script.is_some() && self.launcher.is_some() {
             invalid!("a script launches its own ranks, so it takes no launcher")
+        } else if self.script.is_none() && !self.arguments.is_empty() {
+            invalid!("`arguments` are a script's; a program's go into its command")
         } else {
             return Ok(());
         };

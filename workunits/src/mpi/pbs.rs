@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::asked::{Asked, clock, mebibytes, size};
-use super::directive::{Directive, Fate, STDERR, STDOUT, is_a_plain_list};
+use super::directive::{self, Directive, Fate, STDERR, STDOUT, is_a_plain_list};
 use super::request::{Follower, Options, Terms};
 use super::script::Header;
 use super::{Mpi, Part, SchedulerFamily};
@@ -11,10 +11,15 @@ use crate::{Invalid, Size, invalid};
 
 /// The options that take no value.
 pub const FLAGS: &str = "IVXfhnxz";
-const HARMLESS: &str = "-A -M -P -R -c -e -j -k -m -o -p -q -r cput qos";
+/// Stands for those of `-W` that are not among [`ATTRIBUTES`]. They can set all that other options do.
+pub const ANY_ATTRIBUTE: &str = "-W";
+const ATTRIBUTES: &str = "Account_Name block depend group_list interactive project release_nodes_on_stageout \
+                          sandbox stagein stageout tolerate_node_failures umask x";
+const HARMLESS: &str =
+    "-A -M -P -R -c -e -j -k -m -o -p -q -r Account_Name cput group_list project qos";
 const CHUNKS: &[&str] = &["select", "nodes"];
-/// All that [`shape`] asks for.
-const SHAPE: [&str; 6] = ["select", "nodes", "procs", "ncpus", "mem", "pmem"];
+/// Each says how many cores there are.
+const COUNTS: [&str; 4] = ["select", "nodes", "procs", "ncpus"];
 const SPREADS: [&str; 4] = ["free", "pack", "scatter", "vscatter"];
 const SHARINGS: [&str; 3] = ["shared", "excl", "exclhost"];
 /// The longest that PBS takes.
@@ -26,11 +31,25 @@ pub fn items(option: &str, value: &str, text: String) -> Vec<(String, String, St
         let (name, value) = item.split_once('=').unwrap_or((item, ""));
         (name.trim().to_owned(), value.to_owned(), format!("-l {}", item.trim()))
     };
-    let attributes = ["depend", "block=true", "interactive=true"];
-    let attribute = attributes.into_iter().find(|it| value.to_lowercase().contains(it));
+    let attribute = |item: &str| {
+        let (name, value) = item.split_once('=').unwrap_or((item, ""));
+        let name = match ATTRIBUTES.split(' ').find(|it| *it == name.trim()) {
+            Some(name @ ("block" | "interactive")) => format!("{name}={}", value.to_lowercase()),
+            name => name.unwrap_or(ANY_ATTRIBUTE).to_owned(),
+        };
+        (name, value.to_owned(), format!("-W {}", directive::quoted(item)))
+    };
     match option {
         "-l" => value.split(',').filter(|item| !item.is_empty()).map(resource).collect(),
-        "-W" => vec![(attribute.unwrap_or(option).to_owned(), value.to_owned(), text)],
+        "-W" => {
+            // A value may hold commas too.
+            crate::expression!(NEXT = r",\s*\w+\s*=");
+            let ends = NEXT.find_iter(value).map(|it| it.start()).chain([value.len()]);
+            let item = |start: &mut usize, end: usize| {
+                Some(&value[std::mem::replace(start, end + 1)..end])
+            };
+            ends.scan(0, item).map(attribute).collect()
+        }
         _ => vec![(option.to_owned(), value.to_owned(), text)],
     }
 }
@@ -85,13 +104,16 @@ pub fn threads(header: &Header) -> Option<&str> {
 }
 
 pub fn read(directives: Vec<&mut Directive>) -> Asked {
-    let place = directives.iter().find(|it| it.name == "place").map(|it| it.value.clone());
+    let place = directives.iter().find(|it| it.name == "place").map(|it| it.value.split(':'));
+    let spread =
+        place.into_iter().flatten().find_map(|word| SPREADS.into_iter().find(|it| *it == word));
     let (mut asked, mut first_values) = (Asked::default(), HashMap::new());
-    for Directive { name, value, fate, .. } in directives {
+    for Directive { name, value, text, fate, .. } in directives {
         // Of a resource that is given twice, PBS Pro takes the first and Torque the last.
-        let first = first_values.entry(name.clone()).or_insert_with(|| value.clone());
-        let is_in_doubt = !name.starts_with('-') && first != value;
-        *fate = match take(&mut asked, name, value, place.as_deref().unwrap_or_default()) {
+        let kind = if COUNTS.contains(&name.as_str()) { COUNTS[0] } else { name.as_str() };
+        let first = first_values.entry(kind.to_owned()).or_insert_with(|| text.clone());
+        let is_in_doubt = !name.starts_with('-') && first != text;
+        *fate = match take(&mut asked, name, value, spread) {
             _ if HARMLESS.split(' ').any(|it| it == name) => Fate::Harmless,
             Some(()) if !is_in_doubt => Fate::Carried,
             _ => Fate::Untranslatable,
@@ -101,14 +123,14 @@ pub fn read(directives: Vec<&mut Directive>) -> Asked {
 }
 
 /// Gives nothing unless another system can be asked for just the same.
-fn take(asked: &mut Asked, name: &str, value: &str, place: &str) -> Option<()> {
+fn take(asked: &mut Asked, name: &str, value: &str, spread: Option<&str>) -> Option<()> {
     match name {
         "walltime" => {
             let scales = &[86_400, 3600, 60, 1][3 - value.matches(':').count().min(3)..];
             asked.time = Some(clock(value, scales)?);
         }
-        "nodes" => take_chunks(asked, value, if place.is_empty() { "scatter" } else { place })?,
-        "select" => take_chunks(asked, value, place)?,
+        "nodes" => take_chunks(asked, value, spread.unwrap_or("scatter"))?,
+        "select" => take_chunks(asked, value, spread.unwrap_or("free"))?,
         "procs" => asked.ranks = Some(value.parse().ok()?),
         "ncpus" => (asked.ranks, asked.threads) = (Some(1), Some(value.parse().ok()?)),
         "mem" => asked.total_memory = Some(size(value, "B")?),
@@ -128,7 +150,7 @@ fn take(asked: &mut Asked, name: &str, value: &str, place: &str) -> Option<()> {
     Some(())
 }
 
-fn take_chunks(asked: &mut Asked, text: &str, place: &str) -> Option<()> {
+fn take_chunks(asked: &mut Asked, text: &str, spread: &str) -> Option<()> {
     let kinds = Vec::from_iter(text.split('+').map(Chunks::read));
     let [Chunks { count, ranks, cores, gpus, memory, ref others, .. }] = kinds[..] else {
         let cores = kinds.iter().map(|it| u64::from(it.count) * u64::from(it.cores));
@@ -138,15 +160,15 @@ fn take_chunks(asked: &mut Asked, text: &str, place: &str) -> Option<()> {
     asked.ranks = Some(count.saturating_mul(ranks.min(cores.max(1))));
     asked.threads = cores.checked_div(ranks).filter(|&threads| threads > 1);
     let times = |count: u32| memory.map(|it| Size(it.0.saturating_mul(count.into())));
-    if place.contains("pack") {
+    if spread == "pack" {
         (asked.nodes, asked.node_memory) = (Some(1), times(count));
         asked.node_gpus = gpus.saturating_mul(count);
-    } else if !place.contains("scatter") && ranks == 1 && gpus == 0 {
+    } else if spread == "free" && ranks == 1 && gpus == 0 {
         asked.rank_memory = memory;
     } else {
         // A node for each chunk is one of the ways in which PBS could have placed them.
         (asked.nodes, asked.node_memory, asked.node_gpus) = (Some(count), memory, gpus);
-        asked.may_be_packed = !place.split(':').any(|it| it == "scatter");
+        asked.may_be_packed = spread != "scatter";
     }
     (others.is_empty() && cores > 0 && cores.is_multiple_of(ranks)).then_some(())
 }
@@ -168,28 +190,29 @@ pub fn options(mpi: &Mpi, own: Option<&Header>, terms: &Terms) -> Result<Options
     let minutes = mpi.minutes();
     let time = format!("walltime={:02}:{:02}:00", minutes / 60, minutes % 60);
     all.groups.extend(is(Part::Time).then(|| pair("-l", time)));
-    if [Part::Ranks, Part::Nodes, Part::Threads, Part::Memory, Part::Gpus].into_iter().any(is) {
-        let resources = shape(mpi, own.and_then(|own| own.find(CHUNKS)), terms.family)?;
+    let (is_exclusive, is_pro) =
+        (is(Part::Exclusive) && mpi.exclusive, terms.family == SchedulerFamily::Pbs);
+    // PBS Pro takes a `place` only beside a `select`.
+    let reshapes =
+        [Part::Ranks, Part::Nodes, Part::Threads, Part::Memory, Part::Gpus].into_iter().any(is)
+            || (is_pro && is_exclusive && value("select").is_none());
+    if reshapes {
+        own.iter().try_for_each(|own| check_reshaping(mpi, own, is_pro))?;
+        let chunks = own.and_then(|own| own.find(CHUNKS)).map(|it| Chunks::read(&it.value));
+        let resources = shape(mpi, &chunks.unwrap_or_default(), is_pro)?;
         all.groups.extend(resources.into_iter().map(|it| pair("-l", it)));
-        all.replaced.extend(SHAPE);
+        all.replaced
+            .extend(COUNTS.into_iter().chain(["mem"]).chain(is(Part::Memory).then_some("pmem")));
     }
-    let is_exclusive = is(Part::Exclusive) && mpi.exclusive;
-    if terms.family == SchedulerFamily::Torque {
+    if !is_pro {
         all.groups.extend(is_exclusive.then(|| vec!["-n".to_owned()]));
-    } else if is_exclusive || all.replaced.contains(&"select") {
-        let words = Vec::from_iter(value("place").into_iter().flat_map(|it| it.split(':')));
-        let among = |kinds: &[&str]| words.iter().copied().find(|it| kinds.contains(it));
-        let spread = among(&SPREADS).filter(|&it| it == "vscatter" && !is(Part::Nodes));
+    } else if is_exclusive || reshapes {
         let is_free = !is(Part::Nodes) && own.is_some_and(|own| own.asked.may_be_packed);
-        let spread = match mpi.node_count() {
-            _ if !all.replaced.contains(&"select") => among(&SPREADS),
-            Some(_) if !is_free => Some("scatter"),
-            _ => spread.or(Some("free")),
-        };
-        let sharing = if is_exclusive { Some("excl") } else { among(&SHARINGS) };
-        let group = words.iter().copied().find(|it| it.starts_with("group="));
-        let place = Vec::from_iter([spread, sharing, group].into_iter().flatten()).join(":");
-        all.groups.push(pair("-l", format!("place={place}")));
+        let is_scattered = reshapes.then_some(mpi.node_count().is_some() && !is_free);
+        all.groups.push(pair(
+            "-l",
+            place(value("place").unwrap_or_default(), is_scattered, is_exclusive),
+        ));
         all.replaced.push("place");
     }
     all.groups.extend(terms.partition.map(|queue| pair("-q", queue)));
@@ -200,22 +223,44 @@ pub fn options(mpi: &Mpi, own: Option<&Header>, terms: &Terms) -> Result<Options
     Ok(all)
 }
 
+/// The script's `own`, with a spread for a new shape if there is one.
+fn place(own: &str, is_scattered: Option<bool>, is_exclusive: bool) -> String {
+    let among = |kinds: &[&str]| own.split(':').find(|it| kinds.contains(it));
+    let spread = match is_scattered {
+        None => among(&SPREADS),
+        Some(true) => Some("scatter"),
+        Some(false) => among(&["vscatter"]).or(Some("free")),
+    };
+    let sharing = if is_exclusive { Some("excl") } else { among(&SHARINGS) };
+    let group = own.split(':').find(|it| it.starts_with("group="));
+    format!("place={}", Vec::from_iter([spread, sharing, group].into_iter().flatten()).join(":"))
+}
+
+/// Refuses a script whose shape would not come through being read and written again.
+fn check_reshaping(mpi: &Mpi, own: &Header, is_pro: bool) -> Result<(), Invalid> {
+    let first = own.directives().find(|it| it.is(&COUNTS));
+    let is_unclear = |it: &&Directive| match it.name.as_str() {
+        "ngpus" | "mpiprocs" => true,
+        _ if it.is(&COUNTS) && Some(*it) != first => true,
+        "ncpus" => !mpi.overrides(Part::Threads) && mpi.ranks > 1,
+        "select" | "nodes" => {
+            let Chunks { ranks, cores, others, .. } = Chunks::read(&it.value);
+            let has_spare_cores = !cores.is_multiple_of(ranks) && !mpi.overrides(Part::Threads);
+            // A host's name, or a property that `select` has no form for.
+            let is_bare =
+                |item: &&str| !item.contains('=') && (is_pro || it.value.starts_with(item));
+            it.value.contains('+') || ranks > cores || has_spare_cores || others.iter().any(is_bare)
+        }
+        _ => false,
+    };
+    own.directives().find(is_unclear).map_or(Ok(()), |it| {
+        Err(invalid!("no option can change the shape of a script with {it}; change the script"))
+    })
+}
+
 /// The resources that ask for the job's cores, memory and GPUs, with all else that the script's
-/// `own` chunks ask for.
-fn shape(
-    mpi: &Mpi,
-    own: Option<&Directive>,
-    family: SchedulerFamily,
-) -> Result<Vec<String>, Invalid> {
-    let chunks = own.map(|it| Chunks::read(&it.value)).unwrap_or_default();
-    let is_even = chunks.cores.is_multiple_of(chunks.ranks) || mpi.overrides(Part::Threads);
-    let names_a_host = chunks
-        .others
-        .first()
-        .is_some_and(|it| own.is_some_and(|own| own.value.starts_with(it) && !it.contains('=')));
-    if let Some(own) = own.filter(|it| it.value.contains('+') || names_a_host || !is_even) {
-        return Err(invalid!("no option can change the shape of {own}; change the script"));
-    }
+/// `chunks` ask for.
+fn shape(mpi: &Mpi, chunks: &Chunks, is_pro: bool) -> Result<Vec<String>, Invalid> {
     if (mpi.memory.is_some() || mpi.gpus > 0) && mpi.node_count().is_none() {
         return Err(invalid!("PBS needs the number of nodes to give memory or GPUs on each"));
     }
@@ -230,7 +275,7 @@ fn shape(
         _ => format!(":{key}={value}{unit}"),
     };
     let others = String::from_iter(chunks.others.iter().map(|it| format!(":{it}")));
-    if family == SchedulerFamily::Pbs {
+    if is_pro {
         let (memory, gpus) = (item("mem", memory, "mb"), item("ngpus", mpi.gpus.into(), ""));
         let threads = chunks.threads.filter(|_| !mpi.overrides(Part::Threads));
         let threads = threads.map_or(String::new(), |it| format!(":ompthreads={it}"));

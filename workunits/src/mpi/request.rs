@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::directive::{
-    self, ACCOUNT, DEPENDENCY, Directive, FOLDER, Fate, QUEUE, STDERR, STDOUT, VARIABLES,
+    self, ACCOUNT, DEPENDENCY, Directive, FOLDER, Fate, QUEUE, STDERR, STDOUT, VARIABLES, quoted,
 };
 use super::script::{BatchScript, Header};
 use super::{Mpi, Part, SchedulerFamily, body, pbs, slurm};
@@ -78,7 +78,7 @@ impl<'a> Terms<'a> {
     /// As far as they are known before a cluster has picked the job up.
     pub fn foreseen(family: SchedulerFamily, title: &'a str) -> Self {
         let follower = Some(Follower { log_folder: "…" });
-        Self { name: Some("mpi-…"), follower, ..Self::new(family, title) }
+        Self { name: Some("mpi-ID"), follower, ..Self::new(family, title) }
     }
 }
 
@@ -130,12 +130,16 @@ impl Request {
                 env = exported(own);
             }
         }
+        let (doubted, calls_srun) =
+            (body::doubted(script.text), body::words(script.text).any(|it| it == "srun"));
         let is_lacking = |name: &&str| match *name {
             "SLURM_JOB_NAME" | "PBS_JOBNAME" if is_followed => true,
             "PBS_NODEFILE" if terms.family == SchedulerFamily::Torque => {
                 mpi.overrides(Part::Threads)
             }
-            name => !is_surely_set(name, own, mpi) && !body::can_do_without(script.text, name),
+            // It would take them for its options.
+            name if name.starts_with("SLURM_") && calls_srun => false,
+            name => !is_surely_set(name, own, mpi) && !doubted.contains(name),
         };
         let path = |names| own.find(names).map(|it| it.value.clone());
         Ok(Self {
@@ -154,18 +158,25 @@ impl Request {
 
     fn translated(mpi: &Mpi, script: &BatchScript, terms: &Terms) -> Result<Self, Invalid> {
         let (family, source) = (terms.family, script.headers.first());
+        // Lines for this system that ask for only a part of the job cannot be joined with the rest.
+        let stray = script.headers.iter().skip(1).filter(|it| it.family == family.kin());
+        let stray = || stray.clone().flat_map(Header::directives);
         let directives = || source.into_iter().flat_map(Header::directives);
-        if let Some(it) = directives().find(|it| it.fate == Fate::Untranslatable) {
+        let lost = directives().find(|it| it.fate == Fate::Untranslatable);
+        if let Some(it) = lost.or(stray().find(|it| it.fate != Fate::Harmless)) {
             return Err(invalid!("{it} cannot be carried over to {}", family.name()));
         }
-        for other in [SchedulerFamily::Slurm, SchedulerFamily::Pbs] {
-            let is_meant_for_it = source.is_none_or(|it| it.family == other);
-            if other != family.kin()
-                && is_meant_for_it
-                && let Some(need) = body::bound_to(script.text, other)
+        for own in [SchedulerFamily::Slurm, SchedulerFamily::Pbs] {
+            if source.map_or(own != family.kin(), |it| it.family == own)
+                && let Some(need) = body::bound_to(script.text, own, family)
             {
-                return Err(invalid!("the script {need}, which only {} has", other.name()));
+                return Err(invalid!("the script {need}, which {} lacks", family.name()));
             }
+        }
+        if family == SchedulerFamily::Torque && source.is_some() && mpi.threads() > 1 {
+            return Err(invalid!(
+                "the script's ranks have several cores, and Torque would start one on each"
+            ));
         }
         let name = terms.name.or(Some(terms.title));
         let line = |group: &Vec<String>| {
@@ -175,7 +186,7 @@ impl Request {
         let mut env = source.map(exported).unwrap_or_default();
         let threads = source.and_then(pbs::threads).filter(|_| !mpi.overrides(Part::Threads));
         env.extend(threads.map(|it| ("OMP_NUM_THREADS".to_owned(), it.to_owned())));
-        let harmless = directives().filter(|it| it.fate == Fate::Harmless);
+        let harmless = directives().chain(stray()).filter(|it| it.fate == Fate::Harmless);
         Ok(Self {
             header: options(mpi, None, &Terms { name, ..*terms })?
                 .groups
@@ -243,7 +254,9 @@ fn is_surely_set(variable: &str, own: &Header, mpi: &Mpi) -> bool {
         _ if own.family == SchedulerFamily::Pbs => {
             ["PBS_O_", "PBS_JOB", "PBS_NODEFILE"].iter().any(|it| variable.starts_with(it))
         }
-        "SLURM_NTASKS" | "SLURM_NPROCS" => has("--ntasks") || mpi.overrides(Part::Ranks),
+        "SLURM_NTASKS" | "SLURM_NPROCS" => {
+            has("--ntasks") || has("--ntasks-per-node") || mpi.overrides(Part::Ranks)
+        }
         "SLURM_NTASKS_PER_NODE" => has("--ntasks-per-node"),
         "SLURM_CPUS_PER_TASK" => mpi.threads.is_some(),
         _ => variable.starts_with("SLURM_"),
@@ -257,22 +270,11 @@ fn exported(header: &Header) -> BTreeMap<String, String> {
 fn left_out(directive: &Directive, place: &str) -> String {
     match () {
         () if directive.is(QUEUE) => {
-            format!("{directive} is left out; --partition names one of the cluster's")
+            format!("{directive} is left out: the cluster chooses, unless you give --partition")
         }
         () if directive.is(ACCOUNT) => {
-            format!("{directive} is left out; --account names one of the cluster's")
+            format!("{directive} is left out: the cluster chooses, unless you give --account")
         }
         () => format!("{directive} is left out{place}"),
-    }
-}
-
-/// One word of a directive, on one line.
-fn quoted(word: &str) -> String {
-    match word.contains(|it: char| it.is_whitespace() || "\"'\\#".contains(it)) {
-        true => {
-            let escaped = word.replace('\\', r"\\").replace('"', "\\\"");
-            format!("\"{}\"", escaped.replace(char::is_control, " "))
-        }
-        false => word.to_owned(),
     }
 }

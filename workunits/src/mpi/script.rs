@@ -11,11 +11,12 @@ use crate::{Invalid, invalid};
 const NO_BATCH_JOB: &[&str] =
     &["--wait", "--test-only", "--wrap", "-I", "-z", "block=true", "interactive=true"];
 /// What a scavenger could not follow.
-const UNFOLLOWED: [(&[&str], &str); 4] = [
+const UNFOLLOWED: [(&[&str], &str); 5] = [
     (&["--array", "-J", "-t"], "make it a job of units"),
     (DEPENDENCY, "give --after"),
     (&["--hold", "-h"], "remove it"),
     (&["--clusters"], "give --cluster"),
+    (&[pbs::ANY_ATTRIBUTE], "remove it"),
 ];
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -34,6 +35,8 @@ pub(super) struct Header {
     pub family: SchedulerFamily,
     lines: Vec<Line>,
     pub asked: Asked,
+    /// It lacks a shape or a time that the script gives for another system.
+    is_partial: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,7 +57,7 @@ impl Header {
 
     pub fn is_for(&self, family: SchedulerFamily) -> bool {
         let is_known = |it: &Directive| pbs::dialect(it).is_none_or(|only| only == family);
-        self.family == family.kin() && self.directives().all(is_known)
+        self.family == family.kin() && !self.is_partial && self.directives().all(is_known)
     }
 
     /// Word for word, but for the directives of these names.
@@ -72,15 +75,20 @@ impl Header {
 
     /// Those that it exports: each with its value, or with none for the submitter's own.
     pub fn variables(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        let lists = self.directives().filter(|it| it.is(VARIABLES));
-        let items = lists.flat_map(|it| it.value.split(',')).map(str::trim);
-        let items = items.filter(|item| !["", "ALL", "NONE", "NIL"].contains(item));
+        let items =
+            self.find(VARIABLES).into_iter().flat_map(|it| it.value.split(',')).map(str::trim);
+        let items =
+            items.filter(|item| !["", "ALL", "NONE", "NIL"].contains(&&*item.to_uppercase()));
         items.map(|item| item.split_once('=').map_or((item, None), |it| (it.0, Some(it.1))))
     }
 
+    /// Slurm does unless it is told otherwise.
     fn exports_all(&self) -> bool {
-        let is_all = |it: &Directive| it.is(VARIABLES) && it.value.split(',').any(|it| it == "ALL");
-        self.directives().any(|it| it.name == "-V" || is_all(it))
+        let is_all = |it: &Directive| it.value.split(',').any(|it| it.eq_ignore_ascii_case("ALL"));
+        match self.family {
+            SchedulerFamily::Slurm => self.find(VARIABLES).is_none_or(is_all),
+            _ => self.find(&["-V"]).is_some(),
+        }
     }
 }
 
@@ -89,7 +97,8 @@ fn addressed(line: &str) -> Option<(SchedulerFamily, &str)> {
     let older = || line.strip_prefix("#SLURM").filter(|rest| rest.trim_start().starts_with('-'));
     let for_slurm = line.strip_prefix("#SBATCH").or_else(older);
     let for_pbs = || Some((SchedulerFamily::Pbs, line.strip_prefix("#PBS")?));
-    for_slurm.map(|rest| (SchedulerFamily::Slurm, rest)).or_else(for_pbs)
+    let found = for_slurm.map(|rest| (SchedulerFamily::Slurm, rest)).or_else(for_pbs);
+    found.filter(|(_, rest)| rest.starts_with([' ', '\t', '-']))
 }
 
 impl<'a> BatchScript<'a> {
@@ -99,7 +108,9 @@ impl<'a> BatchScript<'a> {
         let mut lines = (1..).zip(text.lines());
         while let Some((number, line)) = lines.next() {
             let start = line.trim_start();
-            has_begun |= !start.is_empty() && !start.starts_with('#');
+            // `qsub` passes over a first line that starts with a colon.
+            let is_a_remark = start.starts_with('#') || (number == 1 && start.starts_with(':'));
+            has_begun |= !start.is_empty() && !is_a_remark;
             let Some((family, rest)) = addressed(start) else { continue };
             if has_begun || (family == SchedulerFamily::Slurm && start != line) {
                 let why = if has_begun { "follows a command" } else { "is indented" };
@@ -121,13 +132,18 @@ impl<'a> BatchScript<'a> {
                 .map_err(|error| error.within(format!("line {number}: `{start:.200}`")))?;
             script.add(family, Line { text, directives });
         }
-        for Header { family, lines, asked } in &mut script.headers {
+        for Header { family, lines, asked, .. } in &mut script.headers {
             let directives = lines.iter_mut().flat_map(|line| &mut line.directives).collect();
             *asked = match family {
                 SchedulerFamily::Slurm => slurm::read(directives),
                 _ => pbs::read(directives),
             };
         }
+        if let [first, second] = &mut script.headers[..] {
+            first.is_partial = first.asked.lacks_part_of(&second.asked);
+            second.is_partial = second.asked.lacks_part_of(&first.asked);
+        }
+        script.headers.sort_by_key(|header| header.is_partial);
         Ok(script)
     }
 
@@ -135,9 +151,12 @@ impl<'a> BatchScript<'a> {
         match self.headers.iter_mut().find(|header| header.family == family) {
             Some(header) => header.lines.push(line),
             None if line.directives.is_empty() => {}
-            None => {
-                self.headers.push(Header { family, lines: vec![line], asked: Asked::default() })
-            }
+            None => self.headers.push(Header {
+                family,
+                lines: vec![line],
+                asked: Asked::default(),
+                is_partial: false,
+            }),
         }
     }
 
@@ -193,6 +212,11 @@ impl<'a> BatchScript<'a> {
             .ok_or_else(|| invalid!("the script's #! line names no interpreter"))
     }
 
+    /// Those that its directives name.
+    pub(super) fn input_files(&self) -> impl Iterator<Item = &str> {
+        ["--input", "--export-file", "--nodefile"].into_iter().filter_map(|it| self.value_of(&[it]))
+    }
+
     pub fn exports(&self, variable: &str) -> bool {
         self.headers.iter().flat_map(Header::variables).any(|(name, _)| name == variable)
     }
@@ -218,14 +242,14 @@ impl<'a> BatchScript<'a> {
             !env.contains_key(*name)
                 && !set.contains_key(name)
                 && !body::is_set_by_any_cluster(name)
-                && name.len() > 1
+                && *name != "_"
                 && own(name).is_some()
         };
         let exports_all = self.headers.iter().any(Header::exports_all);
-        body::words(self.text).filter(|_| exports_all).find(is_lost).map_or(Ok(()), |name| {
+        body::taken_from_outside(self.text).filter(|_| exports_all).find(is_lost).map_or(Ok(()), |name| {
             Err(invalid!(
-                "the script exports all your variables and reads ${name}, but only named ones travel; \
-                 give --env {name}=VALUE, or remove that directive"
+                "the script reads ${name} from your shell, but only named variables travel; give \
+                 --env {name}=VALUE, or unset it here if the cluster sets its own"
             ))
         })
     }

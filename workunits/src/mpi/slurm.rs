@@ -13,7 +13,7 @@ pub const FLAGS: &str = "HOQVWhsv";
 const KNOWN: &str = "A:account a:array b:begin D:chdir M:clusters comment c:cpus-per-task \
     d:dependency e:error exclusive export export-file G:gpus gpus-per-node gpus-per-socket \
     gpus-per-task gres H:hold i:input J:job-name mail-type mail-user mem mem-per-cpu mem-per-gpu nice \
-    no-requeue N:nodes n:ntasks ntasks-per-gpu ntasks-per-node open-mode o:output O:overcommit \
+    no-requeue F:nodefile N:nodes n:ntasks ntasks-per-gpu ntasks-per-node open-mode o:output O:overcommit \
     parsable p:partition priority q:qos requeue signal tasks-per-node test-only t:time time-min \
     v:verbose W:wait wait-all-nodes wckey wrap";
 const HARMLESS: &str = "--account --comment --error --mail-type --mail-user --nice --no-requeue \
@@ -68,6 +68,11 @@ fn component(directives: &mut [&mut Directive]) -> Asked {
     }
     if value("--overcommit").is_some() {
         (asked.ranks, asked.ranks_per_node) = (asked.ranks.filter(|&ranks| ranks == 0), None);
+    }
+    if asked.ranks.or(asked.ranks_per_node).is_none() {
+        // `mpirun` then starts a rank on each core, however many the nodes have.
+        let exclusive = directives.iter_mut().filter(|it| it.name == "--exclusive");
+        exclusive.for_each(|it| it.fate = Fate::Untranslatable);
     }
     asked
 }

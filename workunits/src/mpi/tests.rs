@@ -74,6 +74,7 @@ fn what_is_not_provably_equal_stays_on_its_own_system_word_for_word() {
         (Slurm, "#SBATCH --mem=0"),
         (Slurm, "#SBATCH --gres=gpu:a100:1"),
         (Slurm, "#SBATCH --exclusive=user"),
+        (Slurm, "#SBATCH --exclusive -N 2"),
         (Slurm, "#SBATCH --arr=1-3"),
         (Slurm, "#SBATCH --chdir=/x"),
         (Slurm, "#SBATCH --signal=B:USR1@60"),
@@ -100,6 +101,11 @@ fn what_is_not_provably_equal_stays_on_its_own_system_word_for_word() {
         (Slurm, "#PBS -N a\ncd $PBS_O_WORKDIR; echo $PBS_ARRAYID", "reads $PBS_ARRAYID"),
         (Slurm, "#PBS -N a\npbsdsh a", "calls `pbsdsh`"),
         (Pbs, "#SBATCH -n 2\nsrun a", "calls `srun`"),
+        (Slurm, "#PBS -l nodes=2:ppn=4,ncpus=8", "`#PBS -l ncpus=8`"),
+        (Torque, "#PBS -l select=2\nqstat; echo $NCPUS", "reads $NCPUS"),
+        (Torque, "#SBATCH -n 2 -c 4", "several cores"),
+        (Pbs, "#PBS -m abe\n#SBATCH -N 4\nsrun a", "calls `srun`"),
+        (Slurm, "#SBATCH -C fast\n#PBS -l nodes=2", "`#SBATCH -C fast`"),
         (Pbs, "#SBATCH -N 4 -n 6", "6 ranks evenly over 4 nodes"),
         (Pbs, "#SBATCH -n 6 --mem=1G", "the number of nodes"),
     ];
@@ -117,6 +123,9 @@ fn a_script_with_both_kinds_of_directives_is_at_home_on_both() {
     let mpi = read("#SBATCH -n 2 -C fast\n#PBS -l select=2:fast=true");
     assert_eq!(request(&mpi, Slurm).unwrap().header, "#SBATCH -n 2 -C fast\n");
     assert_eq!(request(&mpi, Pbs).unwrap().header, "#PBS -l select=2:fast=true\n");
+    let stray =
+        request(&read("#SBATCH -A x\n#PBS_NODEFILE isn't used\n#PBS -l nodes=2"), Slurm).unwrap();
+    assert!(stray.header.contains("--nodes=2") && stray.warnings.len() == 1, "{stray:?}");
     let ignored = read("  #SBATCH -n 2\ntrue\n#PBS -N late");
     let warnings = ignored.batch_script().unwrap().warnings;
     assert!(
@@ -177,7 +186,12 @@ fn overrides_are_options_and_leave_the_rest_of_a_directive_alone() {
         assert_eq!(request.options.join(" "), options);
         assert_eq!(request.header.trim().split_once(' ').unwrap().1, left);
     }
-    assert!(request(&with("#PBS -l select=2+1", nodes), Pbs).unwrap_err().0.contains("select=2+1"));
+    for resource in
+        ["select=2+1", "ncpus=48", "nodes=2:ppn=4:ib", "select=2:ncpus=4:mpiprocs=8", "ngpus=4"]
+    {
+        let mpi = with(&format!("#PBS -l {resource}"), Mpi { ranks: 6, ..Mpi::default() });
+        assert!(request(&mpi, Pbs).unwrap_err().0.contains(resource), "{resource}");
+    }
 }
 
 #[test]
@@ -188,10 +202,11 @@ fn through_a_server_the_queue_and_the_account_are_the_cluster_s() {
     );
     assert_eq!(slurm.header, "#SBATCH -O -C \"a b\" -o %x-%%x.log\n");
     let options =
-        "--job-name=mpi-… --partition=ours --no-requeue --ignore-pbs --output=50%%-%%x.log";
+        "--job-name=mpi-ID --partition=ours --no-requeue --ignore-pbs --output=50%%-%%x.log";
     assert_eq!((slurm.options.join(" "), slurm.warnings.len()), (options.into(), 3));
-    let pbs = through_a_server("#PBS -q big@far -P theirs -r y -v A=1,B", Pbs);
-    assert_eq!((&*pbs.header, &*pbs.env["A"]), ("#PBS -r y\n", "1"));
+    let pbs =
+        through_a_server("#PBS -q big@far -P theirs -r y -v A=1,B -W umask=22,Account_Name=x", Pbs);
+    assert_eq!((&*pbs.header, &*pbs.env["A"]), ("#PBS -r y -W umask=22\n", "1"));
     assert_eq!(pbs.options[2..], ["-q", "ours", "-j", "oe", "-o", "…/pbs.out"]);
 
     let refused = [
@@ -199,6 +214,7 @@ fn through_a_server_the_queue_and_the_account_are_the_cluster_s() {
         "#SBATCH -M far",
         "#PBS -W depend=afterok:1",
         "#SBATCH -W",
+        "#PBS -W Job_Name=x",
         "a && sbatch $0",
     ];
     for lines in refused {
@@ -215,6 +231,9 @@ fn a_script_on_its_own_system_gets_only_the_variables_that_it_lacks() {
         lacking("#SBATCH -n 2\na $SLURM_NTASKS $SLURM_JOB_ID ${SLURM_CPUS_PER_TASK:-8}").is_empty()
     );
     assert_eq!(lacking("#SBATCH -N 2\na $SLURM_NTASKS $PBS_NP"), ["PBS_NP", "SLURM_NTASKS"]);
+    assert!(
+        lacking("#SBATCH -N 2\necho $SLURM_NTASKS; [ -n \"$PBS_JOBID\" ] || srun a").is_empty()
+    );
 }
 
 #[test]
@@ -284,7 +303,10 @@ proptest! {
 #[test]
 fn exported_variables_travel_or_are_refused() {
     let inherited = |line: &str| {
-        let (script, mut env) = (format!("{line}\necho $STEPS $HOME"), Default::default());
+        let (script, mut env) = (
+            format!("{line}\ntrap KEY; KEY=1; echo $KEY $HOME; STEPS=${{STEPS:-9}}"),
+            Default::default(),
+        );
         let own = |name: &str| ["STEPS", "HOME", "KEY"].contains(&name).then(|| "5".to_owned());
         let inherited = BatchScript::read(&script).unwrap().inherit(&mut env, own);
         inherited.map(|()| Vec::from_iter(env.into_keys()))
@@ -292,7 +314,7 @@ fn exported_variables_travel_or_are_refused() {
     for line in ["#SBATCH --export=STEPS,UNSET", "#SBATCH --export=ALL,STEPS", "#PBS -v STEPS"] {
         assert_eq!(inherited(line).unwrap(), ["STEPS"]);
     }
-    for line in ["#SBATCH --export=ALL", "#PBS -V"] {
+    for line in ["#SBATCH --export=all", "#SBATCH -n 1", "#PBS -V"] {
         assert!(inherited(line).unwrap_err().0.contains("--env STEPS="));
     }
 }
