@@ -15,6 +15,7 @@ mod health;
 mod leases;
 mod metrics;
 mod mpi;
+mod mpi_rounds;
 mod projects;
 mod reports;
 mod results;

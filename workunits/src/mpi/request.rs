@@ -10,6 +10,8 @@ use super::script::{BatchScript, Header};
 use super::{Mpi, Part, SchedulerFamily, body, pbs, slurm};
 use crate::{Invalid, invalid};
 
+const MOST_WARNINGS: usize = 30;
+
 /// Where a job goes, and what it gets there beside what it asks for.
 #[derive(Debug, Clone, Copy)]
 pub struct Terms<'a> {
@@ -98,6 +100,7 @@ impl Request {
             SchedulerFamily::Slurm => slurm::log_options(own, terms.title, follower),
             _ => pbs::log_options(own, follower),
         }));
+        request.warnings.truncate(MOST_WARNINGS);
         Ok(request)
     }
 
