@@ -167,7 +167,7 @@ impl Wrapper<'_> {
     /// As a word for bash.
     fn value_of(&self, variable: &str) -> Result<String, Invalid> {
         let value = match variable {
-            "PBS_O_WORKDIR" | "SLURM_SUBMIT_DIR" => return quote(text_of(self.folder)?),
+            "PBS_O_WORKDIR" | "SLURM_SUBMIT_DIR" => quote(text_of(self.folder)?)?,
             "PBS_JOBNAME" | "SLURM_JOB_NAME" => return quote(self.title),
             "PBS_NODEFILE" => return Ok("$gleaner_nodefile".to_owned()),
             "PBS_JOBID" | "SLURM_JOB_ID" => return Ok(self.job_id().to_owned()),

@@ -251,12 +251,11 @@ fn check_for_ranks_alone(mpi: &Mpi, family: SchedulerFamily) -> Result<(), Inval
     }
 }
 
+/// Where that is so, a script for Slurm needs no wrapper.
 fn is_surely_set(variable: &str, own: &Header, mpi: &Mpi) -> bool {
     let has = |name| own.find(&[name]).is_some();
     match variable {
-        _ if own.family == SchedulerFamily::Pbs => {
-            ["PBS_O_", "PBS_JOB", "PBS_NODEFILE"].iter().any(|it| variable.starts_with(it))
-        }
+        _ if own.family == SchedulerFamily::Pbs => false,
         "SLURM_NTASKS" | "SLURM_NPROCS" => {
             has("--ntasks") || has("--ntasks-per-node") || mpi.overrides(Part::Ranks)
         }
