@@ -44,9 +44,11 @@ async fn the_first_result_stands_even_from_an_expired_lease() {
     quick.finish(&current[0], "later", &[file]).await.unwrap();
     assert!(grid.rows(job)[0]["stdout"] == "late" && grid.units(job, "done") == 1);
 
+    let second_file = |grid: &Grid| grid.api("GET", &format!("blobs/{sha256}"), "").0;
+    assert_eq!(second_file(&grid), 200);
     grid.kill_server();
     grid.start_server_with("--sweep");
-    assert_eq!(grid.blob_count(), 1, "the program, and not the second result's file");
+    assert_eq!(second_file(&grid), 404);
 }
 
 #[tokio::test]
