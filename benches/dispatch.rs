@@ -1,7 +1,6 @@
-//! How fast units go through Gleaner, beside `xargs` and HyperQueue, and what size costs the server.
+//! How fast units go through Gleaner, beside `xargs`, and what size costs the server.
 //!
-//! `GLEANER_PARTS` names the parts to run, from `PARTS`. `GLEANER_PYTHON` is a Python that has the
-//! `hyperqueue` package.
+//! `GLEANER_PARTS` names the parts to run, from `PARTS`.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a benchmark that cannot run should stop")]
 
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -15,16 +14,18 @@ use gleaner_protocol::work::Event;
 use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::Ending;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde_json::json;
 use support::{FakeWorker, Grid, Run};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-const PARTS: &str = "units server latency workers growth";
+const PARTS: &str = "units bystanders server latency workers growth";
 const UNITS: u32 = 20_000;
 const ROUNDS: usize = 3;
 const FEEDERS: u32 = 4;
 const BATCH: u32 = 500;
 const WORKERS: u32 = 5000;
+const BYSTANDERS: usize = 10_000;
 
 fn seconds(work: impl FnOnce()) -> f64 {
     let began = Instant::now();
@@ -38,11 +39,15 @@ fn median(times: usize, mut measure: impl FnMut() -> f64) -> f64 {
     values[times / 2]
 }
 
-fn xargs() -> f64 {
-    let line = format!("seq {UNITS} | xargs -P2 -n1 /bin/true");
+fn rate_of_xargs(grid: &Grid, arguments: &str) -> f64 {
+    let line = format!("seq {UNITS} | xargs -P2 {arguments}");
     let mut shell = Command::new("/bin/sh");
-    f64::from(UNITS)
-        / seconds(|| drop(shell.args(["-c", &line]).env_clear().env("LC_ALL", "C").text()))
+    shell.args(["-c", &line]).current_dir(grid.root()).env_clear().env("LC_ALL", "C");
+    f64::from(UNITS) / seconds(|| drop(shell.text()))
+}
+
+fn xargs(grid: &Grid) -> f64 {
+    rate_of_xargs(grid, "-n1 /bin/true")
 }
 
 /// With the server's own default, in place of the tests' short leases.
@@ -57,26 +62,35 @@ fn show(what: &str, rate: f64, yardstick: f64) {
     println!("{what:28} {rate:7.0} units/s  {:5.2} of xargs's {yardstick:.0}", rate / yardstick);
 }
 
+fn rate_of_job(grid: &Grid, script: &str, more: &str) -> f64 {
+    let job = format!("command = ['/bin/sh', '-c', '{script}']\nsplit.range = '1-{UNITS}'\n{more}");
+    grid.write("job.toml", job);
+    f64::from(UNITS) / seconds(|| drop(grid.gleaner("submit --wait job.toml").text()))
+}
+
 fn units() {
-    for _ in 0..ROUNDS {
-        let (grid, yardstick) = (grid(), xargs());
-        let _worker = grid.worker(2);
-        let time = seconds(|| {
-            drop(grid.gleaner(&format!("submit --wait --range 1-{UNITS} -- /bin/true")).text())
-        });
-        show("Gleaner", f64::from(UNITS) / time, yardstick);
-        let mut peer = Command::new(std::env::var("GLEANER_PYTHON").unwrap_or("python3".into()));
-        peer.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peer.py")).arg(UNITS.to_string());
-        match peer
-            .env_clear()
-            .current_dir(grid.root())
-            .output()
-            .ok()
-            .and_then(|it| String::from_utf8_lossy(&it.stdout).lines().last()?.parse::<f64>().ok())
-        {
-            Some(time) => show("HyperQueue", f64::from(UNITS) / time, yardstick),
-            None => println!("HyperQueue is not installed"),
+    let kinds =
+        [("true", "true", ""), ("echo x >out-N", "echo x >out-{index}", "outputs = ['out-*']")];
+    for (for_xargs, script, more) in kinds {
+        for _ in 0..ROUNDS {
+            let grid = grid();
+            let yardstick = rate_of_xargs(&grid, &format!("-IN /bin/sh -c '{for_xargs}'"));
+            let _worker = grid.worker(2);
+            show(for_xargs, rate_of_job(&grid, script, more), yardstick);
         }
+    }
+}
+
+fn bystanders() {
+    let job =
+        json!({"command": ["true"], "split": {"range": "1"}, "needs": {"provides": ["licence"]}});
+    for _ in 0..ROUNDS {
+        let grid = grid();
+        let _worker = grid.worker(2);
+        let alone = rate_of_job(&grid, "true", "");
+        grid.submit_copies(BYSTANDERS, &job);
+        let ratio = alone / rate_of_job(&grid, "true", "");
+        println!("behind {BYSTANDERS} jobs that cannot run, a job takes {ratio:.2} times as long");
     }
 }
 
@@ -114,7 +128,7 @@ fn huge_job() -> Grid {
 async fn server() {
     let grid = huge_job();
     for _ in 0..ROUNDS {
-        let yardstick = xargs();
+        let yardstick = xargs(&grid);
         show("the server alone", feed(&grid, 10 * UNITS).await, yardstick);
     }
     println!("the server's peak memory: {:.0} MiB", grid.server().peak_mebibytes());
@@ -173,7 +187,7 @@ async fn growth() {
         (huge_job(), |grid: &Grid| format!("Authorization: Bearer {}", grid.token()));
     for more in [1_000_000, 8_800_000] {
         feed(&grid, more).await;
-        let (done, yardstick) = (grid.units(1, "done"), xargs());
+        let (done, yardstick) = (grid.units(1, "done"), xargs(&grid));
         show(&format!("after {done} units"), feed(&grid, 10 * UNITS).await, yardstick);
         let status = median(51, || seconds(|| drop(grid.gleaner("status 1").text())));
         let page = median(51, || {
@@ -196,6 +210,7 @@ async fn main() {
     for part in std::env::var("GLEANER_PARTS").unwrap_or(PARTS.into()).split_whitespace() {
         match part {
             "units" => units(),
+            "bystanders" => bystanders(),
             "server" => server().await,
             "latency" => latency(),
             "workers" => workers().await,

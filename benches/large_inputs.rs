@@ -41,6 +41,11 @@ async fn table() {
     report(&grid, "lease and finish them all", &mut began);
     assert_eq!(grid.gleaner("results 1").text().lines().count(), ROWS + 1);
     report(&grid, "read the results", &mut began);
+    grid.gleaner("results 1 --sort alpha --reverse --limit 10").text();
+    report(&grid, "find the ten largest", &mut began);
+    grid.write("table.csv", grid.read("table.csv") + "one more;0.5;1\n");
+    assert_eq!(grid.ask("submit job.toml --update 1")["to_run"], 1);
+    report(&grid, "update the job with one more row", &mut began);
 }
 
 fn file() {

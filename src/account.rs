@@ -1,12 +1,13 @@
 //! Who the user is to which server: `login` and `login-link`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use gleaner_local::account::AccountQueue;
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::Role;
-use gleaner_scavenger::config::xdg_folder;
-use gleaner_transport::client::{Client, ServerUrl, read_token};
+use gleaner_scavenger::config::{Config, xdg_folder};
+use gleaner_transport::client::{Client, Credential, ServerUrl, read_token};
 use gleaner_workunits::{durable, is_default, toml_file};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -57,19 +58,34 @@ fn token_from_environment(url: Option<&ServerUrl>) -> Result<Option<Token>> {
     text.map(|text| Token::new(&text).context(TOKEN_VARIABLE)).transpose()
 }
 
-/// A client for the server of the environment, or else of the saved login.
+/// It serves where no server is known.
+pub fn own_queue() -> Result<Option<AccountQueue>> {
+    let names_a_server =
+        [URL_VARIABLE, TOKEN_VARIABLE].into_iter().any(|it| variable(it).is_some());
+    Ok(if names_a_server || login_file()?.exists() { None } else { AccountQueue::find()? })
+}
+
+/// For commands about jobs.
 pub fn client() -> Result<Client> {
+    own_queue()?.map_or_else(server, |queue| queue.client())
+}
+
+/// A client for the server of the environment, or else of the saved login.
+pub fn server() -> Result<Client> {
     client_with(None, None, false)
 }
 
 /// What is given here goes before both.
 pub fn client_with(
     url: Option<ServerUrl>,
-    token: Option<Token>,
+    token_file: Option<&Path>,
     plain_http: bool,
 ) -> Result<Client> {
     let url = if url.is_some() { url } else { url_from_environment()? };
-    let token = if token.is_some() { token } else { token_from_environment(url.as_ref())? };
+    let token = match token_file {
+        Some(file) => Some(Credential::from_file(file)?),
+        None => token_from_environment(url.as_ref())?.map(Credential::from),
+    };
     if let (Some(url), Some(token)) = (&url, &token) {
         let saved = || toml_file::read::<Login>(&login_file().ok()?).ok();
         let plain_http = plain_http || saved().is_some_and(|it| it.plain_http && it.server == *url);
@@ -78,21 +94,28 @@ pub fn client_with(
     let file = login_file()?;
     if !file.exists() {
         let lacking = if url.is_none() { "server" } else { "token" };
+        let is_new = url.is_none() && !Config::default_path()?.exists();
+        let own = if is_new {
+            ". On a cluster, `gleaner scavenger init` gives you a queue that needs none"
+        } else {
+            ""
+        };
         bail!(
-            "no {lacking} is known: run `gleaner login URL`, or set {URL_VARIABLE} and {TOKEN_VARIABLE}"
+            "no {lacking} is known: run `gleaner login URL`, or set {URL_VARIABLE} and {TOKEN_VARIABLE}{own}"
         );
     }
     let saved: Login = toml_file::read(&file)?;
     if let Some(url) = url.filter(|url| *url != saved.server) {
         bail!("no token is known for {url}: run `gleaner login {url}`, or set {TOKEN_VARIABLE}");
     }
-    let servers = token.as_ref().and_then(Token::fingerprint).zip(saved.token.fingerprint());
+    let servers =
+        token.as_ref().and_then(|it| it.token().fingerprint()).zip(saved.token.fingerprint());
     if servers.is_some_and(|(given, saved)| given != saved) {
         bail!("the token is not from {}; name its server with {URL_VARIABLE}", saved.server);
     }
     Ok(Client::allowing(
         saved.server,
-        token.unwrap_or(saved.token),
+        token.unwrap_or(saved.token.into()),
         plain_http || saved.plain_http,
     )?)
 }
@@ -113,8 +136,9 @@ pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
         None => token_from_environment(Some(&url))?.map_or_else(token_from_input, Ok)?,
     };
     let identity = Client::allowing(url.clone(), token.clone(), plain_http)?.identity().await?;
-    if identity.role == Role::Cluster {
-        say!("warning: this is a cluster's token, which can run workers but not submit jobs");
+    if identity.role == Role::Cluster || identity.worker {
+        let whose = if identity.worker { "worker" } else { "cluster" };
+        say!("warning: this is a {whose}'s token, which can run workers but not submit jobs");
     }
 
     let (file, login) =
@@ -127,11 +151,10 @@ pub async fn login(arguments: LoginArguments, printer: Printer) -> Result<()> {
 }
 
 pub async fn reach(LoginArguments { url, token_file, plain_http }: LoginArguments) -> Result<()> {
-    let token = token_file.as_deref().map(read_token).transpose()?;
-    Ok(client_with(Some(url), token, plain_http)?.identity().await.map(drop)?)
+    Ok(client_with(Some(url), token_file.as_deref(), plain_http)?.identity().await.map(drop)?)
 }
 
 pub async fn login_link(printer: Printer) -> Result<()> {
-    let link = client()?.login_link().await?;
+    let link = server()?.login_link().await?;
     Ok(printer.result(&json!({ "url": link }), &link)?)
 }

@@ -6,12 +6,13 @@ use gleaner_protocol::transcript::Transcript;
 use gleaner_transport::client::{self, Client, DOWNTIME};
 use gleaner_workunits::{JobId, UnitIndex};
 
-use crate::account;
+use crate::target::Target;
 use crate::terminal::{self, JsonArray, Printer};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
-    job: JobId,
+    /// Its number, or a run's folder
+    job: Target,
     /// Only the unit with this index
     unit: Option<UnitIndex>,
     /// Go on printing until the job or unit ends
@@ -19,9 +20,9 @@ pub struct Arguments {
     follow: bool,
 }
 
-pub async fn run(&Arguments { job, unit, follow }: &Arguments, printer: Printer) -> Result<()> {
+pub async fn run(Arguments { job, unit, follow }: Arguments, printer: Printer) -> Result<()> {
     ensure!(!(follow && printer.json), "--follow cannot print one JSON value; leave out --json");
-    let client = account::client()?;
+    let (client, job) = job.open().await?;
     let mut status = client.status(job, None).await?;
     let query = |select| AttemptsQuery { after: None, unit, select };
     if printer.json {
@@ -42,7 +43,8 @@ pub async fn run(&Arguments { job, unit, follow }: &Arguments, printer: Printer)
         client.each_attempt(job, &mut query(Selection::Running), &mut print).await?;
         status = client.next_status(job).await?;
         if let Some(unit) = unit {
-            unit_is_over = client::retry(DOWNTIME, || client.has_result(job, unit)).await?;
+            let state = client::retry(DOWNTIME, || client.unit(job, unit)).await?.state;
+            unit_is_over = state.is_settled() || state.is_closed();
         }
     }
 }

@@ -4,10 +4,13 @@ mod account;
 mod admin;
 mod control;
 mod demo;
+mod events;
+mod job_file;
 mod log;
 mod logs;
 mod manual;
 mod mpi;
+mod peek;
 mod progress;
 mod report;
 mod results;
@@ -16,16 +19,18 @@ mod scavenger;
 mod server;
 mod simulate;
 mod submit;
+mod target;
 mod terminal;
 mod worker;
+mod workers;
 
 use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use gleaner_worker::{confinement, keeper};
-use gleaner_workunits::JobId;
 
+use crate::target::Target;
 use crate::terminal::{Printer, say};
 
 /// The system's allocator takes a fifth of a busy server's time.
@@ -51,19 +56,27 @@ enum Command {
     Demo(demo::Arguments),
     /// Run a job on this machine or on its cluster's idle nodes, with no server to set up
     Run(run::Arguments),
-    /// Send a job to the server
+    /// Send a job to the server, or to your account's own queue
     Submit(submit::Arguments),
     /// Submit ordinary MPI jobs
     #[command(subcommand)]
     Mpi(mpi::Command),
     /// Show a job's progress and why its units wait, or list all jobs
-    Status { job: Option<JobId> },
+    Status {
+        /// Its number, or a run's folder
+        job: Option<Target>,
+    },
     /// Wait for a job to end; exits 0 only if it is done
-    Wait { job: JobId },
+    Wait {
+        /// Its number, or a run's folder
+        job: Target,
+    },
     /// Print a row for each unit that is done or failed
     Results(results::Arguments),
     /// Print the standard output and error of every attempt
     Logs(logs::Arguments),
+    /// Print the end of a running unit's output, or of a file in its folder
+    Peek(peek::Arguments),
     #[command(flatten)]
     Control(control::Command),
     /// Save the server's address and a token
@@ -76,6 +89,10 @@ enum Command {
     Backup(server::BackupArguments),
     #[command(flatten)]
     Admin(admin::Command),
+    /// Print the grid's log: what jobs and people did, and the grid's own troubles
+    Events(events::Arguments),
+    /// List the machines that run units
+    Workers,
     /// Print core-hours by project, user and cluster
     Report(report::Arguments),
     /// Run units on this machine
@@ -156,18 +173,19 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Demo(arguments) => return demo::run(&arguments, printer).await,
         Command::Run(arguments) => return run::run(arguments, printer).await,
         Command::Submit(arguments) => return submit::run(arguments, printer).await,
-        Command::Wait { job } => return progress::follow(&account::client()?, job, printer).await,
-        Command::Status { job: Some(job) } => {
-            progress::print(&account::client()?.status(job, None).await?, printer)?;
-        }
+        Command::Wait { job } => return progress::wait(&job, printer).await,
+        Command::Status { job: Some(job) } => progress::status(&job, printer).await?,
         Command::Status { job: None } => progress::list(&account::client()?, printer).await?,
         Command::Control(command) => return control::run(command, printer).await,
         Command::Mpi(command) => return mpi::run(command, printer).await,
         Command::Admin(command) => admin::run(command, printer).await?,
+        Command::Events(arguments) => events::run(arguments, printer).await?,
+        Command::Workers => workers::run(printer).await?,
         Command::Report(arguments) => report::run(&arguments, printer).await?,
         Command::Manual(command) => manual::run(command, CommandLine::command())?,
         Command::Results(arguments) => results::run(arguments, printer).await?,
-        Command::Logs(arguments) => logs::run(&arguments, printer).await?,
+        Command::Logs(arguments) => logs::run(arguments, printer).await?,
+        Command::Peek(arguments) => peek::run(arguments, printer).await?,
         Command::Login(arguments) => account::login(arguments, printer).await?,
         Command::LoginLink => account::login_link(printer).await?,
         Command::Server(arguments) => server::run(arguments, printer).await?,

@@ -3,19 +3,39 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gleaner_protocol::jobs::{Failure, JobEvent, JobStatus, UnitCounts};
+use gleaner_protocol::jobs::{Failure, JobStatus, UnitCounts};
 use gleaner_protocol::mpi::MpiLocation;
+use gleaner_protocol::search::{CoreHours, UnitCost};
 use gleaner_transport::client::Client;
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::{JobId, Span};
+use gleaner_workunits::{JobId, Span, counted};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::target::Target;
 use crate::terminal::{self, BARS, Printer, one_line, say};
-use crate::{Outcome, log};
+use crate::{Outcome, events, log};
 
 /// A reason for waiting is shown once it has held for this many refreshes.
 const STEADY: u32 = 3;
 const BAR_STEPS: u64 = 10_000;
+
+/// What a command that waits takes for success.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    Job,
+    /// It has asked for any sample itself.
+    SampleOrJob,
+}
+
+impl Goal {
+    pub fn outcome(self, status: &JobStatus) -> Outcome {
+        let has_sampled = status.has_paused_after_its_sample() && status.units.failed == 0;
+        match status.state == JobState::Done || (self == Self::SampleOrJob && has_sampled) {
+            true => Outcome::Success,
+            false => Outcome::WorkFailed,
+        }
+    }
+}
 
 pub struct Terminal;
 
@@ -48,11 +68,41 @@ fn summary(status: &JobStatus) -> String {
         return format!("job {id} ({name}) {state}{}", String::from_iter(place));
     }
     let remark = match status.stopped_by {
+        _ if let Some(update) = status.replaced_by => format!("; job {update} has taken its place"),
         Some(unit) => format!("; unit {unit} met `stop_when`"),
+        None if status.verdict.is_some() && done < total => {
+            format!("; {:.1}% of the space", (1000.0 * status.progress + 1e-6).floor() / 10.0)
+        }
         None if running > 0 => format!("; {:.0}% of the work", (100.0 * status.progress).floor()),
         None => String::new(),
     };
     format!("job {id} ({name}) {state}: {done} of {total} units done{others}{remark}")
+}
+
+/// Its verdict, what it will cost, and what yields have cost it.
+fn findings(status: &JobStatus) -> Vec<String> {
+    let verdict = status.verdict.zip(status.verdict_reason.as_ref());
+    let mut lines = Vec::from_iter(verdict.map(|(it, why)| format!("verdict: {it} ({why})")));
+    if status.cubes_split > 0 {
+        lines.push(format!("split again: {}", counted(status.cubes_split, "cube")));
+    }
+    if let Some(estimate) = &status.estimate {
+        let cost = |it: &UnitCost| format!("{} ({})", it.index, CoreHours(it.core_hours));
+        let heaviest = Vec::from_iter(estimate.heaviest.iter().map(cost)).join(", ");
+        lines.push(format!("estimate: {estimate}"));
+        lines.push(format!("heaviest units (core-hours): {heaviest}"));
+    }
+    let left = status.seconds_left.map(|left| Span::from_secs(left as u64).roughly());
+    lines.extend(left.map(|left| format!("time left: about {left}")));
+    if status.lost_core_hours > 0.0 {
+        lines.push(format!("lost to yields: {} core-hours", CoreHours(status.lost_core_hours)));
+    }
+    let losing =
+        Vec::from_iter(status.losing_units.iter().map(|it| format!("{} ({it})", it.index)));
+    if !losing.is_empty() {
+        lines.push(format!("units that keep losing their work: {}", losing.join(", ")));
+    }
+    lines
 }
 
 /// The first failed units, less those that repeat the one before.
@@ -81,13 +131,8 @@ fn warnings(status: &JobStatus) -> impl Iterator<Item = String> {
     status.warnings.iter().map(|warning| format!("warning: {}", one_line(warning)))
 }
 
-fn event_line(JobEvent { at, actor, kind, detail, .. }: &JobEvent) -> String {
-    let what = one_line(&format!("{} {detail}", kind.to_string().replace('_', " ")));
-    format!("{}  {actor}: {}", terminal::local_time(*at), what.trim_end())
-}
-
 pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
-    let mut lines = vec![summary(status)];
+    let mut lines = [vec![summary(status)], findings(status)].concat();
     let codes = status.exit_codes.iter().map(|(code, count)| format!("{code} ({count})"));
     let codes = codes.collect::<Vec<_>>().join(", ");
     lines.extend((!codes.is_empty()).then(|| format!("exit codes: {codes}")));
@@ -95,7 +140,7 @@ pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
         status.waiting_reasons.iter().map(|reason| format!("waiting: {}", one_line(reason))),
     );
     lines.extend(warnings(status).chain(failures(status)));
-    lines.extend(status.events.iter().map(event_line));
+    lines.extend(status.events.iter().map(events::line));
     let script = status.script.iter().filter(|_| status.state == JobState::Waiting);
     lines.extend(script.map(|script| format!("its script:\n{}", terminal::harmless(script))));
     Ok(printer.result(status, lines.join("\n"))?)
@@ -113,16 +158,44 @@ pub async fn list(client: &Client, printer: Printer) -> Result<()> {
     Ok(printer.result(&jobs, terminal::headed(heading, rows))?)
 }
 
+pub async fn status(target: &Target, printer: Printer) -> Result<()> {
+    let (client, job) = target.open().await?;
+    let status = client.status(job, None).await?;
+    print(&status, printer)?;
+    target.remark_on(&status);
+    Ok(())
+}
+
+pub async fn wait(target: &Target, printer: Printer) -> Result<Outcome> {
+    let (client, job) = target.open().await?;
+    target.remark_on(&client.status(job, None).await?);
+    follow(&client, (target, job), Goal::Job, printer).await
+}
+
 /// As a command: Ctrl-C ends the waiting, and not the job.
-pub async fn follow(client: &Client, job: JobId, printer: Printer) -> Result<Outcome> {
-    match terminal::interruption()?.run_until_cancelled(client.follow(job, |_| false, bar())).await
-    {
-        Some(status) => conclude(&status?, printer),
-        None => {
-            say!("job {job} goes on; use `gleaner wait {job}` or `gleaner cancel {job}`");
-            Ok(Outcome::WorkFailed)
+pub async fn follow(
+    client: &Client,
+    (target, job): (&Target, JobId),
+    goal: Goal,
+    printer: Printer,
+) -> Result<Outcome> {
+    let followed = async {
+        let status = client.follow(job, |_| false, bar()).await?;
+        if let Target::Run(folder) = target {
+            folder.rest().await;
         }
+        anyhow::Ok(status)
+    };
+    let Some(status) = terminal::interruption()?.run_until_cancelled(followed).await.transpose()?
+    else {
+        say!("job {job} goes on; use `gleaner wait {target}` or `gleaner cancel {target}`");
+        return Ok(Outcome::WorkFailed);
+    };
+    conclude(&status, printer)?;
+    if status.has_paused_after_its_sample() {
+        say!("`gleaner resume {target}` runs the rest, and with `--sample N` a larger sample");
     }
+    Ok(goal.outcome(&status))
 }
 
 /// Shows each status of a job on a bar, which goes when this is dropped.
@@ -151,7 +224,8 @@ fn pace(then: &JobStatus, now: &JobStatus, time: Duration) -> String {
     let mut text = format!("{}/{total} units", done + failed);
     if rate > 0.0 {
         let (count, unit) = if rate < 1.0 { (rate * 3600.0, "h") } else { (rate, "s") };
-        let left = Span::from_secs(((total as f64 - work(now)) / rate) as u64);
+        let left = now.seconds_left.unwrap_or((total as f64 - work(now)) / rate);
+        let left = Span::from_secs(left as u64);
         text += &format!(", {count:.1}/{unit}, {} left", HumanDuration(left.duration()));
     }
     text + &if failed > 0 { format!(", {failed} failed") } else { String::new() }
@@ -162,10 +236,11 @@ fn gist(status: &JobStatus) -> String {
     status.waiting_reasons.concat().replace(|c: char| c.is_ascii_digit(), "")
 }
 
-pub fn conclude(status: &JobStatus, printer: Printer) -> Result<Outcome> {
+pub fn conclude(status: &JobStatus, printer: Printer) -> Result<()> {
     printer.result(status, "")?;
     say!("{}", summary(status));
     let reasons = status.waiting_reasons.iter().filter(|_| status.paused_itself).cloned();
-    reasons.chain(warnings(status)).chain(failures(status)).for_each(|line| say!("{line}"));
-    Ok(if status.state == JobState::Done { Outcome::Success } else { Outcome::WorkFailed })
+    let lines = reasons.chain(findings(status)).chain(warnings(status)).chain(failures(status));
+    lines.for_each(|line| say!("{line}"));
+    Ok(())
 }

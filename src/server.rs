@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use gleaner_scavenger::config::xdg_folder;
-use gleaner_server::{DEFAULT_LEASE_TIME, Encryption, Options, Server, TlsFiles, admin_token_file};
+use gleaner_server::{
+    DEFAULT_LEASE_TIME, Encryption, Options, Recipient, Server, TlsFiles, admin_token_file,
+};
 use gleaner_workunits::{Span, counted};
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
@@ -65,6 +67,9 @@ pub struct Arguments {
     /// A host that jobs' webhooks may reach [default: none]
     #[arg(long = "webhook-host", value_name = "HOST[:PORT]", value_delimiter = ',')]
     webhook_hosts: Vec<String>,
+    /// Send the grid's own troubles to this webhook or mail address; may be repeated
+    #[arg(long = "alert", value_name = "URL-OR-MAIL")]
+    alerts: Vec<Recipient>,
     /// First remove every blob that is not in use, however new. Only for a grid that is at rest
     #[arg(long)]
     sweep: bool,
@@ -83,6 +88,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
         plain_http,
         lease_time,
         webhook_hosts,
+        alerts,
         sweep,
         tied,
     } = arguments;
@@ -102,16 +108,8 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
         None if plain_http => Encryption::Plain,
         None => Encryption::Own,
     };
-    let options = Options {
-        data,
-        database,
-        blobs,
-        listen,
-        encryption,
-        lease_time,
-        lodger: None,
-        webhook_hosts,
-    };
+    let options =
+        Options { data, database, blobs, listen, encryption, lease_time, webhook_hosts, alerts };
     let server = Server::open(&options).await?;
     if sweep {
         server.sweep_thoroughly().await?;

@@ -51,6 +51,14 @@ pub fn read_secret(prompt: &str) -> io::Result<String> {
     Ok(line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
 }
 
+/// Only for a terminal. Anything but a yes is a no.
+pub fn agrees(question: &str) -> io::Result<bool> {
+    tell(&format!("{question} [y/N] "));
+    let mut answer = String::new();
+    io::stdin().lock().take(8192).read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
 pub fn local_time(unix: i64) -> String {
     let time = chrono::DateTime::from_timestamp(unix, 0).unwrap_or_default();
     time.with_timezone(&chrono::Local).format("%F %T").to_string()

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gleaner_transport::client::{ServerUrl, read_token};
+use gleaner_transport::client::ServerUrl;
 use gleaner_worker::confinement::ConfinementSettings;
 use gleaner_worker::when_idle::IdleSettings;
 use gleaner_worker::{Limits, Startup, placeholder};
@@ -22,7 +22,7 @@ pub struct Arguments {
     /// The server's address [default: that of `gleaner login`]
     #[arg(long, value_name = "URL")]
     server: Option<ServerUrl>,
-    /// Read the token from this file [default: that of `gleaner login`]
+    /// Read the token from this file, also when it is replaced [default: that of `gleaner login`]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Allow an http:// address beyond this machine, to which the token travels unencrypted
@@ -112,8 +112,6 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let confinement = ConfinementSettings { is_required, allow_network, readable, secrets };
     let (limits, idle_settings, options) =
         (machine.limits(), arguments.owner.idle_settings(), arguments.placeholder);
-    let connect = || {
-        account::client_with(server, token_file.as_deref().map(read_token).transpose()?, plain_http)
-    };
+    let connect = || account::client_with(server, token_file.as_deref(), plain_http);
     Startup { limits, projects, provides, confinement, idle_settings, options }.run(connect).await
 }

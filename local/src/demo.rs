@@ -95,7 +95,7 @@ async fn play(
     quit: CancellationToken,
 ) -> Result<Option<Summary>> {
     let config = scavenger_file(client, root).await?;
-    let job = client.submit(&job(binary)?, "demo").await?.id;
+    let job = client.submit(&job(binary)?, None, "demo").await?.id;
     let folder = StateFolder::create(&config.state_dir)?;
     let cluster = LiveCluster::new(NODES, CORES, &OWNERS);
     let mut scavenger = Scavenger {

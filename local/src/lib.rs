@@ -2,15 +2,25 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
-mod database;
+pub mod account;
 pub mod demo;
 mod folder;
+mod layout;
+mod queue;
 pub mod run;
 mod scavenge;
 
 use gleaner_protocol::jobs::JobStatus;
+use gleaner_workunits::{JobSpec, Name};
 
-pub use crate::folder::{ADVICE, RunFolder};
+pub use crate::folder::RunFolder;
+
+/// Takes out of a job what says where on a grid it belongs. Gives a warning if that is missed.
+fn make_personal(spec: &mut JobSpec) -> Option<String> {
+    (spec.project, spec.needs.clusters) = (Name::default_project(), Vec::new());
+    spec.place.iter_mut().for_each(|place| place.inode = None);
+    spec.webhook.take().map(|_| "only a server calls `webhook`; `notify` sends a mail".to_owned())
+}
 
 /// Where a run speaks to the person who started it.
 pub trait Console {

@@ -5,24 +5,18 @@ use std::time::Instant;
 
 use anyhow::Result;
 use gleaner_protocol::jobs::JobStatus;
-use gleaner_scavenger::config::{Config, Link};
+use gleaner_scavenger::config::Config;
 use gleaner_scavenger::environment::Record;
 use gleaner_scavenger::run;
 use gleaner_scavenger::setup::crontab;
 use gleaner_scavenger::state::StateFolder;
-use gleaner_server::Server;
 use gleaner_transport::client::Client;
-use gleaner_workunits::{JobId, Name};
 use tokio_util::sync::CancellationToken;
-
-use crate::Console;
-
-/// What the results name as their cluster.
-const CLUSTER: &str = "here";
 
 pub struct Scavenging {
     file: PathBuf,
-    token_file: PathBuf,
+    /// The run's.
+    state: PathBuf,
     /// When to leave the placeholders to the next run.
     end: Option<Instant>,
     quit: CancellationToken,
@@ -41,12 +35,12 @@ impl Scavenging {
             Some(_) => Config::or_last(&file, Config::load_alone)?,
             None => Config::load_alone(&file)?,
         };
-        let token_file = std::path::absolute(state.join("cluster.token"))?;
-        Ok(Self { file: file.canonicalize()?, token_file, end, quit })
+        Ok(Self { file: file.canonicalize()?, state: std::path::absolute(state)?, end, quit })
     }
 
-    pub async fn introduce(&self, server: &Server) -> Result<()> {
-        Ok(server.keep_cluster_token(CLUSTER.parse()?, &self.token_file).await?)
+    /// Whether cron runs the same scavenger for other jobs, which must then wait.
+    pub fn has_other_work(&self) -> bool {
+        self.end.is_none() && crontab::serves(&self.file)
     }
 
     /// Whether the time was up before the job was over or anybody stopped the run.
@@ -59,31 +53,28 @@ impl Scavenging {
         self.quit.cancel();
     }
 
-    /// Returns when the job is over and the nodes are given back, or the run's time is up.
-    pub async fn compute(&self, client: &Client, job: JobId, console: &dyn Console) -> Result<()> {
+    /// Returns when `followed` has and the nodes are given back, or the run's time is up. `client`
+    /// is the cluster's.
+    pub async fn compute(
+        &self,
+        client: Client,
+        followed: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         let (installed, folder) = self.environment()?;
-        let own = Record::Run(self.token_file.parent().unwrap_or(&self.token_file));
+        let own = Record::Run(&self.state);
         // A run from cron has the variables of the shell that installed it.
         let environment = installed.map_or_else(|| own.take(&folder), Ok)?;
         let load = || {
-            let (server, token_file) = (Some(client.url().clone()), Some(self.token_file.clone()));
-            let projects = vec![Name::default_project()];
-            Ok(Config {
-                server,
-                token_file,
-                projects,
-                link: Link::Spool,
-                boinc: None,
-                environment: Some(environment.clone()),
-                ..Config::or_last(&self.file, Config::load_alone)?
-            })
+            let config =
+                Config::or_last(&self.file, Config::load_alone)?.working_for(client.clone());
+            Ok(Config { boinc: None, environment: Some(environment.clone()), ..config })
         };
         let over = self.quit.child_token();
         let watch = run::with_reloads(&load, self.end, over.clone());
         tokio::pin!(watch);
         tokio::select! {
             watched = &mut watch => watched?,
-            followed = client.follow(job, |_| false, console.progress_bar()) => {
+            followed = followed => {
                 over.cancel();
                 watch.await?;
                 followed?;

@@ -361,8 +361,11 @@ impl<'a> Taker<'a, '_> {
         }
         let order = self.shares.order(self.units_weight, self.settings.boinc_weight);
         let is_for_boinc = self.boinc_probe.is_none_or(|probe| probe == self.cluster.name(node));
-        let mut order = order.into_iter().filter(|&it| it == Payload::Units || is_for_boinc);
-        order.any(|payload| self.take_for(payload, node, width, state));
+        for payload in order.into_iter().filter(|&it| it == Payload::Units || is_for_boinc) {
+            if self.take_for(payload, node, width, state) {
+                return;
+            }
+        }
     }
 
     /// In the first partition where some waiting units could use the node.
@@ -396,7 +399,10 @@ impl<'a> Taker<'a, '_> {
             // Nodes are of use only once there are enough for a placeholder.
             let useful = match group.len().cmp(&about.narrowest()) {
                 Ordering::Less => Vec::new(),
-                Ordering::Equal if group.len() > self.nodes_left => return group.pop().is_some(),
+                Ordering::Equal if group.len() > self.nodes_left => {
+                    group.pop();
+                    Vec::new()
+                }
                 Ordering::Equal => group.clone(),
                 Ordering::Greater => vec![node],
             };

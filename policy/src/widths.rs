@@ -18,7 +18,9 @@ pub fn mix(mut nodes: usize, jobs: usize) -> Vec<usize> {
 pub fn mix_within(nodes: usize, jobs: usize, least: usize, most: usize) -> Vec<usize> {
     let mut widths = mix(nodes / least, jobs);
     widths.iter_mut().for_each(|width| *width = (*width * least).min(most));
-    widths.iter_mut().take(1).for_each(|first| *first = (*first + nodes % least).min(most));
+    if let Some(first) = widths.first_mut() {
+        *first = (*first + nodes % least).min(most);
+    }
     widths.retain(|&width| width >= least);
     widths
 }

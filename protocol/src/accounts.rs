@@ -46,6 +46,9 @@ pub struct Identity {
     pub role: Role,
     #[serde(default)]
     pub projects: Vec<Name>,
+    /// The token can only run units.
+    #[serde(default)]
+    pub worker: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -108,6 +111,8 @@ pub struct NewToken {
     pub volunteer: Option<Name>,
     pub label: String,
     pub expires_in: Option<Span>,
+    /// It can only run units, of its user's projects.
+    pub worker: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -119,6 +124,12 @@ pub struct TokenStatus {
     /// Unix time.
     pub created_at: i64,
     pub expires_at: Option<i64>,
+    /// To within a minute.
+    pub last_used_at: Option<i64>,
+    /// It can only run units.
+    pub worker: bool,
+    /// It came back with a backup, and works only once the restore is confirmed.
+    pub unconfirmed: bool,
 }
 
 /// A path on the server that logs a browser in, once.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gleaner_workunits::platform::Platform;
-use gleaner_workunits::{InstallationId, Name, Resources, Span};
+use gleaner_workunits::{InstallationId, Name, Resources, Span, is_default};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -30,6 +30,9 @@ pub struct Profile {
     pub hindrance: Option<String>,
     /// Its placeholders die, or it cannot see the queue.
     pub is_backing_off: bool,
+    /// Units wait and nodes are idle, but its budget pays for none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_out_of_budget: bool,
     /// Absent if it takes no MPI jobs.
     pub mpi: Option<MpiAdmission>,
 }

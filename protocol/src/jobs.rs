@@ -7,11 +7,13 @@ use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::lifecycle::{JobState, UnitState};
 use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::{Object, Params};
-use gleaner_workunits::{JobId, Name, Span, StoredFile, UnitIndex};
+use gleaner_workunits::{JobId, Name, Span, StoredFile, UnitIndex, is_default};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::events::JobEvent;
 use crate::mpi::MpiLocation;
+use crate::search::{CostEstimate, LosingUnit, SatVerdict};
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
@@ -42,6 +44,33 @@ impl Action {
             Self::Retry => "retry",
         }
     }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct UnitsToRetry {
+    pub units: Vec<UnitIndex>,
+    /// Also every unit whose result or checkpoint has any of this node's work in it.
+    pub node: Option<String>,
+    /// The caller's word that none of the job's units runs in place on this silent node any more.
+    /// It goes with neither of the others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stopped: Option<String>,
+}
+
+/// Units in place whose worker is silent. They may still run, so they get no other attempt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct CutOff {
+    pub node: String,
+    pub units: i64,
+    /// Their placeholder has gone, so they need only wait for their worker's own timeout.
+    pub fenced: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UnitsToCancel {
+    pub units: Vec<UnitIndex>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -76,10 +105,30 @@ pub struct JobStatus {
     pub user: Option<Name>,
     /// Unix time.
     pub submitted_at: i64,
+    /// From 1, and one more with each update.
+    pub version: u32,
+    /// The job that this is an update of, and the update of this one.
+    pub replaces: Option<JobId>,
+    pub replaced_by: Option<JobId>,
     pub state: JobState,
     pub units: UnitCounts,
-    /// From 0 to 1: the units that are done or failed, and what the others say of themselves.
+    /// From 0 to 1: the units that are done or failed, and what the others say of themselves. For
+    /// cubes, the share of the space that is done.
     pub progress: f64,
+    /// Only for cubes.
+    pub verdict: Option<SatVerdict>,
+    /// What it rests on, or what it lacks, in words.
+    pub verdict_reason: Option<String>,
+    /// How many cubes have been replaced by smaller ones. `units` no longer counts them.
+    pub cubes_split: i64,
+    /// While only a sample may run: its size.
+    pub sample: Option<u32>,
+    /// Once a sample has run.
+    pub estimate: Option<CostEstimate>,
+    /// Work that was not saved when its node was given back, or its worker vanished.
+    pub lost_core_hours: f64,
+    /// The worst few.
+    pub losing_units: Vec<LosingUnit>,
     /// Lately. Absent unless it runs and has made progress.
     pub units_per_second: Option<f64>,
     pub seconds_left: Option<f64>,
@@ -98,10 +147,14 @@ pub struct JobStatus {
     pub stopped_by: Option<UnitIndex>,
     /// Why units wait, in words.
     pub waiting_reasons: Vec<String>,
-    /// What has cost it work without failing a unit, and the fix, in words.
+    /// What costs it work or nodes without failing a unit, and the fix, in words.
     pub warnings: Vec<String>,
     /// Some of the nodes that get none of its units for now.
     pub set_aside: Vec<SetAsideNode>,
+    /// With those of the job's earlier versions, which it waits for.
+    pub cut_off: Vec<CutOff>,
+    /// Nothing more can run until those are known to have ended.
+    pub held_up: bool,
     /// Absent for a job of units.
     pub mpi: Option<MpiLocation>,
     /// Of an MPI job that waits, where it can be foreseen.
@@ -115,70 +168,12 @@ pub struct JobStatus {
 impl JobStatus {
     /// Whether nothing more will come of it without a word from its user.
     pub fn has_halted(&self) -> bool {
-        self.state.is_over() || self.paused_itself
+        self.state.is_over() || self.paused_itself || self.has_paused_after_its_sample()
     }
-}
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct JobEvent {
-    /// Unix time.
-    pub at: i64,
-    /// A user, a cluster or `server`.
-    pub actor: String,
-    /// Absent for a change to the grid itself.
-    pub job: Option<JobId>,
-    pub kind: EventKind,
-    pub detail: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum EventKind {
-    Submitted,
-    /// Its earlier jobs are done.
-    Released,
-    PickedUp,
-    Queued,
-    Started,
-    Restarted,
-    Moved,
-    /// By one cluster. Another may take the MPI job.
-    Refused,
-    Paused,
-    Resumed,
-    Closed,
-    Retried,
-    Hung,
-    /// Volunteers' results have differed.
-    Disputed,
-    Done,
-    Failed,
-    Cancelled,
-    Webhook,
-    /// These five concern the grid itself.
-    Added,
-    Changed,
-    Revoked,
-    Deleted,
-    LoggedIn,
-}
-
-impl std::fmt::Display for EventKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.serialize(f)
+    pub fn has_paused_after_its_sample(&self) -> bool {
+        self.state == JobState::Paused && self.sample.is_some() && self.estimate.is_some()
     }
-}
-
-/// What a webhook is sent.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Notification {
-    pub id: JobId,
-    pub name: String,
-    pub state: JobState,
-    pub event: EventKind,
-    pub at: i64,
-    /// One line for people, which chat services show.
-    pub text: String,
 }
 
 /// The names in a job's results so far.
@@ -186,6 +181,9 @@ pub struct Notification {
 pub struct Columns {
     pub params: Vec<String>,
     pub fields: Vec<String>,
+    /// The job is an update, so its rows may be from several versions.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_versions: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -289,13 +287,32 @@ pub struct UnitResult {
     pub resumes: i64,
     pub clusters: Vec<Name>,
     pub cpu_seconds: f64,
+    pub usage: UnitUsage,
+    /// The `version` of the job that computed it.
+    pub job_version: u32,
     pub outputs: Vec<StoredFile>,
     /// What a failed unit left in its folder. These are no results.
     pub failure_files: Vec<StoredFile>,
+    /// The outputs of its results from before a retry.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub discarded_files: Vec<StoredFile>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct UnitUsage {
+    /// The running time that went into the result, over all its resumes.
+    pub wall_seconds: f64,
+    /// Absent where it was not measured, as for an MPI job.
+    pub peak_memory_bytes: Option<u64>,
+    /// Where it ended.
+    pub node: Option<String>,
 }
 
 /// Where the files of failed units go, so that nobody takes them for results.
 pub const FAILED_FOLDER: &str = "failed";
+
+/// Where results go that a folder had, and that no longer belong to its job.
+pub const EARLIER_FOLDER: &str = "earlier";
 
 impl UnitResult {
     /// Each with its path among the job's files.

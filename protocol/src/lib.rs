@@ -4,17 +4,22 @@
 
 pub mod accounts;
 pub mod cluster;
+pub mod events;
 pub mod jobs;
 pub mod mpi;
 pub mod outlook;
+pub mod peek;
 pub mod projects;
-mod table;
+pub mod search;
+pub mod table;
 pub mod transcript;
 pub mod trouble;
 pub mod units;
+pub mod update;
 pub mod usage;
 pub mod volunteers;
 pub mod work;
+pub mod workers;
 
 use std::fmt;
 

@@ -11,6 +11,7 @@ use gleaner_workunits::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::peek::{PeekAnswer, PeekQuestion};
 use crate::work::Event;
 
 /// The terms on which a cluster takes MPI jobs.
@@ -49,13 +50,9 @@ impl MpiAdmission {
         title: &str,
         partition: Option<&str>,
     ) -> Result<Request, Invalid> {
-        let account = self.account.as_deref();
-        let mut request = Request::new(
-            mpi,
-            &Terms { partition, account, ..Terms::foreseen(self.family, title) },
-        )?;
-        request.options.extend(self.args.iter().cloned());
-        Ok(request)
+        let (account, args) = (self.account.as_deref(), &self.args);
+        let foreseen = Terms::foreseen(self.family, title);
+        Request::new(mpi, &Terms { partition, account, args, ..foreseen })
     }
 }
 
@@ -64,6 +61,8 @@ impl MpiAdmission {
 pub struct Round {
     pub installation: InstallationId,
     pub news: Vec<News>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub peeks: Vec<PeekAnswer>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -74,6 +73,8 @@ pub struct RoundReply {
     pub unknown: Vec<AttemptId>,
     /// Those whose ends it has not taken, since it does not have all their files.
     pub lacking_files: Vec<AttemptId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub peeks: Vec<PeekQuestion>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,6 +16,8 @@ pub struct UnitStatus {
     pub params: Params,
     pub state: UnitState,
     pub reason: Option<String>,
+    /// The cube that it was split from.
+    pub parent: Option<UnitIndex>,
     /// From 0 to 1, as its program says.
     pub progress: f64,
     /// The number of its newest attempt, or 0.
@@ -52,6 +54,8 @@ pub struct ChunkedFile {
 pub struct Tile {
     pub first: UnitIndex,
     pub units: UnitCounts,
+    /// Cubes that have been replaced by smaller ones, beside `units`.
+    pub split: i64,
 }
 
 /// Failed units whose reasons and error messages differ at most in their numbers.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use gleaner_workunits::answer::Witness;
 use gleaner_workunits::checkpoint::Contents;
 use gleaner_workunits::files::{InnerPath, Manifest};
 use gleaner_workunits::lifecycle::Ending;
@@ -9,11 +10,12 @@ use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::params::Params;
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::{
-    AttemptId, Digest, InstallationId, JobId, JobSpec, Name, Resources, Span, StoredFile,
+    AttemptId, Digest, InstallationId, JobId, JobSpec, Name, Resources, Size, Span, StoredFile,
     UnitIndex, WorkerId, is_default,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::peek::{PeekAnswer, PeekQuestion};
 use crate::trouble::Trouble;
 
 /// The most units that one request is given.
@@ -52,6 +54,8 @@ pub struct Offer {
     pub platform: Platform,
     /// Absent for a worker with no time limit.
     pub time: Option<TimeOffer>,
+    /// A placeholder's units in place are dead this long after its last report that got a receipt.
+    pub fence: Option<Span>,
 }
 
 /// How much of one job a worker has in hand.
@@ -86,6 +90,8 @@ pub struct LeaseReply {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Batch {
     pub job: JobId,
+    /// The earliest version whose work the job goes on with, from which an array has its id.
+    pub first_version: JobId,
     pub spec: Arc<JobSpec>,
     /// The bundles with the results of `inputs_from`.
     pub inputs: Arc<[Digest]>,
@@ -97,9 +103,9 @@ pub struct Batch {
 impl Batch {
     /// All that one of its units needs.
     pub fn blobs_of<'a>(&'a self, lease: &'a Lease) -> impl Iterator<Item = Digest> {
-        let shared = self.spec.files.iter().chain(&*self.inputs).chain(self.spec.split.formula());
+        let common = self.spec.common_files().filter(|_| !self.spec.in_place).chain(&*self.inputs);
         let saved = lease.checkpoint.iter().flat_map(Contents::blobs).map(|(blob, _)| blob);
-        shared.chain(lease.file.iter().map(|file| &file.sha256)).copied().chain(saved)
+        common.chain(lease.files.iter().map(|file| &file.sha256)).copied().chain(saved)
     }
 }
 
@@ -109,18 +115,26 @@ pub struct Lease {
     pub index: UnitIndex,
     #[serde(default, skip_serializing_if = "Params::is_empty")]
     pub params: Params,
-    /// The unit's own file, from `each_file`.
-    pub file: Option<StoredFile>,
+    /// The unit's own: that of `each_file`, and those that `files` names with a parameter.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: Manifest,
+    /// How many of its attempts have been started.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub starts: u32,
     pub checkpoint: Option<Contents>,
     /// What is left of the job's `time_limit`.
     pub time_left: Option<Span>,
+    /// What is left of its cube's `resplit_after`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub split_after: Option<Span>,
 }
 
 impl Lease {
     /// Roughly its size in a message.
     pub fn weight(&self) -> usize {
         let params = self.params.iter().map(|(name, value)| name.len() + value.len());
-        params.chain(self.checkpoint.iter().map(Contents::weight)).sum()
+        let files = self.files.iter().map(|file| file.path.as_str().len() + 128);
+        params.chain(files).chain(self.checkpoint.iter().map(Contents::weight)).sum()
     }
 }
 
@@ -133,6 +147,8 @@ pub struct Report {
     pub holding: Vec<AttemptId>,
     /// The worker is leaving: whatever it has not ended goes back, through no fault of the unit.
     pub farewell: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub peeks: Vec<PeekAnswer>,
 }
 
 /// All that is new about one attempt.
@@ -215,14 +231,20 @@ pub struct End {
     pub exit_code: Option<i32>,
     pub time: Span,
     pub cpu: Span,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub peak_memory: Option<Size>,
     /// Only of a result whose streams are not all that the unit printed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub whole_stdout: Option<WholeStdout>,
+    /// Only of a cube that has turned out satisfiable.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub witness: Option<Witness>,
 }
 
 impl End {
     pub fn new(ending: Ending, time: Span) -> Self {
-        Self { ending, exit_code: None, time, cpu: Span::ZERO, whole_stdout: None }
+        let (exit_code, cpu, peak_memory, whole_stdout, witness) = Default::default();
+        Self { ending, exit_code, time, cpu, peak_memory, whole_stdout, witness }
     }
 
     /// Whether it ends the job, if it is a unit's result.
@@ -257,6 +279,12 @@ pub struct Receipt {
     /// Attempts whose checkpoint was not kept, so that the next one cannot build on it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unsaved: Vec<AttemptId>,
+    /// They are asked until they are answered.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub peeks: Vec<PeekQuestion>,
     /// How soon to report again, even with no news.
     pub heartbeat: Span,
+    /// The server takes the worker for gone, so this does not move its fence.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_dismissed: bool,
 }

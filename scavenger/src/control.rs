@@ -36,7 +36,8 @@ pub async fn plan(
     let (snapshot, saved) = (batch.poll().await?, folder.load());
     let (mut settings, now) = (config.policy(folder, batch.abilities()), run::now(saved.clock()));
     settings.off = settings.off.or(saved.fault);
-    let payload = if config.is_for_boinc_alone() { Payload::Boinc } else { Payload::Units };
+    let is_for_boinc = config.server.is_none() && config.boinc.is_some();
+    let payload = if is_for_boinc { Payload::Boinc } else { Payload::Units };
     let demand = Demand::plenty(payload);
     let decision = gleaner_policy::decide(&snapshot, Some(&demand), &settings, saved.policy, now);
     let nodes = snapshot.nodes.iter().zip(gleaner_policy::node_states(&snapshot));

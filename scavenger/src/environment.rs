@@ -1,11 +1,13 @@
 //! Carries a shell's variables to the compute nodes, so that a unit finds there what it found when
 //! its user tried it in that shell.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gleaner_worker::environment::is_hidden;
+use gleaner_workunits::job::is_for_a_shell;
 use gleaner_workunits::{Digest, durable};
 
 use crate::state::StateFolder;
@@ -72,27 +74,38 @@ impl Record<'_> {
     }
 }
 
+fn travels(name: &str) -> bool {
+    let is_of_the_login =
+        OF_THE_LOGIN.contains(&name) || PREFIXES_OF_THE_LOGIN.iter().any(|it| name.starts_with(it));
+    !is_of_the_login && !is_hidden(name.as_ref())
+}
+
+/// For one job to carry. Also gives the names of those that it cannot, since they are not UTF-8.
+pub fn of_this_shell() -> (BTreeMap<String, String>, Vec<String>) {
+    let (mut variables, mut left_out) = (BTreeMap::new(), Vec::new());
+    for (name, value) in std::env::vars_os().filter(|(name, _)| travels(&name.to_string_lossy())) {
+        match name.to_str().zip(value.to_str()) {
+            Some((name, value)) => drop(variables.insert(name.to_owned(), value.to_owned())),
+            None => left_out.push(name.display().to_string()),
+        }
+    }
+    (variables, left_out)
+}
+
 fn script(variables: impl Iterator<Item = (OsString, OsString)>) -> Vec<u8> {
-    let is_a_word = |name: &str| {
-        name.starts_with(|c: char| !c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-    };
     let line = |(name, value): (OsString, OsString)| {
-        let (name, value) = (name.to_str().filter(|_| !is_hidden(&name))?, value.as_bytes());
+        let (name, value) = (name.to_str().filter(|name| travels(name))?, value.as_bytes());
         // Bash exports a function, such as `module`, under such a name.
         let function =
             name.strip_prefix("BASH_FUNC_").map(|it| it.trim_end_matches(['%', '(', ')']));
-        if let Some(name) = function.filter(|name| is_a_word(name)) {
+        if let Some(name) = function.filter(|name| is_for_a_shell(name)) {
             let definition = [name.as_bytes(), value].concat();
             let definition = shlex::bytes::try_quote(&definition).ok()?;
             return Some(
                 [b"eval ", &*definition, format!(" && export -f {name}\n").as_bytes()].concat(),
             );
         }
-        let is_of_the_login = OF_THE_LOGIN.contains(&name)
-            || PREFIXES_OF_THE_LOGIN.iter().any(|prefix| name.starts_with(prefix));
-        let value =
-            shlex::bytes::try_quote(value).ok().filter(|_| is_a_word(name) && !is_of_the_login)?;
+        let value = shlex::bytes::try_quote(value).ok().filter(|_| is_for_a_shell(name))?;
         Some([format!("export {name}=").as_bytes(), &value, b"\n"].concat())
     };
     // A variable that the site has made read-only is no reason to give the node up.

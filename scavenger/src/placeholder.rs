@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gleaner_adapters::{Abilities, BatchSystem, Launch, NAME_PREFIX, Submission};
 use gleaner_policy::snapshot::Capacity;
-use gleaner_worker::placeholder::{LOG_VARIABLE, PROVIDES_VARIABLE};
+use gleaner_worker::placeholder::{LOG_VARIABLE, PROLOGUE_VARIABLE, PROVIDES_VARIABLE};
 use gleaner_workunits::{InstallationId, Invalid, Size, Span, invalid};
 
 use crate::config::{Config, Link};
@@ -171,6 +171,12 @@ impl Template<'_> {
         );
         if let Ok(filter) = std::env::var(LOG_VARIABLE) {
             command.insert_str(0, &format!("{LOG_VARIABLE}={} ", quote(&filter)?));
+        }
+        if config.own_server.is_some() && !config.submit.prologue.is_empty() {
+            command.insert_str(
+                0,
+                &format!("{PROLOGUE_VARIABLE}={} ", quote(&config.submit.prologue)?),
+            );
         }
         command += if config.confine { " --confine" } else { "" };
         command += if config.plain_http { " --plain-http" } else { "" };

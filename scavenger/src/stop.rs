@@ -37,7 +37,7 @@ pub async fn give_all_back(
         );
     }
     folder.tidy(&PolicyState::default());
-    if config.server.is_none() {
+    if config.server.is_none() && config.own_server.is_none() {
         return Ok(count);
     }
     let mut profile = folder.load().profile;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::store::Store;
-use crate::{BLOBS, DATABASE, Lodger, admin_token_file, lock_folder};
+use crate::{BLOBS, DATABASE, admin_token_file, lock_folder};
 
 /// A server removes it, so that a later backup cannot overwrite what that server has done.
 pub const MARK: &str = "is-a-backup";
@@ -79,9 +79,8 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
     }
     std::fs::File::open(into.join(DRAFT))?.sync_all()?;
     std::fs::rename(into.join(DRAFT), into.join(DATABASE))?;
-    if let Ok(token) = std::fs::read(admin_token_file(data)) {
-        durable::write(&admin_token_file(into), token)?;
-    }
+    // Release 0.1.0 put a copy there. A restored server makes a new one.
+    durable::remove(&admin_token_file(into))?;
     durable::sync_folder(into)?;
     for first in 0..=u8::MAX {
         for blob in copies.list(first).await?.into_iter().filter(|blob| !used.contains(blob)) {
@@ -104,8 +103,7 @@ async fn snapshot(
     durable::private_file(&draft)?;
     Store::snapshot(&data.join(DATABASE), &draft).await?;
     // With no write-ahead log, the one file is always the whole.
-    let store =
-        Store::lodging(&Lodger { database: draft, has_the_lock: Arc::new(|| true) }).await?;
+    let store = Store::lodging(&draft, Arc::new(|| true)).await?;
     let read = store.write(|db| {
         Box::pin(async move {
             db.make_independent().await?;

@@ -90,7 +90,8 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let status = self.status();
-        if status.is_server_error() {
+        // Whoever is told to wait will ask again and again.
+        if status.is_server_error() && status != StatusCode::SERVICE_UNAVAILABLE {
             tracing::error!("{self}");
         }
         let title = status.canonical_reason().unwrap_or("Error").to_owned();

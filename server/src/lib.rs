@@ -3,11 +3,13 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+mod alerts;
 mod api;
 mod backup;
 mod blobs;
 mod error;
 mod model;
+mod personal;
 mod room;
 mod rules;
 mod service;
@@ -23,9 +25,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use gleaner_protocol::accounts::Role;
 use gleaner_transport::client::read_token;
-use gleaner_workunits::{Digest, JobId, Name, Span, durable, invalid};
+use gleaner_workunits::{Digest, Span, durable, invalid};
 use hyper_util::rt::TokioTimer;
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::TcpUserTimeout;
@@ -33,9 +36,11 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tower_http::timeout::RequestBodyTimeoutLayer;
 
+pub use crate::alerts::Recipient;
 pub use crate::backup::{Backup, back_up};
 use crate::blobs::Blobs;
 pub use crate::error::Error;
+pub use crate::personal::{LockCheck, PersonalServer};
 use crate::service::Service;
 use crate::store::Store;
 use crate::tls::Acceptor;
@@ -66,25 +71,19 @@ pub struct Options {
     pub encryption: Encryption,
     /// How long a silent worker keeps its leases.
     pub lease_time: Span,
-    pub lodger: Option<Lodger>,
+
     /// All that webhooks may reach, each as `HOST` or `HOST:PORT`.
     pub webhook_hosts: Vec<String>,
-}
-
-/// For a folder that may be on NFS or Lustre, where the caller has a lock that keeps other servers out.
-#[derive(Clone)]
-pub struct Lodger {
-    pub database: PathBuf,
-    /// Asked after each commit. A server that has lost the lock acknowledges nothing more.
-    pub has_the_lock: Arc<dyn Fn() -> bool + Send + Sync>,
+    /// Who is told of the grid's troubles.
+    pub alerts: Vec<Recipient>,
 }
 
 impl Options {
     /// One process on loopback, with all its data in one folder.
     pub fn local(data: PathBuf) -> Self {
         let (listen, lease_time) = ("127.0.0.1:0".to_owned(), DEFAULT_LEASE_TIME);
-        let (database, blobs, encryption, lodger, webhook_hosts) = Default::default();
-        Self { data, database, blobs, listen, encryption, lease_time, lodger, webhook_hosts }
+        let (database, blobs, encryption, webhook_hosts, alerts) = Default::default();
+        Self { data, database, blobs, listen, encryption, lease_time, webhook_hosts, alerts }
     }
 }
 
@@ -107,10 +106,11 @@ pub struct Server {
 
 impl Server {
     pub async fn open(options: &Options) -> Result<Self, Error> {
-        let Options { data, listen, lease_time, lodger, .. } = options;
+        let Options { data, listen, lease_time, .. } = options;
         if *lease_time < Span::from_secs(1) {
             return Err(invalid!("the lease time must be at least 1s").into());
         }
+        options.alerts.iter().try_for_each(Recipient::check)?;
         let mut acceptor = match &options.encryption {
             Encryption::Given(files) => Acceptor::given(files.clone())?,
             Encryption::Own | Encryption::Plain => Acceptor::default(),
@@ -120,25 +120,25 @@ impl Server {
         // Connections inherit it. It ends one whose client has stopped reading.
         setsockopt(&listener, TcpUserTimeout, &(LONGEST_PAUSE.as_millis() as u32))
             .map_err(io::Error::from)?;
-        let folder_lock = lock_folder(data, lodger.is_some())
+        let folder_lock = lock_folder(data, false)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let blobs = Blobs::at(&data.join(BLOBS), options.blobs.as_deref())?;
-        if data.join(backup::MARK).exists()
-            && (options.blobs.is_some() || options.database.is_some())
-        {
+        let is_a_backup = data.join(backup::MARK).exists();
+        if is_a_backup && (options.blobs.is_some() || options.database.is_some()) {
             return Err(invalid!("{} is a backup with its own database and blobs; start without --database and --blobs", data.display()).into());
         }
-        durable::remove(&data.join(backup::MARK))?;
-        let store = match (&options.database, lodger) {
-            (Some(url), _) => Store::postgres(url).await?,
-            (None, Some(lodger)) => Store::lodging(lodger).await?,
-            (None, None) => {
+
+        let store = match &options.database {
+            Some(url) => Store::postgres(url).await?,
+            None => {
                 // SQLite gives its journals the same mode.
                 durable::private_file(&data.join(DATABASE))?;
                 Store::sqlite(&data.join(DATABASE)).await?
             }
         };
-        let service = Arc::new(Service::open(store, blobs, options).await?);
+        let service = Arc::new(Service::open(store, blobs, options, false).await?);
+        service.notice_a_restore(is_a_backup).await?;
+        durable::remove(&data.join(backup::MARK))?;
         let is_exposed = !listener.local_addr()?.ip().to_canonical().is_loopback();
         if is_exposed && matches!(options.encryption, Encryption::Own) {
             // Tokens from before the certificate do not name it.
@@ -149,19 +149,18 @@ impl Server {
             durable::write(&data.join(CERTIFICATE), service.certificate().public_part())?;
         }
         let server = Self { service, listener, acceptor, _folder_lock: folder_lock };
-        server.keep_token(ADMIN.parse()?, Role::Admin, &admin_token_file(data)).await?;
+        server.keep_admin_token(&admin_token_file(data)).await?;
         Ok(server)
     }
 
-    /// Sees to it that the cluster exists, and that the file holds a token of its.
-    pub async fn keep_cluster_token(&self, name: Name, file: &Path) -> Result<(), Error> {
-        self.keep_token(name, Role::Cluster, file).await
-    }
-
-    async fn keep_token(&self, name: Name, role: Role, file: &Path) -> Result<(), Error> {
-        if !file.try_exists()? {
+    async fn keep_admin_token(&self, file: &Path) -> Result<(), Error> {
+        let is_held = match read_token(file) {
+            Ok(token) => self.service.is_held(&token).await?,
+            Err(_) => false,
+        };
+        if is_held || !file.try_exists()? {
             let label = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let token = self.service.issue_token(name, role, label).await?;
+            let token = self.service.issue_token(ADMIN.parse()?, Role::Admin, label).await?;
             durable::write(file, format!("{}\n", token.expose()))?;
         }
         Ok(())
@@ -184,16 +183,6 @@ impl Server {
         self.service.certificate().fingerprint
     }
 
-    /// The names of a job's parameters, and the digest of its listed units.
-    pub async fn listed_units(&self, job: JobId) -> Result<(Vec<String>, Digest), Error> {
-        self.service.listed_units(job).await
-    }
-
-    /// Takes back every lease, for a caller who knows that no earlier worker is still alive.
-    pub async fn dismiss_workers(&self) -> Result<(), Error> {
-        self.service.dismiss_workers().await
-    }
-
     pub async fn sweep_thoroughly(&self) -> Result<(), Error> {
         self.service.sweep_thoroughly().await
     }
@@ -213,18 +202,11 @@ impl Server {
         let closing = async {
             shutdown.cancelled().await;
             handle.graceful_shutdown(None);
-            service.end_long_polls();
+            service.begin_closing();
             tokio::time::sleep(SHUTDOWN_GRACE).await;
         };
         tokio::select! {
-            outcome = serving => outcome?,
-            () = service.expire_leases() => {}
-            () = service.keep_releasing() => {}
-            () = service.keep_reviewing() => {}
-            () = service.keep_sweeping() => {}
-            () = service.keep_watching_the_disk() => {}
-            () = service.keep_calling_webhooks() => {}
-            () = service.keep_sharing_wakeups() => {}
+            outcome = async { tokio::try_join!(serving, service.do_chores().map(Ok)) } => drop(outcome?),
             () = closing => {}
         }
         let _ = tokio::time::timeout(SHUTDOWN_GRACE, service.close()).await;
@@ -232,24 +214,19 @@ impl Server {
     }
 }
 
-/// As far as the system's locks reach.
-pub fn is_open(data: &Path) -> bool {
-    File::open(data.join(LOCK))
-        .is_ok_and(|it| matches!(it.try_lock(), Err(TryLockError::WouldBlock)))
-}
-
-fn lock_folder(data: &Path, may_lack_locks: bool) -> io::Result<File> {
+/// Personal servers have a lock of their own, so among them this one is shared, and may be missing.
+fn lock_folder(data: &Path, is_personal: bool) -> io::Result<File> {
     durable::private_folder(data)?;
     // The folder itself may be there already, and hold other things.
     let database =
         ["", "-wal", "-shm", "-journal"].map(|end| data.join(format!("{DATABASE}{end}")));
     let others = [data.join(BLOBS), admin_token_file(data)];
     database.iter().chain(&others).try_for_each(|path| durable::make_private(path))?;
-    let file = File::options().create(true).append(true).open(data.join(LOCK))?;
-    match file.try_lock() {
+    let file = File::options().create(true).read(true).append(true).open(data.join(LOCK))?;
+    match if is_personal { file.try_lock_shared() } else { file.try_lock() } {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => Err(io::Error::other("another Gleaner has it open")),
-        Err(TryLockError::Error(_)) if may_lack_locks => Ok(file),
+        Err(TryLockError::Error(_)) if is_personal => Ok(file),
         Err(TryLockError::Error(error)) => Err(error),
     }
 }

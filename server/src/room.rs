@@ -33,9 +33,9 @@ pub struct Room {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Disk {
-    size: u64,
-    free: u64,
+pub struct Disk {
+    pub size: u64,
+    pub free: u64,
 }
 
 impl Disk {
@@ -93,6 +93,11 @@ impl Room {
     /// Also refuses a disk that is not yet short, but would turn an ordinary upload away.
     pub fn check_health(&self) -> Result<()> {
         self.check(Disk::under(&self.folders[1]).map_or(0, Disk::reserve))
+    }
+
+    /// The one with less room, if there are two.
+    pub fn disk(&self) -> Option<Disk> {
+        self.folders.iter().filter_map(|folder| Disk::under(folder)).min_by_key(|disk| disk.free)
     }
 
     /// At the latest check.

@@ -1,4 +1,4 @@
-//! Calls a job's webhook.
+//! Calls a webhook.
 
 use std::time::Duration;
 
@@ -9,10 +9,13 @@ use serde::Serialize;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
+pub fn parse(address: &str) -> Option<Url> {
+    Url::parse(address).ok().filter(|url| ["http", "https"].contains(&url.scheme()))
+}
+
 /// Refuses an address whose host is not among `hosts`, each `HOST` or `HOST:PORT`.
 pub fn check(address: &str, hosts: &[String]) -> Result<Url, Invalid> {
-    let url = Url::parse(address).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-    let url = url.ok_or_else(|| {
+    let url = parse(address).ok_or_else(|| {
         invalid!("`webhook` must be an address such as \"https://example.org/hook\"")
     })?;
     let host = url.host_str().unwrap_or_default();

@@ -33,7 +33,7 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, printer: Printer) -> Result<()> {
-    let client = account::client()?;
+    let client = account::server()?;
     match command {
         Command::User(command) => user::run(command, &client, printer).await,
         Command::Token(command) => token::run(command, &client, printer).await,

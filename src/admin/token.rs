@@ -7,7 +7,7 @@ use gleaner_workunits::{Name, Span};
 use serde_json::json;
 
 use super::hand_over;
-use crate::terminal::{self, Printer, local_time};
+use crate::terminal::{self, Printer, local_time, say};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -22,6 +22,9 @@ pub enum Command {
         /// For this volunteer's workers
         #[arg(long, value_name = "NAME", conflicts_with_all = ["user", "cluster"])]
         volunteer: Option<Name>,
+        /// It can only run units, as on a PC, and cannot submit jobs or read results
+        #[arg(long, conflicts_with_all = ["cluster", "volunteer"])]
+        worker: bool,
         /// What it is for, such as "laptop"
         #[arg(long, value_name = "TEXT")]
         label: Option<String>,
@@ -33,11 +36,13 @@ pub enum Command {
     List,
     /// End a token, by its id in the list, and log its owner's browsers out
     Revoke { id: i64 },
+    /// After a restore, admit the backup's tokens and users again; revoke the unwanted ones first
+    Confirm,
 }
 
 pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
     match command {
-        Command::Add { user, cluster, volunteer, label, expires_in } => {
+        Command::Add { user, cluster, volunteer, worker, label, expires_in } => {
             let added = client
                 .add_token(&NewToken {
                     user,
@@ -45,26 +50,34 @@ pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<
                     volunteer,
                     label: label.unwrap_or_default(),
                     expires_in,
+                    worker,
                 })
                 .await?;
             hand_over(&added, &format!("added token {} for {}", added.id, added.name), printer)
         }
         Command::List => {
             let tokens = client.tokens().await?;
-            let row =
-                |TokenStatus { id, owner, role, label, created_at, expires_at }: &TokenStatus| {
-                    let expiry = expires_at.map_or("never".into(), local_time);
-                    [
-                        id.to_string(),
-                        owner.to_string(),
-                        role.to_string(),
-                        local_time(*created_at),
-                        expiry,
-                        label.clone(),
-                    ]
-                };
-            let heading = ["ID", "OWNER", "ROLE", "MADE", "EXPIRES", "LABEL"];
+            let row = |token: &TokenStatus| {
+                let [made, expiry, used] =
+                    [Some(token.created_at), token.expires_at, token.last_used_at]
+                        .map(|time| time.map_or("never".into(), local_time));
+                let role = if token.worker { "worker" } else { token.role.as_str() };
+                let (id, owner) = (token.id.to_string(), token.owner.to_string());
+                [id, owner, role.to_owned(), made, expiry, used, token.label.clone()]
+            };
+            if let Some(last) = tokens.iter().rfind(|token| token.unconfirmed) {
+                say!(
+                    "those up to {} are from the backup, and wait for `gleaner token confirm`",
+                    last.id
+                );
+            }
+            let heading = ["ID", "OWNER", "ROLE", "MADE", "EXPIRES", "LAST USED", "LABEL"];
             Ok(printer.result(&tokens, terminal::headed(heading, tokens.iter().map(row)))?)
+        }
+        Command::Confirm => {
+            client.confirm_tokens().await?;
+            Ok(printer
+                .result(&json!({ "confirmed": true }), "all tokens and users are admitted")?)
         }
         Command::Revoke { id } => {
             client.revoke_token(id).await?;

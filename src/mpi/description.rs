@@ -76,7 +76,8 @@ impl Description {
     pub fn read(shape: &Shape, command: Vec<String>, variables: &[String]) -> Result<Self> {
         ensure!(shape.time != Some(Span::ZERO), "--time must be above 0");
         let read = |path: &Path| {
-            toml_file::text_of(path).map_err(|error| anyhow!("{error}; a program goes after `--`"))
+            toml_file::script_of(path)
+                .map_err(|error| anyhow!("{error}; a program goes after `--`"))
         };
         let given = Mpi {
             ranks: shape.ranks.map_or(0, NonZero::get),
@@ -91,13 +92,11 @@ impl Description {
             launcher: shape.launcher.clone(),
             pulse: shape.pulse,
             script: shape.script.as_deref().map(read).transpose()?,
-            arguments: shape
-                .script
-                .iter()
-                .flat_map(|_| shape.arguments.iter().chain(&command))
-                .cloned()
-                .collect(),
-            overrides: Some(Part::ALL.into_iter().filter(|&part| shape.gives(part)).collect()),
+            arguments: match shape.script {
+                Some(_) => [&shape.arguments[..], &command].concat(),
+                None => Vec::new(),
+            },
+            overrides: Some(Part::ALL.iter().copied().filter(|&part| shape.gives(part)).collect()),
             ..Mpi::default()
         };
         let file = shape.script.clone().unwrap_or_default();

@@ -151,7 +151,8 @@ async fn on_this_cluster(
         );
     }
     if dry_run {
-        printer.result(&json!({ "script": submission.shown() }), submission.shown())?;
+        let script = submission.shown();
+        printer.result(&json!({ "script": script }), &script)?;
     } else {
         let id = node.submit(&submission).await?;
         printer.result(&json!({ "batch_id": id }), &id)?;
@@ -190,8 +191,8 @@ async fn through_the_server(
         arch,
         webhook,
     };
-    let packed = Packed::new(JobFile::from(request), &std::env::current_dir()?, None)?;
-    let client = account::client()?;
+    let mut packed = Packed::new(JobFile::from(request), &std::env::current_dir()?, None)?;
+    let client = submit::client_for(&mut packed)?;
     if let Some(mpi) = packed.spec.mpi.clone().filter(|_| arguments.dry_run) {
         let (spec, name) = (&packed.spec, Some(packed.spec.title().to_owned()));
         let request =
@@ -206,13 +207,14 @@ async fn through_the_server(
         printer.result(&json!(estimates), table(&estimates)? + &script.unwrap_or_default())?;
         return Ok(Outcome::Success);
     }
-    submit::announce(&client, client.send_job(&packed, &random_hex(16)).await?, wait, printer).await
+    submit::announce(&client, client.send_job(&packed, None, &random_hex(16)).await?, wait, printer)
+        .await
 }
 
 fn table(estimates: &[Estimate]) -> Result<String> {
     ensure!(
         !estimates.is_empty(),
-        "the server has no such cluster; `gleaner cluster add` makes one"
+        "there is no such cluster; on a server `gleaner cluster add` makes one, and your own queue needs its scavenger to run"
     );
     let row = |it: &Estimate| {
         let starts = match (it.verdict, it.starts_in.map(|time| time.whole_seconds())) {

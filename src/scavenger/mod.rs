@@ -7,12 +7,13 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
+use gleaner_local::account::AccountQueue;
 use gleaner_scavenger::config::Config;
 use gleaner_scavenger::environment::Record;
 use gleaner_scavenger::setup::crontab;
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::{batch_system, control, run, stop};
-use gleaner_workunits::{Span, counted};
+use gleaner_workunits::{Span, counted, invalid};
 use serde_json::json;
 
 use self::report::{Report, plan_text};
@@ -94,7 +95,12 @@ pub async fn run(Arguments { config, command }: Arguments, printer: Printer) -> 
         }
         Command::Run { duration } => {
             let end = duration.map(|time| Instant::now() + time.duration());
-            let load = || Config::or_last(&file, Config::load);
+            let queue = AccountQueue::of(&config).map(|queue| queue.hold()).transpose()?;
+            let load = || match (Config::or_last(&file, Config::load)?, &queue) {
+                (config, _) if config.server.is_some() => Ok(config),
+                (config, Some(queue)) => Ok(queue.served_by(config)),
+                (_, None) => Err(invalid!("working with no `server` needs a new run")),
+            };
             run::with_reloads(&load, end, terminal::interruption()?).await?;
             if config.fault.is_some() {
                 Config::load(&file)?;
@@ -141,6 +147,7 @@ async fn give_all_back(
     done: &str,
     printer: Printer,
 ) -> Result<()> {
+    let config = &AccountQueue::of(config).map_or(Ok(config.clone()), AccountQueue::visited_by)?;
     let ended = stop::give_all_back(&mut *batch_system(config, folder), config, folder).await?;
     let text = format!("{done}; ended {}", counted(ended, "placeholder"));
     Ok(printer.result(&json!({ "placeholders_ended": ended }), text)?)

@@ -14,6 +14,7 @@ use gleaner_scavenger::setup::{capture, init};
 use gleaner_scavenger::state::StateFolder;
 use gleaner_scavenger::{batch_system, setup};
 use gleaner_transport::client::ServerUrl;
+use gleaner_workunits::packing::JobSource;
 use gleaner_workunits::{Span, counted, durable};
 use serde_json::json;
 
@@ -30,7 +31,7 @@ pub struct InitArguments {
     /// slurm, pbs, torque, cleo or suppz [default: the one whose commands are here]
     #[arg(long, value_name = "NAME", value_parser = system)]
     scheduler: Option<System>,
-    /// The server to work for [default: none, for `gleaner run --scavenge`]
+    /// The server to work for [default: none, for your own queue or `gleaner run --scavenge`]
     #[arg(long, value_name = "URL")]
     server: Option<ServerUrl>,
     /// Allow an http:// address beyond this machine, to which the token travels unencrypted
@@ -46,7 +47,7 @@ pub struct InstallArguments {
     /// What starts it
     #[arg(long, value_parser = table, value_name = "cron|scrontab", default_value = "cron")]
     via: Table,
-    /// Run this job with `gleaner run --scavenge` until it is over, instead of working for a server
+    /// Run this job with `gleaner run --scavenge` until it is over, instead of working for a server or your queue
     #[arg(long, value_name = "JOB.toml")]
     pub run: Option<PathBuf>,
     /// The folder for that job's results
@@ -154,7 +155,17 @@ pub async fn install(
     let InstallArguments { via, run, out, scron_options } = arguments;
     let task = match run {
         Some(job) => {
-            gleaner_local::RunFolder(out.clone()).read_job(&job)?;
+            let folder = gleaner_local::RunFolder(out.clone());
+            let source = JobSource {
+                requeue: folder.requeues() == Some(true),
+                ..JobSource::new(job.clone())
+            };
+            let spec = folder.read_job(&source)?.spec;
+            anyhow::ensure!(
+                spec.array.is_none(),
+                "--run takes a job file; leave it out, and use `gleaner submit` for a script"
+            );
+            spec.check_requeue()?;
             Task::Run { job: job.canonicalize()?, out: std::path::absolute(out)? }
         }
         None => Task::Serve,

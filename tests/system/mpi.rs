@@ -1,6 +1,5 @@
 //! MPI jobs through the server, on stand-ins for the batch systems.
 
-use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -8,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::operations::meddler::Meddler;
 use crate::standin::Standin;
-use crate::support::{Grid, Home, Run, Site, files_in, is_empty, wait_for, wait_until};
+use crate::support::{Grid, Home, Run, Site, files_in, hooks, is_empty, wait_until};
 use crate::web::Visitor;
 
 pub const LISTED: &str = "[mpi]\nusers = ['admin']\nlaunchers.own = 'env RANKS={ranks}'";
@@ -270,24 +269,6 @@ fn an_unreadable_record_and_a_request_that_is_too_large_hold_nothing_up() {
     assert!(large["state"] == "done" && large["outputs"][0]["size"] == size, "{large}");
     wait_until("all to go", || site.own_jobs().is_empty() && is_empty(&site.path("state/mpi")));
     assert_eq!(site.rows(stuck)[0]["outputs"][0]["path"], "half");
-}
-
-/// Answers the first call with an error. Gives the bodies of the others.
-fn hooks(listener: &TcpListener, count: usize) -> Vec<Value> {
-    listener.set_nonblocking(true).unwrap();
-    let serve = |status| {
-        let mut reader = BufReader::new(wait_for("a webhook's call", || listener.accept().ok()).0);
-        let head = Vec::from_iter(
-            (&mut reader).lines().map(Result::unwrap).take_while(|it| !it.is_empty()),
-        );
-        let length = head.iter().find_map(|it| it.strip_prefix("content-length: ")).unwrap();
-        let mut body = vec![0; length.parse().unwrap()];
-        reader.read_exact(&mut body).unwrap();
-        write!(reader.get_mut(), "HTTP/1.1 {status} x\r\ncontent-length: 0\r\n\r\n").unwrap();
-        serde_json::from_slice(&body).unwrap()
-    };
-    serve(503);
-    (0..count).map(|_| serve(200)).collect()
 }
 
 #[test]

@@ -5,6 +5,7 @@
 pub mod client;
 pub mod heartbeat;
 mod link;
+mod pieces;
 pub mod spool;
 
 use std::io;

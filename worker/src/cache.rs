@@ -1,16 +1,17 @@
 //! Keeps jobs' bundles unpacked and their formulas tidied, so that each is fetched once per worker.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-use std::io::{self, BufReader, BufWriter};
+use std::io::{self, BufReader, BufWriter, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use gleaner_transport::{Link, blocking, client};
 use gleaner_workunits::split::cubes::CNF_FILE;
-use gleaner_workunits::{Digest, Size, bundle, cnf, digest, durable, script};
+use gleaner_workunits::{Digest, Name, Size, bundle, cnf, digest, durable, script};
 use nix::sys::statvfs::statvfs;
 use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
@@ -19,14 +20,20 @@ use walkdir::WalkDir;
 use crate::lock;
 
 /// Beyond this, beyond `MAX_BUNDLES`, or beyond what the disk has left for the units themselves, the
-/// bundles that were used longest ago make room.
+/// bundles that were used longest ago make room. Shared files count only toward the last.
 const MAX_SIZE: Size = Size::gibibytes(16);
 const MAX_BUNDLES: usize = 256;
 /// How long a download waits for a server that is away.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn fetch(link: &Link, blob: Digest, path: &Path) -> Result<(), client::Error> {
-    let download = || client::retry(PATIENCE, || link.download(blob, path));
+    patiently(|| link.download(blob, path)).await
+}
+
+async fn patiently<T, F: Future<Output = Result<T, client::Error>>>(
+    transfer: impl Fn() -> F,
+) -> Result<T, client::Error> {
+    let download = || client::retry(PATIENCE, &transfer);
     match download().await {
         // Once more, in case it was damaged on the way and not on the server.
         Err(client::Error::Damaged(_)) => download().await,
@@ -48,27 +55,65 @@ enum Item {
     Folder,
     Link(PathBuf),
     File(Digest, u64),
+    Shared(SharedFile),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+/// What a write would change. Each unit's link to it changes the rest of its stamp.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SharedFile {
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl SharedFile {
+    pub fn of(about: &Metadata) -> Self {
+        Self {
+            inode: about.ino(),
+            size: about.size(),
+            modified: (about.mtime(), about.mtime_nsec()),
+        }
+    }
+
+    /// The time must lie in the past, so that any write shows however coarse the clock.
+    fn seal(path: &Path, time: SystemTime) -> io::Result<Self> {
+        let file = File::open(path)?;
+        file.set_modified(time)?;
+        file.set_permissions(Permissions::from_mode(file.metadata()?.mode() & 0o555))?;
+        Ok(Self::of(&file.metadata()?))
+    }
+
+    fn was_written(self, path: &Path) -> bool {
+        path.symlink_metadata()
+            .is_ok_and(|about| about.ino() == self.inode && Self::of(&about) != self)
+    }
+}
+
+/// What a unit's folder has got from a bundle.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Copy(Digest),
+    Link(SharedFile),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// A job's own files, whose scripts are mended.
     Files,
     /// An earlier job's results, which stay byte for byte.
     Results,
+    /// Units get links to one read-only copy. A program can get round that, so no other project's do.
+    Shared(Name),
     Formula,
 }
 
 impl Kind {
-    fn unpack(self, blob: &Path, folder: &Path) -> io::Result<()> {
-        if self == Self::Formula {
-            return cnf::tidy(blob, BufWriter::new(File::create(folder.join(CNF_FILE))?));
-        }
-        bundle::unpack(File::open(blob)?, folder).map_err(|error| match error {
+    fn unpack(&self, blob: impl Read, folder: &Path) -> io::Result<()> {
+        bundle::unpack(blob, folder).map_err(|error| match error {
             bundle::Error::Io(error) => error,
             bundle::Error::Refused(invalid) => invalid.into(),
         })?;
-        if self == Self::Files { script::mend_all(folder) } else { Ok(()) }
+        if *self == Self::Files { script::mend_all(folder) } else { Ok(()) }
     }
 }
 
@@ -90,13 +135,13 @@ impl Cache {
     pub async fn copy(
         &self,
         link: &Link,
-        key: Key,
+        key: &Key,
         cube: Option<&String>,
         folder: &Path,
     ) -> Result<Arc<Unpacked>, client::Error> {
         let entry = self.entry(key);
         match self.copy_entry(link, key, &entry, cube, folder).await {
-            // It has lost files, or the disk is full. Either may be mended by starting afresh.
+            // Its files are lost or changed, or the disk is full. Either may be mended by starting afresh.
             Err(client::Error::Local(error)) => {
                 let is_full = matches!(error.kind(), StorageFull | QuotaExceeded);
                 let stale: Vec<_> = (lock(&self.entries))
@@ -110,10 +155,23 @@ impl Cache {
         }
     }
 
+    /// It is fetched again if the node's cleaner has been there while a unit ran.
+    pub async fn formula(&self, link: &Link, blob: Digest) -> Result<Arc<Unpacked>, client::Error> {
+        let key = &(blob, Kind::Formula);
+        let kept = self.entry(key).get().cloned();
+        let is_whole = |it: &Arc<Unpacked>| {
+            it.formula_file().metadata().is_ok_and(|about| about.len() == it.size)
+        };
+        match kept.filter(is_whole) {
+            Some(kept) => Ok(kept),
+            None => self.unpack(link, key).await,
+        }
+    }
+
     async fn copy_entry(
         &self,
         link: &Link,
-        key: Key,
+        key: &Key,
         entry: &Entry,
         cube: Option<&String>,
         folder: &Path,
@@ -130,19 +188,36 @@ impl Cache {
         Ok(copied.await?)
     }
 
-    async fn unpack(&self, link: &Link, (blob, kind): Key) -> Result<Arc<Unpacked>, client::Error> {
-        let (packed, folder) = (NamedTempFile::new_in(&self.root)?, TempDir::new_in(&self.root)?);
-        fetch(link, blob, packed.path()).await?;
-        let unpacked = blocking(move || {
-            kind.unpack(packed.path(), folder.path())?;
-            Unpacked::list(folder).map(Arc::new)
-        });
-        Ok(unpacked.await?)
+    async fn unpack(
+        &self,
+        link: &Link,
+        (blob, kind): &Key,
+    ) -> Result<Arc<Unpacked>, client::Error> {
+        let unpack = || async {
+            let (folder, kind) = (TempDir::new_in(&self.root)?, kind.clone());
+            if kind != Kind::Formula {
+                let read = move |bytes| {
+                    kind.unpack(bytes, folder.path()).and_then(|()| Unpacked::list(folder, &kind))
+                };
+                return link.read(*blob, PATIENCE, read).await;
+            }
+            let packed = NamedTempFile::new_in(&self.root)?;
+            link.download(*blob, packed.path()).await?;
+            let tidied = blocking(move || {
+                cnf::tidy(
+                    packed.path(),
+                    BufWriter::new(File::create(folder.path().join(CNF_FILE))?),
+                )?;
+                Unpacked::list(folder, &kind)
+            });
+            Ok(tidied.await?)
+        };
+        patiently(unpack).await.map(Arc::new)
     }
 
-    fn entry(&self, key: Key) -> Entry {
+    fn entry(&self, key: &Key) -> Entry {
         let mut entries = lock(&self.entries);
-        if let Some((entry, used)) = entries.get_mut(&key) {
+        if let Some((entry, used)) = entries.get_mut(key) {
             *used = Instant::now();
             return entry.clone();
         }
@@ -151,25 +226,42 @@ impl Cache {
             let disk = statvfs(&self.root).ok().filter(|disk| disk.blocks() > 0);
             disk.map_or(u64::MAX, |disk| disk.blocks_available() * disk.fragment_size())
         };
-        while (entries.len() >= MAX_BUNDLES
-            || entries.values().map(|e| size(&e.0)).sum::<u64>() > MAX_SIZE.0.min(free()))
-            && let Some((&oldest, _)) = entries.iter().min_by_key(|(_, (_, used))| *used)
+        let is_crowded = |entries: &HashMap<Key, (Entry, Instant)>| {
+            let copied = entries.iter().filter(|((_, kind), _)| !matches!(kind, Kind::Shared(_)));
+            entries.len() >= MAX_BUNDLES
+                || copied.map(|(_, it)| size(&it.0)).sum::<u64>() > MAX_SIZE.0
+                || entries.values().map(|it| size(&it.0)).sum::<u64>() > free()
+        };
+        // Dropping one that an attempt still has would free nothing.
+        let is_idle = |entry: &Entry| {
+            Arc::strong_count(entry) + entry.get().map_or(0, Arc::strong_count) <= 2
+        };
+        while is_crowded(&entries)
+            && let Some((oldest, _)) =
+                entries.iter().filter(|(_, it)| is_idle(&it.0)).min_by_key(|(_, it)| it.1)
         {
-            // Its folder goes when the last attempt has finished copying from it.
+            let oldest = oldest.clone();
             entries.remove(&oldest);
         }
-        entries.entry(key).or_insert_with(|| (Entry::default(), Instant::now())).0.clone()
+        entries.entry(key.clone()).or_insert_with(|| (Entry::default(), Instant::now())).0.clone()
     }
 }
 
 impl Unpacked {
-    fn list(folder: TempDir) -> io::Result<Self> {
+    fn list(folder: TempDir, kind: &Kind) -> io::Result<Self> {
         let (mut items, mut size) = (Vec::new(), 0);
+        let sealed_at =
+            matches!(kind, Kind::Shared(_)).then(|| SystemTime::now() - Duration::from_secs(5));
         for entry in WalkDir::new(folder.path()).min_depth(1) {
             let entry = entry?;
             let item = match entry.file_type() {
                 kind if kind.is_dir() => Item::Folder,
                 kind if kind.is_symlink() => Item::Link(fs::read_link(entry.path())?),
+                _ if let Some(time) = sealed_at => {
+                    let file = SharedFile::seal(entry.path(), time)?;
+                    size += file.size;
+                    Item::Shared(file)
+                }
                 _ => {
                     let (digest, length) = digest::measure(File::open(entry.path())?)?;
                     size += length;
@@ -182,22 +274,32 @@ impl Unpacked {
         Ok(Self { folder, items, size })
     }
 
-    pub fn digests(&self) -> impl Iterator<Item = (PathBuf, Digest)> {
+    pub fn origins(&self) -> impl Iterator<Item = (PathBuf, Origin)> {
         self.items.iter().filter_map(|(path, item)| match item {
-            Item::File(digest, _) => Some((path.clone(), *digest)),
+            Item::File(digest, _) => Some((path.clone(), Origin::Copy(*digest))),
+            Item::Shared(file) => Some((path.clone(), Origin::Link(*file))),
             _ => None,
         })
     }
 
+    /// A shared file that some program has written, here or by its link in a unit's folder.
+    pub fn written_file(&self, folder: &Path) -> Option<&Path> {
+        let was_written = |(path, item): &&(PathBuf, Item)| matches!(item, Item::Shared(file) if [self.folder.path(), folder].iter().any(|it| file.was_written(&it.join(path))));
+        self.items.iter().find(was_written).map(|(path, _)| path.as_path())
+    }
+
+    pub fn formula_file(&self) -> PathBuf {
+        self.folder.path().join(CNF_FILE)
+    }
+
     fn write_cube_into(&self, cube: &str, folder: &Path) -> io::Result<()> {
-        let (formula, target) =
-            (File::open(self.folder.path().join(CNF_FILE))?, folder.join(CNF_FILE));
-        check_length(formula.metadata()?.len(), self.size)?;
+        let (formula, target) = (File::open(self.formula_file())?, folder.join(CNF_FILE));
+        check_same(formula.metadata()?.len(), self.size)?;
         durable::remove(&target)?;
         cnf::with_cube(BufReader::new(formula), cube, BufWriter::new(File::create_new(target)?))
     }
 
-    /// Copies rather than links, since a program may change its files.
+    /// Only shared files are links, since a program may change the others.
     fn copy_into(&self, folder: &Path) -> io::Result<()> {
         for (path, item) in &self.items {
             let target = folder.join(path);
@@ -211,7 +313,11 @@ impl Unpacked {
                 Item::Folder => fs::create_dir(&target)?,
                 Item::Link(to) => std::os::unix::fs::symlink(to, &target)?,
                 Item::File(_, length) => {
-                    check_length(fs::copy(self.folder.path().join(path), &target)?, *length)?;
+                    check_same(fs::copy(self.folder.path().join(path), &target)?, *length)?;
+                }
+                Item::Shared(file) => {
+                    fs::hard_link(self.folder.path().join(path), &target)?;
+                    check_same(SharedFile::of(&target.symlink_metadata()?), *file)?;
                 }
             }
         }
@@ -219,6 +325,6 @@ impl Unpacked {
     }
 }
 
-fn check_length(found: u64, unpacked: u64) -> io::Result<()> {
+fn check_same<T: PartialEq>(found: T, unpacked: T) -> io::Result<()> {
     if found == unpacked { Ok(()) } else { Err(io::Error::other("a cached file has changed")) }
 }

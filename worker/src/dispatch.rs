@@ -18,6 +18,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use crate::Worker;
 use crate::allocation::Allocation;
 use crate::attempt::{self, Assignment, Cancellation};
+use crate::fence::Fence;
 use crate::placeholder::Placeholder;
 use crate::prefetch::Prefetch;
 use crate::shutdown::Cause;
@@ -168,6 +169,7 @@ impl Dispatcher {
             projects: settings.projects.clone(),
             platform: Platform::here(settings.provides.keys().cloned()),
             time: settings.placeholder.as_ref().map(Placeholder::time_offer),
+            fence: self.worker.fence.as_ref().map(Fence::length),
         }
     }
 
@@ -216,14 +218,16 @@ impl Dispatcher {
         }
     }
 
-    fn enqueue(&mut self, Batch { job, spec, inputs, is_own, leases }: Batch) {
+    fn enqueue(&mut self, Batch { job, first_version, spec, inputs, is_own, leases }: Batch) {
         let Worker { settings, outbox, .. } = &*self.worker;
         let accepted = settings.projects.as_ref().is_none_or(|all| all.contains(&spec.project));
         for lease in leases.into_iter().filter(|lease| outbox.open(lease.attempt)) {
             if accepted {
                 let (spec, inputs) = (spec.clone(), inputs.clone());
-                self.queue
-                    .push_back((Assignment { job, spec, inputs, is_own, lease }, Instant::now()));
+                self.queue.push_back((
+                    Assignment { job, first_version, spec, inputs, is_own, lease },
+                    Instant::now(),
+                ));
             } else {
                 let reason = format!("the cluster does not accept the project {}", spec.project);
                 outbox.post(

@@ -127,6 +127,13 @@ pub fn private(own: &[(OsString, OsString)], is_a_clusters: bool) -> Vec<String>
         .collect()
 }
 
+/// As under `sbatch`, a script gets the fewer threads that its user's shell asks for.
+pub fn threads_within(most: u32, recorded: &Variables) -> u32 {
+    let asked = recorded.iter().rfind(|(name, _)| name == THREAD_POOLS[0]).map(|it| it.1.clone());
+    let asked = asked.or(std::env::var(THREAD_POOLS[0]).ok()).and_then(|it| it.parse().ok());
+    asked.filter(|count| (1..most).contains(count)).unwrap_or(most)
+}
+
 /// What a job's own `env` may override.
 pub fn defaults(cores: u32) -> Variables {
     let pools = THREAD_POOLS.map(|name| (name.to_owned(), cores.to_string()));

@@ -10,9 +10,11 @@ pub mod confinement;
 mod dispatch;
 mod election;
 pub mod environment;
+mod fence;
 pub mod keeper;
 mod memory;
 mod outbox;
+pub mod peek;
 pub mod placeholder;
 mod prefetch;
 mod provisions;
@@ -23,10 +25,10 @@ mod slots;
 mod start;
 pub mod when_idle;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gleaner_protocol::accounts::Role;
@@ -34,7 +36,7 @@ use gleaner_protocol::work::Sender;
 use gleaner_transport::Link;
 use gleaner_transport::client::{self, Client};
 use gleaner_workunits::platform::Provision;
-use gleaner_workunits::{Name, WorkerId};
+use gleaner_workunits::{AttemptId, Name, WorkerId};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
@@ -42,6 +44,8 @@ use crate::allocation::Allocation;
 use crate::cache::Cache;
 use crate::confinement::{Confinement, ConfinementSettings};
 use crate::environment::StandIns;
+use crate::fence::Fence;
+pub use crate::keeper::living_attempts;
 use crate::keeper::{Keepers, Launch};
 use crate::memory::MemoryMonitor;
 use crate::outbox::Outbox;
@@ -66,6 +70,8 @@ pub struct Settings {
     /// The projects whose units may run; absent means all.
     pub projects: Option<Vec<Name>>,
     pub provides: BTreeMap<Name, Provision>,
+    /// The scavenger's, which goes over a job's recorded variables as it went over the worker's.
+    pub prologue: String,
     /// A batch system signals all of a job's processes at once, so an exit proves nothing yet.
     pub in_batch_job: bool,
     pub placeholder: Option<Placeholder>,
@@ -178,6 +184,10 @@ struct Worker {
     memory_monitor: Arc<MemoryMonitor>,
     confinement: Option<Confinement>,
     mode: watch::Sender<RunMode>,
+    /// Only in a placeholder.
+    fence: Option<Fence>,
+    /// Of the attempts that run in place.
+    places: Mutex<HashMap<AttemptId, PathBuf>>,
 }
 
 /// Runs units until something makes the worker leave, and says what did.
@@ -198,11 +208,12 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
         placeholder: settings.placeholder.as_ref().map(|placeholder| placeholder.tag.clone()),
     };
     let mut environment =
-        environment::for_units(std::env::vars_os(), link.direct().map(Client::token));
+        environment::for_units(std::env::vars_os(), link.direct().and_then(Client::token).as_ref());
     // A person's other variables would make volunteers' results differ.
     environment.retain(|(name, _)| role != Role::Volunteer || name == "PATH");
     let private_variables = environment::private(&environment, role == Role::Cluster);
-    let provisions = Provisions::new(settings.provides.clone(), environment.clone());
+    let provisions =
+        Provisions::new(settings.provides.clone(), settings.prologue.clone(), environment.clone());
     let (scratch, confinement, keepers) =
         settings.set_up(role == Role::Volunteer, environment).await?;
     let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
@@ -213,7 +224,11 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
         mode.send_replace(RunMode::Pause("it has not yet looked"));
         tokio::spawn(when_idle::watch(idle_settings, mode.clone()));
     }
+    let fence =
+        settings.placeholder.as_ref().map(|it| Fence::new(it.heartbeat_timeout, settings.grace));
     let worker = Arc::new(Worker {
+        fence,
+        places: Mutex::default(),
         settings,
         link,
         provisions,
@@ -244,6 +259,6 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
 }
 
 /// For locks that guard plain data, which a panic elsewhere leaves usable.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -21,17 +21,28 @@ pub struct MemoryMonitor(Mutex<Option<(ProcessTree, Instant)>>);
 impl MemoryMonitor {
     /// What the processes below `keeper` use, if that is over `limit`. It blocks.
     pub fn excess(&self, keeper: Pid, limit: Size) -> Option<Size> {
-        let tree = {
-            let mut latest = lock(&self.0);
-            latest.take_if(|(_, taken)| taken.elapsed() > LOOK_EVERY);
-            latest.get_or_insert_with(|| (ProcessTree::scan(), Instant::now())).0.below(keeper)
-        };
-        let over = |measure: fn(Pid) -> Option<u64>| {
-            Some(Size(tree.iter().copied().filter_map(measure).sum())).filter(|&used| used > limit)
-        };
-        // The quick measure counts pages that a fork shares once for each process.
-        over(resident).and_then(|_| over(|pid| proportional(pid).or_else(|| resident(pid))))
+        over(&self.below(keeper), limit)
     }
+
+    /// The same, if several processes together use clearly more than `peak`. The kernel keeps the
+    /// peak of a single one.
+    pub fn new_peak(&self, keeper: Pid, Size(peak): Size) -> Option<Size> {
+        over(&Some(self.below(keeper)).filter(|tree| tree.len() > 1)?, Size(peak + peak / 20))
+    }
+
+    fn below(&self, keeper: Pid) -> Vec<Pid> {
+        let mut latest = lock(&self.0);
+        latest.take_if(|(_, taken)| taken.elapsed() > LOOK_EVERY);
+        latest.get_or_insert_with(|| (ProcessTree::scan(), Instant::now())).0.below(keeper)
+    }
+}
+
+fn over(tree: &[Pid], limit: Size) -> Option<Size> {
+    let over = |measure: fn(Pid) -> Option<u64>| {
+        Some(Size(tree.iter().copied().filter_map(measure).sum())).filter(|&used| used > limit)
+    };
+    // The quick measure counts pages that a fork shares once for each process.
+    over(resident).and_then(|_| over(|pid| proportional(pid).or_else(|| resident(pid))))
 }
 
 /// Less the pages of mapped files, which the system can drop.

@@ -10,6 +10,8 @@ use tokio::time::Instant;
 
 /// Carries `[provides]` to the worker, out of sight of `ps`.
 pub const PROVIDES_VARIABLE: &str = "GLEANER_PROVIDES";
+/// The same for `submit.prologue`.
+pub const PROLOGUE_VARIABLE: &str = "GLEANER_PROLOGUE";
 /// The log's filter, which a scavenger passes on to its crontab line and its workers.
 pub const LOG_VARIABLE: &str = "GLEANER_LOG";
 

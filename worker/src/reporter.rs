@@ -1,17 +1,19 @@
 //! Empties the outbox: to the server while the worker stays, and into the spool when it leaves.
 
 use std::convert::Infallible;
+use std::mem::take;
 use std::time::Duration;
 
+use gleaner_protocol::peek::{PeekAnswer, PeekQuestion};
 use gleaner_protocol::work::Report;
 use gleaner_transport::blocking;
 use gleaner_transport::client::{self, BlobSource};
 use gleaner_transport::spool::Spool;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::Worker;
 use crate::outbox::Entry;
 use crate::shutdown::{Cause, ShutdownStart};
+use crate::{Worker, fence, lock, peek};
 
 /// Lets the results of very short units gather, so that they share a request.
 const PACE: Duration = Duration::from_millis(10);
@@ -71,7 +73,18 @@ pub async fn run(worker: &Worker) -> ShutdownStart {
 
 fn report_of(worker: &Worker, batch: &[Entry], farewell: bool) -> Report {
     let events = batch.iter().map(|entry| entry.event.clone()).collect();
-    Report { sender: worker.sender.clone(), events, holding: worker.outbox.holding(), farewell }
+    let (sender, holding) = (worker.sender.clone(), worker.outbox.holding());
+    Report { sender, events, holding, farewell, peeks: Vec::new() }
+}
+
+async fn answers(worker: &Worker, questions: Vec<PeekQuestion>) -> Vec<PeekAnswer> {
+    let mut answers = Vec::new();
+    for question in questions {
+        let place = lock(&worker.places).get(&question.attempt).cloned();
+        let folder = place.unwrap_or_else(|| worker.scratch.folder_of(question.attempt));
+        answers.extend(blocking(move || Ok(peek::answer(&folder, &question))).await);
+    }
+    answers
 }
 
 fn blobs_of(batch: &[Entry]) -> Vec<BlobSource> {
@@ -83,15 +96,27 @@ async fn report(worker: &Worker) -> Infallible {
     let is_spooled = worker.link.direct().is_none();
     let (pace, least) =
         if is_spooled { (SPOOL_PACE, SPOOL_HEARTBEAT) } else { (PACE, Duration::ZERO) };
-    let mut heartbeat = least;
+    let (mut heartbeat, mut peeks) = (least, Vec::new());
     loop {
         let batch = worker.outbox.batch(|entry| is_spooled || entry.blobs.is_empty());
         let mut batch = timeout(heartbeat, batch).await.unwrap_or_default();
         keep_smallest(&mut batch);
-        let (report, blobs) = (report_of(worker, &batch, false), blobs_of(&batch));
-        match client::retry(Duration::MAX, || worker.link.report(&report, &blobs)).await {
-            Ok(receipt) => {
-                heartbeat = receipt.heartbeat.duration().max(least);
+        let report = Report { peeks: take(&mut peeks), ..report_of(worker, &batch, false) };
+        let blobs = blobs_of(&batch);
+        let send = || async {
+            let sent = worker.fence.as_ref().map(|it| (it, fence::uptime()));
+            worker.link.report(&report, &blobs).await.map(|receipt| (receipt, sent))
+        };
+        match client::retry(Duration::MAX, send).await {
+            Ok((mut receipt, sent)) => {
+                if let Some((fence, sent)) = sent.filter(|_| !receipt.is_dismissed) {
+                    fence.move_on(sent);
+                }
+                peeks = answers(worker, take(&mut receipt.peeks)).await;
+                heartbeat = match peeks.is_empty() {
+                    true => receipt.heartbeat.duration().max(least),
+                    false => Duration::ZERO,
+                };
                 // In this order, so that no copy builds on a checkpoint that was not kept.
                 worker.outbox.pass_on(receipt);
                 worker.outbox.delivered(&batch);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use gleaner_workunits::{durable, random_hex};
+use gleaner_workunits::{AttemptId, durable, random_hex};
 use nix::fcntl::OFlag;
 use nix::unistd::{gethostname, getuid};
 
@@ -42,6 +42,10 @@ impl Scratch {
 
     pub fn root(&self) -> &Path {
         &self.root
+    }
+
+    pub fn folder_of(&self, attempt: AttemptId) -> PathBuf {
+        self.root.join(attempt.to_string())
     }
 
     /// A new path that leaves room for a socket's name, of which Linux takes 108 bytes in all.

@@ -8,6 +8,7 @@ refuse() {
     exit 1
 }
 
+tasks=${SLURM_NTASKS:-1}
 while [ $# -gt 0 ]; do
     case $1 in
     --) shift && break ;;
@@ -22,7 +23,8 @@ while [ $# -gt 0 ]; do
     shift
     case $name in
     -n | --ntasks | -N | --nodes | --ntasks-per-node)
-        [ "$value" = 1 ] || refuse "$name $value asks for more than one" ;;
+        [ "$value" = 1 ] || refuse "$name $value asks for more than one"
+        case $name in -n | --ntasks*) tasks=1 ;; esac ;;
     # The unit has its place, its share and its time already.
     -c | --cpus-per-task | --cpu[-_]bind | --mem | --mem-per-cpu | --gres | -G | --gpus | \
         --gpus-per-task | --gpu-bind | --hint | --threads-per-core | -m | --distribution | --mpi | \
@@ -32,6 +34,7 @@ while [ $# -gt 0 ]; do
     esac
 done
 [ $# -gt 0 ] || refuse "no program is named"
+[ "$tasks" = 1 ] || refuse "with no -n1 it would start the script's $tasks tasks"
 
 export SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1
 # Like the real one, it also finds a program in the current folder.

@@ -15,7 +15,7 @@ use crate::allocation::{self, Allocation};
 use crate::boinc::folder::Folder;
 use crate::confinement::ConfinementSettings;
 use crate::election::{self, Elected};
-use crate::placeholder::{Copies, Options, PROVIDES_VARIABLE, SharedFolder};
+use crate::placeholder::{Copies, Options, PROLOGUE_VARIABLE, PROVIDES_VARIABLE, SharedFolder};
 use crate::when_idle::{self, IdleSettings};
 use crate::{Error, Settings, Shutdown, boinc};
 
@@ -50,6 +50,7 @@ impl Limits {
             grace: self.grace,
             projects: None,
             provides: BTreeMap::new(),
+            prologue: String::new(),
             in_batch_job: allocation::in_batch_job(),
             placeholder: None,
             confinement: ConfinementSettings::default(),
@@ -101,6 +102,7 @@ impl Startup {
             in_batch_job: own.in_batch_job || placeholder.is_some(),
             projects,
             provides,
+            prologue: std::env::var(PROLOGUE_VARIABLE).unwrap_or_default(),
             placeholder: placeholder.clone(),
             confinement,
             idle_settings,

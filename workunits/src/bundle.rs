@@ -1,7 +1,7 @@
 //! A job's files as one tar.gz.
 
 use std::cell::Cell;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -11,11 +11,12 @@ use std::rc::Rc;
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
+use regex::bytes::Regex;
 use tar::{Archive, Entry, EntryType, Header};
 
 use crate::files::InnerPath;
 use crate::pattern::{Found, Kind, unreadable};
-use crate::{Invalid, Size, invalid};
+use crate::{Digest, Invalid, Size, digest, invalid};
 
 pub const MAX_UNPACKED: Size = Size::gibibytes(256);
 pub const MAX_ENTRIES: usize = 1_000_000;
@@ -65,6 +66,15 @@ impl<W: Write> Packer<W> {
         Ok(())
     }
 
+    fn add_bytes(&mut self, path: &InnerPath, bytes: &[u8]) -> Result<(), Error> {
+        self.entries += 1;
+        within_limits(self.entries, self.bytes)?;
+        let mut header = Header::new_gnu();
+        header.set_mode(0o644);
+        header.set_size(bytes.len() as u64);
+        Ok(self.archive.append_data(&mut header, path, bytes)?)
+    }
+
     fn add_folder(&mut self, path: &InnerPath) -> io::Result<()> {
         let mut header = Header::new_gnu();
         header.set_mode(0o755);
@@ -103,6 +113,17 @@ pub fn pack(
     Ok(packer.finish()?)
 }
 
+/// For files that stay where they are. Each entry holds what `note` says of its file.
+pub fn pack_notes(
+    found: &Found,
+    note: impl Fn(&InnerPath) -> Result<Vec<u8>, Invalid>,
+    to: impl Write,
+) -> Result<(), Error> {
+    let mut packer = Packer::new(to);
+    found.keys().try_for_each(|path| packer.add_bytes(path, &note(path)?))?;
+    Ok(packer.finish()?)
+}
+
 /// Lists a bundle's paths, and refuses one that could write or point outside its folder.
 pub fn inspect(bundle: impl Read) -> Result<HashSet<InnerPath>, Error> {
     walk(bundle, |_| Ok(()))
@@ -137,6 +158,53 @@ pub fn each_file(
         Ok(_) => Ok(()),
         Err(Error::Refused(invalid)) => Err(invalid),
         Err(Error::Io(error)) => Err(error.downcast().unwrap_or_else(damaged)),
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Inventory {
+    /// The digest of each file's content, or of where each link leads.
+    pub files: BTreeMap<InnerPath, Digest>,
+    /// Those that hold the word that was looked for.
+    pub with_the_word: Vec<InnerPath>,
+}
+
+/// Looks for a word in what is written to it.
+struct Search<'a> {
+    word: &'a Regex,
+    latest: Vec<u8>,
+    has_found: bool,
+}
+
+impl Write for Search<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.latest.drain(..self.latest.len().saturating_sub(self.word.as_str().len()));
+        self.latest.extend_from_slice(bytes);
+        self.has_found |= self.word.is_match(&self.latest);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Inventory {
+    pub fn add(&mut self, bundle: impl Read, word: &str) -> Result<(), Error> {
+        let word = Regex::new(&regex::escape(word)).map_err(io::Error::other)?;
+        let each = |entry: &mut Entry<'_, _>| {
+            if entry.header().entry_type().is_dir() {
+                return Ok(());
+            }
+            let path = InnerPath::from_path(&entry.path()?)?;
+            let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+            let mut search = Search { word: &word, latest: Vec::new(), has_found: false };
+            let (content, _) = digest::copy(target.chain(entry), &mut search, || false)?;
+            self.with_the_word.extend(search.has_found.then(|| path.clone()));
+            self.files.insert(path, content);
+            Ok(())
+        };
+        walk(bundle, each).map(drop)
     }
 }
 
@@ -281,6 +349,18 @@ mod tests {
         assert_ne!(copy.path().join("run").metadata().unwrap().permissions().mode() & 0o100, 0);
         assert_eq!(packed(copy.path()), bytes);
         assert!(inspect(&bytes[..bytes.len() - 4]).is_err());
+    }
+
+    #[test]
+    fn a_word_is_found_wherever_the_reads_cut_it() {
+        let word = Regex::new("WORD").unwrap();
+        for size in 1..9 {
+            let mut search = Search { word: &word, latest: Vec::new(), has_found: false };
+            b"a WOR D ".chunks(size).for_each(|piece| search.write_all(piece).unwrap());
+            assert!(!search.has_found);
+            b"the WORD is".chunks(size).for_each(|piece| search.write_all(piece).unwrap());
+            assert!(search.has_found);
+        }
     }
 
     #[test]

@@ -119,6 +119,9 @@ pub struct Contents {
     /// Over all the attempts that led here.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stdout: Option<Chunks>,
+    /// Files in place stay there. This changes whenever they do.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_place: Option<Digest>,
 }
 
 impl From<Manifest> for Contents {

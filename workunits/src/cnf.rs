@@ -48,6 +48,15 @@ impl Header {
     }
 }
 
+pub fn as_text(literals: &[Literal]) -> String {
+    Vec::from_iter(literals.iter().map(Literal::to_string)).join(" ")
+}
+
+/// Reads what [`as_text`] wrote.
+pub fn literals(text: &str) -> Vec<Literal> {
+    text.split_whitespace().flat_map(str::parse).collect()
+}
+
 pub enum Item<'a> {
     Comment(&'a str),
     Clause(&'a [Literal]),

@@ -17,6 +17,11 @@ impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Self(Sha256::digest(bytes).into())
     }
+
+    /// Half of it, which is as good for telling things apart in memory.
+    pub fn half(self) -> [u8; 16] {
+        std::array::from_fn(|place| self.0[place])
+    }
 }
 
 impl FromStr for Digest {

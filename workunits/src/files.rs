@@ -23,6 +23,11 @@ impl InnerPath {
         &self.0
     }
 
+    /// Its last part.
+    pub fn file_name(&self) -> &str {
+        self.as_str().rsplit('/').next().unwrap_or_default()
+    }
+
     /// The folder itself, written `.`.
     pub fn is_root(&self) -> bool {
         self.0 == "."

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. The product's interface is its commands, files and HTTP API.
 
+pub mod answer;
 pub mod bundle;
 pub mod checkpoint;
 pub mod cnf;
@@ -12,8 +13,8 @@ pub mod files;
 mod ids;
 pub mod job;
 pub mod lifecycle;
+mod mail;
 pub mod mpi;
-mod named_files;
 pub mod output;
 pub mod packing;
 pub mod params;
@@ -22,6 +23,7 @@ pub mod platform;
 mod quantity;
 pub mod range;
 mod resources;
+pub mod results;
 pub mod script;
 mod shell;
 pub mod split;
@@ -35,6 +37,7 @@ pub use crate::error::{Field, Invalid};
 pub use crate::files::StoredFile;
 pub use crate::ids::*;
 pub use crate::job::JobSpec;
+pub use crate::mail::MailAddress;
 pub use crate::quantity::{Size, Span};
 pub use crate::resources::{Resources, counted};
 

@@ -26,6 +26,24 @@ pub struct Output {
 }
 
 impl Output {
+    /// Only the last `count` bytes of a file.
+    pub fn end_of(mut file: File, count: usize) -> io::Result<Self> {
+        let (skipped, mut tail) = (file.metadata()?.len().saturating_sub(count as u64), Vec::new());
+        file.seek(SeekFrom::Start(skipped))?;
+        file.take(count as u64).read_to_end(&mut tail)?;
+        Ok(Self { head: Vec::new(), skipped, tail })
+    }
+
+    /// At most its last `count` bytes, from the start of a line if any are left out.
+    pub fn last_lines(&self, count: usize) -> Vec<u8> {
+        let start = self.written().saturating_sub(count as u64);
+        let start =
+            start.max(if self.skipped > 0 { self.written() - self.tail.len() as u64 } else { 0 });
+        let mut end = self.after(start);
+        let second_line = end.iter().position(|&byte| byte == b'\n').map(|at| at + 1);
+        end.split_off(second_line.filter(|&at| start > 0 && at < end.len()).unwrap_or(0))
+    }
+
     /// How many bytes the program wrote.
     pub fn written(&self) -> u64 {
         self.skipped.saturating_add(self.kept() as u64)
@@ -172,5 +190,13 @@ mod tests {
         assert_eq!(long.after(99), b"");
         assert_eq!(capture("012345").latest(3).after(4), b"45");
         assert_eq!(capture("0123456789").latest(6).after(6), b"6789");
+    }
+
+    #[test]
+    fn the_last_lines_are_whole_where_that_leaves_any() {
+        let last =
+            |text, count| String::from_utf8(capture(text).finish().last_lines(count)).unwrap();
+        assert_eq!([last("a\nbc\nd\n", 9), last("a\nbc\nd\n", 4)], ["a\nbc\nd\n", "d\n"]);
+        assert_eq!([last("0123456789\nb\n", 99), last("0123456789\n", 99)], ["b\n", "789\n"]);
     }
 }

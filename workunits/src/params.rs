@@ -57,11 +57,13 @@ pub fn as_text(value: &RawValue) -> String {
     }
 }
 
+pub fn check_count(names: usize) -> Result<(), Invalid> {
+    if names > MAX_NAMES { Err(invalid!("there are over {MAX_NAMES} parameters")) } else { Ok(()) }
+}
+
 /// `in_braces`: the names that the job writes as `{name}`.
 pub fn check_names(names: &[String], in_braces: &HashSet<&str>) -> Result<(), Invalid> {
-    if names.len() > MAX_NAMES {
-        return Err(invalid!("there are over {MAX_NAMES} parameters"));
-    }
+    check_count(names.len())?;
     let mut seen = HashMap::new();
     for name in names {
         if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(['{', '}', '\0']) {

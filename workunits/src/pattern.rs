@@ -84,9 +84,40 @@ impl Pattern {
         self.path == *path || self.glob.as_ref().is_some_and(is_a_match)
     }
 
+    /// All that it matches starts with this.
+    pub fn fixed_start(&self) -> &str {
+        let text = if self.path.is_root() { "" } else { self.as_str() };
+        if self.has_wildcard() { text.split(WILDCARDS).next().unwrap_or_default() } else { text }
+    }
+
+    /// Tells whether it matches a path, or a folder above that.
+    pub fn selector(&self) -> impl Fn(&InnerPath) -> bool {
+        let matcher = self.glob.as_ref().and_then(|glob| matcher(glob).ok());
+        move |path| {
+            let is_a_match = |path: &Path| matcher.as_ref().is_some_and(|it| it.is_match(path));
+            self.path.is_root()
+                || path.as_ref().starts_with(&self.path)
+                || path.as_ref().ancestors().any(is_a_match)
+        }
+    }
+
     /// What matches under `root`, less anything under `skip`. A link counts as what it points to,
     /// which must be inside `root`.
     pub fn find(&self, root: &Path, skip: Option<&Path>) -> Result<Found, Invalid> {
+        self.walk(root, skip, stays_inside)
+    }
+
+    /// The same for files that are not copied, whose links may lead anywhere.
+    pub fn find_in_place(&self, root: &Path, skip: Option<&Path>) -> Result<Found, Invalid> {
+        self.walk(root, skip, |_, _| Ok(()))
+    }
+
+    fn walk(
+        &self,
+        root: &Path,
+        skip: Option<&Path>,
+        check_link: fn(&Path, &Path) -> Result<(), Invalid>,
+    ) -> Result<Found, Invalid> {
         let root = root.canonicalize().map_err(|error| unreadable(root, &error))?;
         let mut found = Found::new();
         for top in self.matching_paths(&root)? {
@@ -94,7 +125,7 @@ impl Pattern {
                 found.insert(InnerPath::from_path(relative(&root, &top))?, Kind::LinkToNothing);
                 continue;
             }
-            stays_inside(&root, &top)?;
+            check_link(&root, &top)?;
             let walk = WalkDir::new(top).follow_links(true).into_iter();
             for entry in walk.filter_entry(|entry| Some(entry.path()) != skip) {
                 let broken = entry.as_ref().err().and_then(walkdir::Error::path);
@@ -104,7 +135,7 @@ impl Pattern {
                 }
                 let entry = entry.map_err(|error| invalid!("{error}"))?;
                 if entry.path_is_symlink() {
-                    stays_inside(&root, entry.path())?;
+                    check_link(&root, entry.path())?;
                 }
                 if let Some(kind) = kind_of(&entry).filter(|_| entry.path() != root) {
                     found.insert(InnerPath::from_path(relative(&root, entry.path()))?, kind);

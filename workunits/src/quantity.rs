@@ -64,6 +64,27 @@ impl Span {
     }
 }
 
+/// These stop at [`Span::MAX`] and at zero.
+impl std::ops::Add for Span {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self::from_millis(self.0 + other.0)
+    }
+}
+
+impl std::ops::AddAssign for Span {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl std::ops::Sub for Span {
+    type Output = Self;
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
 impl From<Duration> for Span {
     fn from(duration: Duration) -> Self {
         Self::from_millis(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX))

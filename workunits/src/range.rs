@@ -31,6 +31,14 @@ impl Range {
         self.0.iter().map(Part::count).fold(0, i64::saturating_add)
     }
 
+    /// Its least and its greatest value, and the step of its first part.
+    pub fn extent(&self) -> [i64; 3] {
+        let greatest = self.0.iter().map(|it| it.first + (it.count() - 1) * it.step).max();
+        let (least, step) =
+            (self.0.iter().map(|it| it.first).min(), self.0.first().map(|it| it.step));
+        [least, greatest, step].map(Option::unwrap_or_default)
+    }
+
     /// How many values are written before this one.
     pub fn position(&self, UnitIndex(value): UnitIndex) -> Option<i64> {
         let holds = |part: &Part| {

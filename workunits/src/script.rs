@@ -28,6 +28,34 @@ fn mended(script: &[u8]) -> Option<Vec<u8>> {
     Some(parts.flatten().copied().collect())
 }
 
+/// The start of a script. Absent for any other file.
+fn head(path: &Path) -> Option<Vec<u8>> {
+    let mut start = Vec::new();
+    File::open(path).ok()?.take(256).read_to_end(&mut start).ok()?;
+    (is_for_a_shell(path) || names_an_interpreter(&start)).then_some(start)
+}
+
+fn is_for_a_shell(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end == "sh" || end == "bash")
+}
+
+/// Whether only a mended copy of it could run.
+pub fn is_from_windows(path: &Path) -> bool {
+    head(path).is_some_and(|start| mended(&start).is_some())
+}
+
+/// What the kernel would put before the name of a script that lacks its run bit. Empty for any other file.
+pub fn interpreter_if_needed(path: &Path) -> Vec<String> {
+    let lacks_it = path.metadata().is_ok_and(|about| about.permissions().mode() & 0o111 == 0);
+    let start = lacks_it.then(|| head(path)).flatten().unwrap_or_default();
+    let start = String::from_utf8_lossy(&start);
+    let line = start.lines().next().and_then(|line| line.strip_prefix("#!"));
+    line.iter()
+        .flat_map(|it| it.trim().splitn(2, [' ', '\t']))
+        .map(|it| it.trim().to_owned())
+        .collect()
+}
+
 /// Leaves any other file as it is.
 pub fn mend_all(folder: &Path) -> io::Result<()> {
     let entries = WalkDir::new(folder).into_iter().flatten();
@@ -37,8 +65,7 @@ pub fn mend_all(folder: &Path) -> io::Result<()> {
 fn mend(path: &Path) -> io::Result<()> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     (&mut file).take(16).read_to_end(&mut bytes)?;
-    let is_for_a_shell = path.extension().is_some_and(|end| end == "sh" || end == "bash");
-    if !is_for_a_shell && !names_an_interpreter(&bytes) {
+    if !is_for_a_shell(path) && !names_an_interpreter(&bytes) {
         return Ok(());
     }
     file.set_permissions(Permissions::from_mode(0o755))?;

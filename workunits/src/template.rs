@@ -1,7 +1,9 @@
 //! `{name}` in a job's command, variables and paths. Every name resolves, or the job is refused.
 
 use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::path::Path;
 
 use crate::params::Params;
 use crate::{Invalid, expression, invalid};
@@ -53,9 +55,14 @@ impl<'a> Filling<'a> {
             let name = found.name("name").map_or("", |it| it.as_str());
             let is_foreign = || text.ends_with('$') || is_for_python(template, braces.range());
             let padding = padded(name).filter(|(name, _)| is_known(name) && !is_foreign());
+            let part = of_a_path(name).filter(|(name, _)| {
+                is_known(name) && !is_foreign() && !SIGIL.is_match(before(template, braces.start()))
+            });
             let escaped = found.name("escaped").map(|it| it.as_str());
             if let Some(value) = params.get(name) {
                 values.push((name, value.into()));
+            } else if let Some((whole, part)) = part {
+                values.push((name, part(&params[whole]).into()));
             } else if let Some((name, width)) = padding {
                 let number = params[name].parse::<i64>().map_err(|_| {
                     invalid!("{} needs a whole number, not {:?}", braces.as_str(), params[name])
@@ -96,6 +103,33 @@ fn padded(typed: &str) -> Option<(&str, usize)> {
     Some((found.name("name")?.as_str(), found["width"].parse().ok()?))
 }
 
+type PathPart = fn(&str) -> &str;
+
+/// The name and the part in `reads.stem`.
+fn of_a_path(typed: &str) -> Option<(&str, PathPart)> {
+    fn text(part: Option<&OsStr>) -> &str {
+        part.and_then(OsStr::to_str).unwrap_or_default()
+    }
+    let (name, word) = typed.rsplit_once('.')?;
+    let part: PathPart = match word {
+        "stem" => |path| text(Path::new(path).file_stem()),
+        "name" => |path| text(Path::new(path).file_name()),
+        // Never empty, or `{reads.dir}/out` would lie in the root.
+        "dir" => |path| match text(Path::new(path).parent().map(Path::as_os_str)) {
+            "" if path.starts_with('/') => "/",
+            "" => ".",
+            folder => folder,
+        },
+        _ => return None,
+    };
+    Some((name, part))
+}
+
+/// The parameter in `index:03d` or `reads.stem`.
+pub fn base(typed: &str) -> Option<&str> {
+    padded(typed).map(|it| it.0).or(of_a_path(typed).map(|it| it.0))
+}
+
 /// Such as `Sample name`, `rate:.2f`, `index+1` and `params.rate`.
 fn looks_like_a_name(typed: &str, is_known: impl Fn(&str) -> bool) -> bool {
     let parts = || typed.split('.');
@@ -116,7 +150,8 @@ fn in_braces(template: &str) -> impl Iterator<Item = (&str, Range<usize>)> {
 
 /// All that it may mean as parameters.
 pub fn names(template: &str) -> impl Iterator<Item = &str> {
-    in_braces(template).map(|(typed, _)| padded(typed).map_or(typed, |(name, _)| name))
+    // A column may itself be called `file.name`.
+    in_braces(template).flat_map(|(typed, _)| base(typed).into_iter().chain([typed]))
 }
 
 fn distance(typed: &str, name: &str) -> usize {
@@ -144,7 +179,7 @@ pub fn check(template: &str, known: &[&str], expects_numbered: bool) -> Result<(
                  or ${{{{{typed}}}}} for a shell's own variable"
             ));
         }
-        if is_known(typed) || padded(typed).is_some_and(|(name, _)| is_known(name)) {
+        if is_known(typed) || base(typed).is_some_and(is_known) {
             continue;
         }
         // Spaces inside the braces are a program's way, as in awk's `{ count }`.
@@ -171,6 +206,9 @@ fn unknown(typed: &str, known: &[&str]) -> Invalid {
     let is_known = |name: &str| known.contains(&name);
     let advice = match typed.split_once(':').filter(|(name, _)| is_known(name)) {
         Some((name, _)) => format!("the only format is that of {{{name}:03d}}."),
+        None if let Some((name, _)) = typed.split_once('.').filter(|(name, _)| is_known(name)) => {
+            format!("the parts of a path are {{{name}.stem}}, {{{name}.name}} and {{{name}.dir}}.")
+        }
         None => {
             let stem = typed.split('.').find(|it| is_known(it)).unwrap_or(typed);
             let meant = nearest(stem, known).unwrap_or_default();
@@ -214,6 +252,26 @@ mod tests {
         assert!(Filling::new("{index:03d}", &values).is_err());
     }
 
+    #[test]
+    fn a_path_gives_its_parts() {
+        let parts = |path: &str, template: &str| {
+            let values = [("f".to_owned(), path.to_owned())].into();
+            Filling::new(template, &values).unwrap().join(&mut 99).unwrap()
+        };
+        let cases = [
+            ("in/a.fq.gz", "a.fq|a.fq.gz|in"),
+            ("a", "a|a|."),
+            (".hidden", ".hidden|.hidden|."),
+            ("/data/run.1/", "run|run.1|/data"),
+            ("/a b.c", "a b|a b.c|/"),
+        ];
+        for (path, expected) in cases {
+            assert_eq!(parts(path, "{f.stem}|{f.name}|{f.dir}"), expected);
+        }
+        let foreign = "#{f.name} ${f.stem} print(f'{f.name}')";
+        assert_eq!([parts("a", foreign), parts("a", "{{f.stem}}")], [foreign, "{f.stem}"]);
+    }
+
     const KNOWN: [&str; 3] = ["index", "x", "step size"];
 
     #[test]
@@ -226,6 +284,7 @@ mod tests {
             ("sort '{temperature}' | head", "Write {{temperature}}"),
             ("{params.x}", "{x}?"),
             ("{x:.2f}", "{x:03d}"),
+            ("{x.basename}", "{x.stem}"),
             ("{indx:03d}", "{index}?"),
             ("{index+1}", "{{index+1}}"),
             ("echo {indx} | python -c 'print(f\"{a}\")'", "{index}?"),

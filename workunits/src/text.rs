@@ -87,7 +87,7 @@ impl Read for Unpacking {
 }
 
 /// A file's bytes, unpacked if it is gzip.
-fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
+pub(crate) fn bytes_of(path: &Path) -> Result<Box<dyn BufRead>, Invalid> {
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     let start = file.fill_buf().map_err(unreadable)?;
     if let Some((_, what)) = NOT_TEXT.iter().find(|(magic, _)| start.starts_with(magic)) {

@@ -28,7 +28,13 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Invalid> {
     parse(&text_of(path)?).map_err(|error| error.within(path.display()))
 }
 
+/// A CR left inside a multi-line string would reach the program.
 pub fn text_of(path: &Path) -> Result<String, Invalid> {
+    Ok(script_of(path)?.replace('\r', "\n"))
+}
+
+/// A script whose lines end otherwise may hold a CR on purpose, as for `tr -d`.
+pub fn script_of(path: &Path) -> Result<String, Invalid> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
@@ -78,8 +84,7 @@ fn misplaced<T: DeserializeOwned>(message: &str) -> Option<String> {
 /// Accepts what Windows editors write: a byte-order mark, UTF-16 with one, and CRLF.
 fn decode(bytes: &[u8]) -> Result<String, Invalid> {
     let text = std::io::read_to_string(Encoding::UTF8.decode(bytes)).map_err(text::unreadable)?;
-    // A CR left inside a multi-line string would reach the program.
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let text = text.replace(if text.contains('\n') { "\r\n" } else { "\r" }, "\n");
     match text.find(UNDECODED).map(|at| line_at(&text, at)) {
         Some(line) => Err(invalid!("line {line} is not UTF-8; save the file in that encoding")),
         None => Ok(text),

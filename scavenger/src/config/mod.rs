@@ -10,7 +10,7 @@ use std::time::Duration;
 use gleaner_adapters::command::Commands;
 use gleaner_adapters::{Abilities, System};
 use gleaner_policy::{Budget, Settings, Window};
-use gleaner_transport::client::{Client, ServerUrl, read_token};
+use gleaner_transport::client::{Client, Credential, ServerUrl};
 use gleaner_workunits::platform::{Platform, Provision};
 use gleaner_workunits::{Invalid, Name, Span, invalid, toml_file};
 use serde::de::value::MapAccessDeserializer;
@@ -30,7 +30,7 @@ const ASKING_TIME: Duration = Duration::from_millis(2500);
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// These three are not needed by a run that has its own server, or for BOINC alone.
+    /// Without these three, it works for the account's own queue or for one run.
     pub server: Option<ServerUrl>,
     pub token_file: Option<PathBuf>,
     #[serde(default)]
@@ -86,6 +86,8 @@ pub struct Config {
     pub commands: BTreeMap<String, PathBuf>,
     #[serde(skip)]
     pub site: Site,
+    #[serde(skip)]
+    pub own_server: Option<OwnServer>,
     /// A file with the variables that placeholders start with.
     #[serde(skip)]
     pub environment: Option<PathBuf>,
@@ -95,6 +97,17 @@ pub struct Config {
     /// What is wrong with that file now, if these are the last settings that worked.
     #[serde(skip)]
     pub fault: Option<String>,
+}
+
+/// Leads to a server that is a folder of this account's.
+#[derive(Debug, Clone)]
+pub struct OwnServer(Client);
+
+/// It is no setting, so it never counts as a change.
+impl PartialEq for OwnServer {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 fn seconds<const COUNT: u64>() -> Span {
@@ -177,10 +190,10 @@ impl Config {
         Ok(xdg_folder("XDG_CONFIG_HOME", ".config")?.join("scavenger.toml"))
     }
 
-    /// For a scavenger that serves a server, or BOINC, or both.
+    /// For a scavenger that is to run. A token shows that a server was meant.
     pub fn load(path: &Path) -> Result<Self, Invalid> {
         let config = Self::load_alone(path)?;
-        if !config.is_for_boinc_alone() {
+        if config.server.is_some() || (config.token_file.is_some() && config.boinc.is_none()) {
             config.access().map_err(|error| error.within(path.display()))?;
         }
         Ok(config)
@@ -317,18 +330,19 @@ impl Config {
         Ok([("server", server.to_string()), ("token-file", text_of(token_file)?.to_owned())])
     }
 
+    /// In place of any server that the file names. Compute nodes reach it through the spool.
+    #[must_use]
+    pub fn working_for(self, own: Client) -> Self {
+        let (own_server, projects) = (Some(OwnServer(own)), vec![Name::default_project()]);
+        Self { own_server, projects, server: None, link: Link::Spool, ..self }
+    }
+
     pub fn client(&self) -> Result<Client, Error> {
+        if let Some(OwnServer(client)) = &self.own_server {
+            return Ok(client.clone());
+        }
         let (server, token_file) = self.access()?;
-        Ok(Client::allowing(server.clone(), read_token(token_file)?, self.plain_http)?)
-    }
-
-    pub fn is_for_boinc_alone(&self) -> bool {
-        self.server.is_none() && self.boinc.is_some()
-    }
-
-    /// Absent where it needs no server.
-    pub fn any_client(&self) -> Result<Option<Client>, Error> {
-        (!self.is_for_boinc_alone()).then(|| self.client()).transpose()
+        Ok(Client::allowing(server.clone(), Credential::from_file(token_file)?, self.plain_http)?)
     }
 
     pub fn check_boinc_keys(&self) -> Result<(), Invalid> {

@@ -104,8 +104,7 @@ impl LoginNode {
         let file_name = wish.script.and_then(Path::file_name).and_then(|name| name.to_str());
         let title = spec.name.as_deref().or(script.name()).or(file_name).unwrap_or(spec.title());
         let terms = Terms { name: spec.name.as_deref(), after, ..settings.terms(*family, title) };
-        let mut request = Request::new(&mpi, &terms)?;
-        request.options.extend(settings.args.iter().cloned());
+        let request = Request::new(&mpi, &terms)?;
 
         let (mut env, own) = (spec.env.clone(), |name: &str| std::env::var(name).ok());
         if !request.is_own {

@@ -126,6 +126,7 @@ impl Settings {
         Terms {
             partition,
             account: self.account.as_ref().map(Name::as_str),
+            args: &self.args,
             ..Terms::new(family, title)
         }
     }

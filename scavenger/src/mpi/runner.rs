@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gleaner_protocol::mpi::{MpiAssignment, News, Round, RoundReply};
+use gleaner_protocol::peek::{PeekAnswer, PeekQuestion};
 use gleaner_transport::client::Client;
+use gleaner_worker::peek;
 use gleaner_workunits::{AttemptId, InstallationId, JobId};
 use tokio::time::{Instant, timeout};
 
@@ -38,6 +40,8 @@ pub struct MpiRunner {
     jobs: BTreeMap<JobId, Start>,
     /// How much of each start's output the server has.
     shown: HashMap<AttemptId, u64>,
+    /// For the next request.
+    peeks: Vec<PeekAnswer>,
     looked: Instant,
 }
 
@@ -90,6 +94,7 @@ impl MpiRunner {
             installation: None,
             jobs: BTreeMap::new(),
             shown: HashMap::new(),
+            peeks: Vec::new(),
             looked: Instant::now(),
         })
     }
@@ -140,7 +145,7 @@ impl MpiRunner {
         }
         let mut requests = requests(all, &self.shown);
         while let Some(news) = requests.pop_front() {
-            let mut round = Round { installation, news };
+            let mut round = Round { installation, news, peeks: std::mem::take(&mut self.peeks) };
             match self.client.mpi_round(&round).await {
                 // It is halved, until one job is to blame.
                 Err(error) if error.is_too_large() && !round.news.is_empty() => {
@@ -178,7 +183,7 @@ impl MpiRunner {
 
     async fn say_less(&mut self, news: &News, cause: String) {
         let is_its = |start: &&mut Start| start.record.assignment.attempt == news.event.attempt;
-        if let Some(start) = self.jobs.values_mut().find(is_its) {
+        if let Some(start) = self.jobs.get_mut(&news.job).filter(is_its) {
             self.steps.transfers.stop(start).await;
             let outcome = start.say_less(cause).await;
             start.note(outcome);
@@ -186,9 +191,10 @@ impl MpiRunner {
     }
 
     /// A start that has no assignment any more must have told of its end before another takes its
-    /// folder. Says whether there are new ones.
+    /// folder. Says whether there are new ones, or answers to send.
     async fn obey(&mut self, told: &[News], reply: RoundReply) -> bool {
-        let RoundReply { assignments, unknown, lacking_files } = reply;
+        let RoundReply { assignments, unknown, lacking_files, peeks } = reply;
+        self.answer(peeks).await;
         self.shown
             .extend(told.iter().filter_map(|news| Some((news.event.attempt, written(news)?))));
         let mut assignments: BTreeMap<JobId, MpiAssignment> =
@@ -224,7 +230,17 @@ impl MpiRunner {
             start.note(outcome);
             self.jobs.insert(job, start);
         }
-        has_new
+        has_new || !self.peeks.is_empty()
+    }
+
+    async fn answer(&mut self, questions: Vec<PeekQuestion>) {
+        for question in questions {
+            let is_meant = |start: &&Start| start.record.assignment.attempt == question.attempt;
+            if let Some(start) = self.jobs.values().find(is_meant) {
+                let look = start.on_files(move |it, _| Ok(peek::answer(&it.work(), &question)));
+                self.peeks.extend(look.await);
+            }
+        }
     }
 }
 
@@ -249,12 +265,11 @@ mod tests {
         let ended = [2 << 20, 300_000, 300_000, 10, 300_000]
             .map(|size| with_logs(size, Some(End::new(Ending::Revoked, Span::ZERO))));
         let all = (0..50).map(|_| with_logs(1, None)).chain(ended).collect();
+        let sent = requests(all, &HashMap::new());
         let logs =
-            |request: Vec<News>| request.iter().filter(|it| it.event.streams.is_some()).count();
-        assert_eq!(
-            Vec::from_iter(requests(all, &HashMap::new()).into_iter().map(logs)),
-            [3, 1, 1, LIVE_LOGS]
-        );
+            |request: &Vec<News>| request.iter().filter(|it| it.event.streams.is_some()).count();
+        assert_eq!(Vec::from_iter(sent.iter().map(logs)), [3, 1, 1, LIVE_LOGS]);
+        assert_eq!(sent.iter().flatten().filter(|it| it.event.started).count(), 55);
         assert_eq!(requests(Vec::new(), &HashMap::new()), [[]]);
     }
 }

@@ -34,7 +34,6 @@ impl Steps {
         passed: Duration,
     ) {
         let mpi = start.record.assignment.spec.mpi.clone().unwrap_or_default();
-        let revoked = |end| End { ending: Ending::Revoked, ..end };
         let outcome = match (start.record.phase.clone(), listing) {
             (Phase::Preparing, _) => return self.prepare(start, &mpi).await,
             (Phase::Submitting { .. } | Phase::Queued, Err(error)) => Err(error.clone().into()),
@@ -43,7 +42,7 @@ impl Steps {
             }
             (Phase::Returning(end), _) if start.record.is_dismissed => {
                 self.transfers.stop(start).await;
-                start.end(revoked(end), None).await
+                start.end(End { ending: Ending::Revoked, ..end }, None).await
             }
             (Phase::Returning(_), _) => return self.transfers.tend(start).await,
             (Phase::Over(_), _) => return,
@@ -139,9 +138,10 @@ impl Steps {
     }
 
     async fn prepare(&mut self, start: &mut Start, mpi: &Mpi) {
-        let end = match self.admit(&start.record.assignment, mpi) {
-            _ if start.record.is_stopping() => Some(End::new(Ending::Revoked, Span::ZERO)),
-            admitted => admitted.err().map(|error| lifecycle::refused(error.0)),
+        let end = if start.record.is_stopping() {
+            Some(End::new(Ending::Revoked, Span::ZERO))
+        } else {
+            self.admit(&start.record.assignment, mpi).err().map(|error| lifecycle::refused(error.0))
         };
         let outcome = if let Some(end) = end {
             self.transfers.stop(start).await;
@@ -173,8 +173,7 @@ impl Steps {
             follower: Some(Follower { log_folder: text_of(&records)? }),
             ..usual
         };
-        let mut request = Request::new(mpi, &terms)?;
-        request.options.extend(settings.args.iter().cloned());
+        let request = Request::new(mpi, &terms)?;
         let job = super::job(mpi, &terms, &request, &work);
         let wrapper = Wrapper {
             family,

@@ -71,7 +71,9 @@ impl Transfers {
                 Phase::Returning(end) => bring_back(&client, &mut start, end).await,
                 _ => lay_out(&client, &mut start).await,
             };
-            outcome.iter().for_each(|()| progress.notify_one());
+            if outcome.is_ok() {
+                progress.notify_one();
+            }
             (start.record, outcome)
         };
         self.under_way.insert(attempt, AbortOnDropHandle::new(tokio::spawn(transfer)));

@@ -40,7 +40,8 @@ pub async fn with_reloads(
 ) -> Result<(), Error> {
     let mut config = load()?;
     // A missing token or key is reported before any folder is made.
-    if config.any_client()?.is_none() {
+    config.client()?;
+    if config.server.is_none() {
         config.check_boinc_keys()?;
     }
     let binary = std::env::current_exe().map_err(about("this program's path"))?;
@@ -83,7 +84,7 @@ async fn changed(config: &Config, load: impl Fn() -> Result<Config, Invalid>) ->
             _ if new.state_dir != config.state_dir => {
                 Err(invalid!("`state_dir` needs a new run").into())
             }
-            _ => new.any_client().map(|_| new),
+            _ => new.client().map(|_| new),
         });
         let new = complaint.note("it keeps its earlier settings", usable);
         let mut new = new.unwrap_or_else(|| config.clone().within(Site::load()));
@@ -105,7 +106,7 @@ impl Scavenger {
         duration: Option<Duration>,
         quit: CancellationToken,
     ) -> Result<(), Error> {
-        let client = self.config.any_client()?;
+        let client = self.config.client()?;
         let (end, lock_folder) =
             (duration.map(|duration| Instant::now() + duration), self.folder.lock());
         if let Some(holder) = lock::holder(&lock_folder).filter(|_| duration.is_none()) {

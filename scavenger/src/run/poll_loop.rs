@@ -58,11 +58,7 @@ fn cluster_report(
 }
 
 impl<'a> PollLoop<'a> {
-    pub fn start(
-        scavenger: &'a mut Scavenger,
-        lock: &'a Mutex<Lock>,
-        client: Option<Client>,
-    ) -> Self {
+    pub fn start(scavenger: &'a mut Scavenger, lock: &'a Mutex<Lock>, client: Client) -> Self {
         let saved = scavenger.folder.load();
         let report = cluster_report(scavenger, &saved);
         let server = ServerSync::start(client, &scavenger.folder, report, &scavenger.config);
@@ -93,10 +89,7 @@ impl<'a> PollLoop<'a> {
             let had_work = has_work(&answer.borrow());
             let work_appears = async {
                 sleep_until(soonest).await;
-                if answer.wait_for(|answer| !had_work && has_work(answer)).await.is_err() {
-                    // There is no server.
-                    until(None).await;
-                }
+                let _ = answer.wait_for(|answer| !had_work && has_work(answer)).await;
             };
             tokio::select! {
                 biased;
@@ -158,7 +151,7 @@ impl<'a> PollLoop<'a> {
         if sees {
             let meter = &mut self.saved.meter;
             meter.observe(&snapshot, demand, &decision, now);
-            if let Some(answer) = answer.demand().filter(|_| config.server.is_some()) {
+            if let Some(answer) = answer.demand() {
                 meter.count_kept(Payload::Units, answer.kept_core_ms, now);
             }
             if let Some(boinc_folders) = &*self.server.boinc_folders.borrow() {
@@ -176,6 +169,7 @@ impl<'a> PollLoop<'a> {
         self.give_back(&actions).await;
         self.release(&actions).await;
         let installation = demand.and_then(|demand| demand.installation);
+        let is_out_of_budget = hindrance == Some(Hindrance::BudgetIsSpent);
         let hindrance = self.explain(hindrance, &answer);
         if !sees {
             self.saved.profile.hindrance = hindrance;
@@ -185,6 +179,7 @@ impl<'a> PollLoop<'a> {
                 tracing::error!("cannot write the heartbeat, so the workers will leave: {error}");
             }
         }
+        self.saved.profile.is_out_of_budget = is_out_of_budget;
         self.saved.profile.is_backing_off = !sees || self.saved.policy.last_failure.is_some();
         self.take(&actions, installation, began + wanted).await;
 

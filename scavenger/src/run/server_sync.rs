@@ -54,7 +54,7 @@ pub struct ServerSync {
 
 impl ServerSync {
     pub fn start(
-        client: Option<Client>,
+        client: Client,
         folder: &StateFolder,
         report: ClusterReport,
         config: &Config,
@@ -67,10 +67,6 @@ impl ServerSync {
         if let Some(boinc) = config.boinc.clone() {
             tasks.spawn(keep_reading_folders(boinc, folder.shared().boinc(), readings, period));
         }
-        let Some(client) = client else {
-            answers.send_modify(|answer| *answer = Answer::Given(Demand::default()));
-            return Self { report, answer, boinc_folders, outlook, _tasks: tasks };
-        };
         let relay = SpoolRelay::new(client.clone(), folder.shared().spool());
         let between_runs =
             Duration::from_millis(if config.link == Link::Spool { 300 } else { 1000 });

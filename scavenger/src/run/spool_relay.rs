@@ -25,6 +25,8 @@ const STUCK: Duration = Duration::from_secs(30);
 const SOONEST_RETRY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const DOWNLOAD_LANES: usize = 8;
+/// A larger blob of the account's own queue is linked, since its copy might outlast each run of cron.
+const COPIED_BYTES: u64 = 8 << 20;
 
 /// Why a file is still in the spool.
 #[derive(Debug, Clone, Copy)]
@@ -226,6 +228,15 @@ impl SpoolRelay {
         let (whole, partial) = (self.spool.blob(digest), self.spool.partial_blob(digest));
         let lane = digest.to_string().bytes().map(usize::from).sum::<usize>() % DOWNLOAD_LANES;
         let _alone = self.downloads[lane].lock().await;
+        let link = async |blob: PathBuf| {
+            let is_large = tokio::fs::metadata(&blob).await.is_ok_and(|it| it.len() > COPIED_BYTES);
+            is_large && tokio::fs::hard_link(blob, &whole).await.is_ok()
+        };
+        if let Some(blob) = self.client.blob_here(digest)
+            && link(blob).await
+        {
+            return Ok(());
+        }
         if !tokio::fs::try_exists(&whole).await? {
             self.client.download(digest, &partial).await?;
             tokio::fs::rename(partial, whole).await?;

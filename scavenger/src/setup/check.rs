@@ -66,10 +66,12 @@ pub async fn check(config: &Config, file: &Path, binary: &Path, tell: &mut dyn F
     tell(commands);
     let mut has_server = false;
     boinc_keys(config).into_iter().for_each(&mut *tell);
-    if config.is_for_boinc_alone() {
-        tell(Finding::ok("server", "none is named, so all nodes go to BOINC"));
-    } else if config.server.is_none() {
-        tell(Finding::ok("server", "none is named, so this file is for `gleaner run --scavenge`"));
+    if config.server.is_none() {
+        let other = if config.boinc.is_some() { "BOINC" } else { "`gleaner run --scavenge`" };
+        tell(Finding::ok(
+            "server",
+            format!("none is named, so nodes go to your own queue, or to {other}"),
+        ));
     } else {
         config.token_file.iter().filter_map(|file| privacy("token", file)).for_each(&mut *tell);
         let server = server(config).await;

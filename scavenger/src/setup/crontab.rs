@@ -32,7 +32,7 @@ pub enum Table {
 }
 
 pub enum Task {
-    /// Works for the server of the scavenger's file.
+    /// Works for the server of the scavenger's file, or for the account's own queue.
     Serve,
     Run {
         job: PathBuf,
@@ -89,6 +89,11 @@ pub fn installed(file: &Path) -> Option<(Table, String)> {
         let line = lines.split(|&byte| byte == b'\n').find(|line| is_marked(line, &mark(file)))?;
         Some((table, String::from_utf8_lossy(line).into_owned()))
     })
+}
+
+/// Whether the file's line works for a server or the account's queue, and not for one run.
+pub fn serves(file: &Path) -> bool {
+    installed(file).is_some_and(|(_, line)| line.contains(SERVE))
 }
 
 /// The PATH of the installed line.

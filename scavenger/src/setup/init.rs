@@ -62,7 +62,7 @@ scheduler = "{scheduler}"
 # Placeholders spend the account's allocation and fair share. "unlimited" lifts the limit.
 budget = {FIRST_BUDGET}
 
-# To work for a server; `gleaner run --scavenge` needs none of the three. The token is from
+# To work for a server. Without these three, `gleaner submit` uses a queue of your own. The token is from
 # `gleaner cluster add`. The projects' members and the server's administrator get this account's rights.
 {off}server = {server}
 {off}token_file = "cluster.token"

@@ -19,7 +19,7 @@ use crate::{Error, batch_system, control};
 pub async fn install(entry: &Entry, config: &Config) -> Result<String, Error> {
     if let Task::Serve = entry.task {
         let mut findings = check::boinc_keys(config);
-        if !config.is_for_boinc_alone() {
+        if config.server.is_some() {
             findings.push(check::server(config).await);
         }
         if let Some(it) = findings.into_iter().find(|it| it.verdict == Severity::Failure) {

@@ -1,16 +1,18 @@
-//! Keeps the scavenger single, across login nodes and with no `flock`.
+//! Keeps a scavenger, a run or a database's user single, across login nodes and with no `flock`.
 //!
 //! The lock is a series of numbered folders, and the highest number holds it. Taking it is making
 //! the next folder, which only one process can do, even on NFS. The holder keeps a counter moving
 //! in its folder; a lock whose counter has stopped is stale.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use gleaner_transport::heartbeat::HeartbeatWatch;
-use gleaner_workunits::durable;
 use gleaner_workunits::platform::host;
+use gleaner_workunits::{durable, is_default};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -27,6 +29,9 @@ pub struct Holder {
     process_table: String,
     counter: u64,
     pub state: State,
+    /// One before it fell silent, and may still wake and go on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_taking_over: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,10 +55,23 @@ impl std::fmt::Display for Holder {
 }
 
 impl Holder {
-    /// Certain only for a process of this host.
-    pub fn is_dead(&self) -> bool {
-        let stat = || fs::read_to_string(format!("/proc/{}/stat", self.pid));
-        self.process_table == process_table() && !stat().is_ok_and(|stat| !stat.contains(") Z "))
+    pub fn is_here(&self) -> bool {
+        self.process_table == process_table()
+    }
+
+    /// Its state's letter, or `X` if it has gone. Known only for a process of this host.
+    fn process_state(&self) -> Option<char> {
+        let stat =
+            self.is_here().then(|| fs::read_to_string(format!("/proc/{}/stat", self.pid)))?;
+        stat.map_or(Some('X'), |stat| stat.rsplit(") ").next()?.chars().next())
+    }
+
+    fn is_dead(&self) -> bool {
+        matches!(self.process_state(), Some('Z' | 'X'))
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.process_state() == Some('T')
     }
 }
 
@@ -75,36 +93,95 @@ pub fn holder(root: &Path) -> Option<Holder> {
     current(root).ok()?.1.filter(|holder| holder.state == State::Held && !holder.is_dead())
 }
 
+/// Follows a lock from outside.
+#[derive(Debug)]
+pub struct Watch {
+    root: PathBuf,
+    heartbeat: HeartbeatWatch<(u64, Option<u64>)>,
+}
+
+/// A lock, as it was at one look.
+#[derive(Debug)]
+pub struct Sight {
+    pub turn: Turn,
+    pub holder: Option<Holder>,
+    pub is_free: bool,
+    /// How long its holder has been seen to stand still.
+    pub silence: Duration,
+}
+
+impl Watch {
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.to_owned(), heartbeat: HeartbeatWatch::new(Instant::now()) }
+    }
+
+    pub fn look(&mut self) -> io::Result<Sight> {
+        let (number, holder) = current(&self.root)?;
+        let is_free =
+            holder.as_ref().map_or(number == 0, |it| it.state != State::Held || it.is_dead());
+        let reading = (number, holder.as_ref().map(|holder| holder.counter));
+        let silence = self.heartbeat.silence(Some(reading), Instant::now());
+        Ok(Sight { turn: Turn::new(&self.root, number), holder, is_free, silence })
+    }
+
+    /// Returns when nobody is at work under the lock.
+    pub async fn until_unused(mut self) {
+        while self.look().is_ok_and(|sight| !sight.is_free && sight.silence < STALE) {
+            sleep(LOOK_EVERY).await;
+        }
+    }
+}
+
+impl Sight {
+    /// Takes the next turn, whether or not this one has ended. `None` if another was quicker.
+    pub fn take_next(&self) -> io::Result<Option<Lock>> {
+        let is_taking_over =
+            !self.is_free || self.holder.as_ref().is_some_and(|it| it.is_taking_over);
+        Lock::take(&self.turn.root, self.turn.number + 1, State::Held, is_taking_over)
+    }
+
+    pub fn ask_for_it(&self) {
+        // The folder may just have been removed, and the next look will tell.
+        let _ = fs::create_dir(self.turn.folder().join("wanted"));
+    }
+}
+
 /// One holder's time with the lock.
 #[derive(Debug, Clone)]
 pub struct Turn {
     root: PathBuf,
     pub number: u64,
-    /// The holder before only fell silent, and may wake.
-    pub is_a_takeover: bool,
+    has_ended: Arc<AtomicBool>,
 }
 
 impl Turn {
-    /// A lock that cannot be read goes stale, and is then seen to be lost.
+    fn new(root: &Path, number: u64) -> Self {
+        Self { root: root.to_owned(), number, has_ended: Arc::default() }
+    }
+
+    /// It goes, with all that is in it, when the next turn begins.
+    pub fn folder(&self) -> PathBuf {
+        self.root.join(self.number.to_string())
+    }
+
+    /// Once that could not be seen, it has ended for good: another may have taken over meanwhile.
     pub fn lasts(&self) -> bool {
-        match generations(&self.root) {
-            Ok(numbers) => numbers.into_iter().max() == Some(self.number),
-            Err(error) => error.kind() != io::ErrorKind::NotFound,
-        }
+        let is_seen =
+            generations(&self.root).is_ok_and(|all| all.into_iter().max() == Some(self.number));
+        !self.has_ended.fetch_or(!is_seen, Ordering::SeqCst) && is_seen
     }
 }
 
-/// Does `work` as the only holder, and drops it if the lock is lost. `None` if no turn came by `end`.
+///  Does `work` as the only holder, and drops it if the lock is lost. `None` if no turn came by `end`.
 pub async fn holding<T>(
     root: &Path,
     end: Option<Instant>,
-    work: impl AsyncFnOnce(Turn) -> T,
+    work: impl Future<Output = T>,
 ) -> io::Result<Option<T>> {
     let patience = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
     let acquired = tokio::time::timeout(patience, Lock::acquire(root)).await.unwrap_or(Ok(None));
     let Some(mut lock) = acquired? else { return Ok(None) };
-    let turn =
-        Turn { root: root.to_owned(), number: lock.number, is_a_takeover: lock.is_a_takeover };
+
     let lost = async {
         // A lock that cannot be read or written goes stale, and is then seen to be lost.
         while lock.is_held().unwrap_or(true) {
@@ -115,7 +192,7 @@ pub async fn holding<T>(
     let done = tokio::select! {
         biased;
         () = lost => return Err(io::Error::other("another run has taken it over")),
-        done = work(turn) => done,
+        done = work => done,
     };
     lock.release();
     Ok(Some(done))
@@ -123,33 +200,27 @@ pub async fn holding<T>(
 
 #[derive(Debug)]
 pub struct Lock {
-    root: PathBuf,
-    number: u64,
+    pub turn: Turn,
     holder: Holder,
-    is_a_takeover: bool,
 }
 
 impl Lock {
     /// Waits until the holder hands over or falls silent. `None` if the scavenger is uninstalled meanwhile.
     pub async fn acquire(root: &Path) -> io::Result<Option<Self>> {
         durable::private_folder(root)?;
-        let (first, _) = current(root)?;
-        let mut heartbeat = HeartbeatWatch::new(Instant::now());
+        let ((first, _), mut watch) = (current(root)?, Watch::new(root));
         loop {
-            let (number, holder) = current(root)?;
-            let free = match &holder {
-                Some(Holder { state: State::Closed, .. }) if number > first => return Ok(None),
-                Some(holder) => holder.state != State::Held || holder.is_dead(),
-                None => number == 0,
-            };
-            let reading = (number, holder.map(|holder| holder.counter));
-            if (free || heartbeat.silence(Some(reading), Instant::now()) >= STALE)
-                && let Some(lock) = Self::take(root, number + 1, State::Held)?
+            let sight = watch.look()?;
+            if sight.turn.number > first
+                && sight.holder.as_ref().is_some_and(|it| it.state == State::Closed)
             {
-                return Ok(Some(Self { is_a_takeover: !free, ..lock }));
+                return Ok(None);
+            } else if (sight.is_free || sight.silence >= STALE)
+                && let Some(lock) = sight.take_next()?
+            {
+                return Ok(Some(lock));
             }
-            // The folder may just have been removed, and the next look will tell.
-            let _ = fs::create_dir(root.join(number.to_string()).join("wanted"));
+            sight.ask_for_it();
             sleep(LOOK_EVERY).await;
         }
     }
@@ -158,14 +229,19 @@ impl Lock {
     pub fn close(root: &Path) -> io::Result<()> {
         durable::private_folder(root)?;
         for _ in 0..10 {
-            if Self::take(root, current(root)?.0 + 1, State::Closed)?.is_some() {
+            if Self::take(root, current(root)?.0 + 1, State::Closed, false)?.is_some() {
                 return Ok(());
             }
         }
         Err(io::Error::other("other processes keep taking the lock"))
     }
 
-    fn take(root: &Path, number: u64, state: State) -> io::Result<Option<Self>> {
+    fn take(
+        root: &Path,
+        number: u64,
+        state: State,
+        is_taking_over: bool,
+    ) -> io::Result<Option<Self>> {
         match fs::create_dir(root.join(number.to_string())) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
             made => made?,
@@ -176,8 +252,9 @@ impl Lock {
             process_table: process_table(),
             counter: 0,
             state,
+            is_taking_over,
         };
-        let mut lock = Self { root: root.to_owned(), number, holder, is_a_takeover: false };
+        let mut lock = Self { turn: Turn::new(root, number), holder };
         // A slow process can make a folder again that a later holder has cleared away.
         if !lock.is_held()? {
             return Ok(None);
@@ -189,8 +266,15 @@ impl Lock {
         Ok(Some(lock))
     }
 
-    fn folder(&self) -> PathBuf {
-        self.root.join(self.number.to_string())
+    /// Whether an earlier holder may still be at work. The next holder is told so too, until one
+    /// has made itself safe from that.
+    pub fn is_taking_over(&self) -> bool {
+        self.holder.is_taking_over
+    }
+
+    pub fn end_takeover(&mut self) -> io::Result<()> {
+        self.holder.is_taking_over = false;
+        self.tick()
     }
 
     pub fn tick(&mut self) -> io::Result<()> {
@@ -201,17 +285,17 @@ impl Lock {
             .create(true)
             .write(true)
             .truncate(false)
-            .open(self.folder().join("holder"));
+            .open(self.turn.folder().join("holder"));
         io::Write::write_all(&mut file?, text.as_bytes())
     }
 
     pub fn is_held(&self) -> io::Result<bool> {
-        Ok(generations(&self.root)?.into_iter().max() == Some(self.number))
+        Ok(generations(&self.turn.root)?.into_iter().max() == Some(self.turn.number))
     }
 
     /// Whether another run waits to take over.
     pub fn is_wanted(&self) -> bool {
-        self.folder().join("wanted").exists()
+        self.turn.folder().join("wanted").exists()
     }
 
     pub fn release(&mut self) {
@@ -251,7 +335,20 @@ mod tests {
         lock.holder.pid = u32::MAX;
         assert!(!Holder { process_table: "elsewhere".into(), ..lock.holder.clone() }.is_dead());
         lock.tick().unwrap();
-        assert_eq!(Lock::acquire(root.path()).await.unwrap().unwrap().number, 2);
+        assert_eq!(Lock::acquire(root.path()).await.unwrap().unwrap().turn.number, 2);
+    }
+
+    #[test]
+    fn a_takeover_that_was_cut_short_falls_to_the_next_holder() {
+        let root = tempfile::tempdir().unwrap();
+        let next = || Watch::new(root.path()).look().unwrap().take_next().unwrap().unwrap();
+        let _silent = next();
+        next().release();
+        let mut third = next();
+        assert!(third.is_taking_over());
+        third.end_takeover().unwrap();
+        third.release();
+        assert!(!next().is_taking_over());
     }
 
     #[tokio::test]
@@ -270,7 +367,7 @@ mod tests {
     #[test]
     fn a_number_that_was_cleared_away_cannot_be_taken_again() {
         let root = tempfile::tempdir().unwrap();
-        let take = |number| Lock::take(root.path(), number, State::Held).unwrap().is_some();
+        let take = |number| Lock::take(root.path(), number, State::Held, false).unwrap().is_some();
         assert_eq!([take(1), take(1), take(2), take(1)], [true, false, true, false]);
     }
 }

@@ -147,7 +147,12 @@ impl StateFolder {
         SharedFolder(&self.root)
     }
 
-    pub(crate) fn lock(&self) -> PathBuf {
+    /// The account's own.
+    pub fn queue(&self) -> PathBuf {
+        self.root.join("queue")
+    }
+
+    pub fn lock(&self) -> PathBuf {
         self.root.join("lock")
     }
 

@@ -22,6 +22,7 @@ pub fn routes() -> Routes {
         routes!(set_password),
         routes!(tokens, add_token),
         routes!(revoke_token),
+        routes!(confirm_tokens),
     ];
     all.into_iter().fold(Routes::new(), Routes::routes)
 }
@@ -104,4 +105,10 @@ async fn add_token(
 #[utoipa::path(delete, path = "/tokens/{id}", responses((status = 204)))]
 async fn revoke_token(app: App, caller: Caller, Path(id): Path<i64>) -> Result<StatusCode> {
     app.revoke_token(caller.0, id, None).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// After a restore, admit the backup's tokens and users again (administrators)
+#[utoipa::path(post, path = "/tokens/confirm", responses((status = 204)))]
+async fn confirm_tokens(app: App, caller: Caller) -> Result<StatusCode> {
+    app.confirm_tokens(caller.0).await.map(|()| StatusCode::NO_CONTENT)
 }

@@ -1,7 +1,9 @@
 //! Reads requests. Unlike axum's own extractors, these refuse with `application/problem+json`.
 
+use std::net::{IpAddr, SocketAddr};
+
 use axum::body::Bytes;
-use axum::extract::{self, FromRequest, FromRequestParts, Request};
+use axum::extract::{self, ConnectInfo, FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use gleaner_protocol::{IDEMPOTENCY_HEADER, Token};
@@ -15,6 +17,15 @@ use crate::service::Author;
 pub fn bearer_token(headers: &HeaderMap) -> Option<Token> {
     let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     Token::new(token).ok().filter(|_| scheme.eq_ignore_ascii_case("bearer"))
+}
+
+/// A proxy on this machine is believed about who called it.
+pub fn address_of(request: &Request) -> IpAddr {
+    let peer = request.extensions().get::<ConnectInfo<SocketAddr>>();
+    let peer = peer.map_or([0, 0, 0, 0].into(), |peer| peer.ip().to_canonical());
+    let forwarded = request.headers().get_all("x-forwarded-for").iter().next_back();
+    let hops = forwarded.filter(|_| peer.is_loopback()).and_then(|it| it.to_str().ok());
+    hops.and_then(|hops| hops.rsplit(',').next()?.trim().parse().ok()).unwrap_or(peer)
 }
 
 /// A JSON body, whatever content type it claims: `curl --data` claims another.

@@ -1,13 +1,15 @@
-//! Projects, clusters, volunteers, reports and the event log.
+//! Projects, clusters, workers, volunteers, reports and the event log.
 
 use axum::Json;
 use gleaner_protocol::accounts::{Credentials, NewCluster};
 use gleaner_protocol::cluster::Restraint;
-use gleaner_protocol::jobs::{JobEvent, Page, PageQuery};
+use gleaner_protocol::events::{EventsQuery, JobEvent};
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::outlook::{ClusterStatus, LoadsQuery, PastLoad};
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_protocol::usage::{Usage, UsageQuery};
 use gleaner_protocol::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
+use gleaner_protocol::workers::WorkerStatus;
 use gleaner_workunits::Name;
 use utoipa_axum::routes;
 
@@ -25,6 +27,7 @@ pub fn routes() -> Routes {
         routes!(loads),
         routes!(volunteers, add_volunteer),
         routes!(change_volunteer),
+        routes!(workers),
         routes!(usage),
         routes!(events),
     ];
@@ -147,6 +150,16 @@ async fn change_volunteer(
     app.change_volunteer(caller.0, name, change).await.map(Json)
 }
 
+/// List the workers that have not said farewell
+#[utoipa::path(get, path = "/workers", params(PageQuery), responses((status = 200, body = Page<WorkerStatus>)))]
+async fn workers(
+    app: App,
+    caller: Caller,
+    Query(query): Query<PageQuery>,
+) -> Result<Json<Page<WorkerStatus>>> {
+    app.workers(&caller, &query).await.map(Json)
+}
+
 /// Sum the core-hours of the projects that you may see
 #[utoipa::path(get, path = "/usage", params(UsageQuery, PageQuery), responses((status = 200, body = Page<Usage>)))]
 async fn usage(
@@ -159,11 +172,12 @@ async fn usage(
 }
 
 /// List the events of every job and of the grid itself, newest first (operators)
-#[utoipa::path(get, path = "/events", params(PageQuery), responses((status = 200, body = Page<JobEvent>)))]
+#[utoipa::path(get, path = "/events", params(EventsQuery, PageQuery), responses((status = 200, body = Page<JobEvent>)))]
 async fn events(
     app: App,
     caller: Caller,
     Query(query): Query<PageQuery>,
+    Query(since): Query<EventsQuery>,
 ) -> Result<Json<Page<JobEvent>>> {
-    app.all_events(&caller, &query).await.map(Json)
+    app.all_events(&caller, since, &query).await.map(Json)
 }

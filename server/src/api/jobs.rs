@@ -1,13 +1,16 @@
-//! Jobs, their units and their results.
+//! Jobs and their units.
 
 use axum::Json;
 use axum::http::StatusCode;
+use gleaner_protocol::events::JobEvent;
 use gleaner_protocol::jobs::{
-    Action, Added, AttemptLog, AttemptsQuery, JobEvent, JobFilter, JobStatus, NewUnits, Page,
-    PageQuery, ResultsQuery, StatusQuery, Submitted, UnitResult,
+    Action, Added, JobFilter, JobStatus, NewUnits, Page, PageQuery, StatusQuery, Submitted,
+    UnitsToCancel, UnitsToRetry,
 };
 use gleaner_protocol::mpi::{Estimate, EstimateRequest};
+use gleaner_protocol::search::{SampleQuery, SampleSize};
 use gleaner_protocol::units::{Cause, Tile, UnitStatus};
+use gleaner_protocol::update::{UpdateRequest, Updated};
 use gleaner_workunits::job::Job;
 use gleaner_workunits::mpi::MpiRequest;
 use gleaner_workunits::{Digest, JobId, JobSpec, UnitIndex};
@@ -31,12 +34,14 @@ pub fn routes() -> Routes {
         routes!(close),
         routes!(retry),
         routes!(rerun),
+        routes!(update),
+        routes!(enlarge_sample),
         routes!(add_units),
+        routes!(cancel_units),
+        routes!(retry_units),
         routes!(unit),
         routes!(map),
         routes!(failures),
-        routes!(results),
-        routes!(attempts),
         routes!(job_events),
     ];
     all.into_iter().fold(Routes::new(), Routes::routes)
@@ -66,14 +71,15 @@ async fn list_jobs(
 ///
 /// The body is the job file, with the SHA-256 of uploaded blobs in place of paths: tar.gz bundles
 /// for `files` and `each_file`, and the plain file for `table` and `cubes`.
-#[utoipa::path(post, path = "/jobs", params(Idempotency), request_body = Job<Digest>,
+#[utoipa::path(post, path = "/jobs", params(Idempotency, SampleQuery), request_body = Job<Digest>,
     responses((status = 201, body = Submitted)))]
 async fn submit(
     app: App,
     author: Author,
+    Query(SampleQuery { sample }): Query<SampleQuery>,
     Body(spec): JobBody<JobSpec>,
 ) -> Result<Created<Submitted>> {
-    app.submit(author, spec.of_units()?).await.map(created)
+    app.submit(author, spec.of_units()?, sample).await.map(created)
 }
 
 /// Submit an MPI job
@@ -84,7 +90,7 @@ async fn submit_mpi(
     author: Author,
     Body(request): JobBody<MpiRequest>,
 ) -> Result<Created<Submitted>> {
-    app.submit(author, request.into()).await.map(created)
+    app.submit(author, request.into(), None).await.map(created)
 }
 
 /// Say when an MPI job would start on each cluster, the best first
@@ -125,7 +131,12 @@ macro_rules! action {
 }
 
 action!(pause, Pause, "/jobs/{id}/pause", "Start no more of a job's units");
-action!(resume, Resume, "/jobs/{id}/resume", "Go on with a paused job");
+action!(
+    resume,
+    Resume,
+    "/jobs/{id}/resume",
+    "Go on with a job that is paused, or that `stop_when` ended"
+);
 action!(cancel, Cancel, "/jobs/{id}/cancel", "End a job, and keep the results so far");
 action!(close, Close, "/jobs/{id}/close", "Say that an open job gets no more units");
 action!(retry, Retry, "/jobs/{id}/retry", "Run a job's failed units again");
@@ -134,6 +145,53 @@ action!(retry, Retry, "/jobs/{id}/retry", "Run a job's failed units again");
 #[utoipa::path(post, path = "/jobs/{id}/rerun", params(Idempotency), responses((status = 201, body = Submitted)))]
 async fn rerun(app: App, author: Author, Path(id): Path<JobId>) -> Result<Created<Submitted>> {
     app.rerun(author, id).await.map(created)
+}
+
+/// Replace a job by a changed one, which keeps the results that still belong to it
+#[utoipa::path(post, path = "/jobs/{id}/update", params(Idempotency), request_body = UpdateRequest,
+    responses((status = 200, body = Updated)))]
+async fn update(
+    app: App,
+    author: Author,
+    Path(id): Path<JobId>,
+    Body(request): JobBody<UpdateRequest>,
+) -> Result<Json<Updated>> {
+    app.update(author, id, request).await.map(Json)
+}
+
+/// Go on with a job's sample, and make it this large
+#[utoipa::path(post, path = "/jobs/{id}/sample", request_body = SampleSize, responses((status = 200, body = JobStatus)))]
+async fn enlarge_sample(
+    app: App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    Body(SampleSize { units }): Body<SampleSize>,
+) -> Result<Json<JobStatus>> {
+    app.enlarge_sample(&caller, id, units).await.map(Json)
+}
+
+/// Drop units that are not done; the job goes on without them
+#[utoipa::path(post, path = "/jobs/{id}/units/cancel", request_body = UnitsToCancel,
+    responses((status = 200, body = JobStatus)))]
+async fn cancel_units(
+    app: App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    Body(which): Body<UnitsToCancel>,
+) -> Result<Json<JobStatus>> {
+    app.cancel_units(&caller, id, which).await.map(Json)
+}
+
+/// Run units again, even if they are done
+#[utoipa::path(post, path = "/jobs/{id}/units/retry", request_body = UnitsToRetry,
+    responses((status = 200, body = JobStatus)))]
+async fn retry_units(
+    app: App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    Body(which): Body<UnitsToRetry>,
+) -> Result<Json<JobStatus>> {
+    app.retry_units(&caller, id, which).await.map(Json)
 }
 
 /// Add units to an open job, all or none
@@ -173,33 +231,6 @@ async fn failures(
     Query(query): Query<PageQuery>,
 ) -> Result<Json<Page<Cause>>> {
     app.causes(&caller, id, &query).await.map(Json)
-}
-
-/// List the units that are done or failed
-///
-/// By default in the order they were committed, skipping none. A failed unit appears again if it
-/// gets another result.
-#[utoipa::path(get, path = "/jobs/{id}/results", params(ResultsQuery),
-    responses((status = 200, body = Page<UnitResult>)))]
-async fn results(
-    app: App,
-    caller: Caller,
-    Path(id): Path<JobId>,
-    Query(query): Query<ResultsQuery>,
-) -> Result<Json<Page<UnitResult>>> {
-    app.results(&caller, id, &query).await.map(Json)
-}
-
-/// List attempts, with their standard output and error
-#[utoipa::path(get, path = "/jobs/{id}/attempts", params(AttemptsQuery),
-    responses((status = 200, body = Page<AttemptLog>)))]
-async fn attempts(
-    app: App,
-    caller: Caller,
-    Path(id): Path<JobId>,
-    Query(query): Query<AttemptsQuery>,
-) -> Result<Json<Page<AttemptLog>>> {
-    app.attempts(&caller, id, &query).await.map(Json)
 }
 
 /// List a job's events, oldest first

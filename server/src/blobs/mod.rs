@@ -81,7 +81,7 @@ pub struct Blobs {
     keeps_pieces_here: bool,
 }
 
-fn key(blob: Digest) -> String {
+pub fn key(blob: Digest) -> String {
     let name = blob.to_string();
     format!("{}/{name}", &name[..2])
 }

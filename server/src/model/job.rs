@@ -3,17 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use gleaner_protocol::jobs::{Columns, EventKind, UnitCounts};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{Columns, UnitCounts};
 use gleaner_protocol::mpi::MpiLocation;
+use gleaner_protocol::search::CostEstimate;
+use gleaner_protocol::update::Changeover;
 use gleaner_protocol::work::COMPLETE;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::params::Params;
 use gleaner_workunits::split::Split;
+use gleaner_workunits::split::cubes::{CUBE, Space};
 use gleaner_workunits::{Digest, JobId, JobSpec, Name, Span, StoredFile, UnitIndex, is_default};
 use serde::{Deserialize, Serialize};
 
+use super::UnitRecord;
+use crate::rules::losses::JobLosses;
+use crate::rules::needs::Use;
 use crate::rules::pace::Pace;
 use crate::rules::quorum::AgreementStats;
+use crate::rules::search::Search;
 use crate::rules::tiles::Tiles;
 use crate::rules::troubles::Troubles;
 
@@ -26,7 +34,7 @@ pub struct Job {
 }
 
 /// What the server has made of a job's spec.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JobMetadata {
     pub author: Option<Name>,
@@ -39,14 +47,34 @@ pub struct JobMetadata {
     /// The clusters that have refused it, and why.
     #[serde(skip_serializing_if = "is_default")]
     pub refusals: BTreeMap<Name, String>,
-    /// Holds its units, if they cannot be computed. A rerun shares it.
+    /// Holds its units if they cannot be computed, and the files of single units. A rerun shares it.
     #[serde(rename = "sheet")]
     pub unit_list: Option<UnitListId>,
     /// Those that its cubes fix.
     pub variables: Vec<u32>,
+    /// That of its cubes. Release 0.1.0 neither measured it nor checked that they cover it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub space: Option<Space>,
     pub columns: Columns,
     /// The bundles with the results of `inputs_from`.
     pub inputs: Arc<[Digest]>,
+    /// The updates that stand for earlier jobs which its spec names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stand_ins: Vec<(JobId, JobId)>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub origin: Option<Origin>,
+}
+
+/// Of a job that is an update of another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub job: JobId,
+    /// The update's own.
+    pub version: u32,
+    pub changeover: Changeover,
+    /// The earliest version whose work it goes on with.
+    #[serde(default)]
+    pub first: Option<JobId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -63,11 +91,6 @@ pub struct ListedUnit {
 impl ListedUnit {
     pub fn bytes(&self) -> usize {
         self.values.iter().flatten().map(String::len).sum::<usize>() + 32 * self.values.len()
-    }
-
-    /// With its file.
-    pub fn stored(&self) -> i64 {
-        self.bytes() as i64 + self.file.as_ref().map_or(0, |file| file.size.cast_signed())
     }
 }
 
@@ -98,15 +121,22 @@ impl Dependency {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
+    /// The units of its split rule.
     pub total: i64,
-    /// Units that have a row: the split rule is expanded this far.
+    /// The rule is expanded this far: the units before this position have a row.
     pub expanded: i64,
+    /// The later positions that have one, since they were drawn for a sample, cancelled or inherited.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ahead: BTreeSet<i64>,
     pub running: i64,
     pub done: i64,
     pub failed: i64,
+    /// Units that were cancelled singly.
+    #[serde(skip_serializing_if = "is_default")]
+    pub dropped: i64,
     /// Waiting units that have a checkpoint.
     pub resumable: i64,
     /// Waiting units that a volunteer has run already.
@@ -126,14 +156,40 @@ pub struct Progress {
     pub agreement: AgreementStats,
     #[serde(skip_serializing_if = "is_default")]
     pub troubles: Troubles,
+    #[serde(skip_serializing_if = "is_default")]
+    pub losses: JobLosses,
+    #[serde(skip_serializing_if = "is_default")]
+    pub search: Search,
+    #[serde(skip_serializing_if = "is_default")]
+    pub used: Use,
+    /// While only its sample may run: the sample's size.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sample: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub estimate: Option<CostEstimate>,
+    /// Since when it has had no result or checkpoint. Absent while none is to be expected.
+    #[serde(skip_serializing_if = "is_default")]
+    pub quiet_since: Option<i64>,
     pub tiles: Tiles,
     pub pace: Pace,
+    /// That of [`Job::kept_work`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub kept_pace: Pace,
     pub open: bool,
+    /// That of its spec.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_running: Option<u32>,
+    /// Units of an earlier version may still be at work in its folder.
+    #[serde(skip_serializing_if = "is_default")]
+    pub awaits_earlier_attempts: bool,
     #[serde(rename = "gate")]
     pub dependency: Option<Dependency>,
     pub pause: Option<Pause>,
     pub cancelled: bool,
     pub stopped_by: Option<UnitIndex>,
+    /// The update that has taken its place.
+    #[serde(skip_serializing_if = "is_default")]
+    pub successor: Option<JobId>,
     /// Absent for a job of units.
     pub mpi: Option<MpiLocation>,
     /// Why its cluster gets no further with it.
@@ -151,19 +207,40 @@ pub struct Progress {
 }
 
 impl Job {
-    pub fn params(&self, index: UnitIndex, row: Option<ListedUnit>) -> Params {
+    pub fn params(&self, unit: &UnitRecord, row: Option<ListedUnit>) -> Params {
+        if let Some(part) = &unit.tally.part {
+            return [(CUBE.to_owned(), part.cube.clone())].into();
+        }
         let Some(ListedUnit { values, .. }) = row else {
-            return self.spec.split.computed(&self.metadata.variables, index);
+            return self.spec.split.computed(&self.metadata.variables, unit.index);
         };
         let named = self.metadata.columns.params.iter().zip(values);
         named.filter_map(|(name, value)| Some((name.clone(), value?))).collect()
     }
 
-    /// A webhook's address often holds a secret.
+    /// Absent if its units are computed.
+    pub fn listed_units(&self) -> Option<UnitListId> {
+        self.metadata.unit_list.filter(|_| self.spec.split.is_listed())
+    }
+
+    pub fn first_version(&self) -> JobId {
+        self.metadata.origin.and_then(|origin| origin.first).unwrap_or(self.id)
+    }
+
+    pub fn version(&self) -> u32 {
+        self.metadata.origin.map_or(1, |origin| origin.version)
+    }
+
+    /// The job that it waits for, or has its inputs from, under this number.
+    pub fn earlier_job(&self, named: JobId) -> JobId {
+        self.metadata.stand_ins.iter().find(|it| it.0 == named).map_or(named, |it| it.1)
+    }
+
+    /// A webhook's address often holds a secret, and a person's is private.
     pub fn spec_for_clusters(&self) -> Arc<JobSpec> {
-        match self.spec.webhook {
-            Some(_) => Arc::new(JobSpec { webhook: None, ..(*self.spec).clone() }),
-            None => self.spec.clone(),
+        match self.spec.webhook.is_some() || self.spec.notify.is_some() {
+            true => Arc::new(JobSpec { webhook: None, notify: None, ..(*self.spec).clone() }),
+            false => self.spec.clone(),
         }
     }
 
@@ -173,7 +250,54 @@ impl Job {
     }
 
     pub fn next_fresh(&self) -> Option<UnitIndex> {
-        self.spec.split.indices(self.progress.expanded, self.progress.total).next()
+        let Progress { expanded, total, sample, .. } = self.progress;
+        self.spec.split.indices(expanded, total).next().filter(|_| sample.is_none())
+    }
+
+    /// Absent if it has no such unit.
+    pub fn position(&self, index: UnitIndex) -> Option<i64> {
+        self.spec.split.position(index, self.progress.places())
+    }
+
+    /// From 0 to 1.
+    pub fn fraction(&self) -> f64 {
+        let progress = &self.progress;
+        match self.metadata.space {
+            Some(_) if progress.done < progress.counts().total => {
+                progress.search.share.clamp(0.0, 1.0)
+            }
+            _ if progress.state() == JobState::Done => 1.0,
+            _ => progress.work() / progress.total.max(1) as f64,
+        }
+    }
+
+    /// The time that it has kept, and the time that its running units would keep in a second, both in
+    /// units of the mean cost in its sample.
+    pub fn kept_work(&self) -> Option<(f64, f64)> {
+        let Progress { estimate, losses, running, total, .. } = &self.progress;
+        let core_seconds = estimate.as_ref()?.core_hours * 3600.0 / *total as f64;
+        let each = Some(core_seconds / f64::from(self.spec.needs.cores)).filter(|it| *it > 0.0)?;
+        Some((losses.kept_seconds() / each, *running as f64 * losses.kept_share() / each))
+    }
+
+    /// After a sample this goes by time and not by units, which may differ widely in cost.
+    pub fn seconds_left(&self, now: i64) -> Option<f64> {
+        let progress = &self.progress;
+        let rate = match self.kept_work() {
+            Some((kept, expected)) => progress.kept_pace.rate(kept, now).unwrap_or(expected),
+            None => progress.pace.rate(progress.work(), now)?,
+        };
+        let left = ((progress.total - progress.dropped) as f64 - progress.work()).max(0.0) / rate;
+        (progress.state() == JobState::Running && left.is_finite()).then_some(left)
+    }
+
+    #[cfg(test)]
+    pub fn for_a_test(file: &str, total: i64) -> Self {
+        let job = gleaner_workunits::job::JobFile::parse(file).unwrap();
+        let split = job.split.with_files(|key, _, _| Ok::<_, ()>(Digest::of(key))).unwrap();
+        let spec = Arc::new(job.with_files(Vec::new(), Vec::new(), split));
+        let progress = Progress::new(&spec, total);
+        Self { id: JobId(1), spec, metadata: JobMetadata::default(), progress }
     }
 
     /// The time in one piece that its units have turned out to need, where none is declared.
@@ -188,17 +312,63 @@ impl Progress {
     pub fn new(spec: &JobSpec, total: i64) -> Self {
         let dependency = (!spec.earlier_jobs().is_empty()).then_some(Dependency::Waiting);
         let mpi = spec.mpi.as_ref().map(|_| MpiLocation::default());
-        Self { total, dependency, mpi, open: spec.split == Split::Open, ..Self::default() }
+        let (open, max_running) = (spec.split == Split::Open, spec.max_running);
+        Self { total, dependency, mpi, open, max_running, ..Self::default() }
+    }
+
+    /// How many units it has ever had, with those that were split.
+    pub fn places(&self) -> i64 {
+        self.total + self.search.parts
+    }
+
+    pub fn has_row(&self, position: i64) -> bool {
+        !(self.expanded..self.total).contains(&position) || self.ahead.contains(&position)
+    }
+
+    pub fn add_row(&mut self, position: i64) {
+        self.ahead.insert(position);
+        while self.ahead.remove(&self.expanded) {
+            self.expanded += 1;
+        }
+    }
+
+    /// Units that have no row.
+    pub fn unexpanded(&self) -> i64 {
+        self.total - self.expanded - self.ahead.len() as i64
+    }
+
+    /// Whether any unit was ever leased.
+    pub fn has_leased(&self) -> bool {
+        self.running > 0 || self.ended > 0
+    }
+
+    /// Whether it has ended with no regard to the units that were left.
+    pub fn is_cut_short(&self) -> bool {
+        self.cancelled || self.stopped_by.is_some()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open && !self.is_cut_short()
+    }
+
+    pub fn has_run_its_sample(&self) -> bool {
+        self.sample.is_some() && self.estimate.is_some()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some() || self.has_run_its_sample()
     }
 
     pub fn counts(&self) -> UnitCounts {
-        let Self { total, running, done, .. } = *self;
+        let (Self { running, done, dropped, .. }, total) =
+            (self, self.places() - self.search.split);
+        let (running, done) = (*running, *done);
         // A cancelled MPI job's unit has failed only so that its files are a result.
         let failed = if self.cancelled && self.mpi.is_some() { 0 } else { self.failed };
-        let rest = total - done - failed;
-        let (waiting, running, cancelled) = match self.cancelled || self.stopped_by.is_some() {
-            true => (0, 0, rest),
-            false => (rest - running, running, 0),
+        let rest = total - done - failed - dropped;
+        let (waiting, running, cancelled) = match self.is_cut_short() {
+            true => (0, 0, dropped + rest),
+            false => (rest - running, running, *dropped),
         };
         UnitCounts { total, waiting, running, done, failed, cancelled }
     }
@@ -214,14 +384,27 @@ impl Progress {
                     JobState::Done
                 }
             }
-            _ if self.pause.is_some() => JobState::Paused,
+            _ if self.is_paused() => JobState::Paused,
             UnitCounts { running: 1.., .. } => JobState::Running,
             _ => JobState::Waiting,
         }
     }
 
+    /// How many more units `max_running` lets start.
+    pub fn room(&self) -> i64 {
+        self.max_running.map_or(i64::MAX, |most| (i64::from(most) - self.running).max(0))
+    }
+
+    /// Waiting units that are not held back by a sample or by `max_running`.
+    pub fn on_offer(&self) -> i64 {
+        self.room().min(if self.sample.is_some() { self.requeued() } else { self.counts().waiting })
+    }
+
     fn is_ready(&self) -> bool {
-        self.counts().waiting > 0 && self.pause.is_none() && self.dependency.is_none()
+        self.on_offer() > 0
+            && self.pause.is_none()
+            && self.dependency.is_none()
+            && !self.awaits_earlier_attempts
     }
 
     pub fn wants_workers(&self) -> bool {
@@ -232,21 +415,15 @@ impl Progress {
         self.is_ready() && self.mpi.is_some()
     }
 
-    /// Waiting units that have been leased before.
+    /// Waiting units that have a row.
     pub fn requeued(&self) -> i64 {
-        self.counts().waiting - (self.total - self.expanded)
+        self.counts().waiting - self.unexpanded()
     }
 
-    pub fn fraction(&self) -> f64 {
-        if self.state() == JobState::Done {
-            return 1.0;
-        }
-        self.work() / self.total.max(1) as f64
-    }
-
-    /// In units.
+    /// In units of its split rule.
     pub fn work(&self) -> f64 {
-        (self.done + self.failed) as f64 + self.partial as f64 / f64::from(COMPLETE)
+        (self.done + self.failed) as f64 - self.search.excess
+            + self.partial as f64 / f64::from(COMPLETE)
     }
 
     /// The time in which this share of the latest units finished.

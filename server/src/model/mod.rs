@@ -8,15 +8,20 @@ use gleaner_protocol::accounts::Role;
 use gleaner_protocol::cluster::{Profile, Restraint};
 use gleaner_protocol::outlook::ClusterState;
 use gleaner_protocol::work::{End, Offer, Sender};
+use gleaner_workunits::answer::Witness;
 use gleaner_workunits::lifecycle::{Ending, Run, SaveOrder, Unit};
 use gleaner_workunits::platform::Platform;
 use gleaner_workunits::{
-    AttemptId, JobId, Name, Resources, Span, UnitIndex, VolunteerId, WorkerId, is_default,
+    AttemptId, JobId, Name, Resources, Size, Span, UnitIndex, VolunteerId, WorkerId, is_default,
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::job::{Dependency, Job, JobMetadata, ListedUnit, Pause, Progress, UnitListId};
+pub use self::job::{
+    Dependency, Job, JobMetadata, ListedUnit, Origin, Pause, Progress, UnitListId,
+};
 use crate::rules::blame::Streak;
+use crate::rules::losses::{Loss, UnitLosses};
+use crate::rules::search::Part;
 
 pub fn millis(span: Span) -> i64 {
     span.millis().cast_signed()
@@ -44,6 +49,8 @@ pub struct Account {
     pub role: Role,
     /// Those that a user is a member of, or that a volunteer may work for.
     pub projects: Vec<Name>,
+    /// A user has called with a token that can only run units.
+    pub only_works: bool,
 }
 
 impl Account {
@@ -117,6 +124,14 @@ pub struct Tally {
     /// What counts toward `time_limit`.
     #[serde(skip_serializing_if = "is_default")]
     pub spent: Span,
+    /// The time that went into its checkpoint or result, and the most memory in that time.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kept: Span,
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_memory: Option<Size>,
+    /// The version of the job that made its result, if that was an earlier one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub version: Option<u32>,
     /// What its program says, in thousandths.
     #[serde(skip_serializing_if = "is_default")]
     pub progress: u16,
@@ -128,6 +143,22 @@ pub struct Tally {
     /// The latest few places, oldest first.
     #[serde(skip_serializing_if = "is_default")]
     pub failed_at: Vec<FailedAt>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub losses: UnitLosses,
+    /// Only of a unit in a sample: its running time, less what was lost or done twice.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cost: Option<Span>,
+    /// Of a cube that has been leased: how many variables it fixes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub fixed: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub part: Option<Part>,
+    /// Of the attempt that decided the unit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub witness: Option<Witness>,
+    /// Its latest attempt runs in place, and is not known to have ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_held: bool,
 }
 
 /// Where a unit has failed.
@@ -176,6 +207,9 @@ pub struct Outcome {
     pub end: End,
     /// The server ended the attempt without its worker's word, which may still come.
     pub presumed: bool,
+    /// What was counted for it, so that a presumed end can be taken back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub loss: Loss,
 }
 
 impl std::fmt::Display for Attempt {
@@ -232,14 +266,25 @@ pub enum WorkerState {
     Active,
     /// Silent for too long. It may come back.
     Lost,
+    /// Its placeholder has gone, but units in place may go on until it expires. It gets no more work.
+    Fenced,
     /// Gone for good: it gets no more work.
     Left,
+}
+
+impl WorkerState {
+    pub fn is_dismissed(self) -> bool {
+        matches!(self, Self::Fenced | Self::Left)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Worker {
     pub id: WorkerId,
     pub account: i64,
+    pub node: String,
+    /// Unix time in milliseconds.
+    pub seen_at: i64,
     pub placeholder: Option<Name>,
     pub state: WorkerState,
     pub machine: Machine,
@@ -276,11 +321,19 @@ pub struct Machine {
     pub platform: Platform,
     /// Whose units it runs; absent means all.
     pub projects: Option<Vec<Name>>,
+    /// How long its units in place can outlast its last word. Absent if nothing would end them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fence: Option<Span>,
 }
 
 impl Machine {
-    pub fn of(Offer { capacity, platform, projects, .. }: &Offer) -> Self {
-        Self { capacity: *capacity, platform: platform.clone(), projects: projects.clone() }
+    pub fn of(Offer { capacity, platform, projects, fence, .. }: &Offer) -> Self {
+        Self {
+            capacity: *capacity,
+            platform: platform.clone(),
+            projects: projects.clone(),
+            fence: *fence,
+        }
     }
 
     pub fn accepts(&self, project: &Name) -> bool {

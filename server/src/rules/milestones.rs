@@ -1,6 +1,6 @@
-//! Which changes of a job's state go into its log, and which call its webhook.
+//! Which changes of a job's state go into its log, and which go to its `webhook` and `notify`.
 
-use gleaner_protocol::jobs::EventKind;
+use gleaner_protocol::events::EventKind;
 use gleaner_workunits::counted;
 use gleaner_workunits::lifecycle::JobState;
 
@@ -10,16 +10,18 @@ use crate::model::{Pause, Progress};
 pub fn take(progress: &mut Progress) -> Vec<(EventKind, String)> {
     let mut events = Vec::new();
     if progress.mpi.is_none()
-        && progress.expanded > 0
+        && progress.has_leased()
         && !std::mem::replace(&mut progress.has_begun, true)
     {
         events.push((EventKind::Started, String::new()));
+        progress.quiet_since = None;
     }
     let halt = match progress.state() {
         JobState::Done => Some(EventKind::Done),
         JobState::Failed if progress.is_hung => Some(EventKind::Hung),
         JobState::Failed => Some(EventKind::Failed),
         JobState::Cancelled => Some(EventKind::Cancelled),
+        JobState::Paused if progress.has_run_its_sample() => Some(EventKind::Paused),
         JobState::Paused if progress.pause == Some(Pause::FirstUnitsFailed) => {
             Some(EventKind::Paused)
         }
@@ -32,8 +34,12 @@ pub fn take(progress: &mut Progress) -> Vec<(EventKind, String)> {
 }
 
 fn detail(kind: EventKind, progress: &Progress) -> String {
+    let sampled = progress.sample.and(progress.estimate.as_ref());
     match (kind, progress.stopped_by) {
-        (EventKind::Paused, _) => "itself, since its first units all failed".to_owned(),
+        (EventKind::Paused, _) => match sampled {
+            Some(estimate) => format!("itself, with an estimate of {estimate}"),
+            None => "itself, since its first units all failed".to_owned(),
+        },
         (EventKind::Done, Some(unit)) => format!("unit {unit} met `stop_when`"),
         (EventKind::Failed, _) if progress.mpi.is_none() => counted(progress.failed, "unit"),
         _ => String::new(),
@@ -41,6 +47,6 @@ fn detail(kind: EventKind, progress: &Progress) -> String {
 }
 
 /// Whether nothing more will come of the job without a word from its user.
-pub fn calls_the_webhook(kind: EventKind) -> bool {
+pub fn is_sent_out(kind: EventKind) -> bool {
     kind != EventKind::Started
 }

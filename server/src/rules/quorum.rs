@@ -170,8 +170,7 @@ mod tests {
             '!' => Ending::Failed { reason: "exit code 1".into() },
             _ => Ending::Finished { outputs: Vec::new() },
         };
-        let end =
-            End { whole_stdout: None, ending, exit_code: None, time: Span::ZERO, cpu: Span::ZERO };
+        let end = End::new(ending, Span::ZERO);
         Vote { volunteer, number, end, core_time: 7, is_judged: false }
     }
 

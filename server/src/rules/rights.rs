@@ -30,6 +30,7 @@ pub enum Right {
 impl Account {
     pub fn is(&self, rank: Rank) -> bool {
         match rank {
+            Rank::User | Rank::Operator | Rank::Admin if self.only_works => false,
             Rank::Cluster => self.role == Role::Cluster,
             Rank::User => self.role.is_a_users(),
             Rank::Contributor => self.role != Role::ReadOnly,
@@ -41,6 +42,7 @@ impl Account {
     pub fn may(&self, right: Right, project: &Name) -> bool {
         let is_member = self.projects.contains(project);
         match self.role {
+            _ if self.only_works => false,
             Role::Admin => true,
             Role::Operator => is_member || right != Right::Work,
             Role::Member => is_member,
@@ -56,7 +58,7 @@ impl Account {
 
     /// Of the projects that its worker offers to run, those that it may. `None` means all.
     pub fn narrow(&self, offered: Option<Vec<Name>>) -> Option<Vec<Name>> {
-        if self.is(Rank::Admin) || self.is(Rank::Cluster) {
+        if matches!(self.role, Role::Admin | Role::Cluster) {
             return offered;
         }
         let mut projects = offered.unwrap_or_else(|| self.projects.clone());
@@ -70,6 +72,9 @@ impl Account {
             Rank::Cluster => "a scavenger needs the token that `gleaner cluster add` gives",
             _ if self.is(Rank::Cluster) => {
                 "a cluster's token can only run units; log in with a user's token"
+            }
+            _ if self.only_works && rank != Rank::Contributor => {
+                "a worker's token can only run units; log in with another"
             }
             _ if self.role == Role::Volunteer => {
                 "a volunteer's token is only for `gleaner worker` and `gleaner volunteer list`"

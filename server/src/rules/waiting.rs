@@ -25,6 +25,15 @@ pub fn own_reasons(id: JobId, progress: &Progress, awaited: &[(JobId, JobState)]
         Pause::Asked => "it is paused".to_owned(),
         Pause::FirstUnitsFailed => "it paused itself, since its first units all failed".to_owned(),
     }));
+    reasons.extend(progress.has_run_its_sample().then(|| "it has run its sample".to_owned()));
+    if progress.awaits_earlier_attempts {
+        reasons.push("units of its earlier version may still be at work in its folder".to_owned());
+    } else if progress.room() == 0 && progress.counts().waiting > 0 {
+        reasons.push(format!(
+            "`max_running` lets only {} run at a time",
+            counted(progress.running, "unit")
+        ));
+    }
     reasons.extend(awaited.iter().map(|(earlier, state)| match state {
         JobState::Failed => {
             format!("it needs job {earlier}, which failed; `gleaner retry {earlier}` may mend that")

@@ -102,7 +102,7 @@ impl LeaseTransaction<'_> {
             return Ok(Peer::AtWork);
         }
         let (spec, peers) =
-            (self.job(job).await?.spec.clone(), self.db.peers(worker.id, job).await?);
+            (self.job(job).await?.spec.clone(), self.db.peers(worker.id, job, false).await?);
         let is_able =
             peers.iter().any(|(cluster, machine)| allocator::can_run(&spec, machine, cluster));
         Ok(if is_able { Peer::Able } else { Peer::None })

@@ -3,7 +3,7 @@
 use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use gleaner_protocol::accounts::Role;
+
 use gleaner_protocol::{Piece, UploadProgress};
 use gleaner_workunits::digest::Hasher;
 use gleaner_workunits::files::MAX_BLOB;
@@ -140,13 +140,13 @@ impl Service {
         from: u64,
     ) -> Result<(u64, Chunks)> {
         let mut db = self.store.read().await?;
-        let (allowed, refusal) = match caller.role {
-            Role::Cluster | Role::Volunteer => (
+        let (allowed, refusal) = match caller.is(Rank::User) {
+            false => (
                 db.is_input_for(caller.id, blob).await?
                     || may_resume(&mut db, caller, blob).await?,
                 "this token may read only the inputs of units it holds",
             ),
-            _ => (
+            true => (
                 caller.scope().is_none() || db.is_known_to(caller.id, blob).await?,
                 "no job in your projects has this blob",
             ),

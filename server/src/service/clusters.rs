@@ -2,7 +2,8 @@
 
 use gleaner_protocol::accounts::{Credentials, Role};
 use gleaner_protocol::cluster::Restraint;
-use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::outlook::{ClusterStatus, Outlook, PastLoad};
 use gleaner_workunits::{Name, counted, invalid};
 

@@ -1,13 +1,14 @@
 //! Pausing, resuming, cancelling, closing, retrying and deleting jobs.
 
-use gleaner_protocol::jobs::{Action, EventKind, JobStatus};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{Action, JobStatus};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::{JobId, Name, Span, UnitIndex};
 
 use super::transaction::LeaseTransaction;
-use super::{Service, events, job_for, mpi};
+use super::{Service, events, in_place, job_for, mpi};
 use crate::error::{Error, Result};
-use crate::model::Account;
+use crate::model::{Account, Job};
 use crate::rules::rights::Right;
 use crate::rules::{control, counters};
 use crate::store::Db;
@@ -68,7 +69,7 @@ async fn step(
             job.metadata.refusals.clear();
         }
     }
-    if action == Action::Retry && job.progress.counts().cancelled == 0 {
+    if action == Action::Retry && !job.progress.is_cut_short() {
         for mut unit in db.failed_units(id, after, RETRIED_PER_WRITE).await? {
             if unit.lifecycle.has_votes() {
                 db.remove_votes(id, unit.index).await?;
@@ -88,10 +89,13 @@ async fn step(
 
 impl LeaseTransaction<'_> {
     async fn hide(&mut self, id: JobId, actor: Name) -> Result<()> {
-        if !control::may_be_deleted(&self.db.job(id).await?.progress) {
+        let Job { spec, progress, .. } = self.db.job(id).await?;
+        if !control::may_be_deleted(&progress) {
             return Err(Error::Conflict(format!("job {id} is under way; cancel it first")));
+        } else if spec.in_place && self.db.has_open_attempts(id).await? {
+            return Err(in_place::still_at_work(id));
         }
-        if let Some(later) = self.db.later_job(id).await? {
+        if let Some(later) = self.db.later_jobs(id).await?.first() {
             return Err(Error::Conflict(format!(
                 "job {later} waits for job {id}; cancel job {later} first"
             )));
@@ -100,6 +104,7 @@ impl LeaseTransaction<'_> {
             self.amend(attempt, |entry| entry.presume(Ending::Revoked)).await?;
         }
         self.write_counters().await?;
+        self.join_versions_around(id).await?;
         self.db.remove_dependencies(id).await?;
         self.db.log(None, actor.as_str(), EventKind::Deleted, &format!("job {id}")).await?;
         self.db.hide_job(id).await

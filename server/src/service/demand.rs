@@ -1,19 +1,24 @@
 //! Answers a scavenger: what waits for its cluster, and how its placeholders are doing.
+//!
+//! Both come from one transaction. A unit that was leased between them would count in neither, and
+//! its placeholder would be given back as idle.
 
 use std::collections::BTreeMap;
 
 use gleaner_protocol::cluster::{
     ClusterReport, Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits,
 };
+use gleaner_workunits::job::Needs;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::{Name, Span};
 
 use super::Service;
 use super::leases::places_to_avoid;
-use super::transaction::LeaseTransaction;
+use super::transaction::{Departure, LeaseTransaction};
 use crate::error::Result;
-use crate::model::{Account, Worker, WorkerState, now, span};
+use crate::model::{Account, now, span};
 use crate::rules::rights::Rank;
+use crate::store::Db;
 
 impl Service {
     pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
@@ -22,28 +27,24 @@ impl Service {
         self.transaction(move |transaction| {
             Box::pin(async move {
                 transaction.db.put_cluster_report(&caller, &report, now()).await?;
-                let (mut placeholders, mut has_helpers_to_spare) = (BTreeMap::new(), false);
+                let mut has_helpers_to_spare = false;
+                let placeholders =
+                    work_of(transaction.db, &caller, &report, &mut has_helpers_to_spare).await?;
                 for (tag, &phase) in &report.placeholders {
-                    let work = transaction
-                        .follow_placeholder(&caller, tag, phase, &mut has_helpers_to_spare)
-                        .await?;
-                    placeholders.insert(tag.clone(), work);
+                    transaction.follow_placeholder(&caller, tag, phase).await?;
                 }
                 transaction.write_counters().await?;
-                let (waiting, weight) = transaction
-                    .waiting_for(&caller.name, &report, &mut has_helpers_to_spare)
-                    .await?;
-                let kept_core_ms = transaction.db.kept(caller.id).await?.unsigned_abs();
-                let notice = transaction.unknown_project(&report.projects).await?;
-                let restraint = transaction.db.restraint(caller.id).await?;
+                let db = &mut *transaction.db;
+                let (waiting, weight) =
+                    waiting_for(db, &caller.name, &report, &mut has_helpers_to_spare).await?;
                 Ok(Demand {
                     waiting,
                     weight,
                     placeholders,
-                    kept_core_ms,
-                    notice,
+                    kept_core_ms: db.kept(caller.id).await?.unsigned_abs(),
+                    notice: unknown_project(db, &report.projects).await?,
                     installation,
-                    restraint,
+                    restraint: db.restraint(caller.id).await?,
                     has_helpers_to_spare,
                 })
             })
@@ -52,104 +53,125 @@ impl Service {
     }
 }
 
-/// A placeholder that is slow to start must still have the time that a unit needs.
-fn with_slack(time: Span) -> Span {
-    (time.duration() * 9 / 8).into()
-}
-
 impl LeaseTransaction<'_> {
     async fn follow_placeholder(
         &mut self,
         cluster: &Account,
         tag: &Name,
         phase: PlaceholderPhase,
-        has_helpers_to_spare: &mut bool,
-    ) -> Result<PlaceholderWork> {
-        let settled = matches!(phase, PlaceholderPhase::Yielded | PlaceholderPhase::Ended);
-        let (mut work, mut unsaved) =
-            (PlaceholderWork { settled, ..PlaceholderWork::default() }, 0i64);
-        for worker in self.db.workers_in(cluster.id, tag).await? {
-            work.arrived = true;
-            work.worked |= worker.worked;
-            work.was_not_needed |= worker.is_unneeded;
-            match phase {
-                PlaceholderPhase::Live
-                | PlaceholderPhase::Spooled
-                | PlaceholderPhase::HandingOver => {
-                    for open in self.db.open_attempts(worker.id).await? {
-                        let spec = self.db.job(open.attempt.job).await?.spec;
-                        *has_helpers_to_spare |= spec.needs_its_helpers_spared();
-                        let cores = spec.needs.cores;
-                        let time = self.tick - open.attempt.safe_tick;
-                        unsaved = unsaved.saturating_add(time.saturating_mul(cores.into()));
-                        work.units += 1;
-                    }
-                    if phase != PlaceholderPhase::Live {
-                        self.db
-                            .put_worker(&Worker { expiry_tick: self.expiry(), ..worker })
-                            .await?;
-                    }
-                }
-                PlaceholderPhase::Yielded => {
-                    self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
-                }
-                PlaceholderPhase::Ended => {
-                    self.dismiss(worker, WorkerState::Left, &Ending::Lost).await?
+    ) -> Result<()> {
+        let ending = match phase {
+            // Its workers have their own heartbeats.
+            PlaceholderPhase::Live => return Ok(()),
+            PlaceholderPhase::Spooled | PlaceholderPhase::HandingOver => None,
+            PlaceholderPhase::Yielded => Some(Ending::Yielded),
+            PlaceholderPhase::Ended => Some(Ending::Lost),
+        };
+        for mut worker in self.db.workers_in(cluster.id, tag).await? {
+            match &ending {
+                Some(ending) => self.dismiss(worker, Departure::PlaceholderGone, ending).await?,
+                None => {
+                    self.extend(&mut worker);
+                    self.db.put_worker(&worker).await?;
                 }
             }
         }
-        Ok(PlaceholderWork { unsaved: span(unsaved), ..work })
+        Ok(())
     }
+}
 
-    async fn unknown_project(&mut self, projects: &[Name]) -> Result<Option<String>> {
-        for name in projects {
-            if self.db.project_id(name).await?.is_none() {
-                return Ok(Some(format!(
-                    "`projects` names {name}, which the server does not have"
-                )));
+/// What each placeholder has done and holds, once the report has been followed.
+async fn work_of(
+    db: &mut Db,
+    cluster: &Account,
+    report: &ClusterReport,
+    has_helpers_to_spare: &mut bool,
+) -> Result<BTreeMap<Name, PlaceholderWork>> {
+    let mut placeholders = BTreeMap::new();
+    for (tag, phase) in &report.placeholders {
+        let workers = db.workers_in(cluster.id, tag).await?;
+        let work = PlaceholderWork {
+            arrived: !workers.is_empty(),
+            worked: workers.iter().any(|worker| worker.worked),
+            was_not_needed: workers.iter().any(|worker| worker.is_unneeded),
+            settled: matches!(phase, PlaceholderPhase::Yielded | PlaceholderPhase::Ended),
+            ..PlaceholderWork::default()
+        };
+        placeholders.insert(tag.clone(), work);
+    }
+    for of_one_job in db.holdings(cluster.id).await?.chunk_by(|a, b| a.job == b.job) {
+        let Some(job) = db.job_if_there(of_one_job[0].job).await? else { continue };
+        for holding in of_one_job {
+            if let Some(work) = placeholders.get_mut(&holding.placeholder).filter(|it| !it.settled)
+            {
+                *has_helpers_to_spare |= job.spec.needs_its_helpers_spared();
+                work.units += holding.units;
+                work.unsaved += span(holding.unsaved.saturating_mul(job.spec.needs.cores.into()));
             }
         }
-        Ok(None)
     }
+    Ok(placeholders)
+}
 
-    /// Also gives the weight of their projects.
-    async fn waiting_for(
-        &mut self,
-        cluster: &Name,
-        ClusterReport { projects, profile, .. }: &ClusterReport,
-        has_helpers_to_spare: &mut bool,
-    ) -> Result<(Vec<WaitingUnits>, f64)> {
-        let (mut waiting, mut weights) = (Vec::new(), BTreeMap::new());
-        for job in self.db.jobs_that_want_workers().await? {
-            let can_run =
-                job.spec.needs.allows(cluster) && profile.platform.lack(&job.spec.needs).is_none();
-            if !projects.contains(&job.spec.project) || !can_run {
-                continue;
-            }
-            let Some(avoid) = places_to_avoid(self.db, &job, cluster).await? else {
-                continue;
-            };
-            *has_helpers_to_spare |= job.spec.needs_its_helpers_spared();
-            if !weights.contains_key(&job.spec.project) {
-                let weight = self.db.share(&job.spec.project).await?.weight;
-                weights.insert(job.spec.project.clone(), weight);
-            }
-            let (overlong, longest) = self.db.overlong_units(job.id).await?;
-            let ordinary = job.progress.counts().waiting - overlong;
-            let usual = with_slack(job.measured_time());
-            for (count, wanted_time) in [(overlong, longest.max(usual)), (ordinary, usual)] {
-                if count > 0 {
-                    waiting.push(WaitingUnits {
-                        payload: Payload::Units,
-                        count: count.cast_unsigned(),
-                        need: job.spec.needs.resources(),
-                        expected_time: job.spec.unbroken_time(),
-                        wanted_time,
-                        avoid: avoid.clone(),
-                    });
-                }
+async fn unknown_project(db: &mut Db, projects: &[Name]) -> Result<Option<String>> {
+    for name in projects {
+        if db.project_id(name).await?.is_none() {
+            return Ok(Some(format!("`projects` names {name}, which the server does not have")));
+        }
+    }
+    Ok(None)
+}
+
+/// A placeholder that is slow to start must still have the time that a unit needs.
+fn with_slack(time: Span) -> Span {
+    (time.duration() * 9 / 8).into()
+}
+
+/// Also gives the weight of their projects.
+async fn waiting_for(
+    db: &mut Db,
+    cluster: &Name,
+    ClusterReport { projects, profile, .. }: &ClusterReport,
+    has_helpers_to_spare: &mut bool,
+) -> Result<(Vec<WaitingUnits>, f64)> {
+    let can_run = |project: &Name, needs: &Needs| {
+        projects.contains(project)
+            && needs.allows(cluster)
+            && profile.platform.lack(needs).is_none()
+    };
+    let mut classes = db.classes_that_want_workers().await?;
+    classes.retain(|class| can_run(&class.project, &class.needs));
+    let (mut waiting, mut weights) = (Vec::new(), BTreeMap::new());
+    for job in db.jobs_that_want_workers(&classes).await? {
+        if !can_run(&job.spec.project, &job.spec.needs) || job.spec.runs_once() {
+            continue;
+        }
+        let Some(avoid) = places_to_avoid(db, &job, cluster).await? else {
+            continue;
+        };
+        *has_helpers_to_spare |= job.spec.needs_its_helpers_spared();
+        if !weights.contains_key(&job.spec.project) {
+            let weight = db.share(&job.spec.project).await?.weight;
+            weights.insert(job.spec.project.clone(), weight);
+        }
+        let mut groups = db.overlong_units(job.id).await?;
+        let overlong: i64 = groups.iter().map(|(count, _)| count).sum();
+        groups.push((job.progress.on_offer() - overlong, Span::ZERO));
+        let (usual, mut room) = (job.measured_time(), job.progress.room());
+        for (count, longest) in groups {
+            let count = count.clamp(0, room);
+            room -= count;
+            if count > 0 {
+                waiting.push(WaitingUnits {
+                    payload: Payload::Units,
+                    count: count.cast_unsigned(),
+                    need: job.spec.needs.resources(),
+                    expected_time: job.spec.unbroken_time(),
+                    wanted_time: with_slack(longest.max(usual)),
+                    avoid: avoid.clone(),
+                });
             }
         }
-        Ok((waiting, weights.values().sum()))
     }
+    Ok((waiting, weights.values().sum()))
 }

@@ -4,8 +4,11 @@ use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::time::Duration;
 
-use gleaner_protocol::jobs::{EventKind, ResultOrder, UnitResult};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{ResultOrder, UnitResult};
+use gleaner_protocol::table::Table;
 use gleaner_workunits::bundle::Packer;
+use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::{Digest, JobId, digest, invalid};
 use tempfile::NamedTempFile;
 use tokio::runtime::Handle;
@@ -13,18 +16,21 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Service;
-use super::events::SERVER;
+use super::events::{self, SERVER};
 use super::results::ROWS_PER_PAGE;
 use super::sweeping::UPLOAD_TIME;
 use crate::blobs::Blobs;
 use crate::error::Result;
 use crate::model::{BlobPurpose, Dependency, Job, millis, now};
+use crate::store::Db;
 
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 
 /// An earlier job's results on their way into a bundle. Every method blocks.
 struct Handover {
-    job: Job,
+    /// The number by which the later job knows it.
+    named: JobId,
+    columns: Table,
     blobs: Blobs,
     draft: NamedTempFile,
     packer: Packer<BufWriter<File>>,
@@ -34,13 +40,15 @@ struct Handover {
 }
 
 impl Handover {
-    fn begin(job: Job, blobs: Blobs) -> Result<Self> {
+    fn begin(named: JobId, job: &Job, blobs: Blobs) -> Result<Self> {
         let (draft, mut table) = (blobs.draft()?, BufWriter::new(blobs.draft()?.into_file()));
         let lines = BufWriter::new(blobs.draft()?.into_file());
-        job.metadata.columns.write_header(&mut table)?;
+        let columns = Table::new(&job.metadata.columns);
+        columns.write_header(&mut table)?;
         Ok(Self {
             packer: Packer::new(BufWriter::new(draft.reopen()?)),
-            job,
+            named,
+            columns,
             blobs,
             draft,
             table,
@@ -50,11 +58,11 @@ impl Handover {
 
     fn add(mut self, rows: Vec<UnitResult>) -> Result<Self> {
         for row in &rows {
-            self.job.metadata.columns.write_row(row, &mut self.table)?;
+            self.columns.write_row(row, &mut self.table)?;
             serde_json::to_writer(&mut self.lines, row).map_err(std::io::Error::from)?;
             self.lines.write_all(b"\n")?;
             for output in &row.outputs {
-                let path = format!("inputs/{}/{}/{}", self.job.id, row.index, output.path);
+                let path = format!("inputs/{}/{}/{}", self.named, row.index, output.path);
                 let local = Handle::current().block_on(self.blobs.local(output.sha256))?;
                 let mut file = File::open(local.path())?;
                 // In the bundle it would get a new digest, and the damage could never be seen.
@@ -72,7 +80,7 @@ impl Handover {
         for (mut written, name) in [(self.table, "results.csv"), (self.lines, "results.jsonl")] {
             written.rewind()?;
             self.packer.add(
-                &format!("inputs/{}/{name}", self.job.id).parse()?,
+                &format!("inputs/{}/{name}", self.named).parse()?,
                 false,
                 written.into_parts().0,
             )?;
@@ -81,6 +89,29 @@ impl Handover {
         let (bundle, _) = digest::measure(self.draft.reopen()?)?;
         Handle::current().block_on(self.blobs.keep(self.draft, bundle, bundle)).map(|()| bundle)
     }
+}
+
+/// Has the job wait for the newest version of each of its earlier jobs.
+pub async fn record(db: &mut Db, job: &mut Job) -> Result<()> {
+    db.remove_dependencies(job.id).await?;
+    let mut stand_ins = Vec::new();
+    for named in job.spec.earlier_jobs() {
+        let newest = db.newest_version(job.earlier_job(named)).await?;
+        db.add_dependency(job.id, newest).await?;
+        stand_ins.extend((newest != named).then_some((named, newest)));
+    }
+    job.metadata.stand_ins = stand_ins;
+    Ok(())
+}
+
+/// How many results each earlier job has had. Absent for one that is not done, as after a retry.
+async fn marks(db: &mut Db, job: &Job) -> Result<Vec<Option<(JobId, i64)>>> {
+    let mut marks = Vec::new();
+    for earlier in job.spec.earlier_jobs() {
+        let Job { id, progress, .. } = db.job(job.earlier_job(earlier)).await?;
+        marks.push((progress.state() == JobState::Done).then_some((id, progress.settled)));
+    }
+    Ok(marks)
 }
 
 impl Service {
@@ -100,27 +131,31 @@ impl Service {
         for id in ready {
             let job = self.store.read().await?.job(id).await?;
             if job.progress.dependency.as_ref().is_some_and(Dependency::may_yet_be_met) {
+                let packed_at = marks(&mut self.store.read().await?, &job).await?;
                 let inputs = self.inputs_of(&job).await;
-                self.release_job(id, inputs).await?;
+                self.release_job(id, inputs, packed_at).await?;
             }
         }
         Ok(())
     }
 
-    async fn release_job(&self, id: JobId, inputs: Result<Vec<(Digest, u64)>>) -> Result<()> {
+    async fn release_job(
+        &self,
+        id: JobId,
+        inputs: Result<Vec<(Digest, u64)>>,
+        packed_at: Vec<Option<(JobId, i64)>>,
+    ) -> Result<()> {
         let opened = self.store.write(move |db| {
             Box::pin(async move {
                 let mut job = db.job(id).await?;
+                // Another replica may have been first, or an earlier job may have gone on.
+                if !job.progress.dependency.as_ref().is_some_and(Dependency::may_yet_be_met)
+                    || packed_at.contains(&None)
+                    || marks(db, &job).await? != packed_at
+                {
+                    return Ok(false);
+                }
                 match inputs {
-                    // Another replica was first.
-                    _ if !job
-                        .progress
-                        .dependency
-                        .as_ref()
-                        .is_some_and(Dependency::may_yet_be_met) =>
-                    {
-                        return Ok(false);
-                    }
                     Ok(inputs) => {
                         let (inputs, sizes): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
                         job.metadata.bytes += sizes.iter().sum::<u64>().cast_signed();
@@ -139,7 +174,7 @@ impl Service {
                         job.progress.dependency = Some(Dependency::Failed(error.to_string()))
                     }
                 }
-                db.put_job(&job).await.map(|()| job.progress.dependency.is_none())
+                events::save(db, &mut job, SERVER).await.map(|()| job.progress.dependency.is_none())
             })
         });
         if opened.await? {
@@ -151,9 +186,11 @@ impl Service {
     /// Each bundle with its size.
     async fn inputs_of(&self, job: &Job) -> Result<Vec<(Digest, u64)>> {
         let mut bundles = Vec::new();
-        for &id in &job.spec.inputs_from {
+        for &named in &job.spec.inputs_from {
+            let id = job.earlier_job(named);
             let earlier = self.store.read().await?.job(id).await?;
-            let (mut handover, mut after) = (Handover::begin(earlier, self.blobs.clone())?, -1);
+            let (mut handover, mut after) =
+                (Handover::begin(named, &earlier, self.blobs.clone())?, -1);
             loop {
                 let (rows, cursor) =
                     self.rows(id, ResultOrder::Index, after, ROWS_PER_PAGE).await?;

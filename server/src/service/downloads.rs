@@ -6,7 +6,8 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::{TryStreamExt, stream};
-use gleaner_protocol::jobs::{Columns, ResultOrder, UnitResult};
+use gleaner_protocol::jobs::{ResultOrder, UnitResult};
+use gleaner_protocol::table::Table;
 use gleaner_workunits::digest::Hasher;
 use gleaner_workunits::lifecycle::SaveOrder;
 use gleaner_workunits::{Digest, JobId, StoredFile, UnitIndex};
@@ -116,8 +117,8 @@ impl Service {
         id: JobId,
         export: Export,
     ) -> Result<Body> {
-        let columns =
-            job_for(&mut self.store.read().await?, caller, Right::See, id).await?.metadata.columns;
+        let job = job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
+        let columns = Table::new(&job.metadata.columns);
         Ok(streamed(async move |sink| {
             let (mut after, mut text) = (-1, Vec::new());
             if export == Export::Csv {
@@ -157,7 +158,7 @@ impl Service {
 }
 
 fn write_rows(
-    columns: &Columns,
+    columns: &Table,
     rows: &[UnitResult],
     export: Export,
     to: &mut Vec<u8>,

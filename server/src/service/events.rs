@@ -1,50 +1,78 @@
-//! Jobs' event logs and webhooks.
+//! The log of each job, and of the whole grid.
 
-use std::time::Duration;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
-use futures_util::future::join_all;
-use gleaner_protocol::jobs::{EventKind, JobEvent, Notification, Page, PageQuery};
+use gleaner_protocol::events::{Alert, EventKind, EventsQuery, JobEvent, Notification};
+use gleaner_protocol::jobs::{Page, PageQuery, UnitCounts};
 use gleaner_workunits::JobId;
-use tokio::time::timeout;
 
-use super::{Service, job_for, parse_cursor};
-use crate::error::Result;
+use super::{Service, job_for, parse_cursor, samples};
+use crate::error::{Error, Result};
 use crate::model::{Account, Job, now};
-use crate::rules::milestones;
 use crate::rules::rights::{Rank, Right};
-use crate::store::{Db, Delivery};
-use crate::webhook;
+use crate::rules::{milestones, search};
+use crate::store::Db;
 
 /// The actor of what nobody asked for.
 pub const SERVER: &str = "server";
 const EVENTS_PER_PAGE: i64 = 100;
-const CALLS_AT_ONCE: i64 = 16;
-/// In milliseconds: longer than a call can take.
-const CALL_TIME: i64 = 30_000;
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// The pause doubles from 2 s, so the last try is after some four hours.
-const MOST_TRIES: u32 = 14;
 
-/// Writes a job that has changed. Its log and its webhook's call are in the same commit.
+/// Writes a job that has changed. Its log and the messages about it are in the same commit.
 pub async fn save(db: &mut Db, job: &mut Job, actor: &str) -> Result<()> {
+    samples::follow(db, job).await?;
     for (event, detail) in milestones::take(&mut job.progress) {
         let actor = if event == EventKind::Paused { SERVER } else { actor };
         db.log(job.id, actor, event, &detail).await?;
-        if let Some(url) =
-            job.spec.webhook.as_ref().filter(|_| milestones::calls_the_webhook(event))
-        {
-            let (id, name, state) = (job.id, job.spec.title().to_owned(), job.progress.state());
-            let text = format!("job {id} ({name}): {event}");
-            db.add_delivery(url, &Notification { id, name, state, event, at: now() / 1000, text })
-                .await?;
+        if !milestones::is_sent_out(event) {
+            continue;
+        }
+        let news = notification(job, event);
+        if let Some(url) = &job.spec.webhook {
+            db.add_message(Some(job.id), url, &news).await?;
+        }
+        if job.progress.successor.is_none() {
+            let UnitCounts { total, done, failed, .. } = job.progress.counts();
+            let counts = format!("{done} of {total} units are done, and {failed} have failed.");
+            let lines =
+                [news.text, detail, if job.spec.mpi.is_none() { counts } else { String::new() }];
+            notify(
+                db,
+                job,
+                event,
+                Vec::from_iter(lines.into_iter().filter(|it| !it.is_empty())).join("\n"),
+            )
+            .await?;
         }
     }
-    let (work, is_going) = (
-        job.progress.work(),
-        job.progress.has_begun && job.progress.pause.is_none() && job.progress.halt.is_none(),
-    );
-    job.progress.pace.note(is_going.then_some(work), now());
+    let (kept, progress) = (job.kept_work().map(|(kept, _)| kept), &mut job.progress);
+    let is_going = progress.has_begun && !progress.is_paused() && progress.halt.is_none();
+    progress.pace.note(is_going.then_some(progress.work()), now());
+    progress.kept_pace.note(kept.filter(|_| is_going), now());
+    let is_at_work = progress.counts().running > 0 && progress.mpi.is_none();
+    let is_expected = progress.wants_workers() || (is_at_work && !progress.is_paused());
+    progress.quiet_since = is_expected.then(|| progress.quiet_since.unwrap_or_else(now));
     db.put_job(job).await
+}
+
+/// Sends the mail that a job asks for.
+pub async fn notify(db: &mut Db, job: &Job, event: EventKind, text: String) -> Result<()> {
+    let Some(address) = &job.spec.notify else { return Ok(()) };
+
+    db.add_message(Some(job.id), &address.to_string(), &Alert { event, at: now() / 1000, text })
+        .await
+}
+
+fn notification(job: &Job, event: EventKind) -> Notification {
+    let (id, name, state) = (job.id, job.spec.title().to_owned(), job.progress.state());
+    let verdict = search::verdict(job).map(|(verdict, _)| verdict);
+    let remark = match (job.progress.sample.and(job.progress.estimate.as_ref()), verdict) {
+        (Some(estimate), _) if event == EventKind::Paused => format!(", at {estimate}"),
+        (_, Some(verdict)) => format!(", {verdict}"),
+        _ => String::new(),
+    };
+    let text = format!("job {id} ({name}): {event}{remark}");
+    Notification { id, name, state, event, verdict, at: now() / 1000, text }
 }
 
 fn page(events: Vec<(i64, JobEvent)>, start: i64) -> Page<JobEvent> {
@@ -65,54 +93,31 @@ impl Service {
         Ok(page(db.events_after(job, after, EVENTS_PER_PAGE).await?, after))
     }
 
-    /// Of every job and of the grid itself, newest first.
-    pub async fn all_events(&self, caller: &Account, query: &PageQuery) -> Result<Page<JobEvent>> {
+    /// Of every job and of the grid itself.
+    pub async fn all_events(
+        &self,
+        caller: &Account,
+        EventsQuery { since }: EventsQuery,
+        query: &PageQuery,
+    ) -> Result<Page<JobEvent>> {
         caller.require(Rank::Operator)?;
-        let before = query.cursor().map_or(Ok(i64::MAX), parse_cursor)?;
-        Ok(page(self.store.read().await?.events_before(before, EVENTS_PER_PAGE).await?, before))
-    }
-
-    /// Never returns.
-    pub async fn keep_calling_webhooks(&self) {
-        let mut endings = self.wakeups.job_ended.subscribe();
-        loop {
-            if let Err(error) = self.call_webhooks().await {
-                tracing::error!("cannot call webhooks: {error}");
+        let start = query.cursor().map_or(Ok(since.map_or(i64::MAX, |_| 0)), parse_cursor)?;
+        let (mut db, mut names) = (self.store.read().await?, HashMap::new());
+        let mut events = match since {
+            Some(time) => {
+                db.events_since(time.saturating_mul(1000), start, EVENTS_PER_PAGE).await?
             }
-            let _ = timeout(LOOK_EVERY, endings.changed()).await;
-        }
-    }
-
-    async fn call_webhooks(&self) -> Result<()> {
-        if !self.store.read().await?.has_due_deliveries(now()).await? {
-            return Ok(());
-        }
-        let due = self
-            .store
-            .write(|db| Box::pin(db.claim_deliveries(now(), now() + CALL_TIME, CALLS_AT_ONCE)))
-            .await?;
-        join_all(due.into_iter().map(|delivery| self.deliver(delivery))).await.into_iter().collect()
-    }
-
-    async fn deliver(&self, Delivery { id, url, body, tries }: Delivery) -> Result<()> {
-        // The list may have changed since the job was submitted.
-        let (outcome, is_last) = match webhook::check(&url, &self.webhook_hosts) {
-            Ok(url) => (webhook::call(url, &body).await, tries + 1 >= MOST_TRIES),
-            Err(error) => (Err(error.0), true),
+            None => db.events_before(start, EVENTS_PER_PAGE).await?,
         };
-        let noted = self.store.write(move |db| {
-            Box::pin(async move {
-                let detail = match outcome {
-                    Ok(()) => "called".to_owned(),
-                    Err(cause) if is_last => format!("given up: {cause}"),
-                    Err(_) => return db.postpone_delivery(id, now() + (2000 << tries)).await,
-                };
-                match db.remove_delivery(id).await? {
-                    true => db.log(body.id, SERVER, EventKind::Webhook, &detail).await,
-                    false => Ok(()),
-                }
-            })
-        });
-        noted.await
+        for (id, event) in events.iter_mut().filter_map(|(_, it)| Some((it.job?, it))) {
+            if let Entry::Vacant(name) = names.entry(id) {
+                name.insert(match db.job(id).await {
+                    Err(Error::NotFound(_)) => None,
+                    job => Some(job?.spec.title().to_owned()),
+                });
+            }
+            event.job_name = names[&id].clone();
+        }
+        Ok(page(events, start))
     }
 }

@@ -1,13 +1,15 @@
 //! Takes leases back from workers that have fallen silent.
 
-use gleaner_workunits::Span;
+use std::collections::HashSet;
+
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::{AttemptId, Span};
 use tokio::time::Instant;
 
 use super::Service;
-use super::transaction::LeaseTransaction;
+use super::transaction::{Departure, LeaseTransaction};
 use crate::error::Result;
-use crate::model::{WorkerState, millis};
+use crate::model::{Attempt, WorkerState, millis};
 
 /// Keeps one transaction short when a whole cluster falls silent.
 const EXPIRED_PER_TICK: i64 = 500;
@@ -31,19 +33,25 @@ impl Service {
     }
 
     async fn tick(&self, period: Span) -> Result<()> {
-        // An idle server leaves its disk alone.
-        if self.store.read().await?.workers_expiring(i64::MAX, 1).await?.is_empty() {
+        let mut db = self.store.read().await?;
+        // An idle server leaves its disk alone, and workers that must wait keep their leases.
+        if db.workers_expiring(i64::MAX, 1).await?.is_empty() || db.awaits_confirmation().await? {
             return Ok(());
         }
+        drop(db);
         self.transaction(move |transaction| Box::pin(transaction.advance_clock(period))).await
     }
 
     /// They left without a word, and one of their units may be the cause.
-    pub async fn dismiss_workers(&self) -> Result<()> {
+    pub async fn dismiss_workers(&self, host: String, living: HashSet<AttemptId>) -> Result<()> {
         self.transaction(|transaction| {
             Box::pin(async move {
-                for worker in transaction.db.workers_expiring(i64::MAX, i64::MAX).await? {
-                    transaction.dismiss(worker, WorkerState::Left, &Ending::Lost).await?;
+                for worker in transaction.db.workers_at_work().await? {
+                    let is_here = worker.node == host && worker.placeholder.is_none();
+                    let has_stopped = |attempt: &Attempt| is_here && !living.contains(&attempt.id);
+                    transaction
+                        .dismiss(worker, Departure::Found(&has_stopped), &Ending::Lost)
+                        .await?;
                 }
                 transaction.db.forget_set_asides(i64::MAX).await
             })
@@ -59,8 +67,12 @@ impl LeaseTransaction<'_> {
         self.tick += (now - ticked_at).clamp(0, millis(period));
         self.db.set_clock(self.tick, now).await?;
         for worker in self.db.workers_expiring(self.tick, EXPIRED_PER_TICK).await? {
-            tracing::warn!("worker {} fell silent; its units go to others", worker.id);
-            self.dismiss(worker, WorkerState::Lost, &Ending::Lost).await?;
+            let is_fenced = worker.state == WorkerState::Fenced;
+            if !is_fenced {
+                tracing::warn!("the worker on {:?} fell silent", worker.node);
+            }
+            let departure = if is_fenced { Departure::Certain } else { Departure::Silence };
+            self.dismiss(worker, departure, &Ending::Lost).await?;
         }
         self.db.forget_workers(self.tick - millis(MEMORY)).await?;
         self.db.forget_set_asides(now).await

@@ -4,16 +4,17 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use gleaner_protocol::work::{Batch, Lease, LeaseRequest};
-use gleaner_workunits::{JobId, Name, Span};
+use gleaner_workunits::split::cubes::{self, CUBE};
+use gleaner_workunits::{JobId, Name, Span, cnf};
 
 use super::leases::{place, places_to_avoid};
 use super::transaction::LeaseTransaction;
 use super::{events, volunteers};
 use crate::error::Result;
-use crate::model::{Account, Attempt, FailedAt, Job, UnitRecord, Worker, millis, now, span};
+use crate::model::{Account, Attempt, FailedAt, Job, UnitRecord, Worker, millis, now};
 use crate::rules::allocator::{self, Allocator, Claim, ProjectQueue};
 use crate::rules::rights::Rank;
-use crate::rules::{counters, quorum, share};
+use crate::rules::{counters, quorum, search, share};
 
 /// An answer ends early once its leases have this many bytes.
 const ANSWER_BYTES: usize = 8 << 20;
@@ -39,16 +40,19 @@ impl JobGrant {
             .pop_front_if(|unit| has_suspect && unit.lifecycle.is_suspect())
             .is_some()
         {}
-        let has_fresh = self.may_begin && self.job.next_fresh().is_some();
-        !self.is_set_aside && (!self.requeued.is_empty() || has_fresh)
+        !self.is_set_aside
+            && self.job.progress.room() > 0
+            && (!self.requeued.is_empty() || self.fresh().is_some())
+    }
+
+    fn fresh(&self) -> Option<UnitRecord> {
+        let index = self.job.next_fresh().filter(|_| self.may_begin)?;
+        Some(UnitRecord::new(self.job.id, index))
     }
 
     fn take_unit(&mut self) -> Option<UnitRecord> {
-        self.requeued.pop_front().or_else(|| {
-            let index = self.job.next_fresh()?;
-            self.job.progress.expanded += 1;
-            Some(UnitRecord::new(self.job.id, index))
-        })
+        let urgent = self.requeued.pop_front_if(|unit| unit.deferral() == Span::ZERO);
+        urgent.or_else(|| self.fresh()).or_else(|| self.requeued.pop_front())
     }
 }
 
@@ -56,6 +60,7 @@ pub fn batch(job: &Job, caller: &Account, leases: Vec<Lease>) -> Batch {
     Batch {
         is_own: caller.is(Rank::User) && job.metadata.author.as_ref() == Some(&caller.name),
         job: job.id,
+        first_version: job.first_version(),
         spec: job.spec_for_clusters(),
         inputs: job.metadata.inputs.clone(),
         leases,
@@ -74,18 +79,20 @@ impl LeaseTransaction<'_> {
         if caller.is(Rank::Cluster) && self.db.restraint(caller.id).await?.paused {
             return Ok(Vec::new());
         }
-        let mut jobs = self.db.jobs_that_want_workers().await?;
-        let is_for_it = |job: &Job| {
-            worker.machine.accepts(&job.spec.project) && job.spec.needs.allows(&cluster)
-        };
-        worker.is_unneeded = !jobs.iter().any(is_for_it);
+        let mut classes = self.db.classes_that_want_workers().await?;
+        classes.retain(|it| worker.machine.accepts(&it.project) && it.needs.allows(&cluster));
+        worker.is_unneeded = classes.is_empty();
+        classes.retain(|it| allocator::meets(&it.project, &it.needs, &worker.machine, &cluster));
+        let mut jobs = self.db.jobs_that_want_workers(&classes).await?;
         jobs.retain(|job| allocator::suits(job, offer, &worker.machine, &cluster));
         if let Some(volunteer) = caller.volunteer() {
             // The request may have waited, and these may have changed meanwhile.
             let projects = volunteers::projects_for(self.db, volunteer).await?;
             jobs.retain(|job| projects.contains(&job.spec.project));
         }
-        jobs.sort_by_key(|job| Reverse((job.spec.priority, job.progress.resumable > 0)));
+        jobs.sort_by_key(|job| {
+            Reverse((job.spec.priority, job.progress.resumable > 0, !job.stands_back(self.tick)))
+        });
         let mut allocator = Allocator::new(offer, self.queues(&jobs).await?);
         let mut unseen: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
 
@@ -133,6 +140,8 @@ impl LeaseTransaction<'_> {
                 job: job.id,
                 need: job.spec.needs.resources(),
                 deposit: share::deposit(job),
+                // One that waits would count as running, and after a crash as half done.
+                may_queue: job.spec.max_running.is_none() && !job.spec.runs_once(),
             };
             claims.entry(&job.spec.project).or_default().push_back(claim);
         }
@@ -162,11 +171,10 @@ impl LeaseTransaction<'_> {
         let may_begin = volunteer.is_none() || job.progress.unconfirmed < quorum::MOST_UNCONFIRMED;
         // One more than can be given tells the allocator that the job would take more.
         let (limit, time) = (most_units + 1, allocator::time_on_offer(&request.offer));
-        // A unit that may take workers down lets all the others go first.
-        let suspects = !has_suspect && job.next_fresh().is_none();
+
         let mut requeued = match volunteer {
             _ if job.progress.requeued() == 0 || is_set_aside => Vec::new(),
-            None => self.db.requeued_units(job.id, time, suspects, limit).await?,
+            None => self.db.requeued_units(job.id, time, !has_suspect, limit).await?,
             Some(volunteer) => {
                 let has_others = may_begin && job.next_fresh().is_some();
                 let left_since = has_others.then(|| now() - millis(LEFT_FOR));
@@ -177,7 +185,22 @@ impl LeaseTransaction<'_> {
             self.tick < failed.until && failed.is(&caller.cluster(), &place(&request.sender))
         };
         requeued.retain(|unit| !unit.tally.failed_at.last().is_some_and(is_left_to_others));
+        if requeued.iter().any(UnitRecord::has_lost_its_work)
+            && self.has_a_more_lasting_peer(&job, request).await?
+        {
+            requeued.retain(|unit| !unit.has_lost_its_work());
+        }
         Ok(JobGrant { job, requeued: requeued.into(), is_set_aside, may_begin, leases: Vec::new() })
+    }
+
+    /// Whether this is a placeholder, and a machine that no owner takes back has room for the job.
+    /// That counts only for a while after a loss, in case the machine never asks again.
+    async fn has_a_more_lasting_peer(&mut self, job: &Job, request: &LeaseRequest) -> Result<bool> {
+        if request.sender.placeholder.is_none() || !job.progress.losses.are_recent(self.tick) {
+            return Ok(false);
+        }
+        let peers = self.db.peers(request.sender.worker, job.id, true).await?;
+        Ok(peers.iter().any(|(cluster, machine)| allocator::can_run(&job.spec, machine, cluster)))
     }
 
     async fn lease_unit(
@@ -188,6 +211,11 @@ impl LeaseTransaction<'_> {
         mut unit: UnitRecord,
         deposit: Span,
     ) -> Result<Option<Lease>> {
+        if job.metadata.space.is_some() {
+            let params = job.params(&unit, self.db.params_row(job, &unit).await?);
+            let cube = cnf::literals(params.get(CUBE).map_or("", String::as_str));
+            unit.tally.fixed = cubes::fixed_by(&cube);
+        }
         let run = counters::lease(job, &mut unit, caller.volunteer());
         let attempt = Attempt {
             lease_sequence: request.sequence,
@@ -216,21 +244,17 @@ impl LeaseTransaction<'_> {
         if checkpoint.is_some() != attempt.resumed_from.is_some() {
             return Ok(None);
         }
-        let row = match job.metadata.unit_list {
-            Some(unit_list) => self.db.listed_unit(unit_list, unit.index).await?,
-            None => None,
-        };
+        let row = self.db.params_row(job, unit).await?;
+        let files = self.db.files_of(job, unit, row.as_ref()).await?;
         Ok(Some(Lease {
             attempt: attempt.id,
             index: unit.index,
-            file: row.as_ref().and_then(|row| row.file.clone()),
-            params: job.params(unit.index, row),
+            files: if job.spec.in_place { Vec::new() } else { files },
+            starts: unit.tally.starts.try_into().unwrap_or(u32::MAX),
+            params: job.params(unit, row),
             checkpoint: checkpoint.map(|checkpoint| checkpoint.contents.clone()),
-            time_left: job
-                .spec
-                .needs
-                .time_limit
-                .map(|limit| span(millis(limit) - millis(unit.tally.spent))),
+            time_left: job.spec.needs.time_limit.map(|limit| limit - unit.tally.spent),
+            split_after: search::time_until_split(job, unit),
         }))
     }
 }

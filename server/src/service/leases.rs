@@ -65,7 +65,7 @@ impl Service {
                     if batches.is_empty() && self.work_appears(&mut new_work, deadline).await? => {}
                 batches => {
                     let mut batches = batches.unwrap_or_default();
-                    batches.iter_mut().for_each(|batch| batch.is_own |= self.is_for_one_run);
+                    batches.iter_mut().for_each(|batch| batch.is_own |= self.is_personal);
                     return Ok(LeaseReply { batches });
                 }
             }
@@ -95,7 +95,7 @@ impl LeaseTransaction<'_> {
         request: &LeaseRequest,
     ) -> Result<Option<Vec<Batch>>> {
         let (mut worker, earlier) = self.greet(caller, &request.sender).await?;
-        if earlier == WorkerState::Left || request.sequence < worker.lease_sequence {
+        if earlier.is_dismissed() || request.sequence < worker.lease_sequence {
             return Ok(None);
         }
         if earlier == WorkerState::Lost {

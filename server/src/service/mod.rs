@@ -1,6 +1,8 @@
 //! What the server does. The API and the pages both call these services, which check the caller's
 //! rights themselves.
 
+mod alarms;
+mod authentication;
 mod blame;
 mod blobs;
 mod clusters;
@@ -12,27 +14,37 @@ mod events;
 mod expiry;
 mod grants;
 mod health;
+mod in_place;
+mod inheritance;
 mod leases;
+mod messages;
 mod metrics;
 mod mpi;
 mod mpi_rounds;
+mod peeks;
 mod projects;
 mod reports;
+mod restores;
 mod results;
 mod reviews;
+mod samples;
 mod sessions;
+mod single_units;
 mod status;
 mod submission;
 mod sweeping;
+mod table;
 mod tokens;
 mod transaction;
 mod unit_lists;
 mod units;
+mod updates;
 mod upload_checks;
 mod usage;
 mod users;
 mod volunteers;
 mod wakeups;
+mod workers;
 
 use std::sync::{Arc, Mutex};
 
@@ -56,7 +68,7 @@ use crate::rules::share::Share;
 use crate::rules::throttle::Throttle;
 use crate::store::{Db, Store};
 use crate::tls::OwnCertificate;
-use crate::{BLOBS, Options};
+use crate::{BLOBS, Options, Recipient};
 
 /// Below the time after which proxies commonly cut a silent request.
 const LONGEST_WAIT: Span = Span::from_secs(25);
@@ -72,10 +84,13 @@ pub struct Service {
     blobs: Blobs,
     installation: InstallationId,
     certificate: OwnCertificate,
-    /// It serves one person's run, whose workers are all theirs.
-    is_for_one_run: bool,
+    /// It serves one person's run or queue, whose workers are all theirs.
+    is_personal: bool,
     lease_time: Span,
     webhook_hosts: Vec<String>,
+    alerts: Arc<[Recipient]>,
+    /// Its machine and its data folder.
+    place: String,
     /// The start of the clock that paces logins.
     began: Instant,
     /// Since when the database has answered without a break.
@@ -83,6 +98,7 @@ pub struct Service {
     wakeups: Wakeups,
     room: Room,
     upload_checks: Checks,
+    orders: table::Orders,
     /// For small submissions, and for large ones.
     labour: [Semaphore; 2],
     hashing: Arc<Semaphore>,
@@ -91,7 +107,12 @@ pub struct Service {
 }
 
 impl Service {
-    pub async fn open(store: Store, blobs: Blobs, options: &Options) -> Result<Self> {
+    pub async fn open(
+        store: Store,
+        blobs: Blobs,
+        options: &Options,
+        is_personal: bool,
+    ) -> Result<Self> {
         let installation = store.write(|db| {
             Box::pin(async move {
                 if let Some(installation) = db.installation().await? {
@@ -109,17 +130,24 @@ impl Service {
         Ok(Self {
             installation,
             certificate: store.write(|db| Box::pin(db.certificate())).await?,
-            is_for_one_run: options.lodger.is_some(),
+            is_personal,
             store,
             blobs,
             lease_time: options.lease_time,
             webhook_hosts: options.webhook_hosts.clone(),
+            alerts: options.alerts.clone().into(),
+            place: format!(
+                "{}:{}",
+                nix::unistd::gethostname().unwrap_or_default().display(),
+                std::path::absolute(&options.data)?.display()
+            ),
             began: Instant::now(),
             steady_since: watch::Sender::new(Instant::now()),
             wakeups: Wakeups::default(),
             // A run's folder counts toward its user's quota, and its user can remove it.
-            room: Room::new(&options.data, &options.data.join(BLOBS), options.lodger.is_none()),
+            room: Room::new(&options.data, &options.data.join(BLOBS), !is_personal),
             upload_checks: Checks::default(),
+            orders: table::Orders::new(table::ORDERS_KEPT),
             labour: [LABOURERS; 2].map(Semaphore::new),
             hashing: Arc::new(Semaphore::new(HASHERS)),
             throttle: Mutex::default(),
@@ -141,7 +169,24 @@ impl Service {
         if bytes == 0 { None } else { labourers.acquire().await.ok() }
     }
 
-    pub fn end_long_polls(&self) {
+    /// All that it does unasked. Returns once it is closing, and has sent what is due.
+    pub async fn do_chores(&self) {
+        let others = async {
+            tokio::join!(
+                self.expire_leases(),
+                self.keep_releasing(),
+                self.keep_reviewing(),
+                self.keep_sweeping(),
+                self.keep_watching_the_disk(),
+                self.keep_watch(),
+                self.keep_sharing_wakeups(),
+            )
+        };
+        tokio::join!(self.closing.run_until_cancelled(others), self.keep_sending_messages());
+    }
+
+    /// Ends long polls and chores.
+    pub fn begin_closing(&self) {
         self.closing.cancel();
     }
 

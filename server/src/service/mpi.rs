@@ -139,6 +139,10 @@ impl Service {
             Some(Feasibility::Never) => {
                 return Err(invalid!(Cluster: "{}", no_cluster_can_run_it(&estimates)).into());
             }
+            None if self.is_personal => {
+                let error = invalid!(Cluster: "your queue has not yet seen its cluster; run the scavenger once, or use --here");
+                return Err(error.into());
+            }
             None => {
                 let error =
                     invalid!(Cluster: "the server has no cluster; on a login node, use --here");
@@ -168,7 +172,7 @@ impl Service {
             Box::pin(async move {
                 for (mut job, reasons) in hopeless(db, watch).await? {
                     let mut unit = db.unit(job.id, UnitIndex(0)).await?;
-                    job.progress.expanded = 1;
+
                     counters::give_up(&mut job, &mut unit, reasons);
                     db.put_unit(unit);
                     events::save(db, &mut job, SERVER).await?;

@@ -1,6 +1,6 @@
 //! Takes a scavenger's news of its MPI jobs, and tells it which it should have.
 
-use gleaner_protocol::jobs::EventKind;
+use gleaner_protocol::events::EventKind;
 use gleaner_protocol::mpi::{MpiAssignment, MpiLocation, News, Round, RoundReply};
 use gleaner_protocol::work::{End, Event, Sender};
 use gleaner_workunits::lifecycle::Ending;
@@ -26,7 +26,7 @@ impl Service {
     pub async fn mpi_round(
         &self,
         caller: Account,
-        Round { installation, news }: Round,
+        Round { installation, news, peeks }: Round,
     ) -> Result<RoundReply> {
         caller.require(Rank::Cluster)?;
         let (worker, node) = (WorkerId::of_cluster(caller.id), caller.name.to_string());
@@ -56,7 +56,8 @@ impl Service {
                 transaction.move_from_silent_clusters(watch).await?;
                 transaction.pick_up(&caller, &sender, watch).await?;
                 let assignments = transaction.assignments(&sender).await?;
-                Ok(RoundReply { assignments, unknown, lacking_files })
+                let peeks = transaction.db.exchange_peeks(sender.worker, peeks).await?;
+                Ok(RoundReply { assignments, unknown, lacking_files, peeks })
             })
         })
         .await
@@ -178,7 +179,6 @@ impl LeaseTransaction<'_> {
     }
 
     async fn start(&mut self, caller: &Account, sender: &Sender, mut job: Job) -> Result<()> {
-        job.progress.expanded = 1;
         let mut unit = self.db.unit(job.id, UnitIndex(0)).await?;
         let run = counters::lease(&mut job, &mut unit, None);
         job.progress.mpi =

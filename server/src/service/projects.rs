@@ -1,6 +1,7 @@
 //! Projects: their weights, their quotas, and what the public sees of them.
 
-use gleaner_protocol::jobs::{EventKind, JobFilter, Page, PageQuery};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{JobFilter, Page, PageQuery};
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
 use gleaner_workunits::{JobId, Name, Size, invalid};
 
@@ -134,12 +135,13 @@ impl Service {
         self.store.read().await?.public_projects().await
     }
 
-    /// The counters of a project's latest jobs, newest first. Anybody may see a public project's.
+    /// The counters of a project's latest jobs and the share of each that is done, newest first.
+    /// Anybody may see a public project's.
     pub async fn progress_of(
         &self,
         caller: Option<&Account>,
         name: Name,
-    ) -> Result<Vec<(JobId, Progress)>> {
+    ) -> Result<Vec<(JobId, Progress, f64)>> {
         let mut db = self.store.read().await?;
         if !db.public_projects().await?.contains(&name) {
             caller
@@ -149,6 +151,6 @@ impl Service {
         }
         let filter = JobFilter { project: Some(name), ended: None };
         let jobs = db.jobs_before(i64::MAX, &filter, None, JOBS_SHOWN).await?;
-        Ok(jobs.into_iter().map(|job| (job.id, job.progress)).collect())
+        Ok(jobs.into_iter().map(|job| (job.id, job.progress.clone(), job.fraction())).collect())
     }
 }

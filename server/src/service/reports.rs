@@ -5,19 +5,22 @@ use std::collections::{HashMap, HashSet};
 use gleaner_protocol::trouble::Trouble;
 use gleaner_protocol::work::{End, Event, Receipt, Report, Save, Sender};
 use gleaner_workunits::files::{MAX_FILES, Manifest};
-use gleaner_workunits::lifecycle::{Ending, UnitState};
-use gleaner_workunits::{AttemptId, Digest, JobId, Span};
+use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::split::Branching;
+use gleaner_workunits::split::cubes::CUBE;
+use gleaner_workunits::{AttemptId, Digest, JobId, Span, UnitIndex, cnf};
 
 use super::Service;
 use super::blame::Failing;
 use super::leases::place;
-use super::transaction::LeaseTransaction;
+use super::transaction::{Departure, LeaseTransaction};
 use crate::error::Result;
 use crate::model::{
     Account, Attempt, BlobPurpose, SetAside, Worker, WorkerState, millis, now, span,
 };
 use crate::rules::blame::Streak;
 use crate::rules::rights::Rank;
+use crate::rules::search;
 
 const HEARTBEATS_PER_LEASE: u32 = 12;
 const LONGEST_HEARTBEAT: Span = Span::from_secs(5);
@@ -48,18 +51,29 @@ impl LeaseTransaction<'_> {
         report: Report,
         heartbeat: Span,
     ) -> Result<Receipt> {
-        let Report { sender, events, mut holding, farewell } = report;
+        let Report { sender, events, mut holding, farewell, peeks } = report;
         let (mut worker, earlier) = self.greet(&caller, &sender).await?;
         if earlier == WorkerState::Lost {
             self.reinstate(&worker, &holding).await?;
         }
         self.db.preload(events.iter().map(|event| event.attempt)).await?;
         let unsaved = self.take_events(&mut worker, &sender, events).await?;
-        if farewell {
-            self.dismiss(worker, WorkerState::Left, &Ending::Yielded).await?;
-            return Ok(Receipt { revoked: holding, recalled: Vec::new(), unsaved, heartbeat });
+        let peeks = self.db.exchange_peeks(worker.id, peeks).await?;
+        let (recalled, is_dismissed) = (Vec::new(), farewell || earlier.is_dismissed());
+        match farewell {
+            true => self.dismiss(worker.clone(), Departure::Certain, &Ending::Yielded).await?,
+            false => self.db.put_worker(&worker).await?,
         }
-        self.db.put_worker(&worker).await?;
+        if is_dismissed {
+            return Ok(Receipt {
+                revoked: holding,
+                recalled,
+                unsaved,
+                peeks,
+                heartbeat,
+                is_dismissed,
+            });
+        }
 
         // The report itself may have ended or paused a job.
         self.write_counters().await?;
@@ -69,7 +83,7 @@ impl LeaseTransaction<'_> {
             wanted.iter().filter(|open| open.paused).map(|open| open.attempt.id).collect();
         let wanted: HashSet<AttemptId> = wanted.iter().map(|open| open.attempt.id).collect();
         holding.retain(|id| !wanted.contains(id));
-        Ok(Receipt { revoked: holding, recalled, unsaved, heartbeat })
+        Ok(Receipt { revoked: holding, recalled, unsaved, peeks, heartbeat, is_dismissed })
     }
 
     /// Gives the attempts whose checkpoints were not kept.
@@ -139,13 +153,17 @@ impl LeaseTransaction<'_> {
             self.act_on_ending(&attempt, sender, &mut end.ending).await?;
         }
         let streams = streams.unwrap_or_default();
-        let (id, tick) = (attempt.id, self.tick);
+        let Attempt { id, job, index, number, .. } = attempt;
+        let split = match end {
+            Some(End { ending: Ending::Split { branching }, time, .. }) => Some((branching, time)),
+            _ => None,
+        };
         self.amend(attempt, |entry| {
             if started {
                 entry.start();
             }
             if let Some(save) = save {
-                entry.save(save, tick);
+                entry.save(save);
             }
             if let Some(progress) = progress {
                 entry.advance(progress);
@@ -164,7 +182,27 @@ impl LeaseTransaction<'_> {
         if streams.kept() > 0 {
             self.db.put_streams(id, streams);
         }
+        if let Some((branching, time)) = split {
+            self.split(job, index, branching, (number, time)).await?;
+        }
         Ok(is_kept)
+    }
+
+    async fn split(
+        &mut self,
+        id: JobId,
+        index: UnitIndex,
+        branching: Branching,
+        attempt: (u32, Span),
+    ) -> Result<()> {
+        let (job, unit) = (self.job(id).await?.clone(), self.db.unit(id, index).await?);
+        let params = job.params(&unit, self.db.params_row(&job, &unit).await?);
+        let cube = cnf::literals(params.get(CUBE).map_or("", String::as_str));
+        let split = self.change_unit(id, index, |job, unit| {
+            search::split(job, unit, &cube, branching, attempt)
+        });
+        split.await?.into_iter().for_each(|part| self.db.put_unit(part));
+        Ok(())
     }
 
     /// Takes out of a volunteer's event what nobody will check.
@@ -185,7 +223,7 @@ impl LeaseTransaction<'_> {
     async fn drop_second_result(&mut self, attempt: &Attempt, end: &mut End) -> Result<()> {
         if let Ending::Finished { outputs } = &mut end.ending
             && attempt.volunteer().is_none()
-            && self.db.unit(attempt.job, attempt.index).await?.lifecycle.state() == UnitState::Done
+            && !self.db.unit(attempt.job, attempt.index).await?.lifecycle.heeds(attempt.number)
         {
             (*outputs, end.whole_stdout) = Default::default();
         }

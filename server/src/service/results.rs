@@ -1,7 +1,7 @@
 //! Results and logs, a page at a time.
 
 use gleaner_protocol::jobs::{
-    AttemptLog, AttemptsQuery, Page, ResultOrder, ResultsQuery, Selection, UnitResult,
+    AttemptLog, AttemptsQuery, Page, ResultOrder, ResultsQuery, Selection, UnitResult, UnitUsage,
 };
 use gleaner_workunits::lifecycle::{Ending, UnitState};
 use gleaner_workunits::output::{Output, Streams};
@@ -28,8 +28,9 @@ fn given(cursor: Option<&String>) -> Option<&str> {
 }
 
 pub fn check_unit(job: &Job, unit: UnitIndex) -> Result<()> {
-    let position = job.spec.split.position(unit, job.progress.total);
-    position.map(drop).ok_or_else(|| Error::NotFound(format!("unit {unit} in job {}", job.id)))
+    job.position(unit)
+        .map(drop)
+        .ok_or_else(|| Error::NotFound(format!("unit {unit} in job {}", job.id)))
 }
 
 impl Service {
@@ -87,7 +88,8 @@ impl Service {
         let mut db = self.store.read().await?;
         let seen = job_for(&mut db, caller, Right::See, job).await?;
         query.unit.iter().try_for_each(|&unit| check_unit(&seen, unit))?;
-        let rows = db.logs(job, query.unit, query.select, after, ROWS_PER_PAGE).await?;
+        let units = query.unit.unwrap_or(UnitIndex(0))..=query.unit.unwrap_or(UnitIndex(i64::MAX));
+        let rows = db.logs(job, units, query.select, after, ROWS_PER_PAGE).await?;
         let (major, minor) = rows.last().map_or(after, |(attempt, _)| {
             let place = attempt.ended.filter(|_| query.select == Selection::Ended);
             (place.unwrap_or(attempt.index.0), attempt.number.into())
@@ -97,8 +99,9 @@ impl Service {
     }
 }
 
-fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
-    let ResultRow { unit, outcome, mut stdout, is_a_volunteers, listed } = row;
+pub fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
+    let ResultRow { unit, outcome, node, mut stdout, is_a_volunteers, listed, discarded } = row;
+    let last_time = outcome.as_ref().map(|outcome| outcome.end.time).unwrap_or_default();
     let is_done = unit.lifecycle.state() == UnitState::Done;
     if is_a_volunteers && !(is_done && job.spec.compare_stdout) {
         // Nobody has confirmed it.
@@ -119,7 +122,7 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
     };
     UnitResult {
         index: unit.index,
-        params: job.params(unit.index, listed),
+        params: job.params(&unit, listed),
         state: unit.lifecycle.state(),
         reason: unit.lifecycle.reason().map(str::to_owned),
         exit_code: unit.tally.exit_code,
@@ -131,8 +134,15 @@ fn unit_result(job: &Job, row: ResultRow) -> UnitResult {
         resumes: unit.tally.resumes,
         clusters: unit.tally.clusters,
         cpu_seconds: unit.tally.cpu.seconds(),
+        usage: UnitUsage {
+            wall_seconds: unit.tally.kept.max(last_time).seconds(),
+            peak_memory_bytes: unit.tally.peak_memory.map(|size| size.0),
+            node,
+        },
+        job_version: unit.tally.version.unwrap_or(job.version()),
         outputs,
         failure_files: unit.lifecycle.failure_files().clone(),
+        discarded_files: discarded,
     }
 }
 

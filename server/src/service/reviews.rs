@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::time::Duration;
 
-use gleaner_protocol::jobs::EventKind;
+use gleaner_protocol::events::EventKind;
 use gleaner_protocol::volunteers::VolunteerState;
 use gleaner_protocol::work::End;
 use gleaner_workunits::job::Tolerance;
@@ -107,7 +107,7 @@ impl Service {
         let (Some(mut end), Some(mut other_end)) = (result(one), result(other)) else {
             return Ok(false);
         };
-        let ends_alike = end.exit_code == other_end.exit_code
+        let ends_alike = (end.exit_code, end.witness) == (other_end.exit_code, other_end.witness)
             && end.meets_stop_when(spec, stdout) == other_end.meets_stop_when(spec, other_stdout);
         let (text, other_text) = (stdout.after(0), other_stdout.after(0));
         let is_tolerated = |it: Tolerance| it.covers(&text[..], &other_text[..]).unwrap_or(false);

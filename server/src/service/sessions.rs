@@ -9,13 +9,13 @@ use argon2::password_hash::{PasswordHasher, PasswordVerifier};
 use axum::http::StatusCode;
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::{LoginLink, NewPassword};
-use gleaner_protocol::jobs::EventKind;
+use gleaner_protocol::events::EventKind;
 use gleaner_workunits::{Name, Span, invalid};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::Service;
 use super::users::user_for;
+use super::{Service, restores};
 use crate::error::{Error, Result};
 use crate::model::{Account, TokenPurpose, millis, now};
 use crate::rules::rights::Rank;
@@ -80,6 +80,9 @@ impl Service {
 
     /// Gives a session.
     pub async fn log_in(&self, name: &str, password: String, from: IpAddr) -> Result<Token> {
+        if self.store.read().await?.awaits_confirmation().await? {
+            return Err(restores::wait());
+        }
         let name = name.trim().parse::<Name>().ok();
         let subjects = [
             Subject::Name(name.as_ref().map(Name::to_string).unwrap_or_default()),

@@ -8,13 +8,13 @@ use gleaner_workunits::{JobId, JobSpec, Name, Span, UnitIndex};
 
 use super::mpi::{self, Watch};
 use super::projects::MAKE_ROOM;
-use super::{Service, deadline, job_for, parse_cursor};
+use super::{Service, deadline, in_place, job_for, parse_cursor};
 use crate::error::Result;
-use crate::model::{Account, Job, Pause, SetAside, now};
+use crate::model::{Account, Job, Pause, SetAside, hours, now};
 use crate::room;
 use crate::rules::rights::{Rank, Right};
 use crate::rules::waiting::{self, Grid};
-use crate::rules::{causes, whereabouts};
+use crate::rules::{causes, search, whereabouts};
 use crate::store::Db;
 
 const JOBS_PER_PAGE: i64 = 100;
@@ -61,6 +61,11 @@ impl Service {
         Ok(job_for(&mut self.store.read().await?, caller, Right::See, id)
             .await?
             .spec_for_clusters())
+    }
+
+    /// For whoever owns the data folder.
+    pub async fn whole_spec(&self, id: JobId) -> Result<Arc<JobSpec>> {
+        Ok(self.store.read().await?.job(id).await?.spec)
     }
 
     pub(super) async fn grid(&self, db: &mut Db) -> Result<Grid> {
@@ -122,19 +127,37 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
     }
     let rate = progress.pace.rate(progress.work(), now()).filter(|_| state == JobState::Running);
     let shown = |SetAside { cluster, node, reason, .. }| SetAsideNode { cluster, node, reason };
+    let (verdict, verdict_reason) = search::verdict(&job).unzip();
+    let mut warnings = progress.troubles.in_words();
+    let cut_off = in_place::cut_off(db, &job).await?;
+    let held = cut_off.iter().filter(|it| !it.fenced).map(|it| it.units).sum::<i64>();
+    let held_up = held > 0 && held >= progress.running && !progress.wants_workers();
+    warnings.extend(in_place::warnings(db, &job, &cut_off).await?);
+    warnings.extend(progress.used.advice(&spec, units.total));
+    let estimate = progress.estimate.iter().filter(|_| !state.is_over());
+    warnings.extend(estimate.flat_map(|estimate| estimate.doubts.clone()));
     Ok(JobStatus {
         id,
         name: spec.title().to_owned(),
         project: spec.project.clone(),
         user: metadata.author,
         submitted_at: metadata.submitted_at / 1000,
+        version: job.version(),
+        replaces: metadata.origin.map(|origin| origin.job),
+        replaced_by: progress.successor,
         units_per_second: rate,
-        seconds_left: rate.map(|rate| (units.total as f64 - progress.work()) / rate),
+        seconds_left: job.seconds_left(now()),
         stored_bytes: job.stored().unsigned_abs(),
         state,
         units,
-        progress: progress.fraction(),
-        open: progress.open,
+        progress: job.fraction(),
+        verdict,
+        verdict_reason,
+        cubes_split: progress.search.split,
+        sample: progress.sample.filter(|_| !state.is_over()),
+        lost_core_hours: hours(progress.losses.lost.max(0)) * f64::from(spec.needs.cores),
+        losing_units: if state.is_over() { Vec::new() } else { progress.losses.losing_units() },
+        open: progress.is_open(),
         paused_itself: state == JobState::Paused && progress.pause == Some(Pause::FirstUnitsFailed),
         columns: metadata.columns,
         failures: if units.failed > 0 {
@@ -145,9 +168,12 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
         exit_codes: progress.exit_codes,
         stopped_by: progress.stopped_by,
         waiting_reasons,
-        warnings: progress.troubles.in_words(),
+        warnings,
+        estimate: progress.estimate,
         mpi: progress.mpi,
         starts_in,
+        cut_off,
+        held_up,
         script: None,
         events: Vec::new(),
         set_aside: asides.into_iter().take(SET_ASIDE_SHOWN).map(shown).collect(),

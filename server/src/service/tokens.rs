@@ -1,7 +1,8 @@
 //! The tokens of the API.
 
 use gleaner_protocol::accounts::{Credentials, Identity, NewToken, Role, TokenStatus};
-use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::{PROTOCOL, Token};
 use gleaner_workunits::{Name, invalid};
 
@@ -26,6 +27,13 @@ pub async fn issue(
     Ok(Credentials { name: owner.name, token, id })
 }
 
+pub fn in_words(id: i64, label: &str, owner: impl std::fmt::Display) -> String {
+    match label {
+        "" => format!("token {id} of {owner}"),
+        label => format!("token {id} of {owner} ({label})"),
+    }
+}
+
 /// The account whose tokens the caller manages. Absent for all.
 fn own(caller: &Account) -> Result<Option<i64>> {
     caller.require(Rank::User).map(|()| (!caller.is(Rank::Admin)).then_some(caller.id))
@@ -34,7 +42,11 @@ fn own(caller: &Account) -> Result<Option<i64>> {
 async fn owner_of(db: &mut Db, caller: &Account, new: &NewToken) -> Result<Account> {
     let (name, role) = match (&new.user, &new.cluster, &new.volunteer) {
         (user, None, None) => {
-            return user_for(db, caller, user.as_ref().unwrap_or(&caller.name)).await;
+            let user = user_for(db, caller, user.as_ref().unwrap_or(&caller.name)).await?;
+            if new.worker && !user.is(Rank::Contributor) {
+                return Err(invalid!("{} is read-only, and may run no units", user.name).into());
+            }
+            return Ok(Account { only_works: new.worker, ..user });
         }
         (None, Some(name), None) => (name, Role::Cluster),
         (None, None, Some(name)) => (name, Role::Volunteer),
@@ -65,12 +77,7 @@ pub async fn new_account(
 }
 
 impl Service {
-    pub async fn authenticate(&self, token: &Token, purpose: TokenPurpose) -> Result<Account> {
-        let owner = self.store.read().await?.token_owner(token, purpose).await?;
-        owner.ok_or(Error::Unauthorized("it is wrong, revoked or expired, or its user is disabled"))
-    }
-
-    pub fn identity(&self, Account { name, role, projects, .. }: Account) -> Identity {
+    pub fn identity(&self, Account { name, role, projects, only_works, .. }: Account) -> Identity {
         let version = env!("CARGO_PKG_VERSION").into();
         Identity {
             installation: self.installation,
@@ -79,20 +86,28 @@ impl Service {
             name,
             role,
             projects,
+            worker: only_works,
         }
     }
 
-    /// For whoever owns the data folder. Makes the account if it is new.
-    pub async fn issue_token(&self, name: Name, role: Role, label: String) -> Result<Token> {
-        let issued = self.store.write(move |db| {
+    /// For whoever owns the data folder, as is the next. Makes the account if it is new.
+    pub async fn owners_account(&self, name: Name, role: Role) -> Result<Account> {
+        let account = self.store.write(move |db| {
             Box::pin(async move {
-                let account = match db.account(&name, role).await? {
-                    Some(account) => account,
-                    None => db.add_account(&name, role).await?,
-                };
-                issue(db, account, &label, None).await
+                match db.account(&name, role).await? {
+                    Some(account) => Ok(account),
+                    None => db.add_account(&name, role).await,
+                }
             })
         });
+        account.await
+    }
+
+    pub async fn issue_token(&self, name: Name, role: Role, label: String) -> Result<Token> {
+        let account = self.owners_account(name, role).await?;
+        let issued = self
+            .store
+            .write(move |db| Box::pin(async move { issue(db, account, &label, None).await }));
         Ok(issued.await?.token)
     }
 
@@ -121,7 +136,7 @@ impl Service {
                     new.expires_in.map(|lifecycle| now() + millis(lifecycle)),
                 )
                 .await?;
-                let detail = format!("token {} of {}", added.id, added.name);
+                let detail = in_words(added.id, &new.label, &added.name);
                 db.log(None, caller.name.as_str(), EventKind::Added, &detail).await.map(|()| added)
             })
         });
@@ -153,7 +168,7 @@ impl Service {
                     None,
                     caller.name.as_str(),
                     EventKind::Revoked,
-                    &format!("token {id} of {}", token.owner),
+                    &in_words(id, &token.label, &token.owner),
                 )
                 .await
             })

@@ -6,21 +6,23 @@ use std::collections::{HashMap, HashSet, hash_map};
 use futures_util::future::BoxFuture;
 use gleaner_protocol::work::Sender;
 use gleaner_workunits::lifecycle::{Ending, Unit, UnitState};
-use gleaner_workunits::{AttemptId, JobId, Name, Span, WorkerId};
+use gleaner_workunits::{AttemptId, JobId, Name, Span, UnitIndex};
 
 use super::Service;
 use super::events::{self, SERVER};
+use super::in_place::FENCE_MARGIN;
 use super::sweeping::SPARE_TIME;
 use super::wakeups::Wakeups;
 use crate::error::{Error, Result};
 use crate::model::{
-    Account, Attempt, BlobPurpose, CoreTime, Job, Machine, Payer, Worker, WorkerState, millis, now,
+    Account, Attempt, BlobPurpose, CoreTime, Job, Machine, Payer, UnitRecord, Worker, WorkerState,
+    millis, now,
 };
 use crate::rules::blame::Streak;
 use crate::rules::counters::{self, Entry};
 use crate::rules::rights::Rank;
 use crate::rules::share::Share;
-use crate::store::Db;
+use crate::store::{Db, OpenAttempt};
 
 pub struct LeaseTransaction<'a> {
     pub db: &'a mut Db,
@@ -35,6 +37,19 @@ pub struct LeaseTransaction<'a> {
     changed_shares: HashMap<Name, Share>,
     usages: HashMap<Payer, CoreTime>,
     news: News,
+}
+
+/// What is known of a worker that is dismissed.
+#[derive(Clone, Copy)]
+pub enum Departure<'a> {
+    /// It may come back.
+    Silence,
+    /// Its programs may not have gone with that, as on a node that is cut off.
+    PlaceholderGone,
+    /// Somebody has looked for each attempt's programs.
+    Found(&'a (dyn Fn(&Attempt) -> bool + Sync)),
+    /// Its programs have gone too.
+    Certain,
 }
 
 /// Which long polls to wake.
@@ -99,9 +114,16 @@ impl Service {
 
 impl LeaseTransaction<'_> {
     pub async fn write_counters(&mut self) -> Result<()> {
+        let mut replaced = Vec::new();
         for mut job in std::mem::take(&mut self.changed_jobs).into_values() {
             self.news.job_ended |= job.progress.state().is_over();
+            self.news.work |= job.progress.max_running.is_some() && job.progress.wants_workers();
+            replaced
+                .extend((job.spec.in_place && job.progress.successor.is_some()).then_some(job.id));
             events::save(self.db, &mut job, &self.actor).await?;
+        }
+        for job in replaced {
+            self.news.work |= self.let_successor_start(job).await?;
         }
         for (project, share) in std::mem::take(&mut self.changed_shares) {
             self.db.put_share(&project, &share).await?;
@@ -116,7 +138,7 @@ impl LeaseTransaction<'_> {
     }
 
     /// With the changes that are not yet written.
-    pub async fn job(&mut self, id: JobId) -> Result<&Job> {
+    pub async fn job(&mut self, id: JobId) -> Result<&mut Job> {
         Ok(match self.changed_jobs.entry(id) {
             hash_map::Entry::Occupied(known) => known.into_mut(),
             hash_map::Entry::Vacant(new) => new.insert(self.db.job(id).await?),
@@ -181,10 +203,6 @@ impl LeaseTransaction<'_> {
         Ok(())
     }
 
-    pub fn expiry(&self) -> i64 {
-        self.tick + millis(self.lease_time)
-    }
-
     /// The sender's record with its leases extended, and the state it was in. It is not yet written.
     pub async fn greet(
         &mut self,
@@ -197,6 +215,8 @@ impl LeaseTransaction<'_> {
         let mut worker = self.db.worker(sender.worker).await?.unwrap_or_else(|| Worker {
             id: sender.worker,
             account: caller.id,
+            node: String::new(),
+            seen_at: 0,
             placeholder: sender.placeholder.clone(),
             state: WorkerState::Active,
             machine: Machine::default(),
@@ -214,8 +234,16 @@ impl LeaseTransaction<'_> {
         if earlier == WorkerState::Lost {
             worker.state = WorkerState::Active;
         }
-        worker.expiry_tick = self.expiry();
+        (worker.node, worker.seen_at) = (sender.node.clone(), now());
+        self.extend(&mut worker);
         Ok((worker, earlier))
+    }
+
+    /// A fenced worker's time is set.
+    pub fn extend(&self, worker: &mut Worker) {
+        if worker.state != WorkerState::Fenced {
+            worker.expiry_tick = self.tick + millis(self.lease_time);
+        }
     }
 
     /// An attempt, if it is this worker's own.
@@ -230,13 +258,15 @@ impl LeaseTransaction<'_> {
         mut attempt: Attempt,
         change: impl FnOnce(&mut Entry),
     ) -> Result<()> {
-        let mut job = match self.changed_jobs.remove(&attempt.job) {
-            Some(job) => job,
-            None => self.db.job(attempt.job).await?,
-        };
+        let mut job = self.take_job(attempt.job).await?;
         let mut unit = self.db.unit(attempt.job, attempt.index).await?;
         let (before, attempt_before) = (unit.lifecycle.clone(), attempt.clone());
-        change(&mut Entry { job: &mut job, unit: &mut unit, attempt: &mut attempt });
+        change(&mut Entry {
+            job: &mut job,
+            unit: &mut unit,
+            attempt: &mut attempt,
+            tick: self.tick,
+        });
         if let Some(ending) = attempt.ending().filter(|_| attempt.outcome != attempt_before.outcome)
         {
             tracing::debug!("{attempt} has ended: {ending}");
@@ -244,10 +274,41 @@ impl LeaseTransaction<'_> {
         self.book(&job, &attempt_before, &attempt).await?;
         self.book_vote(&job, (&before, &unit.lifecycle), &attempt_before, &attempt).await?;
         self.changed_jobs.insert(job.id, job);
+        self.put_unit(&before, unit).await?;
+        self.db.put_attempt(attempt);
+        Ok(())
+    }
+
+    /// For a change that is no attempt's doing.
+    pub async fn change_unit<T>(
+        &mut self,
+        id: JobId,
+        index: UnitIndex,
+        change: impl FnOnce(&mut Job, &mut UnitRecord) -> T,
+    ) -> Result<T> {
+        let (mut job, mut unit) = (self.take_job(id).await?, self.db.unit(id, index).await?);
+        let before = unit.clone();
+        let value = change(&mut job, &mut unit);
+        self.changed_jobs.insert(id, job);
+        if unit != before {
+            self.put_unit(&before.lifecycle, unit).await?;
+        }
+        Ok(value)
+    }
+
+    async fn take_job(&mut self, id: JobId) -> Result<Job> {
+        match self.changed_jobs.remove(&id) {
+            Some(job) => Ok(job),
+            None => self.db.job(id).await,
+        }
+    }
+
+    /// Holds on to the blobs that it has gained, and lets go of the others.
+    async fn put_unit(&mut self, before: &Unit, unit: UnitRecord) -> Result<()> {
         self.news.work |= unit.lifecycle.state() == UnitState::Waiting;
         self.news.results |= unit.settled.is_some();
 
-        let [held, holds] = [&before, &unit.lifecycle]
+        let [held, holds] = [before, &unit.lifecycle]
             .map(|unit| HashSet::<_>::from_iter(unit.blobs().map(|(blob, _)| blob)));
         let (gone, new) = (held.difference(&holds).copied(), holds.difference(&held).copied());
         let free_at = now() + millis(SPARE_TIME);
@@ -256,7 +317,6 @@ impl LeaseTransaction<'_> {
             .use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, new.collect())
             .await?;
         self.db.put_unit(unit);
-        self.db.put_attempt(attempt);
         Ok(())
     }
 
@@ -265,29 +325,49 @@ impl LeaseTransaction<'_> {
         self.db.preload(holding.iter().copied()).await?;
         for &id in holding {
             if let Some(attempt) = self.attempt_of(worker, id).await? {
-                self.amend(attempt, |entry| entry.reopen()).await?;
+                let unit = self.db.unit(attempt.job, attempt.index).await?;
+                if !unit.lifecycle.is_void(attempt.number) {
+                    self.amend(attempt, |entry| entry.reopen()).await?;
+                }
             }
         }
         Ok(())
     }
 
-    /// Ends what a worker that is gone still holds.
-    pub async fn release(&mut self, worker: WorkerId, ending: &Ending) -> Result<()> {
-        let open = self.db.open_attempts(worker).await?;
-        self.db.preload(open.iter().map(|it| it.attempt.id)).await?;
-        for open in open {
-            self.amend(open.attempt, |entry| entry.presume(ending.clone())).await?;
-        }
-        Ok(())
-    }
-
+    /// Ends what a worker that is gone still holds, but for what may be at work in place.
     pub async fn dismiss(
         &mut self,
-        worker: Worker,
-        state: WorkerState,
+        mut worker: Worker,
+        departure: Departure<'_>,
         ending: &Ending,
     ) -> Result<()> {
-        self.release(worker.id, ending).await?;
-        self.db.put_worker(&Worker { state, ..worker }).await
+        let last_heard = self.tick.min(worker.expiry_tick - millis(self.lease_time));
+        let open = self.db.open_attempts(worker.id).await?;
+        self.db.preload(open.iter().map(|it| it.attempt.id)).await?;
+        let mut holds_on = false;
+        for OpenAttempt { attempt, .. } in open {
+            let has_stopped = match departure {
+                Departure::Certain => true,
+                Departure::Found(has_stopped) => has_stopped(&attempt),
+                Departure::Silence | Departure::PlaceholderGone => false,
+            };
+            match has_stopped || !self.job(attempt.job).await?.spec.in_place {
+                true => {
+                    self.amend(attempt, |it| it.presume_since(ending.clone(), last_heard)).await?
+                }
+                false => holds_on = true,
+            }
+        }
+        worker.state = match (departure, worker.machine.fence) {
+            (Departure::Silence, _) => WorkerState::Lost,
+            _ if !holds_on => WorkerState::Left,
+            _ if worker.state == WorkerState::Fenced => WorkerState::Fenced,
+            (Departure::PlaceholderGone, Some(fence)) => {
+                worker.expiry_tick = self.tick + millis(fence + FENCE_MARGIN);
+                WorkerState::Fenced
+            }
+            _ => WorkerState::Lost,
+        };
+        self.db.put_worker(&worker).await
     }
 }

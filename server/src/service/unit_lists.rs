@@ -1,19 +1,22 @@
 //! Stores the units that are listed: from a splitter's files, or as they are added to an open job.
 
+use std::fs::File;
 use std::io::Read;
 
 use gleaner_protocol::jobs::{Added, NewUnits};
 use gleaner_workunits::files::InnerPath;
 use gleaner_workunits::params::RowHasher;
-use gleaner_workunits::split::{self, Listed, MAX_LISTED, Source, SplitSummary};
-use gleaner_workunits::{Digest, JobId, JobSpec, Span, StoredFile, UnitIndex, digest, invalid};
+use gleaner_workunits::split::{self, Listed, MAX_LISTED, OwnFile, Source, SplitSummary};
+use gleaner_workunits::{
+    Digest, JobId, JobSpec, Span, StoredFile, UnitIndex, bundle, digest, invalid,
+};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::projects::check_room;
 use super::submission::Author;
-use super::{Service, job_for};
+use super::{Service, events, job_for};
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::model::{ListedUnit, UnitListId, millis, now};
@@ -26,47 +29,75 @@ const BYTES_PER_WRITE: usize = 1 << 20;
 const MAX_ADDED: usize = 10_000;
 const FILLING_TIME: Span = Span::from_secs(24 * 3600);
 
+/// What one write adds to a list.
+#[derive(Default)]
+struct Batch {
+    rows: Vec<ListedUnit>,
+    /// Those that `files` names with a parameter.
+    files: Vec<StoredFile>,
+    bytes: usize,
+    /// What counts toward the quota.
+    stored: i64,
+}
+
 /// Gathers rows on a thread that may block.
 struct UnitListWriter {
     blobs: Blobs,
-    batches: mpsc::Sender<Vec<ListedUnit>>,
-    rows: Vec<ListedUnit>,
-    bytes: usize,
+    batches: mpsc::Sender<Batch>,
+    batch: Batch,
+    latest_file: Option<StoredFile>,
 }
 
 impl UnitListWriter {
-    fn keep(&mut self, unit: Listed) -> Result<()> {
-        let row = match unit {
-            Listed::Row(values) => {
-                ListedUnit { values: values.into_iter().map(Some).collect(), file: None }
-            }
-            Listed::File { path, executable, content } => self.store(path, executable, content)?,
+    fn keep(&mut self, Listed { values, file }: Listed) -> Result<()> {
+        if let OwnFile::New { path, executable, content } = file {
+            self.latest_file = Some(self.store(path, executable, content)?);
+        }
+        let row = ListedUnit {
+            values: values.into_iter().map(Some).collect(),
+            file: self.latest_file.clone(),
         };
-        self.bytes += row.bytes();
-        self.rows.push(row);
-        if self.rows.len() < ROWS_PER_WRITE && self.bytes < BYTES_PER_WRITE {
+        self.batch.bytes += row.bytes();
+        self.batch.stored += row.bytes() as i64;
+        self.batch.rows.push(row);
+        self.flush_if_full()
+    }
+
+    fn keep_file(
+        &mut self,
+        path: InnerPath,
+        executable: bool,
+        content: &mut dyn Read,
+    ) -> Result<()> {
+        let file = self.store(path, executable, content)?;
+        self.batch.files.push(file);
+        self.flush_if_full()
+    }
+
+    fn store(
+        &mut self,
+        path: InnerPath,
+        executable: bool,
+        content: &mut dyn Read,
+    ) -> Result<StoredFile> {
+        let mut draft = self.blobs.draft()?;
+        let (sha256, size) = digest::copy(content, &mut draft, || false)?;
+        Handle::current().block_on(self.blobs.keep(draft, sha256, sha256))?;
+        self.batch.stored += size.cast_signed();
+        Ok(StoredFile { path, sha256, size, executable })
+    }
+
+    fn flush_if_full(&mut self) -> Result<()> {
+        let Batch { rows, files, bytes, .. } = &self.batch;
+        if rows.len() + files.len() < ROWS_PER_WRITE && *bytes < BYTES_PER_WRITE {
             Ok(())
         } else {
             self.flush()
         }
     }
 
-    fn store(
-        &self,
-        path: InnerPath,
-        executable: bool,
-        content: &mut dyn Read,
-    ) -> Result<ListedUnit> {
-        let mut draft = self.blobs.draft()?;
-        let (sha256, size) = digest::copy(content, &mut draft, || false)?;
-        Handle::current().block_on(self.blobs.keep(draft, sha256, sha256))?;
-        let values = vec![Some(path.to_string())];
-        Ok(ListedUnit { values, file: Some(StoredFile { path, sha256, size, executable }) })
-    }
-
     fn flush(&mut self) -> Result<()> {
-        self.bytes = 0;
-        let sent = self.batches.blocking_send(std::mem::take(&mut self.rows));
+        let sent = self.batches.blocking_send(std::mem::take(&mut self.batch));
         sent.map_err(|_| Error::Conflict("the submission was given up".into()))
     }
 
@@ -78,9 +109,19 @@ impl UnitListWriter {
             files.push(local);
             Result::<_>::Ok(source)
         })?;
-        let mut failure = None;
-        let summary = split::summarise(spec, &split, |unit| {
-            self.keep(unit).map_err(|error| invalid!("{}", failure.insert(error)))
+        let local = spec
+            .unit_bundle
+            .map(|blob| Handle::current().block_on(self.blobs.local(blob)))
+            .transpose()?;
+        let (unit_files, mut failure) =
+            (local.as_ref().map(|it| File::open(it.path())).transpose()?, None);
+        let mut fail = |error| invalid!("{}", failure.insert(error));
+        let summary = split::summarise(spec, &split, |unit| self.keep(unit).map_err(&mut fail));
+        let summary = summary.and_then(|summary| {
+            let keep = |path, executable, content: &mut dyn Read| {
+                self.keep_file(path, executable, content).map_err(&mut fail)
+            };
+            unit_files.map_or(Ok(()), |file| bundle::each_file(file, keep)).map(|()| summary)
         });
         // Also after an error, so that the files stored so far go with the list.
         self.flush()?;
@@ -92,7 +133,7 @@ impl Service {
     pub async fn listed_units(&self, job: JobId) -> Result<(Vec<String>, Digest)> {
         let (mut db, mut hasher) = (self.store.read().await?, RowHasher::default());
         let job = db.job(job).await?;
-        if let Some(list) = job.metadata.unit_list {
+        if let Some(list) = job.listed_units() {
             for index in (0..job.progress.total).map(UnitIndex) {
                 hasher.add(
                     db.listed_unit(list, index).await?.iter().flat_map(|it| &it.values).flatten(),
@@ -103,7 +144,7 @@ impl Service {
     }
 
     pub(super) async fn begin_unit_list(&self, spec: &JobSpec) -> Result<Option<UnitListId>> {
-        if !spec.split.is_listed() {
+        if !spec.split.is_listed() && spec.unit_bundle.is_none() {
             return Ok(None);
         }
         self.store
@@ -121,23 +162,26 @@ impl Service {
     ) -> Result<(SplitSummary, i64)> {
         let project = spec.project.clone();
         let (spec, (batches, mut gathered)) = (spec.clone(), mpsc::channel(1));
-        let gatherer =
-            UnitListWriter { blobs: self.blobs.clone(), batches, rows: Vec::new(), bytes: 0 };
-        let (reading, mut stored) = (spawn_blocking(move || gatherer.summary(&spec)), 0);
-        while let Some(rows) = gathered.recv().await {
-            let (Some(unit_list), count) = (unit_list, rows.len() as i64) else { continue };
-            bytes += rows.iter().map(ListedUnit::stored).sum::<i64>();
-            let files =
-                Vec::from_iter(rows.iter().filter_map(|row| Some(row.file.as_ref()?.sha256)));
-            self.store
-                .write(move |db| {
-                    Box::pin(async move { db.add_rows(unit_list, stored, &rows).await })
+        let (batch, latest_file) = Default::default();
+        let gatherer = UnitListWriter { blobs: self.blobs.clone(), batches, batch, latest_file };
+        let (reading, mut counts) = (spawn_blocking(move || gatherer.summary(&spec)), (0, 0));
+        while let Some(Batch { rows, files, stored, .. }) = gathered.recv().await {
+            let (Some(unit_list), before) = (unit_list, counts) else { continue };
+            (bytes, counts) =
+                (bytes + stored, (before.0 + rows.len() as i64, before.1 + files.len() as i64));
+            let all = rows.iter().filter_map(|row| row.file.as_ref()).chain(&files);
+            let mut blobs = Vec::from_iter(all.map(|file| file.sha256));
+            blobs.dedup();
+            let added = self.store.write(move |db| {
+                Box::pin(async move {
+                    db.add_rows(unit_list, before.0, &rows).await?;
+                    db.add_unit_files(unit_list, before.1, &files).await
                 })
-                .await?;
-            for file in files {
-                self.blobs.confirm(file).await?;
+            });
+            added.await?;
+            for blob in blobs {
+                self.blobs.confirm(blob).await?;
             }
-            stored += count;
             self.room.check(0)?;
             check_room(&mut self.store.read().await?, &project, bytes).await?;
         }
@@ -160,7 +204,8 @@ impl Service {
                         Error::Conflict("the idempotency key was used for other units".into());
                     return if earlier == request { Ok(added) } else { Err(conflict) };
                 }
-                let Some(unit_list) = job.metadata.unit_list.filter(|_| job.progress.open) else {
+                let Some(unit_list) = job.metadata.unit_list.filter(|_| job.progress.is_open())
+                else {
                     return Err(Error::Conflict(format!("job {id} is not open")));
                 };
                 let first = job.progress.total;
@@ -171,11 +216,11 @@ impl Service {
                 if job.progress.total > MAX_LISTED {
                     return Err(invalid!("an open job may have at most {MAX_LISTED} units").into());
                 }
-                let bytes = rows.iter().map(ListedUnit::stored).sum();
+                let bytes = rows.iter().map(|row| row.bytes() as i64).sum();
                 job.metadata.bytes += bytes;
                 check_room(db, &job.spec.project, bytes).await?;
                 db.add_rows(unit_list, first, &rows).await?;
-                db.put_job(&job).await?;
+                events::save(db, &mut job, author.account.name.as_str()).await?;
                 if let Some(key) = &author.key {
                     db.add_addition(id, key, &added, request).await?;
                 }

@@ -20,8 +20,9 @@ impl Service {
     pub async fn map(&self, caller: &Account, id: JobId) -> Result<Vec<Tile>> {
         let Job { spec, progress, .. } =
             job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
-        let tile = |(position, units)| {
-            Some(Tile { first: spec.split.indices(position, progress.total).next()?, units })
+        let tile = |(position, units, split)| {
+            let first = spec.split.indices(position, progress.places()).next()?;
+            Some(Tile { first, units, split })
         };
         Ok(tiles::map(&progress).into_iter().filter_map(tile).collect())
     }
@@ -46,10 +47,7 @@ impl Service {
         let job = job_for(&mut db, caller, Right::See, id).await?;
         check_unit(&job, index)?;
         let unit = db.unit(id, index).await?;
-        let row = match job.metadata.unit_list {
-            Some(unit_list) => db.listed_unit(unit_list, index).await?,
-            None => None,
-        };
+        let row = db.params_row(&job, &unit).await?;
         drop(db);
         let mut outputs = Vec::new();
         if unit.settled.is_some() {
@@ -66,7 +64,8 @@ impl Service {
         };
         Ok(UnitStatus {
             index,
-            params: job.params(index, row),
+            params: job.params(&unit, row),
+            parent: unit.tally.part.as_ref().map(|part| part.parent),
             state: unit.lifecycle.state(),
             reason: unit.lifecycle.reason().map(str::to_owned),
             progress: f64::from(unit.tally.progress) / f64::from(COMPLETE),

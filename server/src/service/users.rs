@@ -1,7 +1,8 @@
 //! Users, their roles and their projects.
 
 use gleaner_protocol::accounts::{Credentials, NewUser, Role, User, UserChange};
-use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_workunits::{Name, invalid};
 
 use super::events::SERVER;

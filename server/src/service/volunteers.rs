@@ -1,7 +1,8 @@
 //! Volunteers' accounts and their credit.
 
 use gleaner_protocol::accounts::{Credentials, Role};
-use gleaner_protocol::jobs::{EventKind, Page, PageQuery};
+use gleaner_protocol::events::EventKind;
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
 use gleaner_workunits::{Name, VolunteerId};
 

@@ -11,8 +11,13 @@ use crate::tls::OwnCertificate;
 
 macro_rules! accounts {
     ($rest:literal) => {
+        accounts!("", $rest)
+    };
+    ($columns:literal, $rest:literal) => {
         concat!(
-            "SELECT a.*, CASE a.kind
+            "SELECT ",
+            $columns,
+            " a.*, CASE a.kind
                  WHEN 'volunteer' THEN
                      (SELECT string_agg(name, ' ' ORDER BY name) FROM projects WHERE volunteers = 1)
                  ELSE (SELECT string_agg(p.name, ' ' ORDER BY p.name) FROM memberships m
@@ -31,6 +36,7 @@ pub(super) fn account(row: &Row) -> Result<Account> {
         name: row.word("name")?,
         role: row.word("role")?,
         projects: projects.map(str::parse).collect::<Result<_, _>>()?,
+        only_works: false,
     })
 }
 
@@ -62,7 +68,8 @@ impl Db {
         let insert = "INSERT INTO accounts (kind, name, role) VALUES ($1, $2, $3) RETURNING id";
         let row =
             self.fetch_one(insert, params![role.kind(), name.as_str(), role.as_str()]).await?;
-        Ok(Account { id: row.integer("id")?, name: name.clone(), role, projects: Vec::new() })
+        let (id, name) = (row.integer("id")?, name.clone());
+        Ok(Account { id, name, role, projects: Vec::new(), only_works: false })
     }
 
     /// Of the same kind as `role`.

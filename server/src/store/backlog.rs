@@ -29,12 +29,13 @@ const READ: Listing = Listing {
 };
 const WRITE_UNITS: Listing = Listing {
     before: "INSERT INTO units (job_id, unit_index, life, tally, settled, state, decided_by,
-                                resumable, suspect, min_time, savers) VALUES",
+                                resumable, suspect, min_time, savers, deferral) VALUES",
     after: "ON CONFLICT (job_id, unit_index) DO UPDATE
             SET life = excluded.life, tally = excluded.tally, settled = excluded.settled,
                 state = excluded.state, decided_by = excluded.decided_by,
                 resumable = excluded.resumable, suspect = excluded.suspect,
-                min_time = excluded.min_time, savers = excluded.savers",
+                min_time = excluded.min_time, savers = excluded.savers,
+                deferral = excluded.deferral",
 };
 const WRITE_ATTEMPTS: Listing = Listing {
     before: "INSERT INTO attempts (id, job_id, unit_index, number, worker_id, account_id, cluster, node,
@@ -63,9 +64,8 @@ pub struct Backlog {
     logs: BTreeMap<AttemptId, Streams>,
 }
 
-fn unit_values(
-    UnitRecord { job, index, lifecycle, tally, settled }: &UnitRecord,
-) -> Result<[Value; 11]> {
+fn unit_values(unit: &UnitRecord) -> Result<[Value; 12]> {
+    let UnitRecord { job, index, lifecycle, tally, settled } = unit;
     let savers = String::from_iter(lifecycle.savers().map(|saver| format!("<{saver}>")));
     Ok([
         job.0.into(),
@@ -77,8 +77,9 @@ fn unit_values(
         lifecycle.decided_by().map(i64::from).into(),
         i64::from(!lifecycle.checkpoints().is_empty()).into(),
         i64::from(lifecycle.is_suspect()).into(),
-        millis(lifecycle.min_time()).into(),
+        millis(unit.min_time()).into(),
         Some(savers).filter(|savers| !savers.is_empty()).into(),
+        millis(unit.deferral()).into(),
     ])
 }
 
@@ -139,6 +140,13 @@ impl Db {
 
     pub fn put_streams(&mut self, id: AttemptId, streams: Streams) {
         self.backlog.logs.insert(id, streams);
+    }
+
+    /// Keeps a change to very many units from holding them all in memory.
+    pub async fn unload(&mut self) -> Result<()> {
+        self.flush().await?;
+        self.backlog = Backlog::default();
+        Ok(())
     }
 
     pub(super) async fn flush(&mut self) -> Result<&mut Connection> {

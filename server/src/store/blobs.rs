@@ -200,6 +200,10 @@ impl Db {
              SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
                JOIN attempts a ON a.job_id = j.id AND a.unit_index = s.position AND a.ended IS NULL
              WHERE s.sha256 = $1 AND a.account_id = $2
+             UNION ALL
+             SELECT 1 FROM sheet_rows s JOIN jobs j ON j.sheet_id = s.sheet_id
+               JOIN attempts a ON a.job_id = j.id AND a.ended IS NULL
+             WHERE s.sha256 = $1 AND s.position < 0 AND a.account_id = $2
              LIMIT 1";
         let row = self.fetch_optional(select, params![blob, account]).await?;
         Ok(row.is_some())

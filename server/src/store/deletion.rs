@@ -21,7 +21,7 @@ const LAST: [&str; 8] = [
     "UPDATE sheets SET expires_at = 0 WHERE id = (SELECT sheet_id FROM jobs WHERE id = $1)",
     "DELETE FROM set_asides WHERE job_id = $1",
     "DELETE FROM events WHERE job_id = $1",
-    "DELETE FROM deliveries WHERE job_id = $1",
+    "DELETE FROM messages WHERE job_id = $1",
     "DELETE FROM gates WHERE job_id = $1",
     "DELETE FROM job_specs WHERE job_id = $1",
     "DELETE FROM jobs WHERE id = $1",

@@ -9,7 +9,8 @@ use crate::error::Result;
 
 impl Db {
     pub async fn add_dependency(&mut self, job: JobId, earlier: JobId) -> Result<()> {
-        let insert = "INSERT INTO gates (job_id, earlier_id) VALUES ($1, $2)";
+        let insert =
+            "INSERT INTO gates (job_id, earlier_id) VALUES ($1, $2) ON CONFLICT DO NOTHING";
         self.execute(insert, params![job, earlier]).await
     }
 
@@ -26,11 +27,11 @@ impl Db {
         rows.iter().map(|row| Ok((JobId(row.integer("id")?), row.word("state")?))).collect()
     }
 
-    /// One that waits for this job.
-    pub async fn later_job(&mut self, earlier: JobId) -> Result<Option<JobId>> {
-        let select = "SELECT job_id FROM gates WHERE earlier_id = $1 LIMIT 1";
-        let row = self.fetch_optional(select, params![earlier]).await?;
-        row.map(|row| row.integer("job_id").map(JobId)).transpose()
+    /// Those that wait for this job.
+    pub async fn later_jobs(&mut self, earlier: JobId) -> Result<Vec<JobId>> {
+        let select = "SELECT job_id FROM gates WHERE earlier_id = $1 ORDER BY job_id";
+        let rows = self.fetch_all(select, params![earlier]).await?;
+        rows.iter().map(|row| row.integer("job_id").map(JobId)).collect()
     }
 
     /// Those that still wait, although their earlier jobs are all done.

@@ -3,7 +3,8 @@
 use gleaner_golden::{assert_reads_back, round_trip};
 use gleaner_protocol::accounts::Role;
 use gleaner_protocol::cluster::{Profile, Restraint};
-use gleaner_protocol::jobs::{Added, EventKind, Notification};
+use gleaner_protocol::events::{EventKind, Notification};
+use gleaner_protocol::jobs::Added;
 use gleaner_protocol::outlook::{Outlook, PastLoad};
 use gleaner_workunits::lifecycle::{JobState, SaveOrder, Unit, UnitState};
 use gleaner_workunits::{JobSpec, StoredFile};

@@ -6,15 +6,15 @@ use gleaner_protocol::jobs::JobFilter;
 use gleaner_workunits::{Digest, JobId, JobSpec, Name};
 
 use super::columns::{Columns, json};
-use super::{Db, Row, params};
+use super::{Db, Row, classes, params};
 use crate::error::{Error, Result};
 use crate::model::{Account, Job};
 
 pub const CACHED_SPECS: usize = 1024;
-/// The most jobs that compete for workers at one time. Others follow as these run out.
-const COMPETING_JOBS: i64 = 10_000;
-/// The same for MPI jobs and clusters.
+/// The most MPI jobs that compete for clusters at one time. Others follow as these are placed.
 const PLACED_JOBS: i64 = 500;
+/// The most jobs that are checked for a stall at one time.
+const WATCHED_JOBS: i64 = 500;
 
 /// Parsed specs by their digest, which unlike a job's id can never come to mean another spec.
 pub type SpecCache = quick_cache::sync::Cache<Digest, Arc<JobSpec>>;
@@ -31,15 +31,11 @@ impl Db {
         let text = json(spec)?;
         let insert =
             "INSERT INTO jobs (project_id, account_id, idempotency_key, created_at, priority,
-                               spec_sha256, layout, progress, state, wants_workers)
-             VALUES ($1, $2, $3, $4, $5, $6, '{}', '{}', 'waiting', 0) RETURNING id";
-        let id = self
-            .fetch_one(
-                insert,
-                params![project, author.id, key, now, spec.priority, Digest::of(&text).to_string()],
-            )
-            .await?
-            .integer("id")?;
+                               spec_sha256, class, layout, progress, state, wants_workers)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, '{}', '{}', 'waiting', 0) RETURNING id";
+        let (digest, class) = (Digest::of(&text), classes::key(spec)?);
+        let values = params![project, author.id, key, now, spec.priority, digest, class];
+        let id = self.fetch_one(insert, values).await?.integer("id")?;
         let insert = "INSERT INTO job_specs (job_id, spec) VALUES ($1, $2)";
         self.execute(insert, params![id, text]).await?;
         Ok(JobId(id))
@@ -48,7 +44,7 @@ impl Db {
     pub async fn put_job(&mut self, job: &Job) -> Result<()> {
         let Job { id, metadata, progress, .. } = job;
         let update = "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
-                             wants_cluster = $7, stored = $8
+                             wants_cluster = $7, stored = $8, quiet_since = $9
              WHERE id = $1";
         self.execute(
             update,
@@ -60,16 +56,32 @@ impl Db {
                 progress.state().as_str(),
                 progress.wants_workers(),
                 progress.wants_a_cluster(),
-                job.stored()
+                job.stored(),
+                progress.quiet_since
             ],
         )
         .await
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Job> {
+        self.job_if_there(id).await?.ok_or_else(|| Error::NotFound(format!("job {id}")))
+    }
+
+    pub async fn job_if_there(&mut self, id: JobId) -> Result<Option<Job>> {
         let select = "SELECT * FROM jobs WHERE id = $1 AND state <> 'deleted'";
         let rows = self.fetch_all(select, params![id]).await?;
-        self.with_specs(rows).await?.pop().ok_or_else(|| Error::NotFound(format!("job {id}")))
+        Ok(self.with_specs(rows).await?.pop())
+    }
+
+    /// The latest update of a job that is still there, or else the job itself.
+    pub async fn newest_version(&mut self, id: JobId) -> Result<JobId> {
+        let (mut newest, mut next) = (id, Some(id));
+        while let Some(id) = next
+            && let Some(job) = self.job_if_there(id).await?
+        {
+            (newest, next) = (id, job.progress.successor);
+        }
+        Ok(newest)
     }
 
     pub async fn job_with_key(&mut self, author: &Account, key: &str) -> Result<Option<Job>> {
@@ -107,13 +119,19 @@ impl Db {
         self.with_specs(rows).await
     }
 
-    /// By priority, and then as submitted.
-    pub async fn jobs_that_want_workers(&mut self) -> Result<Vec<Job>> {
+    /// The oldest of those that have had no result or checkpoint since `time`.
+    pub async fn quiet_jobs(&mut self, time: i64) -> Result<Vec<Job>> {
         let select = "SELECT * FROM jobs
-             WHERE wants_workers = 1 AND project_id NOT IN (SELECT id FROM full_projects)
-             ORDER BY priority DESC, id LIMIT $1";
-        let rows = self.fetch_all(select, params![COMPETING_JOBS]).await?;
+             WHERE state IN ('waiting', 'running', 'paused') AND quiet_since <= $1
+             ORDER BY id LIMIT $2";
+        let rows = self.fetch_all(select, params![time, WATCHED_JOBS]).await?;
         self.with_specs(rows).await
+    }
+
+    pub async fn is_any_unit_leased(&mut self) -> Result<bool> {
+        let select = "SELECT 1 FROM attempts JOIN workers w ON w.id = worker_id
+             WHERE w.state = 'active' AND ended IS NULL LIMIT 1";
+        Ok(self.fetch_optional(select, params![]).await?.is_some())
     }
 
     pub async fn is_any_worker_wanted(&mut self) -> Result<bool> {
@@ -129,7 +147,7 @@ impl Db {
         self.with_specs(rows).await
     }
 
-    async fn with_specs(&mut self, rows: Vec<Row>) -> Result<Vec<Job>> {
+    pub(super) async fn with_specs(&mut self, rows: Vec<Row>) -> Result<Vec<Job>> {
         let mut jobs = Vec::with_capacity(rows.len());
         for row in rows {
             let id = JobId(row.integer("id")?);

@@ -4,9 +4,11 @@
 //! and only integers, text and bytes. Writes are serial, so a service may read, decide and write.
 
 mod accounts;
+mod alarms;
 mod attempts;
 mod backlog;
 mod blobs;
+mod classes;
 mod clusters;
 mod columns;
 mod deletion;
@@ -16,9 +18,12 @@ mod events;
 mod golden;
 mod jobs;
 mod loads;
+mod messages;
 mod outlooks;
+mod peeks;
 mod pools;
 mod projects;
+mod restores;
 mod sql;
 mod tokens;
 mod unit_lists;
@@ -35,19 +40,21 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 pub use self::attempts::AttemptCursor;
+pub use self::attempts::OpenAttempt;
 use self::backlog::Backlog;
-pub use self::events::Delivery;
 use self::jobs::SpecCache;
+pub use self::messages::Message;
 use self::pools::{Pool, Pools};
 pub use self::projects::Project;
 use self::sql::{Connection, Row, params};
+pub use self::tokens::Bearer;
 pub use self::units::ResultRow;
 use self::writer::Writer;
-use crate::Lodger;
+use crate::LockCheck;
 use crate::error::Result;
 
 /// A page of results or logs ends early once it holds this many bytes.
-const PAGE_BYTES: usize = 8 << 20;
+pub const PAGE_BYTES: usize = 8 << 20;
 
 pub struct Store {
     pools: Pools,
@@ -77,17 +84,22 @@ impl Store {
         Ok(Self::start(Pools::sqlite(file, false).await?, None))
     }
 
-    pub async fn lodging(lodger: &Lodger) -> Result<Self> {
-        Ok(Self::start(Pools::sqlite(&lodger.database, true).await?, Some(lodger.clone())))
+    /// For a folder that may be on NFS or Lustre.
+    pub async fn lodging(file: &Path, has_the_lock: LockCheck) -> Result<Self> {
+        Ok(Self::start(Pools::sqlite(file, true).await?, Some(has_the_lock)))
     }
 
     pub async fn postgres(url: &str) -> Result<Self> {
         Ok(Self::start(Pools::postgres(url).await?, None))
     }
 
-    fn start(pools: Pools, lodger: Option<Lodger>) -> Self {
+    fn start(pools: Pools, has_the_lock: Option<LockCheck>) -> Self {
         let specs = Arc::new(SpecCache::new(jobs::CACHED_SPECS));
-        Self { writer: Writer::start(pools.writer.clone(), specs.clone(), lodger), pools, specs }
+        Self {
+            writer: Writer::start(pools.writer.clone(), specs.clone(), has_the_lock),
+            pools,
+            specs,
+        }
     }
 
     pub async fn read(&self) -> Result<Db> {

@@ -17,10 +17,14 @@ use super::sql::{Connection, either};
 use crate::error::{Error, Result};
 
 /// In order. A released one never changes, since each database holds its checksum.
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 7] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("streaks", include_str!("../../migrations/0002_streaks.sql")),
     ("certificate", include_str!("../../migrations/0003_certificate.sql")),
+    ("searches", include_str!("../../migrations/0004_searches.sql")),
+    ("peeks", include_str!("../../migrations/0005_peeks.sql")),
+    ("unit files", include_str!("../../migrations/0006_unit_files.sql")),
+    ("classes", include_str!("../../migrations/0007_classes.sql")),
 ];
 /// The migrations are written for SQLite. These are PostgreSQL's words for the same.
 const DIALECT: [(&str, &str); 3] = [
@@ -126,6 +130,8 @@ impl Pools {
             .row_buffer_size(256)
             .busy_timeout(PATIENCE);
         if on_shared_disk {
+            // A command that was suspended would show its user each statement that seemed slow.
+            options = options.log_slow_statements(log::LevelFilter::Debug, Duration::MAX);
             options = without_system_locks(file, options).await.map_err(failed)?;
         }
         let writing =

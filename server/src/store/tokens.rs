@@ -1,4 +1,6 @@
-//! Tokens, login links and sessions, which are kept only as hashes.
+//! Tokens, login links and sessions, which are kept only as hashes. A token that has expired keeps
+//! its row, so that its owner can be named when it is refused. So does a revoked one, which has
+//! expired at time 0.
 
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::TokenStatus;
@@ -15,8 +17,19 @@ fn hash(token: &Token) -> String {
     Digest::of(token.expose()).to_string()
 }
 
+/// A token of the API, whether or not it still works.
+pub struct Bearer {
+    pub id: i64,
+    pub label: String,
+    pub owner: Account,
+    pub used_at: Option<i64>,
+    pub is_unconfirmed: bool,
+    /// Why it no longer works.
+    pub flaw: Option<&'static str>,
+}
+
 impl Db {
-    /// Gives its id. Those that have expired are removed.
+    /// Gives its id. Sessions and links that have expired are removed.
     pub async fn add_token(
         &mut self,
         token: &Token,
@@ -25,18 +38,57 @@ impl Db {
         label: &str,
         expires_at: Option<i64>,
     ) -> Result<i64> {
-        self.execute("DELETE FROM tokens WHERE expires_at <= $1", params![now()]).await?;
+        let delete = "DELETE FROM tokens WHERE expires_at <= $1 AND purpose <> 'api'";
+        self.execute(delete, params![now()]).await?;
         let insert =
-            "INSERT INTO tokens (sha256, account_id, purpose, label, created_at, expires_at)
-             VALUES ($1, $2, $3, $4, $5, $6) RETURNING id";
+            "INSERT INTO tokens (sha256, account_id, purpose, label, created_at, expires_at, worker)
+             VALUES ($1, $2, $3, $4, $5, $6, $7) RETURNING id";
         self.fetch_one(
             insert,
-            params![hash(token), owner.id, word(&purpose)?, label, now(), expires_at],
+            params![
+                hash(token),
+                owner.id,
+                word(&purpose)?,
+                label,
+                now(),
+                expires_at,
+                owner.only_works
+            ],
         )
         .await?
         .integer("id")
     }
 
+    pub async fn bearer(&mut self, token: &Token) -> Result<Option<Bearer>> {
+        let select = accounts!(
+            "t.id AS token_id, t.label, t.expires_at, t.worker, t.used_at,
+             (SELECT confirmed_from FROM installation) AS confirmed_from,",
+            "JOIN tokens t ON t.account_id = a.id WHERE t.sha256 = $1 AND t.purpose = 'api'"
+        );
+        let Some(row) = self.fetch_optional(select, params![hash(token)]).await? else {
+            return Ok(None);
+        };
+        let flaw = match row.optional_integer("expires_at")? {
+            Some(0) => Some("it has been revoked"),
+            Some(time) if time <= now() => Some("it has expired"),
+            _ => row.flag("disabled")?.then_some("its owner is disabled"),
+        };
+        let id = row.integer("token_id")?;
+        Ok(Some(Bearer {
+            id,
+            label: row.word("label")?,
+            owner: Account { only_works: row.flag("worker")?, ..account(&row)? },
+            used_at: row.optional_integer("used_at")?,
+            is_unconfirmed: id < row.integer("confirmed_from")?,
+            flaw,
+        }))
+    }
+
+    pub async fn note_use(&mut self, id: i64) -> Result<()> {
+        self.execute("UPDATE tokens SET used_at = $2 WHERE id = $1", params![id, now()]).await
+    }
+
+    /// For a session or a login link.
     pub async fn token_owner(
         &mut self,
         token: &Token,
@@ -53,8 +105,8 @@ impl Db {
 
     /// Those for the API: all, or one account's.
     pub async fn tokens(&mut self, owner: Option<i64>) -> Result<Vec<TokenStatus>> {
-        let select =
-            "SELECT t.*, a.name, a.role FROM tokens t JOIN accounts a ON a.id = t.account_id
+        let select = "SELECT t.*, a.name, a.role, i.confirmed_from
+             FROM installation i, tokens t JOIN accounts a ON a.id = t.account_id
              WHERE t.purpose = 'api' AND ($1 IS NULL OR a.id = $1)
                AND (t.expires_at IS NULL OR t.expires_at > $2)";
         let token = |row: &Row| {
@@ -65,6 +117,9 @@ impl Db {
                 label: row.word("label")?,
                 created_at: row.integer("created_at")? / 1000,
                 expires_at: row.optional_integer("expires_at")?.map(|at| at / 1000),
+                last_used_at: row.optional_integer("used_at")?.map(|at| at / 1000),
+                worker: row.flag("worker")?,
+                unconfirmed: row.integer("id")? < row.integer("confirmed_from")?,
             })
         };
         self.fetch_all(select, params![owner, now()]).await?.iter().map(token).collect()
@@ -76,8 +131,8 @@ impl Db {
 
     /// With it go its owner's sessions and login links, which it may have been used to get.
     pub async fn revoke_token(&mut self, id: i64, but_for: Option<&Token>) -> Result<()> {
-        let delete = "DELETE FROM tokens WHERE id = $1 RETURNING account_id";
-        let owner = self.fetch_one(delete, params![id]).await?.integer("account_id")?;
+        let update = "UPDATE tokens SET expires_at = 0 WHERE id = $1 RETURNING account_id";
+        let owner = self.fetch_one(update, params![id]).await?.integer("account_id")?;
         self.end_sessions(owner, but_for).await
     }
 

@@ -2,16 +2,21 @@
 //! before its job exists, so that a long table neither holds up other writes nor shows as half a job.
 
 use gleaner_protocol::jobs::Added;
-use gleaner_workunits::{Digest, JobId, UnitIndex};
+use gleaner_workunits::files::Manifest;
+use gleaner_workunits::{Digest, JobId, StoredFile, UnitIndex};
 
 use super::columns::{Columns, json};
 use super::sql::Listing;
 use super::{Db, Row, params};
 use crate::error::{Error, Result};
-use crate::model::{ListedUnit, UnitListId};
+use crate::model::{Job, ListedUnit, UnitListId, UnitRecord};
 
 const ADD_ROWS: Listing = Listing {
     before: "INSERT INTO sheet_rows (sheet_id, position, cells, file, sha256) VALUES",
+    after: "",
+};
+const ADD_FILES: Listing = Listing {
+    before: "INSERT INTO sheet_rows (sheet_id, position, cells, file, sha256, path) VALUES",
     after: "",
 };
 const ROWS_READ_AHEAD: i64 = 100;
@@ -57,6 +62,66 @@ impl Db {
         };
         let values = Vec::from_iter((first..).zip(rows).map(values));
         ADD_ROWS.execute(values.into_iter(), &mut self.connection).await
+    }
+
+    /// `before` of them are in the list already.
+    pub async fn add_unit_files(
+        &mut self,
+        list: UnitListId,
+        before: i64,
+        files: &[StoredFile],
+    ) -> Result<()> {
+        for file in files {
+            self.refuse_if_doomed(file.sha256).await?;
+        }
+        let values = |(number, file): (i64, &StoredFile)| {
+            let (blob, path) = (file.sha256.to_string(), Vec::from(file.path.as_str()));
+            Ok([
+                list.0.into(),
+                (-1 - number).into(),
+                "[]".into(),
+                json(file)?.into(),
+                blob.into(),
+                path.into(),
+            ])
+        };
+        let values = Vec::from_iter((before..).zip(files).map(values));
+        ADD_FILES.execute(values.into_iter(), &mut self.connection).await
+    }
+
+    /// Those that it alone gets.
+    pub async fn files_of(
+        &mut self,
+        job: &Job,
+        unit: &UnitRecord,
+        row: Option<&ListedUnit>,
+    ) -> Result<Manifest> {
+        let mut files = Manifest::from_iter(row.and_then(|row| row.file.clone()));
+        let Some(list) = job.metadata.unit_list.filter(|_| job.spec.unit_bundle.is_some()) else {
+            return Ok(files);
+        };
+        // A unit whose paths are unusable fails at its worker, which says why.
+        let patterns =
+            job.spec.paths(&job.spec.unit_files, unit.index, &job.params(unit, row.cloned()));
+        for pattern in patterns.unwrap_or_default() {
+            let (start, selects) = (pattern.fixed_start(), pattern.selector());
+            // No text holds the byte 0xff, and `0` follows `/`.
+            let end = [
+                start.as_bytes(),
+                if pattern.has_wildcard() || start.is_empty() { b"\xff" } else { b"0" },
+            ]
+            .concat();
+            let select =
+                "SELECT file FROM sheet_rows WHERE sheet_id = $1 AND path >= $2 AND path < $3";
+            for row in
+                self.connection.fetch_all(select, params![list, Vec::from(start), end]).await?
+            {
+                files.extend(Some(row.json::<StoredFile>("file")?).filter(|it| selects(&it.path)));
+            }
+        }
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        files.dedup();
+        Ok(files)
     }
 
     /// Reads on when it is asked for one row after another.

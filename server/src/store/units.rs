@@ -1,22 +1,40 @@
 //! Units and their results.
 
+use std::ops::RangeInclusive;
+
 use gleaner_protocol::jobs::ResultOrder;
+use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Output;
-use gleaner_workunits::{AttemptId, JobId, Name, Span, UnitIndex, VolunteerId};
+use gleaner_workunits::{AttemptId, JobId, Name, Span, StoredFile, UnitIndex, VolunteerId};
 
 use super::columns::{Columns, STDOUT};
 use super::unit_lists::listed_unit;
 use super::{Db, PAGE_BYTES, Row, params};
 use crate::error::Result;
-use crate::model::{ListedUnit, Outcome, UnitListId, UnitRecord, millis, span};
+use crate::model::{Job, ListedUnit, Outcome, UnitListId, UnitRecord, millis, span};
 
 /// A done or failed unit, with the attempt that decided it.
 pub struct ResultRow {
     pub unit: UnitRecord,
     pub outcome: Option<Outcome>,
+    pub node: Option<String>,
     pub stdout: Output,
     pub is_a_volunteers: bool,
     pub listed: Option<ListedUnit>,
+    /// The outputs of its results from before a retry.
+    pub discarded: Vec<StoredFile>,
+}
+
+impl ResultRow {
+    /// Roughly its size in a page.
+    pub fn bytes(&self) -> usize {
+        let files = match self.outcome.as_ref().map(|outcome| &outcome.end.ending) {
+            Some(Ending::Finished { outputs }) => outputs,
+            _ => self.unit.lifecycle.failure_files(),
+        };
+        let files: usize = files.iter().map(|file| file.path.as_str().len() + 128).sum();
+        files + self.stdout.kept() + self.listed.as_ref().map_or(0, ListedUnit::bytes)
+    }
 }
 
 pub(super) fn unit(row: &Row) -> Result<UnitRecord> {
@@ -32,7 +50,7 @@ pub(super) fn unit(row: &Row) -> Result<UnitRecord> {
 macro_rules! results_by {
     ($column:literal) => {
         concat!(
-            "SELECT u.*, a.outcome, a.cluster, l.stdout_head, l.stdout_skipped, l.stdout_tail,
+            "SELECT u.*, a.outcome, a.cluster, a.node, l.stdout_head, l.stdout_skipped, l.stdout_tail,
                     s.cells, s.file
              FROM units u LEFT JOIN attempts a
                ON a.job_id = u.job_id AND a.unit_index = u.unit_index AND a.number = u.decided_by
@@ -58,7 +76,31 @@ impl Db {
         row.map_or(Ok(UnitRecord::new(job, index)), |row| unit(&row))
     }
 
-    /// Waiting units that need at most `time`, those with a checkpoint first.
+    /// Its row in the job's list, if it has one.
+    pub async fn params_row(&mut self, job: &Job, unit: &UnitRecord) -> Result<Option<ListedUnit>> {
+        match job.listed_units().filter(|_| unit.tally.part.is_none()) {
+            Some(unit_list) => self.listed_unit(unit_list, unit.index).await,
+            None => Ok(None),
+        }
+    }
+
+    pub async fn each_unit(&mut self, job: JobId, mut visit: impl FnMut(UnitRecord)) -> Result<()> {
+        let take = |row| unit(&row).map(&mut visit).map(|()| true);
+        self.fetch_while("SELECT * FROM units WHERE job_id = $1", params![job], take).await
+    }
+
+    /// Those that have a row.
+    pub async fn units_within(
+        &mut self,
+        job: JobId,
+        indices: RangeInclusive<UnitIndex>,
+    ) -> Result<Vec<UnitRecord>> {
+        let select = "SELECT * FROM units WHERE job_id = $1 AND unit_index BETWEEN $2 AND $3";
+        let rows = self.fetch_all(select, params![job, *indices.start(), *indices.end()]).await?;
+        rows.iter().map(unit).collect()
+    }
+
+    /// Waiting units that need at most `time`: those with a checkpoint first, and the deferred last.
     pub async fn requeued_units(
         &mut self,
         job: JobId,
@@ -68,7 +110,7 @@ impl Db {
     ) -> Result<Vec<UnitRecord>> {
         let select = "SELECT * FROM units
              WHERE job_id = $1 AND state = 'waiting' AND min_time <= $2 AND suspect <= $3
-             ORDER BY resumable DESC, unit_index LIMIT $4";
+             ORDER BY deferral, resumable DESC, unit_index LIMIT $4";
         let rows = self.fetch_all(select, params![job, millis(time), suspects, limit]).await?;
         rows.iter().map(unit).collect()
     }
@@ -83,21 +125,22 @@ impl Db {
         limit: u32,
     ) -> Result<Vec<UnitRecord>> {
         macro_rules! waiting {
-            ($which:literal) => {
+            ($which:literal, $first:literal) => {
                 concat!(
                     "SELECT * FROM units u WHERE job_id = $1 AND state = 'waiting' AND ", $which, "
                        AND NOT EXISTS (SELECT 1 FROM ballots b WHERE b.job_id = $1
                                        AND b.unit_index = u.unit_index AND b.account_id = $2)
-                     ORDER BY resumable DESC, unit_index LIMIT $4"
+                     ORDER BY ", $first, "resumable DESC, unit_index LIMIT $4"
                 )
             };
         }
         let kinds = [
-            waiting!("resumable > 0 AND savers LIKE $3"),
-            waiting!("savers IS NULL"),
+            waiting!("resumable > 0 AND savers LIKE $3", ""),
+            waiting!("savers IS NULL", "deferral, "),
             waiting!(
                 "resumable > 0 AND savers NOT LIKE $3 AND NOT EXISTS (SELECT 1 FROM attempts a
-                 WHERE a.job_id = $1 AND a.unit_index = u.unit_index AND a.id > $5)"
+                 WHERE a.job_id = $1 AND a.unit_index = u.unit_index AND a.id > $5)",
+                ""
             ),
         ];
         let newer = left_since.map(|time| AttemptId::random_at(time).to_string());
@@ -128,12 +171,21 @@ impl Db {
         rows.iter().map(unit).collect()
     }
 
-    /// How many waiting units have outlasted a placeholder, and the most time that one of them needs.
-    pub async fn overlong_units(&mut self, job: JobId) -> Result<(i64, Span)> {
-        let select = "SELECT COUNT(*) AS units, COALESCE(MAX(min_time), 0) AS longest FROM units
-             WHERE job_id = $1 AND state = 'waiting' AND min_time > 0";
-        let row = self.fetch_one(select, params![job]).await?;
-        Ok((row.integer("units")?, span(row.integer("longest")?)))
+    /// The waiting units that are known to need some time in one piece: how many, and the most that
+    /// one of them needs. Those in one group need at least half of that.
+    pub async fn overlong_units(&mut self, job: JobId) -> Result<Vec<(i64, Span)>> {
+        let select = "SELECT COUNT(*) AS units, MAX(min_time) AS longest FROM units
+             WHERE job_id = $1 AND state = 'waiting' AND min_time > 0
+             GROUP BY min_time / 60000 ORDER BY longest DESC";
+        let mut groups: Vec<(i64, Span)> = Vec::new();
+        for row in self.fetch_all(select, params![job]).await? {
+            let (units, longest) = (row.integer("units")?, span(row.integer("longest")?));
+            match groups.last_mut().filter(|group| longest + longest >= group.1) {
+                Some(group) => group.0 += units,
+                None => groups.push((units, longest)),
+            }
+        }
+        Ok(groups)
     }
 
     pub async fn results(
@@ -144,32 +196,32 @@ impl Db {
         after: i64,
         limit: i64,
     ) -> Result<Vec<ResultRow>> {
-        let sql = match order {
+        let select = match order {
             ResultOrder::Commit => results_by!("u.settled"),
             ResultOrder::Index => results_by!("u.unit_index"),
         };
-        let select = sql;
+
         let (mut results, mut bytes) = (Vec::new(), 0);
         let take = |row: Row| {
-            let (stdout, listed) = (row.output(STDOUT)?, listed_unit(&row)?);
-            bytes += listed.as_ref().map_or(0, ListedUnit::bytes);
-            bytes += stdout.kept() + row.optional_text("outcome")?.map_or(0, str::len);
-            results.push(ResultRow {
+            let result = ResultRow {
                 unit: unit(&row)?,
                 outcome: row.json("outcome")?,
-                stdout,
+                node: row.optional_word("node")?,
+                stdout: row.output(STDOUT)?,
                 is_a_volunteers: row.optional_word("cluster")? == Some(Name::volunteers()),
-                listed,
-            });
+                listed: listed_unit(&row)?,
+                discarded: Vec::new(),
+            };
+            bytes += result.bytes();
+            results.push(result);
             Ok(bytes < PAGE_BYTES)
         };
-        self.fetch_while(
-            select,
-            params![job, after, limit, unit_list.map(|unit_list| unit_list.0)],
-            take,
-        )
-        .await
-        .map(|()| results)
+        let params = params![job, after, limit, unit_list.map(|unit_list| unit_list.0)];
+        self.fetch_while(select, params, take).await?;
+        for row in results.iter_mut().filter(|row| row.unit.lifecycle.has_started_over()) {
+            row.discarded = self.discarded_outputs(&row.unit).await?;
+        }
+        Ok(results)
     }
 }
 
@@ -186,7 +238,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::sqlite(&folder.path().join("db")).await.unwrap();
         let fill = "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT 5000)
-             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0, NULL FROM n";
+             INSERT INTO units SELECT 1, i, '', '', i, 'done', 1, 0, 0, 0, NULL, 0 FROM n";
         assert_eq!(
             store.write(|db| Box::pin(db.count_changes(fill, params![]))).await.unwrap(),
             5000

@@ -16,8 +16,6 @@ use crate::model::now;
 
 const QUIET_TIME: Duration = Duration::from_secs(120);
 const CHANNEL: &str = "gleaner";
-/// More jobs than are likely to be submitted between two backups.
-const JOBS_SKIPPED: i64 = 100_000;
 
 impl Db {
     /// Writes are serial, also across replicas.
@@ -58,16 +56,6 @@ impl Db {
             return Ok(false);
         }
         Ok(!self.fetch_all("PRAGMA incremental_vacuum(2000)", params![]).await?.is_empty())
-    }
-
-    /// For a copy that will stand alone with the blobs that are in use.
-    pub async fn make_independent(&mut self) -> Result<()> {
-        self.execute("DELETE FROM blob_uploads", params![]).await?;
-        self.execute("DELETE FROM loose_blobs", params![]).await?;
-        self.execute("DELETE FROM doomed_blobs", params![]).await?;
-        let update = "UPDATE sqlite_sequence SET seq = (seq / $1 + 2) * $1 WHERE name = 'jobs'";
-        // The number of a job that came after the copy must never mean another.
-        self.execute(update, params![JOBS_SKIPPED]).await
     }
 }
 

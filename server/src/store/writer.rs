@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Backlog, Db, Pool, SpecCache, params};
-use crate::Lodger;
+use crate::LockCheck;
 use crate::error::{Error, Result};
 
 const QUEUE: usize = 1024;
@@ -25,7 +25,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(pool: Pool, specs: Arc<SpecCache>, lodger: Option<Lodger>) -> Self {
+    pub fn start(pool: Pool, specs: Arc<SpecCache>, has_the_lock: Option<LockCheck>) -> Self {
         let (queue, mut changes) = mpsc::channel(QUEUE);
         let writer = Self { queue, is_failing: Arc::default() };
         let is_failing = writer.is_failing.clone();
@@ -34,9 +34,14 @@ impl Writer {
             while changes.recv_many(&mut group, GROUP).await > 0 {
                 let mut replies = Vec::new();
                 let group = std::mem::take(&mut group);
-                let mut failure = commit(&pool, &specs, group, &mut replies).await.err();
-                if lodger.as_ref().is_some_and(|lodger| !(lodger.has_the_lock)()) {
-                    failure = Some(Error::Database("this run no longer has its folder".into()));
+                let is_ousted = || has_the_lock.as_ref().is_some_and(|has_it| !has_it());
+                // Another process may be copying the database, so it must come to rest.
+                if is_ousted() {
+                    return;
+                }
+                let failure = commit(&pool, &specs, group, &mut replies).await.err();
+                if is_ousted() {
+                    return;
                 }
                 is_failing.store(failure.is_some(), Ordering::Relaxed);
                 if let Some(error) = &failure {

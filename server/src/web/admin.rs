@@ -4,7 +4,8 @@ use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::accounts::{NewUser, Role, User, UserChange};
-use gleaner_protocol::jobs::{JobEvent, Page, PageQuery};
+use gleaner_protocol::events::{EventsQuery, JobEvent};
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_workunits::Name;
@@ -228,6 +229,6 @@ pub async fn add_cluster(app: App, visit: Visit, Posted(mut form): Posted) -> Re
 }
 
 pub async fn events(app: App, visit: Visit, Query(query): Query<PageQuery>) -> Result<Response> {
-    let events = app.all_events(visit.user()?, &query).await?;
+    let events = app.all_events(visit.user()?, EventsQuery::default(), &query).await?;
     page(StatusCode::OK, &EventsPage { visit, events })
 }

@@ -9,6 +9,7 @@ use axum::response::Response;
 use gleaner_protocol::jobs::{
     Action, JobStatus, Page, PageQuery, ResultOrder, ResultsQuery, UnitCounts, UnitResult,
 };
+use gleaner_protocol::search::{CoreHours, SatVerdict};
 use gleaner_protocol::units::{Cause, Tile};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex, invalid, params, random_hex};
@@ -61,15 +62,16 @@ impl JobPage {
 
     /// What it would make sense for this user to do now, with any question to ask first.
     fn actions(&self) -> Vec<(&'static str, &'static str)> {
-        let JobStatus { state, units, open, mpi, project, .. } = &self.job;
+        let JobStatus { state, units, open, mpi, project, stopped_by, .. } = &self.job;
+        let is_cut_short = *state == JobState::Cancelled || stopped_by.is_some();
         let may = |right| self.visit.user().is_ok_and(|user| user.may(right, project));
         let (steers, works, is_paused) =
             (may(Right::Steer), may(Right::Work), *state == JobState::Paused);
         let is_with_a_cluster = mpi.as_ref().is_some_and(|place| place.cluster.is_some());
         let all = [
             ("pause", "", steers && !state.is_over() && !is_paused && !is_with_a_cluster),
-            ("resume", "", steers && is_paused),
-            ("retry", "", steers && units.failed > 0 && units.cancelled == 0),
+            ("resume", "", steers && (is_paused || stopped_by.is_some())),
+            ("retry", "", steers && units.failed > 0 && !is_cut_short),
             ("close", "Take no more units?", works && *open),
             ("rerun", "Run all of it again, as a new job?", works),
             ("cancel", "Cancel the job? Its results so far are kept.", steers && !state.is_over()),
@@ -115,6 +117,7 @@ fn tile_look(
     &UnitCounts { total, waiting, running, done, failed, cancelled }: &UnitCounts,
 ) -> String {
     let colour = match () {
+        () if total == 0 => "split",
         () if 2 * failed > total => return "failed".to_owned(),
         () if running > 0 => "running",
         () if done > 0 && waiting + cancelled > 0 => "begun",
@@ -125,9 +128,10 @@ fn tile_look(
     format!("{colour}{}", if failed > 0 { " marked" } else { "" })
 }
 
-fn tile_title(Tile { first, units }: &Tile) -> String {
-    let states = show::by_state(units).into_iter().filter(|(_, count)| *count > 0);
-    match units.total {
+fn tile_title(Tile { first, units, split }: &Tile) -> String {
+    let states = show::by_state(units).into_iter().chain([("split", *split)]);
+    let states = states.filter(|(_, count)| *count > 0);
+    match units.total + split {
         1 => format!("unit {first}: {}", show::list(states.map(|(state, _)| state))),
         _ => format!(
             "from unit {first}: {}",

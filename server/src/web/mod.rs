@@ -17,6 +17,7 @@ mod unit;
 mod upload;
 mod visit;
 mod volunteers;
+mod workers;
 
 use std::sync::Arc;
 
@@ -78,6 +79,7 @@ fn table() -> Vec<Route> {
         post("/clusters/{name}", cluster::restrain),
         get("/submit/{kind}", submit::page),
         post("/submit/{kind}", submit::submit.layer(uploads)),
+        get("/workers", workers::page),
         get("/report", report::page),
         get("/report.csv", report::csv),
         get("/volunteers", volunteers::page),

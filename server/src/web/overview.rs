@@ -71,7 +71,7 @@ struct JobsPage {
 struct ProjectPage {
     visit: Visit,
     name: Name,
-    jobs: Vec<(JobId, Progress)>,
+    jobs: Vec<(JobId, Progress, f64)>,
 }
 
 pub async fn overview(app: App, visit: Visit) -> Result<Response> {

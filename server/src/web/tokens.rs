@@ -55,6 +55,7 @@ pub async fn add(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Res
         volunteer: None,
         label: form.optional("label").unwrap_or_default(),
         expires_in: form.optional("expires_in"),
+        worker: form.has("worker", "on"),
     };
     let role = if new.cluster.is_some() { Role::Cluster } else { Role::Member };
     if form.is_sound()

@@ -1,10 +1,10 @@
 //! Who asks for a page, and from where.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use askama::Template;
-use axum::extract::{ConnectInfo, FromRequestParts, Request};
+use axum::extract::{FromRequestParts, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
@@ -14,9 +14,9 @@ use gleaner_workunits::{Digest, Span};
 
 use super::form::Form;
 use super::session;
-use crate::api::bearer_token;
+use crate::api::{address_of, bearer_token};
 use crate::error::{Error, Result};
-use crate::model::{Account, TokenPurpose};
+use crate::model::Account;
 use crate::rules::rights::Rank;
 use crate::service::Service;
 use crate::tls::IsEncrypted;
@@ -43,14 +43,6 @@ fn text_of<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get_all(name).iter().next_back()?.to_str().ok()
 }
 
-/// A proxy on this machine is believed about who called it.
-fn address_of(request: &Request) -> IpAddr {
-    let peer = request.extensions().get::<ConnectInfo<SocketAddr>>();
-    let peer = peer.map_or([0, 0, 0, 0].into(), |peer| peer.ip().to_canonical());
-    let forwarded = text_of(request.headers(), "x-forwarded-for").filter(|_| peer.is_loopback());
-    forwarded.and_then(|hops| hops.rsplit(',').next()?.trim().parse().ok()).unwrap_or(peer)
-}
-
 fn cookie(headers: &HeaderMap, name: &str) -> Option<Token> {
     let lines =
         headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
@@ -65,9 +57,10 @@ pub async fn receive(service: Arc<Service>, mut request: Request, next: Next) ->
     // Browsers share cookies between the servers on one host.
     let cookie_name = format!("gleaner_{:.8}", service.installation().to_string());
     let (bearer, session) = (bearer_token(headers), cookie(headers, &cookie_name));
+    let address = address_of(&request);
     let account = match (&bearer, &session) {
-        (Some(token), _) => Some(service.authenticate(token, TokenPurpose::Api).await),
-        (_, Some(token)) => Some(service.authenticate(token, TokenPurpose::Session).await),
+        (Some(token), _) => Some(service.authenticate(token, address).await),
+        (_, Some(token)) => Some(service.owner_of_session(token).await),
         _ => None,
     };
     let account = account.filter(|it| !matches!(it, Err(Error::Unauthorized(_)))).transpose()?;
@@ -77,7 +70,7 @@ pub async fn receive(service: Arc<Service>, mut request: Request, next: Next) ->
         here: uri.path_and_query().map_or("", |it| it.as_str()).trim_start_matches('/').to_owned(),
         session: session.filter(|_| bearer.is_none()),
         account,
-        address: address_of(&request),
+        address,
         is_get: request.method() != Method::POST,
         is_encrypted: has_tls || text_of(headers, "x-forwarded-proto") == Some("https"),
         cookie_name,
@@ -141,6 +134,7 @@ impl Visit {
             ("", "Overview", true),
             ("jobs", "Jobs", true),
             ("submit/units", "Submit", self.is(Rank::Contributor)),
+            ("workers", "Workers", true),
             ("report", "Report", true),
             ("volunteers", "Volunteers", true),
             ("admin/users", "Admin", self.is(Rank::Admin)),

@@ -125,9 +125,9 @@ impl Format for Sacct {
         if is_step || is_header(line) && row.fields[0].eq_ignore_ascii_case(&self.columns[0]) {
             return None;
         }
-        let (nodes, record) = (row.get(NODES).and_then(count), row.record());
-        let (ran, end) =
-            (row.ran(), row.ran().map(|(_, end)| end).filter(|_| !row.is_unfinished()));
+        let ran = row.ran();
+        let (nodes, record) = (row.get(NODES).and_then(count), row.record(ran));
+        let end = ran.map(|(_, end)| end).filter(|_| !row.is_unfinished());
         self.first_end = self.first_end.into_iter().chain(end).min();
         if let Ok(record) = &record {
             self.learn_size(ran, record.width, nodes);
@@ -178,8 +178,8 @@ impl<'a> Row<'a, '_> {
         Some((start, end.or_else(|| after(length(self.get(ELAPSED)?)))?))
     }
 
-    fn record(&self) -> Result<Record<'a>, Flaw> {
-        let from_the_times = self.ran().map(|(start, end)| end.saturating_sub(start));
+    fn record(&self, ran: Option<(i64, i64)>) -> Result<Record<'a>, Flaw> {
+        let from_the_times = ran.map(|(start, end)| end.saturating_sub(start));
         let run = match self.get(ELAPSED) {
             _ if self.is_unfinished() => {
                 from_the_times.filter(|&run| run > 0).ok_or(Flaw::Unfinished)?
@@ -192,7 +192,7 @@ impl<'a> Row<'a, '_> {
         Ok(Record {
             submit: eligible.or_else(|| instant(self.get(ARRIVAL)?)).ok_or(Flaw::SubmitTime)?,
             run,
-            start: self.ran().map(|(start, _)| start),
+            start: ran.map(|(start, _)| start),
             limit: self.limit().unwrap_or(0),
             width: self.get(CPUS).and_then(count).ok_or(Flaw::Unreadable)?,
             user: self.get(USER).unwrap_or_default(),

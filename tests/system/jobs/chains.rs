@@ -34,7 +34,7 @@ fn a_later_job_waits_through_a_failure_and_then_gets_the_results() {
         grid.job("1", "true", &format!("after = [{earlier}]"));
         grid.gleaner("submit job.toml").is_refused(&format!("no job {earlier} to wait for"));
     }
-    grid.gleaner("run job.toml").is_refused("needs a server");
+    grid.gleaner("run job.toml").is_refused("needs a queue or a server");
 }
 
 #[test]

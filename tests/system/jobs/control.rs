@@ -71,7 +71,7 @@ fn delete_frees_the_blobs_that_no_other_job_needs() {
 
     let running = grid.submit("1", "exec sleep 9999", "");
     wait_until("it to run", || grid.units(running, "running") == 1);
-    grid.gleaner("delete 4").is_refused("first");
+    grid.gleaner("delete 4").is_refused("cancel it first");
     for line in ["cancel 4", "delete 4", "delete 3", "delete 2"] {
         grid.ask(line);
     }

@@ -22,7 +22,7 @@ fn the_first_answer_ends_the_job_and_a_crash_is_no_answer() {
     wait_until("the others to end", || {
         !processes_in(&grid.path("scratch")).iter().any(|it| it.1.contains("9999"))
     });
-    grid.gleaner("retry 1").is_refused("rerun");
+    grid.gleaner("retry 1").is_refused("`gleaner resume` continues it");
 
     grid.submit("0-1000", "exit $(($1 == 7 ? 10 : 0))", "stop_when.exit_code = 10");
     assert_eq!(grid.ask("wait 2")["stopped_by"], 7);

@@ -7,12 +7,12 @@ use nix::sys::signal::Signal;
 
 use crate::support::{Grid, Home, Run, files_in, wait_until};
 
-fn copy(example: &str, home: &Home) {
+pub fn copy(example: &str, home: &Home) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(example).join(".");
     Command::new("cp").arg("-r").arg(folder).arg(home.root()).text();
 }
 
-fn run(home: &Home, line: &str) -> Command {
+pub fn run(home: &Home, line: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", line]).current_dir(home.root());
     command

@@ -3,21 +3,24 @@
 mod chains;
 mod control;
 mod endings;
-mod examples;
+pub mod examples;
+mod insight;
+mod queries;
 mod shares;
 mod splitters;
+mod updates;
 
 use serde_json::Value;
 
 use crate::support::Grid;
 
 /// Submits a job file, and gives the job's id.
-fn submit(grid: &Grid, text: &str) -> u64 {
+pub fn submit(grid: &Grid, text: &str) -> u64 {
     grid.write("job.toml", text);
     grid.ask("submit job.toml")["id"].as_u64().unwrap()
 }
 
-fn column(rows: &[Value], name: &str) -> Value {
+pub fn column(rows: &[Value], name: &str) -> Value {
     rows.iter().map(|row| row[name].clone()).collect()
 }
 

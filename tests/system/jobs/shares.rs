@@ -47,6 +47,31 @@ async fn weights_of_three_and_one_give_core_time_in_that_ratio() {
 }
 
 #[tokio::test]
+async fn jobs_with_different_needs_keep_their_order_and_none_goes_where_it_cannot_run() {
+    let grid = Grid::new();
+    let mut worker = FakeWorker::new(&grid, "a").await;
+    let long_list = Vec::from_iter((0..100).map(|n| format!("software-with-a-long-name-{n}")));
+    grid.submit("1", "true", "needs.cores = 2");
+    grid.submit("1", "true", "priority = 9\nneeds.provides = ['licence']");
+    grid.submit("1", "true", &format!("priority = 9\nneeds.provides = {long_list:?}"));
+    grid.submit("1", "true", "");
+    grid.submit("1", "true", "priority = 1\nneeds.clusters = ['a']");
+    grid.submit("1", "true", "needs.cores = 2");
+    assert!(worker.next_leases(64, None).await.iter().map(|it| it.0).eq([5, 1, 4, 6].map(JobId)));
+}
+
+#[tokio::test]
+async fn a_job_runs_behind_more_than_can_compete_for_a_worker() {
+    let grid = Grid::new();
+    let job =
+        json!({"command": ["true"], "split": {"range": "1"}, "needs": {"provides": ["licence"]}});
+    grid.submit_copies(10_000, &job);
+    grid.submit("1", "true", "");
+    let leases = FakeWorker::new(&grid, "a").await.next_leases(1, None).await;
+    assert!(leases.iter().map(|it| it.0).eq([JobId(10_001)]));
+}
+
+#[tokio::test]
 async fn priority_goes_first_and_then_units_with_a_checkpoint() {
     let grid = Grid::new();
     for priority in [0, 0, 1] {
@@ -79,7 +104,7 @@ async fn a_unit_that_cannot_checkpoint_goes_only_where_its_measured_time_is_left
         .unwrap();
     assert!(worker.next_leases(1, left(9)).await.is_empty());
     // What the yield lost is not taken off its limit.
-    let (_, again) = &worker.next_leases(1, left(11)).await[0];
+    let (_, again) = &worker.next_leases(8, left(11)).await[7];
     assert_eq!((again.index, again.time_left), (leases[1].1.index, Some(Span::from_secs(900))));
 }
 

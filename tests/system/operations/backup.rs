@@ -43,6 +43,7 @@ fn a_backup_of_a_busy_server_replaces_a_ruined_one() {
         .and_then(|()| fs::rename(grid.path("copy"), grid.path("data")))
         .unwrap();
     grid.start_server();
+    grid.confirm_tokens();
     assert!(grid.units(job, "done") >= 5 && grid.submit("1", "true", "") > later);
     let _worker = grid.worker(4);
     grid.finish(job);
@@ -65,6 +66,7 @@ fn a_cluster_continues_from_a_checkpoint_in_a_backup() {
     fs::remove_dir_all(grid.path("data")).unwrap();
     fs::rename(grid.path("copy"), grid.path("data")).unwrap();
     grid.start_server();
+    grid.confirm_tokens();
     let _worker = start(&grid);
     assert_eq!(grid.finish(job)[0]["stdout"], "saved\n");
 }

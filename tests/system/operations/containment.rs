@@ -127,12 +127,10 @@ fn a_run_that_wakes_after_a_takeover_changes_nothing() {
     home.gleaner("run job.toml").is_refused("another Gleaner has it open");
     first.signal(Signal::SIGSTOP);
     // As from another login node, where the system's own locks do not reach.
-    let holder = "results/.gleaner/lock/1/holder";
-    home.write(
-        holder,
-        home.read(holder).replace("\"process_table\":\"", "\"process_table\":\"far "),
-    );
-    std::fs::remove_file(home.path("results/.gleaner/server.lock")).unwrap();
+    for holder in ["turns", "lock"].map(|lock| format!("results/.gleaner/{lock}/1/holder")) {
+        let text = home.read(&holder);
+        home.write(&holder, text.replace("\"process_table\":\"", "\"process_table\":\"far "));
+    }
     home.write("go", "");
     home.gleaner("run job.toml").env("WHO", "second").text();
     assert!(!home.path("results/.gleaner/gleaner.db").exists());

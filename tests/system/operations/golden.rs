@@ -39,7 +39,7 @@ fn released_commands_and_options_stay() {
     assert_names_stay("commands.txt", usage(&home, ""));
     // Crontabs hold this hidden option.
     let line = "run absent.toml --scavenge --installed --out results --for 1m --config absent";
-    home.gleaner(line).is_refused("there is no absent");
+    home.gleaner(line).is_refused("cannot read absent.toml");
 }
 
 #[test]

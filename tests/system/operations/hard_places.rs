@@ -1,6 +1,7 @@
 //! Machines with few files, little memory and no locks.
 
 use std::net::TcpStream;
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::standin::Standin;
@@ -9,13 +10,31 @@ use crate::support::{Grid, Home, Run, Site, wait_until};
 
 /// Makes every lock fail, or with `SAY` do nothing, as on some network file systems.
 const NO_LOCKS: &str = r#"#include <errno.h>
+#include <sys/syscall.h>
 #include <stdlib.h>
-int flock(int file, int what) { errno = ENOLCK; return getenv("SAY") ? 0 : -1; }"#;
+long syscall(long, ...);
+int flock(int file, int what) { errno = ENOLCK; return getenv("SAY") ? 0 : -1; }
+int fcntl(int file, int what, long how) {
+    return what == 6 || what == 7 /* F_SETLK, F_SETLKW */ ? flock(0, 0) : syscall(SYS_fcntl, file, what, how);
+}
+int fcntl64(int file, int what, long how) { return fcntl(file, what, how); }"#;
+
+/// Gives the library to preload.
+pub fn without_locks(home: &Home) -> PathBuf {
+    let (source, library) = (home.write("locks.c", NO_LOCKS), home.path("locks.so"));
+    Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).text();
+    library
+}
 
 /// The same command, under a shell's `ulimit`.
 pub fn limited(limits: &str, command: &Command) -> Command {
+    wrapped(&format!("ulimit {limits} && exec \"$@\""), command)
+}
+
+/// The same command, as the arguments of a script.
+pub fn wrapped(script: &str, command: &Command) -> Command {
     let mut shell = Command::new("/bin/bash");
-    shell.args(["-c", &format!("ulimit {limits} && exec \"$@\""), "-"]).arg(command.get_program());
+    shell.args(["-c", script, "-"]).arg(command.get_program());
     shell
         .args(command.get_args())
         .env_clear()
@@ -51,8 +70,7 @@ fn a_scavenger_works_within_a_login_node_s_limits_and_a_prologue_cannot_fill_the
 #[test]
 fn a_cluster_needs_no_locks() {
     let home = Home::new();
-    let (source, library) = (home.write("locks.c", NO_LOCKS), home.path("locks.so"));
-    Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).text();
+    let library = without_locks(&home);
     for variable in ["FAIL", "SAY"] {
         let site = Standin::pbs(
             1,

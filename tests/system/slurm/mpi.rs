@@ -249,5 +249,6 @@ fn an_exported_variable_arrives_and_a_restore_spares_what_the_job_wrote() {
     std::fs::remove_dir_all(bed.path("data")).unwrap();
     std::fs::rename(bed.path("backup"), bed.path("data")).unwrap();
     bed.start_server();
+    bed.confirm_tokens();
     wait_until("its folder to be set aside", || holds("/kept-"));
 }

@@ -13,6 +13,7 @@ pub struct FakeWorker {
     pub client: Client,
     pub sender: Sender,
     pub sequence: u32,
+    pub fence: Option<Span>,
 }
 
 impl FakeWorker {
@@ -29,12 +30,12 @@ impl FakeWorker {
             node: "n1".into(),
             placeholder: None,
         };
-        Self { client, sender, sequence: 1 }
+        Self { client, sender, sequence: 1, fence: None }
     }
 
     async fn ask(&self, cores: u32, time: Option<TimeOffer>, wait: Span) -> Vec<(JobId, Lease)> {
         let free = Resources { cores, ..Resources::default() };
-        let offer = Offer { capacity: free, free, time, ..Offer::default() };
+        let offer = Offer { capacity: free, free, time, fence: self.fence, ..Offer::default() };
         let (sender, sequence) = (self.sender.clone(), self.sequence);
         let request = LeaseRequest { sender, sequence, holding: Vec::new(), offer, wait };
         let batches = self.client.lease(&request).await.unwrap().batches.into_iter();
@@ -67,8 +68,8 @@ impl FakeWorker {
     }
 
     pub async fn report(&self, events: Vec<Event>) -> Result<(), Error> {
-        let report =
-            Report { sender: self.sender.clone(), events, holding: Vec::new(), farewell: false };
+        let (sender, (holding, farewell, peeks)) = (self.sender.clone(), Default::default());
+        let report = Report { sender, events, holding, farewell, peeks };
         self.client.report(&report).await.map(drop)
     }
 

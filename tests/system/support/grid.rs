@@ -64,6 +64,13 @@ impl Home {
         command
     }
 
+    /// Puts a `sendmail` into `bin`, which adds its arguments and its letter to the file `mail`.
+    pub fn install_sendmail(&self) {
+        let script = format!("#!/bin/sh\n{{ echo \"$@\"; cat; }} >>{:?}\n", self.path("mail"));
+        let script = self.write("script", script);
+        Command::new("install").arg("-D").arg(script).arg(self.path("bin/sendmail")).text();
+    }
+
     /// Writes `job.toml`, whose units run `script` in bash with their index as `$1`.
     pub fn job(&self, range: &str, script: &str, more: &str) {
         self.write("program", format!("#!/bin/bash\n{script}\n"));
@@ -132,6 +139,11 @@ impl Grid {
         grid
     }
 
+    /// The address of its PostgreSQL.
+    pub fn database(&self) -> &str {
+        self.stores.split_whitespace().nth(1).unwrap()
+    }
+
     pub fn blob_count(&self) -> usize {
         files_in(&self.path("data/blobs")).iter().filter(|it| !it.ends_with("installation")).count()
     }
@@ -163,6 +175,11 @@ impl Grid {
         self.start_server();
     }
 
+    /// After a restore.
+    pub fn confirm_tokens(&self) {
+        self.gleaner("token confirm").env("GLEANER_TOKEN", self.token()).text();
+    }
+
     pub fn start_server(&mut self) {
         self.start_server_with("");
     }
@@ -174,6 +191,8 @@ impl Grid {
             format!("server --json --data data {leases} --listen {address} {stores} {options}");
         let (mut server, ready) = (self.gleaner(&line), File::create(self.path("ready")).unwrap());
         server.envs(std::env::vars().filter(|(name, _)| name.starts_with("AWS_")));
+        // A test may put a `sendmail` there.
+        server.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
         self.server = Some(server.stdout(ready).stderr(self.log("server")).start());
         wait_until("the server", || self.read("ready").ends_with('\n'));
     }
@@ -259,6 +278,21 @@ impl Grid {
         stream.read_to_string(&mut reply).unwrap();
         note(|| format!("{request}: {reply}"));
         (reply[9..12].parse().unwrap(), reply)
+    }
+
+    pub fn submit_copies(&self, count: usize, job: &Value) {
+        const SENDERS: usize = 16;
+        let send = |first| {
+            for _ in (first..count).step_by(SENDERS) {
+                let (status, answer) = self.api("POST", "jobs", job.to_string());
+                assert!(status < 300, "{answer}");
+            }
+        };
+        std::thread::scope(|scope| {
+            for first in 0..SENDERS {
+                scope.spawn(move || send(first));
+            }
+        });
     }
 
     /// As the administrator.

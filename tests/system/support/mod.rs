@@ -1,11 +1,13 @@
 //! What the system tests and the benchmarks share.
 
+mod account;
 mod disk;
 mod fake;
 mod grid;
 mod site;
 mod testbed;
 pub mod walk;
+mod webhook;
 
 use std::cell::RefCell;
 use std::os::linux::net::SocketAddrExt;
@@ -19,11 +21,13 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tokio::net::TcpSocket;
 
+pub use self::account::Account;
 pub use self::disk::Disk;
 pub use self::fake::FakeWorker;
 pub use self::grid::{Grid, Home};
 pub use self::site::Site;
 pub use self::testbed::Testbed;
+pub use self::webhook::hooks;
 
 /// Only a test that is failing waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(150);

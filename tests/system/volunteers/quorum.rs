@@ -205,8 +205,8 @@ async fn a_unit_that_a_volunteer_has_begun_is_left_for_them_while_there_are_othe
     ann.report(vec![yielded(0), Event { save, ..yielded(1) }]).await.unwrap();
 
     let indices = |leases: Vec<(_, Lease)>| Vec::from_iter(leases.iter().map(|it| it.1.index.0));
-    assert_eq!(indices(bob.next_leases(2, None).await), [1, 3]);
-    assert_eq!(indices(bob.next_leases(3, None).await), [1, 3, 2]);
+    assert_eq!(indices(bob.next_leases(2, None).await), [3, 1]);
+    assert_eq!(indices(bob.next_leases(3, None).await), [3, 1, 2]);
     bob.next_leases(0, None).await;
     assert_eq!(indices(ann.next_leases(1, None).await), [2]);
 }

@@ -10,114 +10,123 @@ use super::Visitor;
 use crate::support::{Grid, Run};
 
 /// A route, who may use it, and its body. The letters stand for nobody, a volunteer, a cluster, a
-/// stranger from another project, a read-only user, a member, an operator who is no member, and an
-/// administrator.
+/// stranger from another project, a read-only user, a member, an operator who is no member, an
+/// administrator, and the same with a worker's token.
 const ROUTES: &str = r#"
-GET /healthz                                     nvcsrmoa
-GET /assets/gleaner.css                          nvcsrmoa
-GET /assets/gleaner.js                           nvcsrmoa
-GET /assets/gleaner.svg                          nvcsrmoa
-GET /login                                       nvcsrmoa
-POST /login                                      nvcsrmoa name=spare&password=long+enough
-GET /metrics                                     ---srmoa
-GET /                                            ---srmoa
-GET /jobs                                        ---srmoa
-GET /projects/{name}                             ----rmoa
-GET /jobs/{id}                                   ----rmoa
-POST /jobs/{id}                                  -----moa do=retry
-GET /jobs/{id}/units/{index}                     ----rmoa
-GET /jobs/{id}/units/{index}/attempts/{number}/{stream} ----rmoa
-GET /jobs/{id}/units/{index}/checkpoints/{number}/{sequence} ----rmoa
-GET /jobs/{id}/downloads/{name}                  ----rmoa
-GET /blobs/{sha256}                              ----rmoa
-GET /clusters/{name}                             ---srmoa
-POST /clusters/{name}                            ------oa do=resume
-GET /submit/{kind}                               ---s-moa
-POST /submit/{kind}                              -----m-a command=true&range=1&project=ours
-GET /report                                      ---srmoa
-GET /report.csv                                  ---srmoa
-GET /volunteers                                  ---srmoa
-POST /volunteers                                 -------a name=new1
-POST /volunteers/{name}                          -------a disabled=on
-GET /admin/users                                 -------a
-POST /admin/users                                -------a name=new1&role=member
-GET /admin/users/{name}                          -------a
-POST /admin/users/{name}                         -------a role=member
-GET /admin/projects                              -------a
-POST /admin/projects                             -------a name=new1&weight=1
-GET /admin/projects/{name}                       -------a
-POST /admin/projects/{name}                      -------a weight=2
-GET /admin/clusters                              -------a
-POST /admin/clusters                             -------a name=new1
-GET /admin/events                                ------oa
-GET /tokens                                      ---srmoa
-POST /tokens                                     ---srmoa label=x
-POST /tokens                                     -------a user=spare
-POST /tokens/{id}/revoke                         -------a
-GET /account                                     ---srmoa
-POST /account                                    ---srmoa password=long+enough&again=long+enough
-POST /logout                                     ---srmoa
-GET /api/v1/openapi.json                         -vcsrmoa
-GET /api/v1/identity                             -vcsrmoa
-POST /api/v1/login-links                         ---srmoa
-GET /api/v1/users                                -------a
-POST /api/v1/users                               -------a {"name":"new2"}
-PATCH /api/v1/users/{name}                       -------a {"role":"admin"}
-PUT /api/v1/users/{name}/password                -------a {"password":"long enough"}
-GET /api/v1/tokens                               ---srmoa
-POST /api/v1/tokens                              ---srmoa {}
-POST /api/v1/tokens                              -------a {"user":"spare"}
-POST /api/v1/tokens                              -------a {"cluster":"alpha"}
-POST /api/v1/tokens                              -------a {"volunteer":"ann"}
-DELETE /api/v1/tokens/{id}                       -------a
-GET /api/v1/projects                             ---srmoa
-POST /api/v1/projects                            -------a {"name":"new2"}
-PATCH /api/v1/projects/{name}                    -------a {"weight":2}
-GET /api/v1/clusters                             ---srmoa
-POST /api/v1/clusters                            -------a {"name":"new2"}
-GET /api/v1/clusters/{name}                      ---srmoa
-GET /api/v1/clusters/{name}/loads                ---srmoa
-PUT /api/v1/clusters/{name}/restraint            ------oa {}
-GET /api/v1/volunteers                           -v-srmoa
-POST /api/v1/volunteers                          -------a {"name":"new2"}
-PATCH /api/v1/volunteers/{name}                  -------a {"disabled":false}
-GET /api/v1/usage                                ---srmoa
-GET /api/v1/events                               ------oa
-GET /api/v1/blobs/{sha256}                       ----rmoa
-PUT /api/v1/blobs/{sha256}                       -vcs-moa answer
-PATCH /api/v1/blobs/{sha256}                     -vcs-moa answer
-GET /api/v1/jobs                                 ---srmoa
-POST /api/v1/jobs                                -----m-a {"project":"ours","command":["a"],"split":{"open":true}}
-POST /api/v1/jobs                                -------a {"project":"theirs","inputs_from":[1],"command":["a"],"split":{"open":true}}
-POST /api/v1/mpi/jobs                            -----m-a {"project":"ours","command":["a"],"mpi":{"ranks":1,"time":"1h"}}
-POST /api/v1/mpi/estimates                       ---srmoa {"mpi":{"ranks":1,"time":"1h"}}
-GET /api/v1/jobs/{id}                            ----rmoa
-GET /api/v1/jobs/{id}/results                    ----rmoa
-GET /api/v1/jobs/{id}/attempts                   ----rmoa
-GET /api/v1/jobs/{id}/events                     ----rmoa
-GET /api/v1/jobs/{id}/failures                   ----rmoa
-GET /api/v1/jobs/{id}/map                        ----rmoa
-GET /api/v1/jobs/{id}/units/{index}              ----rmoa
-POST /api/v1/jobs/{id}/units                     -----m-a {"units":[]}
-POST /api/v1/jobs/{id}/pause                     -----moa
-POST /api/v1/jobs/{id}/resume                    -----moa
-POST /api/v1/jobs/{id}/retry                     -----moa
-POST /api/v1/jobs/{id}/cancel                    -----moa
-POST /api/v1/jobs/{id}/close                     -----m-a
-POST /api/v1/jobs/{id}/rerun                     -----m-a
-DELETE /api/v1/jobs/{id}                         -----m-a
-POST /api/v1/work/lease                          -vcs-moa {SENDER,"sequence":1,"holding":[],"wait":"0s","offer":{"capacity":NONE,"free":NONE,"loads":[],"platform":{}}}
-POST /api/v1/work/report                         -vcs-moa {SENDER,"events":[],"holding":[],"farewell":true}
-POST /api/v1/work/demand                         --c----- {"projects":[],"profile":{},"placeholders":{}}
-POST /api/v1/work/mpi                            --c----- {"installation":INSTALLATION,"news":[]}
-POST /api/v1/work/outlook                        --c----- {}
+GET /healthz                                     nvcsrmoaw
+GET /assets/gleaner.css                          nvcsrmoaw
+GET /assets/gleaner.js                           nvcsrmoaw
+GET /assets/gleaner.svg                          nvcsrmoaw
+GET /login                                       nvcsrmoaw
+POST /login                                      nvcsrmoaw name=spare&password=long+enough
+GET /metrics                                     ---srmoa-
+GET /                                            ---srmoa-
+GET /jobs                                        ---srmoa-
+GET /projects/{name}                             ----rmoa-
+GET /jobs/{id}                                   ----rmoa-
+POST /jobs/{id}                                  -----moa- do=retry
+GET /jobs/{id}/units/{index}                     ----rmoa-
+GET /jobs/{id}/units/{index}/attempts/{number}/{stream} ----rmoa-
+GET /jobs/{id}/units/{index}/checkpoints/{number}/{sequence} ----rmoa-
+GET /jobs/{id}/downloads/{name}                  ----rmoa-
+GET /blobs/{sha256}                              ----rmoa-
+GET /clusters/{name}                             ---srmoa-
+POST /clusters/{name}                            ------oa- do=resume
+GET /submit/{kind}                               ---s-moa-
+POST /submit/{kind}                              -----m-a- command=true&range=1&project=ours
+GET /report                                      ---srmoa-
+GET /workers                                     ---srmoa-
+GET /report.csv                                  ---srmoa-
+GET /volunteers                                  ---srmoa-
+POST /volunteers                                 -------a- name=new1
+POST /volunteers/{name}                          -------a- disabled=on
+GET /admin/users                                 -------a-
+POST /admin/users                                -------a- name=new1&role=member
+GET /admin/users/{name}                          -------a-
+POST /admin/users/{name}                         -------a- role=member
+GET /admin/projects                              -------a-
+POST /admin/projects                             -------a- name=new1&weight=1
+GET /admin/projects/{name}                       -------a-
+POST /admin/projects/{name}                      -------a- weight=2
+GET /admin/clusters                              -------a-
+POST /admin/clusters                             -------a- name=new1
+GET /admin/events                                ------oa-
+GET /tokens                                      ---srmoa-
+POST /tokens                                     ---srmoa- label=x
+POST /tokens                                     -------a- user=spare
+POST /tokens/{id}/revoke                         -------a-
+GET /account                                     ---srmoa-
+POST /account                                    ---srmoa- password=long+enough&again=long+enough
+POST /logout                                     ---srmoa-
+GET /api/v1/openapi.json                         -vcsrmoaw
+GET /api/v1/identity                             -vcsrmoaw
+POST /api/v1/login-links                         ---srmoa-
+GET /api/v1/users                                -------a-
+POST /api/v1/users                               -------a- {"name":"new2"}
+PATCH /api/v1/users/{name}                       -------a- {"role":"admin"}
+PUT /api/v1/users/{name}/password                -------a- {"password":"long enough"}
+GET /api/v1/tokens                               ---srmoa-
+POST /api/v1/tokens                              ---srmoa- {}
+POST /api/v1/tokens                              -------a- {"user":"spare"}
+POST /api/v1/tokens                              -------a- {"cluster":"alpha"}
+POST /api/v1/tokens                              -------a- {"volunteer":"ann"}
+DELETE /api/v1/tokens/{id}                       -------a-
+POST /api/v1/tokens/confirm                      -------a-
+GET /api/v1/projects                              ---srmoa-
+POST /api/v1/projects                            -------a- {"name":"new2"}
+PATCH /api/v1/projects/{name}                    -------a- {"weight":2}
+GET /api/v1/clusters                             ---srmoa-
+POST /api/v1/clusters                            -------a- {"name":"new2"}
+GET /api/v1/clusters/{name}                      ---srmoa-
+GET /api/v1/clusters/{name}/loads                ---srmoa-
+PUT /api/v1/clusters/{name}/restraint            ------oa- {}
+GET /api/v1/volunteers                           -v-srmoa-
+POST /api/v1/volunteers                          -------a- {"name":"new2"}
+PATCH /api/v1/volunteers/{name}                  -------a- {"disabled":false}
+GET /api/v1/workers                              ---srmoa-
+GET /api/v1/usage                                ---srmoa-
+GET /api/v1/events                               ------oa-
+GET /api/v1/blobs/{sha256}                       ----rmoa-
+PUT /api/v1/blobs/{sha256}                       -vcs-moaw answer
+PATCH /api/v1/blobs/{sha256}                     -vcs-moaw answer
+GET /api/v1/jobs                                 ---srmoa-
+POST /api/v1/jobs                                -----m-a- {"project":"ours","command":["a"],"split":{"open":true}}
+POST /api/v1/jobs                                -------a- {"project":"theirs","inputs_from":[1],"command":["a"],"split":{"open":true}}
+POST /api/v1/mpi/jobs                            -----m-a- {"project":"ours","command":["a"],"mpi":{"ranks":1,"time":"1h"}}
+POST /api/v1/mpi/estimates                       ---srmoa- {"mpi":{"ranks":1,"time":"1h"}}
+GET /api/v1/jobs/{id}                            ----rmoa-
+GET /api/v1/jobs/{id}/results                    ----rmoa-
+GET /api/v1/jobs/{id}/table                      ----rmoa-
+GET /api/v1/jobs/{id}/attempts                    ----rmoa-
+GET /api/v1/jobs/{id}/events                     ----rmoa-
+GET /api/v1/jobs/{id}/failures                   ----rmoa-
+GET /api/v1/jobs/{id}/map                        ----rmoa-
+GET /api/v1/jobs/{id}/units/{index}              ----rmoa-
+POST /api/v1/jobs/{id}/units                     -----m-a- {"units":[]}
+POST /api/v1/jobs/{id}/pause                     -----moa-
+POST /api/v1/jobs/{id}/resume                    -----moa-
+POST /api/v1/jobs/{id}/retry                     -----moa-
+POST /api/v1/jobs/{id}/sample                    -----moa- {"units":1}
+POST /api/v1/jobs/{id}/units/cancel              -----moa- {"units":[1]}
+POST /api/v1/jobs/{id}/units/retry               -----moa- {"units":[1]}
+POST /api/v1/jobs/{id}/cancel                    -----moa-
+POST /api/v1/jobs/{id}/close                     -----m-a-
+POST /api/v1/jobs/{id}/rerun                     -----m-a-
+POST /api/v1/jobs/{id}/units/{index}/peek        -----m-a- {"file":"out"}
+POST /api/v1/jobs/{id}/update                    -----m-a- {"dry_run":true,"job":{"project":"ours","command":["a"],"split":{"range":"1"}}}
+DELETE /api/v1/jobs/{id}                          -----m-a-
+POST /api/v1/work/lease                          -vcs-moaw {SENDER,"sequence":1,"holding":[],"wait":"0s","offer":{"capacity":NONE,"free":NONE,"loads":[],"platform":{}}}
+POST /api/v1/work/report                         -vcs-moaw {SENDER,"events":[],"holding":[],"farewell":true}
+POST /api/v1/work/demand                         --c------ {"projects":[],"profile":{},"placeholders":{}}
+POST /api/v1/work/mpi                            --c------ {"installation":INSTALLATION,"news":[]}
+POST /api/v1/work/outlook                        --c------ {}
 "#;
 
 fn rows() -> impl Iterator<Item = (String, &'static str, &'static str)> {
     ROUTES.trim().lines().map(|line| {
         let (method, rest) = line.split_once(' ').unwrap();
         let (path, rest) = rest.split_once(' ').unwrap();
-        let (allowed, body) = rest.trim().split_at(8);
+        let (allowed, body) = rest.trim().split_at(9);
         (format!("{method} {path}"), allowed, body.trim())
     })
 }
@@ -129,7 +138,7 @@ fn every_route_has_a_row() {
 }
 
 /// Job 1 of the project `ours` is done, and job 2 has failed with a checkpoint.
-fn stage(grid: &Grid) -> [Visitor; 8] {
+fn stage(grid: &Grid) -> [Visitor; 9] {
     ["ours", "theirs"]
         .iter()
         .for_each(|name| drop(grid.gleaner(&format!("project add {name}")).text()));
@@ -153,6 +162,7 @@ fn stage(grid: &Grid) -> [Visitor; 8] {
         user("member --project ours"),
         user("operator --role operator --no-project"),
         Visitor::admin(grid),
+        Visitor::made_by(grid, "token add --worker"),
     ]
 }
 
@@ -202,8 +212,8 @@ fn send(visitor: &Visitor, route: &str, body: &str, csrf: &str) -> Response {
 fn every_route_admits_just_its_roles_and_no_forged_form() {
     let grid = Grid::new();
     let programs = stage(&grid);
-    let browsers: [Visitor; 8] = std::array::from_fn(|role| {
-        if role < 3 { programs[role].clone() } else { programs[role].in_a_browser() }
+    let browsers: [Visitor; 9] = std::array::from_fn(|role| {
+        if (3..8).contains(&role) { programs[role].in_a_browser() } else { programs[role].clone() }
     });
     let (secrets, installation) = (
         browsers.each_ref().map(Visitor::csrf),

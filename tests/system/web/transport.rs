@@ -86,6 +86,9 @@ fn beyond_loopback_a_token_is_enough_for_tls_and_none_travels_in_clear() {
     drop(server);
 
     let restored = exposed(&home, "--data backup");
+    beside(&restored, &home, "gleaner status").is_refused("wait until its administrator");
+    let admin = home.read("backup/admin.token");
+    beside(&restored, &home, "gleaner token confirm").env("GLEANER_TOKEN", admin).text();
     beside(&restored, &home, "gleaner status").text();
     let impostor = exposed(&home, "--data other");
     beside(&impostor, &home, "gleaner status").is_refused("neither the one that the token names");

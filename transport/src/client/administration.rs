@@ -1,14 +1,17 @@
-//! The calls about users, tokens, projects, clusters and volunteers.
+//! The calls about users, tokens, projects, clusters, workers, volunteers and the grid's log.
 
 use gleaner_protocol::accounts::{
     Credentials, Identity, LoginLink, NewCluster, NewPassword, NewToken, NewUser, TokenStatus,
     User, UserChange,
 };
 use gleaner_protocol::cluster::Restraint;
+use gleaner_protocol::events::{EventsQuery, JobEvent};
+use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus};
 use gleaner_protocol::usage::{Usage, UsageQuery};
 use gleaner_protocol::volunteers::{NewVolunteer, VolunteerChange, VolunteerStatus};
+use gleaner_protocol::workers::WorkerStatus;
 use gleaner_workunits::Name;
 use reqwest::Method;
 
@@ -53,6 +56,20 @@ impl Client {
 
     pub async fn revoke_token(&self, id: i64) -> Result<(), Error> {
         self.send(self.call(Method::DELETE, &format!("tokens/{id}"))).await.map(drop)
+    }
+
+    pub async fn confirm_tokens(&self) -> Result<(), Error> {
+        self.send(self.call(Method::POST, "tokens/confirm")).await.map(drop)
+    }
+
+    pub async fn workers(&self) -> Result<Vec<WorkerStatus>, Error> {
+        self.every("workers", &()).await
+    }
+
+    /// From a Unix time on, oldest first.
+    pub async fn events(&self, since: i64, page: &PageQuery) -> Result<Page<JobEvent>, Error> {
+        let call = self.call(Method::GET, "events").query(&EventsQuery { since: Some(since) });
+        self.json(call.query(page)).await
     }
 
     pub async fn projects(&self) -> Result<Vec<ProjectStatus>, Error> {

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use gleaner_protocol::jobs::{FAILED_FOLDER, UnitResult};
+use gleaner_protocol::jobs::{EARLIER_FOLDER, FAILED_FOLDER, UnitResult};
 use gleaner_workunits::{Digest, StoredFile, digest, durable, invalid};
 use walkdir::WalkDir;
 
@@ -17,6 +17,8 @@ pub struct Downloads {
     /// A file with a mark for each file that the job may yet replace, such as a failed unit's.
     ledger: PathBuf,
     marks: HashSet<Digest>,
+    /// All outputs go into the root, under their file names.
+    pub is_flat: bool,
 }
 
 fn content(path: &Path) -> io::Result<Digest> {
@@ -27,7 +29,7 @@ impl Downloads {
     pub fn open(root: &Path, ledger: PathBuf) -> Self {
         let marks =
             fs::read_to_string(&ledger).unwrap_or_default().lines().flat_map(str::parse).collect();
-        Self { root: root.to_owned(), ledger, marks }
+        Self { root: root.to_owned(), ledger, marks, is_flat: false }
     }
 
     fn mark(&self, path: &Path, content: Digest) -> Digest {
@@ -52,8 +54,11 @@ impl Downloads {
 
     pub async fn save(&mut self, client: &Client, unit: &UnitResult) -> Result<(), Error> {
         let failed = self.root.join(FAILED_FOLDER).join(unit.index.to_string());
-        let files =
-            Vec::from_iter(unit.files().into_iter().map(|(path, it)| (self.root.join(path), it)));
+        let outputs = unit.outputs.iter().map(|file| (self.place(unit, file), file));
+        let files = Vec::from_iter(
+            outputs.chain(unit.failure_files.iter().map(|it| (failed.join(&it.path), it))),
+        );
+        self.set_discarded_aside(unit)?;
         if !self.marks.is_empty() {
             self.clear(
                 &failed,
@@ -64,9 +69,32 @@ impl Downloads {
             if path.starts_with(&failed) {
                 self.note(&path, file.sha256)?;
             }
-            fetch(client, &file, &path)
+            fetch(client, file, &path)
                 .await
                 .map_err(|error| Error::Download(path, error.into()))?;
+        }
+        Ok(())
+    }
+
+    fn place(&self, unit: &UnitResult, file: &StoredFile) -> PathBuf {
+        match self.is_flat {
+            true => self.root.join(file.path.file_name()),
+            false => self.root.join(unit.index.to_string()).join(&file.path),
+        }
+    }
+
+    /// Moves the files of a result from before a retry out of the way.
+    fn set_discarded_aside(&self, unit: &UnitResult) -> io::Result<()> {
+        for file in unit.discarded_files.iter().filter(|file| !unit.outputs.contains(file)) {
+            let path = self.place(unit, file);
+            if content(&path).is_ok_and(|found| found == file.sha256) {
+                let earlier = self.root.join(EARLIER_FOLDER);
+                let places = (1..)
+                    .map(|it| earlier.join(format!("retry-{it}/{}/{}", unit.index, file.path)));
+                let place = places.into_iter().find(|it| !it.exists()).unwrap_or_default();
+                fs::create_dir_all(place.with_file_name(""))?;
+                fs::rename(path, place)?;
+            }
         }
         Ok(())
     }

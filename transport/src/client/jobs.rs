@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use gleaner_protocol::IDEMPOTENCY_HEADER;
 use gleaner_protocol::jobs::{
-    Action, AttemptLog, AttemptsQuery, JobStatus, Page, ResultOrder, ResultsQuery, StatusQuery,
-    Submitted, UnitResult,
+    Action, AttemptLog, AttemptsQuery, JobStatus, Page, ResultsQuery, StatusQuery, Submitted,
+    UnitResult, UnitsToCancel, UnitsToRetry,
 };
+use gleaner_protocol::search::{SampleQuery, SampleSize};
+use gleaner_protocol::units::UnitStatus;
+use gleaner_protocol::update::{UpdateRequest, Updated};
 use gleaner_workunits::packing::Packed;
-use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex};
+use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex, random_hex};
 use reqwest::{Method, RequestBuilder};
 
 use super::{BlobSource, Client, Error, PATIENCE, retry};
@@ -16,29 +19,67 @@ use super::{BlobSource, Client, Error, PATIENCE, retry};
 /// For calls in which the server goes through all of a job's files or units before it answers.
 const LABOUR_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
+#[derive(Debug, Clone, Copy)]
+pub struct UpdateOptions {
+    pub keep_done: bool,
+    pub dry_run: bool,
+}
+
 impl Client {
-    fn labour(&self, method: Method, route: &str) -> RequestBuilder {
+    pub(super) fn labour(&self, method: Method, route: &str) -> RequestBuilder {
         self.request(method, route).timeout(LABOUR_TIMEOUT)
     }
 
     /// Repeating a call with the same `key` gives the same job.
-    pub async fn submit(&self, spec: &JobSpec, key: &str) -> Result<Submitted, Error> {
+    pub async fn submit(
+        &self,
+        spec: &JobSpec,
+        sample: Option<u32>,
+        key: &str,
+    ) -> Result<Submitted, Error> {
         let call = match spec.mpi_request() {
             Some(request) => self.labour(Method::POST, "mpi/jobs").json(&request),
-            None => self.labour(Method::POST, "jobs").json(spec),
+            None => self.labour(Method::POST, "jobs").query(&SampleQuery { sample }).json(spec),
         };
         self.json(call.header(IDEMPOTENCY_HEADER, key)).await
     }
 
     /// Uploads the job's blobs, and submits it.
-    pub async fn send_job(&self, packed: &Packed, key: &str) -> Result<Submitted, Error> {
+    pub async fn send_job(
+        &self,
+        packed: &Packed,
+        sample: Option<u32>,
+        key: &str,
+    ) -> Result<Submitted, Error> {
+        self.send_files(packed).await?;
+        retry(PATIENCE, || self.submit(&packed.spec, sample, key)).await
+    }
+
+    /// Uploads the changed job's blobs, and has it take the place of `job`.
+    pub async fn send_update(
+        &self,
+        packed: &Packed,
+        job: JobId,
+        how: UpdateOptions,
+    ) -> Result<Updated, Error> {
+        // A wrong number is reported before any upload.
+        self.status(job, None).await?;
+        self.send_files(packed).await?;
+        let (UpdateOptions { keep_done, dry_run }, key) = (how, random_hex(16));
+        let (spec, not_inputs) = (packed.spec.clone(), packed.not_inputs.clone());
+        let request = UpdateRequest { job: spec, keep_done, dry_run, not_inputs };
+        let call = || self.labour(Method::POST, &format!("jobs/{job}/update")).json(&request);
+        retry(PATIENCE, || self.json(call().header(IDEMPOTENCY_HEADER, &key))).await
+    }
+
+    async fn send_files(&self, packed: &Packed) -> Result<(), Error> {
         // A wrong address or token is reported at once; only a transfer under way is patient.
         self.identity().await?;
         for (digest, size, path) in packed.blobs() {
             let source = BlobSource { digest, size, path: path.to_owned(), offset: 0 };
             retry(PATIENCE, || self.upload(&source)).await?;
         }
-        retry(PATIENCE, || self.submit(&packed.spec, key)).await
+        Ok(())
     }
 
     pub async fn rerun(&self, job: JobId, key: &str) -> Result<Submitted, Error> {
@@ -52,6 +93,23 @@ impl Client {
         self.json(call(self, Method::POST, &route)).await
     }
 
+    pub async fn enlarge_sample(&self, job: JobId, units: u32) -> Result<JobStatus, Error> {
+        let call = self.long_call(Method::POST, &format!("jobs/{job}/sample"));
+        self.json(call.json(&SampleSize { units })).await
+    }
+
+    pub async fn cancel_units(
+        &self,
+        job: JobId,
+        which: &UnitsToCancel,
+    ) -> Result<JobStatus, Error> {
+        self.json(self.labour(Method::POST, &format!("jobs/{job}/units/cancel")).json(which)).await
+    }
+
+    pub async fn retry_units(&self, job: JobId, which: &UnitsToRetry) -> Result<JobStatus, Error> {
+        self.json(self.labour(Method::POST, &format!("jobs/{job}/units/retry")).json(which)).await
+    }
+
     pub async fn delete(&self, job: JobId) -> Result<(), Error> {
         self.send(self.labour(Method::DELETE, &format!("jobs/{job}"))).await.map(drop)
     }
@@ -59,6 +117,11 @@ impl Client {
     /// Newest first.
     pub async fn jobs(&self) -> Result<Vec<JobStatus>, Error> {
         self.every("jobs", &()).await
+    }
+
+    pub async fn newest_job(&self) -> Result<Option<JobId>, Error> {
+        let page: Page<JobStatus> = self.json(self.call(Method::GET, "jobs")).await?;
+        Ok(page.items.first().map(|job| job.id))
     }
 
     pub async fn status(&self, job: JobId, wait: Option<Span>) -> Result<JobStatus, Error> {
@@ -73,16 +136,8 @@ impl Client {
         self.json(self.long_call(Method::GET, &format!("jobs/{job}/results")).query(query)).await
     }
 
-    /// Whether a unit is done or failed.
-    pub async fn has_result(&self, job: JobId, unit: UnitIndex) -> Result<bool, Error> {
-        let after = Some(unit.0.saturating_sub(1).to_string());
-        let page = self
-            .results(
-                job,
-                &ResultsQuery { after, order: ResultOrder::Index, ..ResultsQuery::default() },
-            )
-            .await?;
-        Ok(page.items.first().is_some_and(|row| row.index == unit))
+    pub async fn unit(&self, job: JobId, unit: UnitIndex) -> Result<UnitStatus, Error> {
+        self.json(self.long_call(Method::GET, &format!("jobs/{job}/units/{unit}"))).await
     }
 
     pub async fn attempts(

@@ -1,6 +1,8 @@
 //! The HTTP client of commands, workers and scavengers.
 
 mod administration;
+mod carrier;
+mod credential;
 mod downloads;
 mod jobs;
 mod reports;
@@ -10,8 +12,9 @@ mod trust;
 
 use std::fmt;
 use std::future::Future;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gleaner_protocol::cluster::{ClusterReport, Demand};
@@ -20,13 +23,16 @@ use gleaner_protocol::mpi::{Estimate, EstimateRequest, Round, RoundReply};
 use gleaner_protocol::outlook::Outlook;
 use gleaner_protocol::work::{LeaseReply, LeaseRequest};
 use gleaner_protocol::{PROTOCOL, PROTOCOL_HEADER, Problem, Token};
-use gleaner_workunits::{Digest, Invalid, durable, invalid, serde_as_text};
+use gleaner_workunits::{Digest, Invalid, invalid, serde_as_text};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
+pub use self::carrier::{Answer, Call, Carrier};
+pub use self::credential::{Credential, read_token};
 pub use self::downloads::Downloads;
+pub use self::jobs::UpdateOptions;
 pub use self::reports::give_up_as_too_large;
 pub use self::transfer::BlobSource;
 pub use self::trust::cryptography;
@@ -123,15 +129,6 @@ impl fmt::Display for ServerUrl {
 
 serde_as_text!(ServerUrl, "the server's address");
 
-pub fn read_token(path: &Path) -> Result<Token, Invalid> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|error| invalid!("cannot read the token file {}: {error}", path.display()))?;
-    let token = Token::new(&text).map_err(|error| error.within(path.display()))?;
-    // A file on a read-only disk is still of use.
-    let _ = durable::make_private(path);
-    Ok(token)
-}
-
 /// `fingerprint` is that of a certificate to believe beside the system's.
 pub fn http_for(address: &str, fingerprint: Option<Digest>) -> std::io::Result<reqwest::Client> {
     let builder = reqwest::Client::builder()
@@ -147,7 +144,13 @@ pub fn http_for(address: &str, fingerprint: Option<Digest>) -> std::io::Result<r
 pub struct Client {
     http: reqwest::Client,
     url: ServerUrl,
-    token: Token,
+    route: Route,
+}
+
+#[derive(Debug, Clone)]
+enum Route {
+    Http(Credential),
+    Carried { carrier: Arc<dyn Carrier>, is_the_clusters: bool },
 }
 
 impl Client {
@@ -156,18 +159,38 @@ impl Client {
     }
 
     /// `plain_http`: the token may travel unencrypted beyond this machine.
-    pub fn allowing(url: ServerUrl, token: Token, plain_http: bool) -> Result<Self, Error> {
+    pub fn allowing(
+        url: ServerUrl,
+        token: impl Into<Credential>,
+        plain_http: bool,
+    ) -> Result<Self, Error> {
         url.check_secrecy(plain_http)?;
-        let http = http_for(&url.0, token.fingerprint())?;
-        Ok(Self { http, url, token })
+        let credential = token.into();
+        let http = http_for(&url.0, credential.token().fingerprint())?;
+        Ok(Self { http, url, route: Route::Http(credential) })
+    }
+
+    /// For a server that is a folder of its user's.
+    pub fn through(carrier: Arc<dyn Carrier>, is_the_clusters: bool) -> Result<Self, Error> {
+        // It only builds requests.
+        let url = ServerUrl("http://localhost".into());
+        Ok(Self {
+            http: http_for(&url.0, None)?,
+            url,
+            route: Route::Carried { carrier, is_the_clusters },
+        })
+    }
+
+    fn carrier(&self) -> Option<&dyn Carrier> {
+        if let Route::Carried { carrier, .. } = &self.route { Some(&**carrier) } else { None }
     }
 
     pub fn url(&self) -> &ServerUrl {
         &self.url
     }
 
-    pub fn token(&self) -> &Token {
-        &self.token
+    pub fn token(&self) -> Option<Token> {
+        if let Route::Http(credential) = &self.route { Some(credential.token()) } else { None }
     }
 
     pub async fn lease(&self, request: &LeaseRequest) -> Result<LeaseReply, Error> {
@@ -194,7 +217,6 @@ impl Client {
     fn request(&self, method: Method, route: &str) -> RequestBuilder {
         self.http
             .request(method, format!("{}/api/v1/{route}", self.url))
-            .bearer_auth(self.token.expose())
             .header(PROTOCOL_HEADER, PROTOCOL)
     }
 
@@ -229,8 +251,31 @@ impl Client {
         }
     }
 
+    /// A request whose token is refused has done nothing, so it can be sent again with another.
+    async fn authorised(&self, mut request: RequestBuilder) -> Result<Response, Error> {
+        let credential = match &self.route {
+            Route::Http(credential) => credential,
+            Route::Carried { carrier, is_the_clusters } => {
+                return Ok(carrier::send(&**carrier, *is_the_clusters, request).await?);
+            }
+        };
+        let (mut token, mut refused) = (credential.first(), Vec::new());
+        loop {
+            let (spare, sent) = (request.try_clone(), request.bearer_auth(token.expose()).send());
+            let response = sent.await.map_err(|error| unreachable(&self.url, &error))?;
+            if response.status() != StatusCode::UNAUTHORIZED {
+                return Ok(response);
+            }
+            refused.push(token);
+            match spare.zip(credential.instead_of(&refused).await) {
+                Some(next) => (request, token) = next,
+                None => return Ok(response),
+            }
+        }
+    }
+
     async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
-        let response = request.send().await.map_err(|error| unreachable(&self.url, &error))?;
+        let response = self.authorised(request).await?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

@@ -63,7 +63,8 @@ impl Client {
     /// Says whether the event had a checkpoint that is now kept.
     async fn report_alone(&self, among: &Report, event: Event) -> Result<bool, Error> {
         let (sender, holding) = (among.sender.clone(), among.holding.clone());
-        let mut report = Report { sender, holding, events: vec![event], farewell: false };
+        let mut report =
+            Report { sender, holding, events: vec![event], farewell: false, peeks: Vec::new() };
         let receipt = match self.report(&report).await {
             Err(error) if error.is_too_large() => {
                 give_up_as_too_large(&mut report.events[0], |_| true, &error);

@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use gleaner_protocol::{Piece, UploadProgress};
 use gleaner_workunits::{Digest, digest};
-use reqwest::{Method, StatusCode, header};
+use reqwest::{Method, Response, StatusCode, header};
 use tokio::io::AsyncWriteExt;
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::{Client, Error, TRANSFER_TIMEOUT, unreachable};
+use super::{Client, Error, TRANSFER_TIMEOUT, carrier, retry, unreachable};
+use crate::pieces::Pieces;
 
 /// Up to this size, sending a blob costs less than asking whether the server has it.
 const SMALL: u64 = 64 << 10;
@@ -81,17 +83,56 @@ impl Client {
         Err(self.garbled("the upload makes no progress"))
     }
 
+    /// The blob from an offset on, or else all of it if the answer's status says so.
+    async fn ask_for(&self, digest: Digest, from: u64) -> Result<Response, Error> {
+        let mut request = self.request(Method::GET, &format!("blobs/{digest}"));
+        if from > 0 {
+            request = request.header(header::RANGE, format!("bytes={from}-"));
+        }
+        let sent = timeout(TRANSFER_TIMEOUT, self.send(request)).await;
+        sent.map_err(|late| unreachable(&self.url, &late))?
+    }
+
+    pub(crate) async fn pour(&self, pieces: &mut Pieces, patience: Duration) -> Result<(), Error> {
+        let digest = pieces.digest;
+        match self.carrier() {
+            Some(carrier) => pieces.add_file(carrier::open(carrier, digest).await?).await?,
+            None => {
+                let pieces = Mutex::new(&mut *pieces);
+                retry(patience, || async { self.pour_the_rest(*pieces.lock().await).await })
+                    .await?;
+            }
+        }
+        if pieces.are_sound() { Ok(()) } else { Err(damaged(digest)) }
+    }
+
+    async fn pour_the_rest(&self, pieces: &mut Pieces) -> Result<(), Error> {
+        let from = pieces.count.saturating_sub(1);
+        let mut response = self.ask_for(pieces.digest, from).await?;
+        let mut known =
+            pieces.count - if response.status() == StatusCode::PARTIAL_CONTENT { from } else { 0 };
+        while let Some(chunk) = self.in_time(response.chunk()).await? {
+            let skipped = known.min(chunk.len() as u64);
+            known -= skipped;
+            pieces.add(chunk.slice(skipped as usize..)).await;
+        }
+        Ok(())
+    }
+
+    /// Where the blob would lie, if the server is a folder here.
+    pub fn blob_here(&self, digest: Digest) -> Option<std::path::PathBuf> {
+        self.carrier().map(|carrier| carrier.blob(digest))
+    }
+
     /// Appends to `path` what it lacks of the blob, and checks the whole.
     pub async fn download(&self, digest: Digest, path: &Path) -> Result<(), Error> {
+        if let Some(carrier) = self.carrier() {
+            return carrier::download(carrier, digest, path).await;
+        }
         let mut file = tokio::fs::File::options().create(true).append(true).open(path).await?;
         // Asking again for the last byte keeps the range valid when the file is already whole.
         let keep = file.metadata().await?.len().saturating_sub(1);
-        let mut request = self.request(Method::GET, &format!("blobs/{digest}"));
-        if keep > 0 {
-            request = request.header(header::RANGE, format!("bytes={keep}-"));
-        }
-        let sent = timeout(TRANSFER_TIMEOUT, self.send(request)).await;
-        let mut response = sent.map_err(|late| unreachable(&self.url, &late))??;
+        let mut response = self.ask_for(digest, keep).await?;
         file.set_len(if response.status() == StatusCode::PARTIAL_CONTENT { keep } else { 0 })
             .await?;
         while let Some(chunk) = self.in_time(response.chunk()).await? {
@@ -105,6 +146,10 @@ impl Client {
             return Ok(());
         }
         tokio::fs::remove_file(path).await?;
-        Err(Error::Damaged(format!("the blob {digest} arrived damaged")))
+        Err(damaged(digest))
     }
+}
+
+fn damaged(blob: Digest) -> Error {
+    Error::Damaged(format!("the blob {blob} arrived damaged"))
 }

@@ -10,9 +10,10 @@ use gleaner_protocol::work::{LeaseReply, LeaseRequest, Receipt, Report};
 use gleaner_workunits::{Digest, InstallationId, digest, durable, random_hex};
 use tokio::time::{Instant, sleep};
 
-use super::{Message, Parcel, REQUEST, Reply, Spool, frame};
+use super::{Message, Parcel, REQUEST, Reply, Spool, frame, refresh};
 use crate::blocking;
 use crate::client::{BlobSource, Error};
+use crate::pieces::Pieces;
 
 const FIRST_LOOK: Duration = Duration::from_millis(150);
 const RAREST_LOOKS: Duration = Duration::from_secs(2);
@@ -25,11 +26,6 @@ pub struct Mailbox {
     pub installation: InstallationId,
     /// Blobs that will not come.
     missing: Arc<Mutex<HashSet<Digest>>>,
-}
-
-/// Opening a folder makes NFS forget that a file was not in it.
-fn refresh(path: &Path) {
-    let _ = File::open(path.with_file_name(""));
 }
 
 impl Mailbox {
@@ -59,10 +55,28 @@ impl Mailbox {
         }
     }
 
-    pub async fn download(&self, digest: Digest, path: &Path) -> Result<(), Error> {
-        if self.missing().contains(&digest) {
-            return Err(Error::Damaged(format!("the server cannot give the blob {digest}")));
+    fn expect(&self, digest: Digest) -> Result<(), Error> {
+        match self.missing().contains(&digest) {
+            true => Err(Error::Damaged(format!("the server cannot give the blob {digest}"))),
+            false => Ok(()),
         }
+    }
+
+    pub(crate) async fn pour(&self, pieces: &mut Pieces) -> Result<(), Error> {
+        self.expect(pieces.digest)?;
+        let source = self.spool.blob(pieces.digest);
+        let open = blocking(move || {
+            refresh(&source);
+            Ok(File::open(source).ok())
+        });
+        if let Some(file) = open.await? {
+            pieces.add_file(file.into()).await?;
+        }
+        if pieces.are_sound() { Ok(()) } else { Err(late(pieces.digest)) }
+    }
+
+    pub async fn download(&self, digest: Digest, path: &Path) -> Result<(), Error> {
+        self.expect(digest)?;
         let (source, target) = (self.spool.blob(digest), File::create(path)?);
         let copy = blocking(move || {
             refresh(&source);
@@ -70,7 +84,7 @@ impl Mailbox {
         });
         match copy.await? {
             Some((copied, _)) if copied == digest => Ok(()),
-            _ => Err(Error::Spool(format!("the blob {digest} has not arrived"))),
+            _ => Err(late(digest)),
         }
     }
 
@@ -100,6 +114,10 @@ impl Mailbox {
         }
         Err(Error::Spool("no reply has come".into()))
     }
+}
+
+fn late(blob: Digest) -> Error {
+    Error::Spool(format!("the blob {blob} has not arrived"))
 }
 
 fn refusal(reply: Reply) -> Error {

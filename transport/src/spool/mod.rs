@@ -12,6 +12,7 @@
 //! | `blobs/SHA256` | the scavenger | a file that leased units need |
 //! | `blobs/TAG+WORKER` | the scavenger | a line for each blob that a worker's leases need |
 
+mod calls;
 mod frame;
 mod mailbox;
 mod parcel;
@@ -24,6 +25,7 @@ use gleaner_protocol::work::{LeaseReply, LeaseRequest, Report};
 use gleaner_workunits::durable::{self, UNPUBLISHED};
 use gleaner_workunits::{Digest, Name, random_hex};
 
+pub use self::calls::CallBox;
 pub use self::mailbox::Mailbox;
 pub use self::parcel::{Message, Parcel, Reply};
 use crate::client::BlobSource;
@@ -147,6 +149,11 @@ fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.path())).collect(),
     }
+}
+
+/// Opening a folder makes NFS forget that a file was not in it.
+fn refresh(path: &Path) {
+    let _ = fs::File::open(path.with_file_name(""));
 }
 
 fn name_of(path: &Path) -> &str {

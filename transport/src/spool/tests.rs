@@ -10,7 +10,13 @@ fn spool_with_a_parcel(folder: &Path, abandon: bool) -> (Spool, Report, io::Resu
         node: "n1".into(),
         placeholder: Some("tag-1".parse().unwrap()),
     };
-    let report = Report { sender, events: Vec::new(), holding: Vec::new(), farewell: true };
+    let report = Report {
+        sender,
+        events: Vec::new(),
+        holding: Vec::new(),
+        farewell: true,
+        peeks: Vec::new(),
+    };
     let path = folder.join("blob");
     fs::write(&path, "state").unwrap();
     let blob = BlobSource { digest: Digest::of("state"), size: 5, path, offset: 0 };
@@ -76,11 +82,27 @@ fn lease(
     holding: Vec<AttemptId>,
     files: Vec<Digest>,
 ) -> AttemptId {
-    let (attempt, (params, file, checkpoint, time_left)) =
+    let (attempt, (params, checkpoint, time_left, split_after)) =
         (AttemptId::random(), Default::default());
-    let leases = vec![Lease { attempt, index: UnitIndex(1), params, file, checkpoint, time_left }];
+    let leases = vec![Lease {
+        attempt,
+        index: UnitIndex(1),
+        params,
+        files: Vec::new(),
+        starts: 0,
+        checkpoint,
+        time_left,
+        split_after,
+    }];
     let spec = JobSpec { files, ..JobSpec::new(Vec::new(), "1".parse().unwrap()) }.into();
-    let batches = vec![Batch { job: JobId(1), spec, inputs: [].into(), is_own: true, leases }];
+    let batches = vec![Batch {
+        job: JobId(1),
+        first_version: JobId(1),
+        spec,
+        inputs: [].into(),
+        is_own: true,
+        leases,
+    }];
     let (sender, offer, wait) = (sender.clone(), Default::default(), Default::default());
     let request = LeaseRequest { sender, sequence, holding, offer, wait };
     spool.keep_blobs(&request, &LeaseReply { batches }).unwrap();

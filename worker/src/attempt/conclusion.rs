@@ -27,7 +27,8 @@ impl Attempt<'_> {
         let Ended { mut termination, exited_at, asked, straggler } = ended;
         let interruption = self.interruption(exited_at, asked.is_some()).await;
         let mut outcome = self.outcome(&mut termination, interruption);
-        if let Some(name) = straggler {
+        // A batch system ends a script's helpers too, and holds nothing against it.
+        if let Some(name) = straggler.filter(|_| self.task.is_none()) {
             outcome = outcome::with_a_straggler(outcome, &name);
         }
         let (ending, copy) = match self.with_done_when(outcome).await {
@@ -101,7 +102,12 @@ impl Attempt<'_> {
         else {
             return outcome;
         };
-        match self.folder.with(move |folder, _| folder.has_written(&file)).await {
+        let place = self.place.clone();
+        let is_there = self.folder.with(move |folder, _| match place {
+            Some(place) => Ok(!place.matches(&file)?.is_empty()),
+            None => folder.has_written(&file),
+        });
+        match is_there.await {
             Ok(true) => ExitOutcome::Finished,
             Ok(false) => ExitOutcome::RunAgain,
             Err(error) => ExitOutcome::Other(error.into()),
@@ -111,7 +117,7 @@ impl Attempt<'_> {
     async fn stop_ending(&self, asked: Option<Stop>, time: Duration) -> Ending {
         match asked {
             Some(Stop::Recall) => return Ending::Recalled,
-            Some(Stop::Owner) => return Ending::Yielded,
+            Some(Stop::Owner | Stop::Fence) => return Ending::Yielded,
             Some(Stop::TimeLimit) => return Ending::Overtime,
             Some(Stop::Shutdown) | None => {}
         }
@@ -124,22 +130,35 @@ impl Attempt<'_> {
     }
 
     /// Whether the unit has printed anything that the attempt's own log does not hold exactly.
-    fn has_more_stdout(&self, termination: &Termination) -> bool {
+    pub(super) fn has_more_stdout(&self, termination: &Termination) -> bool {
         let printed_before = self.lease.checkpoint.iter().any(|it| it.stdout.is_some());
         termination.unrecorded.is_none()
             && (printed_before || !termination.streams.stdout.is_exact())
     }
 
     async fn finish(&self, termination: Termination, time: Duration) -> (Event, Vec<Staged>) {
+        let witness = match self.check_answer(&termination).await {
+            Ok(witness) => witness,
+            Err(ending) => {
+                let (mut event, blobs) = self.leave(ending, termination, time).await;
+                // Or the cube would be listed among those with that answer.
+                event.end = event.end.map(|end| End { exit_code: None, ..end });
+                return (event, blobs);
+            }
+        };
         let (outputs, has_more) =
             (self.invocation.outputs.clone(), self.has_more_stdout(&termination));
         let mut left = Ok(Left::default());
-        if has_more || !outputs.is_empty() {
-            let stop_when = self.spec.stop_when.clone();
+        if has_more || !outputs.is_empty() || !self.spec.shared.is_empty() {
+            let (stop_when, place) = (self.spec.stop_when.clone(), self.place.clone());
             let carried =
                 self.lease.checkpoint.as_ref().map(|_| self.invocation.checkpoint_files.clone());
             let copy = self.folder.with(move |folder, abandon| {
-                let mut left = folder.copy_result(&outputs, carried.as_deref(), abandon)?;
+                folder.check_shared()?;
+                let mut left = match place {
+                    Some(place) => place.check_outputs(&outputs).map(|()| Left::default())?,
+                    None => folder.copy_result(&outputs, carried.as_deref(), abandon)?,
+                };
                 has_more.then(|| folder.add_stdout(&mut left, stop_when.as_ref())).transpose()?;
                 Ok(left)
             });
@@ -149,8 +168,9 @@ impl Attempt<'_> {
             Ok(left) => left,
             Err(error) => return self.leave(error.into(), termination, time).await,
         };
-        let mut event = self.last_event(Ending::Finished { outputs: files }, termination, time);
-        event.end = event.end.map(|end| End { whole_stdout, ..end });
+        let mut event =
+            self.last_event(Ending::Finished { outputs: files }, termination, time).await;
+        event.end = event.end.map(|end| End { whole_stdout, witness, ..end });
         event.troubles.extend(unmatched.map(|pattern| Trouble::UnmatchedOutput { pattern }));
         (event, blobs)
     }
@@ -169,14 +189,19 @@ impl Attempt<'_> {
         {
             let (outputs, has_more) =
                 (self.invocation.outputs.clone(), self.has_more_stdout(&termination));
+            let is_in_place = self.place.is_some();
             let copy = self.folder.with(move |folder, abandon| {
-                let mut left = folder.copy_failure(&outputs, abandon);
+                let mut left = if is_in_place {
+                    Left::default()
+                } else {
+                    folder.copy_failure(&outputs, abandon)
+                };
                 let _ = has_more.then(|| folder.add_stdout(&mut left, None));
                 Ok(left)
             });
             left = copy.await.unwrap_or_default();
         }
-        let event = self.last_event(ending, termination, time);
+        let event = self.last_event(ending, termination, time).await;
         (Event { failure_files: left.files, ..event }, left.blobs)
     }
 
@@ -192,9 +217,11 @@ impl Attempt<'_> {
         if self.worker.outbox.has_dropped_save(self.lease.attempt) {
             self.saved = Arc::default();
         }
-        let (invocation, last) = (self.invocation.clone(), self.saved.clone());
-        let copy = move |folder: &super::Folder, abandon: &_| {
-            folder.copy_checkpoint(&invocation, &last, &occasion, abandon).map(Some)
+        let (invocation, last, place) =
+            (self.invocation.clone(), self.saved.clone(), self.place.clone());
+        let copy = move |folder: &super::Folder, abandon: &_| match place {
+            Some(place) => folder.note_checkpoint(&place, &invocation, &last, abandon).map(Some),
+            None => folder.copy_checkpoint(&invocation, &last, &occasion, abandon).map(Some),
         };
         self.folder.with(copy).await
     }
@@ -228,7 +255,14 @@ impl Attempt<'_> {
         blobs
     }
 
-    fn last_event(&self, ending: Ending, mut termination: Termination, time: Duration) -> Event {
+    async fn last_event(
+        &self,
+        ending: Ending,
+        mut termination: Termination,
+        time: Duration,
+    ) -> Event {
+        let has_failed = matches!(ending, Ending::Failed { .. });
+        termination.streams = self.with_logs(termination.streams, has_failed).await;
         if let Some(app) = &self.boinc {
             termination.streams.stderr = app.stderr(&termination.streams.stderr);
         }
@@ -237,7 +271,8 @@ impl Attempt<'_> {
             Exit::Code(code) if ending != Ending::Overtime => Some(code),
             _ => None,
         };
-        let end = End { exit_code, cpu: termination.cpu, ..End::new(ending, time.into()) };
+        let (cpu, peak_memory) = (termination.cpu, Some(termination.peak_memory));
+        let end = End { exit_code, cpu, peak_memory, ..End::new(ending, time.into()) };
         Event {
             streams: Some(termination.streams),
             progress: (!matches!(end.ending, Ending::Finished { .. }))

@@ -14,12 +14,13 @@ use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Kind, Pattern};
 use gleaner_workunits::split::cubes::CUBE;
-use gleaner_workunits::{Digest, Invalid, StoredFile, durable, invalid};
+use gleaner_workunits::{Invalid, StoredFile, durable, invalid};
 use tokio_util::sync::CancellationToken;
 
 use super::given::{self, Given};
 use super::{Assignment, restoring};
 use crate::boinc::app;
+use crate::cache::{Origin, Unpacked};
 use crate::{Worker, cache, scratch};
 
 const PROGRESS_BYTES: u64 = 256;
@@ -67,16 +68,19 @@ pub struct Folder {
     is_confined: bool,
     is_for_boinc: bool,
     pub(super) given: Arc<Fresh>,
+    /// The bundles that it has links into.
+    shared: Vec<Arc<Unpacked>>,
 }
 
 impl Folder {
     pub fn new(worker: &Worker, assignment: &Assignment) -> Self {
         Self {
-            path: worker.scratch.root().join(assignment.lease.attempt.to_string()),
+            path: worker.scratch.folder_of(assignment.lease.attempt),
             temporary: worker.scratch.short_name(),
             is_confined: worker.confinement.is_some(),
             is_for_boinc: assignment.spec.kind == job::Kind::BoincApp,
             given: Arc::default(),
+            shared: Vec::new(),
         }
     }
 
@@ -150,6 +154,15 @@ impl Folder {
         Ok(found.keys().any(|path| !self.given.files.is_unwritten(&self.path, path.as_ref())))
     }
 
+    /// What a program has made of a shared file while that changed cannot be trusted.
+    pub fn check_shared(&self) -> Result<(), Invalid> {
+        self.shared.iter().find_map(|it| it.written_file(&self.path)).map_or(Ok(()), |path| {
+            Err(invalid!(
+                "a unit on its node wrote to the shared file {path:?}; list what units change in `files`"
+            ))
+        })
+    }
+
     /// Runs work on its files that is abandoned when this future is dropped.
     pub async fn with<T: Send + 'static>(
         &self,
@@ -169,16 +182,16 @@ impl Folder {
     ) -> Result<(), Ending> {
         let lease = &assignment.lease;
         let laid_out = self.lay_out(worker, assignment).await;
-        let mut digests = laid_out.map_err(|error| obstacle("the job's files", &error))?;
-        if let Some(file) = &lease.file {
+        let mut origins = laid_out.map_err(|error| obstacle("the job's files", &error))?;
+        for file in &lease.files {
             self.add(worker, file).await.map_err(|error| unusable("its file", &error))?;
-            digests.insert(file.path.as_str().into(), file.sha256);
+            origins.insert(file.path.as_str().into(), Origin::Copy(file.sha256));
         }
         let timeline =
             lease.checkpoint.as_ref().unwrap_or(&Contents::default()).timeline(given::now());
         let time = timeline[&Moment::GIVEN];
         self.given = Arc::new(match assignment.has_files() {
-            true => self.note_given(time, digests, invocation.clone(), assignment).await?,
+            true => self.note_given(time, origins, invocation.clone(), assignment).await?,
             false => {
                 let state = vec![Vec::new(); invocation.checkpoint_files.len()];
                 Fresh { files: Given::nothing(time), state, outputs: Vec::new() }
@@ -196,7 +209,7 @@ impl Folder {
     async fn note_given(
         &self,
         time: i64,
-        digests: HashMap<PathBuf, Digest>,
+        origins: HashMap<PathBuf, Origin>,
         Invocation { checkpoint_files, mut outputs, .. }: Invocation,
         assignment: &Assignment,
     ) -> Result<Fresh, CopyError> {
@@ -206,30 +219,32 @@ impl Folder {
                 folder.matches(patterns).map(|entries| Vec::from_iter(entries.into_keys()))
             };
             let state = checkpoint_files.chunks(1).map(paths).collect::<Result<_, _>>()?;
-            let files = Given::date(&folder.path, time, &digests)?;
+            let files = Given::date(&folder.path, time, &origins)?;
             Ok(Fresh { files, state, outputs: paths(&outputs)? })
         })
         .await
     }
 
-    /// Gives the digests of the files.
     async fn lay_out(
-        &self,
+        &mut self,
         worker: &Worker,
         assignment: &Assignment,
-    ) -> Result<HashMap<PathBuf, Digest>, client::Error> {
+    ) -> Result<HashMap<PathBuf, Origin>, client::Error> {
         let Assignment { spec, inputs, lease, .. } = assignment;
         [&self.path, &self.temporary].iter().try_for_each(|folder| worker.scratch.make(folder))?;
         let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
+            .chain(spec.shared.iter().map(|blob| (blob, cache::Kind::Shared(spec.project.clone()))))
             .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
             .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));
-        let mut digests = HashMap::new();
-        for (&blob, kind) in Vec::from_iter(blobs) {
+        let mut origins = HashMap::new();
+        for (&blob, kind) in Vec::from_iter(blobs.filter(|_| !spec.in_place)) {
             let cube = lease.params.get(CUBE).filter(|_| kind == cache::Kind::Formula);
-            let unpacked = worker.cache.copy(&worker.link, (blob, kind), cube, &self.path).await?;
-            digests.extend(unpacked.digests());
+            let is_shared = matches!(kind, cache::Kind::Shared(_));
+            let unpacked = worker.cache.copy(&worker.link, &(blob, kind), cube, &self.path).await?;
+            origins.extend(unpacked.origins());
+            self.shared.extend(is_shared.then_some(unpacked));
         }
-        Ok(digests)
+        Ok(origins)
     }
 
     async fn add(&self, worker: &Worker, file: &StoredFile) -> Result<(), client::Error> {
@@ -249,7 +264,7 @@ fn unusable(what: &str, error: &client::Error) -> Ending {
     }
 }
 
-fn obstacle(what: &str, error: &client::Error) -> Ending {
+pub fn obstacle(what: &str, error: &client::Error) -> Ending {
     if error.is_bad_blob() || matches!(error, client::Error::Local(_)) {
         return Ending::NodeFault { reason: format!("cannot lay out {what}: {error}") };
     }

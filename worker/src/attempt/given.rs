@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use gleaner_workunits::checkpoint::Moment;
-use gleaner_workunits::{Digest, digest};
+use gleaner_workunits::digest;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::{TimeSpec, TimeValLike};
 use walkdir::WalkDir;
 
+use crate::cache::{Origin, SharedFile};
 use crate::scratch::open_inside;
 
 pub const SECOND: i64 = 1_000_000_000;
@@ -57,20 +58,23 @@ impl Stamp {
 #[derive(Debug, Default)]
 pub struct Given {
     time: i64,
-    entries: HashMap<PathBuf, (Stamp, Option<Digest>)>,
+    entries: HashMap<PathBuf, (Stamp, Option<Origin>)>,
 }
 
 impl Given {
     /// Dates all that is in the folder. The time must lie in the past, so that any write shows
-    /// however coarse the clock. `digests` are those of the files, as far as they are known.
-    pub fn date(folder: &Path, time: i64, digests: &HashMap<PathBuf, Digest>) -> io::Result<Self> {
+    /// however coarse the clock. Shared files have theirs, which other units rely on.
+    pub fn date(folder: &Path, time: i64, origins: &HashMap<PathBuf, Origin>) -> io::Result<Self> {
         let mut entries = HashMap::new();
         for entry in WalkDir::new(folder).min_depth(1) {
             let entry = entry?;
             let path = entry.path().strip_prefix(folder).map_err(io::Error::other)?;
-            set_time(entry.path(), time)?;
+            let origin = origins.get(path).copied();
+            if !matches!(origin, Some(Origin::Link(_))) {
+                set_time(entry.path(), time)?;
+            }
             let stamp = Stamp::of(&entry.path().symlink_metadata()?);
-            entries.insert(path.to_owned(), (stamp, digests.get(path).copied()));
+            entries.insert(path.to_owned(), (stamp, origin));
         }
         Ok(Self { time, entries })
     }
@@ -85,21 +89,27 @@ impl Given {
 
     /// Whether a fresh folder would have it just so.
     pub fn is_untouched(&self, path: &Path, about: &Metadata) -> bool {
-        self.entries.get(path).is_some_and(|(stamp, _)| *stamp == Stamp::of(about))
+        self.entries.get(path).is_some_and(|given| match given {
+            (_, Some(Origin::Link(file))) => *file == SharedFile::of(about),
+            (stamp, _) => *stamp == Stamp::of(about),
+        })
     }
 
     /// A file that only got another mode or one more name is still the job's own.
     pub fn is_unwritten(&self, folder: &Path, path: &Path) -> bool {
-        let Some((given, digest)) = self.entries.get(path) else { return false };
+        let Some((given, origin)) = self.entries.get(path) else { return false };
         let Ok(about) = folder.join(path).symlink_metadata() else { return false };
         let stamp = Stamp::of(&about);
         let has_its_content = || {
             let found = open_inside(folder, path).and_then(digest::measure);
-            found.is_ok_and(|(found, _)| Some(found) == *digest)
+            found.is_ok_and(|(found, _)| Some(Origin::Copy(found)) == *origin)
         };
         match about.is_symlink() {
             true => stamp == *given && self.leads_to_unwritten(folder, path),
-            false => stamp == *given || (stamp.modified == given.modified && has_its_content()),
+            false => {
+                self.is_untouched(path, &about)
+                    || (stamp.modified == given.modified && has_its_content())
+            }
         }
     }
 

@@ -1,42 +1,51 @@
 //! One attempt, from an empty folder to its last event.
 
 mod conclusion;
+mod cubes;
 mod folder;
 mod given;
 mod outcome;
+mod place;
 mod restoring;
 mod results;
 mod saving;
 mod scan;
 mod stragglers;
 mod supervision;
+mod task;
 
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use gleaner_protocol::work::{COMPLETE, End, Event, Lease};
+use gleaner_transport::blocking;
 use gleaner_workunits::job::{Invocation, Kind, StopSignal};
 use gleaner_workunits::lifecycle::Ending;
+use gleaner_workunits::mpi::TaskLaunch;
+use gleaner_workunits::output::Streams;
 use gleaner_workunits::params::INDEX_VARIABLE;
-use gleaner_workunits::{Digest, JobId, JobSpec};
+use gleaner_workunits::{Digest, JobId, JobSpec, Span, script};
 use nix::errno::Errno;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::folder::{CopyError, Folder};
+use self::place::UsersFolder;
 use self::saving::Saved;
 use self::supervision::{Supervision, Watched};
-use crate::Worker;
+
 use crate::allocation::{self, Gpu};
 use crate::boinc::app::App;
 use crate::environment::{self, PROGRESS_VARIABLE, StandIns, Variables};
 use crate::keeper::{Launch, Recording};
 use crate::outbox::Staged;
+use crate::{Worker, lock};
 
 pub struct Assignment {
     pub job: JobId,
+    pub first_version: JobId,
     pub spec: Arc<JobSpec>,
     pub inputs: Arc<[Digest]>,
     /// The job is that of the worker's own user.
@@ -47,9 +56,7 @@ pub struct Assignment {
 impl Assignment {
     fn has_files(&self) -> bool {
         let Self { spec, inputs, lease, .. } = self;
-        spec.files.len() + inputs.len() > 0
-            || spec.split.formula().is_some()
-            || lease.file.is_some()
+        !spec.in_place && spec.common_files().count() + inputs.len() + lease.files.len() > 0
     }
 }
 
@@ -73,8 +80,11 @@ struct Attempt<'a> {
     spec: &'a JobSpec,
     lease: &'a Lease,
     invocation: Invocation,
+    /// Its own. In place, that holds only what Gleaner needs.
     folder: &'a mut Folder,
+    place: Option<UsersFolder>,
     boinc: Option<App>,
+    task: Option<TaskLaunch>,
     cancellation: Cancellation,
     saved: Arc<Saved>,
     saves: u32,
@@ -101,7 +111,9 @@ pub async fn run(
                 lease,
                 invocation,
                 folder,
+                place: None,
                 boinc: None,
+                task: None,
                 cancellation,
                 saved,
                 saves: 0,
@@ -121,6 +133,7 @@ pub async fn run(
         tracing::warn!("job {job} cannot run here: {reason}");
     }
     event.end.iter().for_each(|end| tracing::debug!("lease {}: {}", lease.attempt, end.ending));
+    lock(&worker.places).remove(&lease.attempt);
     // A program counts as started only once its keeper has seen its last process go.
     let is_deserted = event.started;
     worker.outbox.post(event, blobs);
@@ -140,15 +153,25 @@ impl Attempt<'_> {
             prepared = self.prepare(assignment) => prepared,
         };
         let launch = match prepared {
+            Ok(_) if self.lease.split_after == Some(Span::ZERO) => {
+                return unstarted(self.split().await);
+            }
             Ok(provided) => self.launch(&slot, provided, assignment.is_own),
             Err(ending) => return unstarted(ending),
         };
 
         self.began = Instant::now();
-        let watched = self.supervise(launch).await;
+        let mut watched = self.supervise(launch).await;
         let time = self.began.elapsed();
+        if let Ok(Watched::Killed(_, ending @ Ending::Split { .. })) = &mut watched {
+            // In its slot, since this takes a core and the solver's memory.
+            *ending = self.split().await;
+        }
         drop(slot);
         match watched {
+            Ok(Watched::NotStarted { errno: Some(errno), .. }) if errno == Errno::ETIME as i32 => {
+                unstarted(Ending::Returned)
+            }
             Ok(Watched::NotStarted { errno, mut message }) => {
                 if self.worker.confinement.is_some()
                     && (errno == Some(Errno::EACCES as i32) || self.worker.is_a_volunteers)
@@ -157,7 +180,7 @@ impl Attempt<'_> {
                         "; units are confined, and the worker's `--readable` gives them more";
                 }
                 let program = self.invocation.command.first();
-                let exists = program.is_some_and(|it| self.folder.path().join(it).is_file());
+                let exists = program.is_some_and(|it| self.working_folder().join(it).is_file());
                 unstarted(outcome::of_failed_start(
                     self.spec,
                     &self.invocation,
@@ -174,20 +197,77 @@ impl Attempt<'_> {
             Err(error) => {
                 tracing::warn!("lost the keeper of unit {}: {error}", self.lease.index);
                 let stopped = self.interruption(Instant::now(), false).await.is_some();
-                unstarted(if stopped { Ending::Yielded } else { Ending::Lost })
+                // In place, only a loss says that the program may have run.
+                unstarted(if stopped && !self.spec.runs_once() {
+                    Ending::Yielded
+                } else {
+                    Ending::Lost
+                })
             }
         }
     }
 
-    /// Gives the variables of what the job needs the machine to provide.
+    /// Gives the variables that the job has recorded, and those of what it needs provided.
     async fn prepare(&mut self, assignment: &Assignment) -> Result<Variables, Ending> {
+        self.place = self.find_place().await?;
         self.folder.prepare(self.worker, assignment, &self.invocation).await?;
+        self.task = self.set_up_task(assignment).await?;
         StandIns::within(self.worker.scratch.root()).provide().map_err(CopyError::Node)?;
         if self.spec.kind == Kind::BoincApp {
             self.boinc = Some(App::set_up(self.folder.path(), self.spec).map_err(CopyError::Node)?);
         }
-        let provided = self.worker.provisions.variables(&self.spec.needs.provides).await;
+        let JobSpec { needs, recorded_env, .. } = self.spec;
+        let provided = self.worker.provisions.variables(&needs.provides, recorded_env).await;
         provided.map_err(|reason| Ending::NodeFault { reason })
+    }
+
+    async fn find_place(&mut self) -> Result<Option<UsersFolder>, Ending> {
+        let Some(place) = self.spec.place.clone() else { return Ok(None) };
+        let program = self.spec.own_program().ok().flatten();
+        let find = move || {
+            let found = UsersFolder::find(&place)?;
+            Ok((program.map(|it| script::interpreter_if_needed(&found.path().join(it))), found))
+        };
+        let found = match self.worker.confinement {
+            Some(_) => Err("it runs in place, and units are confined there".to_owned()),
+            None => blocking(move || Ok(find())).await.map_err(CopyError::Node)?,
+        };
+        let (interpreter, found) = found.map_err(|reason| Ending::NodeFault { reason })?;
+        self.invocation.command.splice(..0, interpreter.unwrap_or_default());
+        lock(&self.worker.places).insert(self.lease.attempt, found.path().to_owned());
+        Ok(Some(found))
+    }
+
+    async fn set_up_task(
+        &self,
+        Assignment { first_version, spec, lease, .. }: &Assignment,
+    ) -> Result<Option<TaskLaunch>, CopyError> {
+        let Some(array) = spec.array.clone() else { return Ok(None) };
+        let (installation, spec, place) =
+            (self.worker.sender.installation, spec.clone(), self.place.clone());
+        let identity = task::Identity {
+            installation,
+            job: *first_version,
+            index: lease.index,
+            restarts: lease.starts,
+        };
+        self.folder
+            .with(move |folder, _| {
+                task::set_up(&array, &spec, identity, (folder, place.as_ref())).map(Some)
+            })
+            .await
+    }
+
+    fn working_folder(&self) -> &Path {
+        let of_a_task = self.task.as_ref().map(|task| task.folder.as_path());
+        of_a_task.or(self.place.as_ref().map(UsersFolder::path)).unwrap_or(self.folder.path())
+    }
+
+    /// A task's output goes to files, as under its batch system.
+    async fn with_logs(&self, own: Streams, has_failed: bool) -> Streams {
+        let Some(task) = &self.task else { return own };
+        let logs = task::Logs(task.stdout.clone(), task.stderr.clone());
+        blocking(move || Ok(logs.read(own, has_failed))).await.unwrap_or_default()
     }
 
     async fn supervise(&mut self, launch: Launch) -> io::Result<Watched> {
@@ -197,14 +277,17 @@ impl Attempt<'_> {
                 return Ok(Watched::NotStarted { errno: None, message: error.to_string() });
             }
         };
-        let watched = Supervision::new(self, &mut keeper).run(launch).await?;
-        self.worker.keepers.put_back(keeper);
-        Ok(watched)
+        let watched = Supervision::new(self, &mut keeper).run(launch).await;
+        match watched {
+            Ok(_) => self.worker.keepers.put_back(keeper),
+            Err(_) => self.worker.keepers.see_off(keeper).await,
+        }
+        watched
     }
 
     fn launch(&self, slot: &Slot, provided: Variables, is_own: bool) -> Launch {
         let text = |path: &Path| path.to_string_lossy().into_owned();
-        let (folder, temporary) = (self.folder.path(), self.folder.temporary());
+        let (folder, temporary) = (self.working_folder(), self.folder.temporary());
         let (cores, has_checkpoints) = (self.spec.needs.cores, self.spec.checkpointing().is_some());
         let named = |(name, value): (&str, String)| (name.to_owned(), value);
         let homes = ["TMPDIR"].into_iter().chain(self.worker.confinement.as_ref().map(|_| "HOME"));
@@ -216,10 +299,16 @@ impl Attempt<'_> {
             ("PWD", text(folder)),
         ];
         // Later ones win.
+        let threads = self
+            .task
+            .as_ref()
+            .map_or(cores, |task| environment::threads_within(task.threads, &provided));
         let mut env = provided;
-        env.extend(environment::defaults(cores));
+        env.extend(environment::defaults(threads));
         env.extend(homes.map(|name| named((name, text(temporary)))));
-        env.extend(self.invocation.env.iter().cloned());
+        env.extend(
+            self.task.iter().flat_map(|task| &task.env).chain(&self.invocation.env).cloned(),
+        );
         env.extend(own.into_iter().chain(allocation::showing(&slot.gpus)).map(named));
         let stand_ins = StandIns::within(self.worker.scratch.root());
         for (_, path) in env.iter_mut().filter(|(name, _)| name == "PATH") {
@@ -227,12 +316,17 @@ impl Attempt<'_> {
         }
 
         let confinement = self.worker.confinement.as_ref().map(|all| {
-            all.with_folders(&[folder, temporary], !slot.gpus.is_empty())
+            all.with_folders(&[self.folder.path(), temporary], !slot.gpus.is_empty())
                 .also_reading(stand_ins.folder())
         });
         let signal = self.spec.checkpoint.as_ref().map(|it| it.signal).unwrap_or_default();
         Launch {
-            command: self.invocation.command.clone(),
+            command: self
+                .task
+                .as_ref()
+                .map_or(&self.invocation.command, |task| &task.command)
+                .clone(),
+            deadline: None,
             env,
             withheld: if is_own { Vec::new() } else { self.worker.private_variables.clone() },
             folder: text(folder),

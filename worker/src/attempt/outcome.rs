@@ -55,7 +55,7 @@ pub fn of_exit(
     }
     match termination.exit {
         Exit::Code(code) if spec.is_success(code) => ExitOutcome::Finished,
-        Exit::Code(RUN_AGAIN) => ExitOutcome::RunAgain,
+        Exit::Code(RUN_AGAIN) if spec.array.is_none() => ExitOutcome::RunAgain,
         Exit::Code(code) => match loader_complaint(termination) {
             Some(reason) => ExitOutcome::Other(Ending::NodeFault { reason }),
             None if code == 0 && spec.split.formula().is_some() => {
@@ -151,8 +151,8 @@ mod tests {
     }
 
     fn termination(exit: Exit, killed: bool) -> Termination {
-        let (was_asked, time, cpu, unrecorded, streams) = Default::default();
-        Termination { exit, killed, was_asked, time, cpu, unrecorded, streams }
+        let (was_asked, time, cpu, peak_memory, unrecorded, streams) = Default::default();
+        Termination { exit, killed, was_asked, time, cpu, peak_memory, unrecorded, streams }
     }
 
     #[test]

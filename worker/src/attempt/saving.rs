@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::folder::{CopyError, Folder, check_size};
 use super::given::{self, SECOND, Stamp};
+use super::place::UsersFolder;
 use super::scan::{Entries, scan};
 use crate::outbox::Staged;
 
@@ -74,6 +75,32 @@ impl Folder {
         Ok(entries)
     }
 
+    /// In place, only whether its files have changed is noted, with what it has printed.
+    pub fn note_checkpoint(
+        &self,
+        place: &UsersFolder,
+        Invocation { checkpoint_files, outputs, .. }: &Invocation,
+        last: &Saved,
+        abandon: &CancellationToken,
+    ) -> Result<Copied, CopyError> {
+        let in_place =
+            place.stamp(if checkpoint_files.is_empty() { outputs } else { checkpoint_files })?;
+        if in_place.is_none() {
+            return Ok(Copied {
+                saved: None,
+                blobs: Vec::new(),
+                unmatched: checkpoint_files.first().cloned(),
+            });
+        }
+        let mut copier = Copier::new(self, last, abandon);
+        let contents = Contents {
+            stdout: copier.copy_stdout(last.contents.stdout.as_ref())?,
+            in_place,
+            ..Contents::default()
+        };
+        Ok(Copied { saved: Some(contents.into()), blobs: copier.blobs, unmatched: None })
+    }
+
     pub fn copy_checkpoint(
         &self,
         Invocation { checkpoint_files, outputs, .. }: &Invocation,
@@ -81,6 +108,7 @@ impl Folder {
         occasion: &Occasion,
         abandon: &CancellationToken,
     ) -> Result<Copied, CopyError> {
+        self.check_shared()?;
         // A program may make folders for its state long before it saves, or mark its steps by them.
         let do_folders_count = matches!(occasion, Occasion::Last { said_saved: true })
             || last.contents != Contents::default();
@@ -104,8 +132,7 @@ impl Folder {
         }
         self.add_parents(&mut entries, &removed)?;
 
-        let known = last.contents.blobs().map(|(blob, _)| blob).collect();
-        let mut copier = Copier { folder: self, abandon, known, blobs: Vec::new() };
+        let mut copier = Copier::new(self, last, abandon);
         let mut saved = copier.copy(entries, last, occasion)?;
         saved.contents.removed = removed;
         saved.contents.stdout = copier.copy_stdout(last.contents.stdout.as_ref())?;
@@ -145,7 +172,12 @@ impl Folder {
     }
 }
 
-impl Copier<'_> {
+impl<'a> Copier<'a> {
+    fn new(folder: &'a Folder, last: &Saved, abandon: &'a CancellationToken) -> Self {
+        let known = last.contents.blobs().map(|(blob, _)| blob).collect();
+        Self { folder, abandon, known, blobs: Vec::new() }
+    }
+
     fn copy(
         &mut self,
         entries: Entries,

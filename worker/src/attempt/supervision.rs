@@ -9,15 +9,17 @@ use gleaner_transport::blocking;
 use gleaner_workunits::Size;
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::Attempt;
 use super::saving::Occasion;
 use super::stragglers::{self, Stragglers};
 use crate::boinc::app::App;
+use crate::fence::Fence;
 use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, ProcessTree, Termination};
-use crate::memory;
 use crate::when_idle::{self, ExtraGrace, RunMode};
+use crate::{fence, memory};
 
 /// A unit that ends sooner reports its start with its end.
 const FIRST_PEEK: Duration = Duration::from_millis(200);
@@ -34,6 +36,8 @@ pub enum Stop {
     Shutdown,
     Recall,
     TimeLimit,
+    /// It runs in place, and the server has not answered for too long.
+    Fence,
     /// The owner of the machine needs it.
     Owner,
 }
@@ -70,7 +74,24 @@ pub struct Supervision<'a, 'b> {
     kill_reason: Option<Ending>,
     /// How much of the output has been passed on, and what progress.
     shown: Option<(u64, u64, Option<u16>)>,
+    /// Of its processes together, as far as it was seen.
+    peak_memory: Size,
+    /// Only in place and in a placeholder.
+    deadlines: Option<watch::Receiver<Duration>>,
+    /// The one that its keeper has.
+    deadline: Option<Duration>,
+    /// What its keeper has seen of its output, until that is passed on.
+    latest: Option<Streams>,
     outcome: Option<Watched>,
+}
+
+async fn next(deadlines: &mut Option<watch::Receiver<Duration>>) -> Duration {
+    if let Some(deadlines) = deadlines
+        && deadlines.changed().await.is_ok()
+    {
+        return *deadlines.borrow_and_update();
+    }
+    std::future::pending().await
 }
 
 async fn at(instant: Option<Instant>) {
@@ -82,7 +103,12 @@ async fn at(instant: Option<Instant>) {
 
 impl<'a, 'b> Supervision<'a, 'b> {
     pub(super) fn new(attempt: &'a mut Attempt<'b>, keeper: &'a mut Keeper) -> Self {
+        let fence = attempt.worker.fence.as_ref().filter(|_| attempt.spec.in_place);
+        let mut deadlines = fence.map(Fence::deadlines);
         Self {
+            deadline: deadlines.as_mut().map(|it| *it.borrow_and_update()),
+            deadlines,
+            latest: None,
             attempt,
             keeper,
             exited_at: None,
@@ -96,12 +122,14 @@ impl<'a, 'b> Supervision<'a, 'b> {
             paused_at: None,
             kill_reason: None,
             shown: None,
+            peak_memory: Size(0),
             outcome: None,
         }
     }
 
     /// Returns when the whole process tree is gone.
     pub async fn run(mut self, launch: Launch) -> io::Result<Watched> {
+        let launch = Launch { deadline: self.deadline, ..launch };
         self.keeper.send(&KeeperCommand::Launch(launch.into())).await?;
         let Attempt { worker, spec, lease, .. } = *self.attempt;
         let cancellation = self.attempt.cancellation.clone();
@@ -115,10 +143,18 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 self.end_pause();
                 return Ok(outcome);
             }
+            if let Some(streams) = self.latest.take() {
+                self.show(self.attempt.with_logs(streams, false).await);
+            }
+            let left = self.deadline.map(|it| it.saturating_sub(fence::uptime()));
+            let fence_at = left.and_then(|left| {
+                Instant::now().checked_add(left.saturating_sub(worker.settings.grace))
+            });
             let goes_on =
                 self.asked.is_none() && self.kill_reason.is_none() && self.exited_at.is_none();
             let undisturbed = goes_on && self.paused_at.is_none();
             let time_up = lease.time_left.map(|left| self.attempt.began + left.duration());
+            let split_at = lease.split_after.map(|left| self.attempt.began + left.duration());
             let listen_at = self.attempt.boinc.as_ref().map(App::next_listening);
             tokio::select! {
                 biased;
@@ -127,11 +163,18 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 leave = worker.shutdown.begun(), if self.asked.is_none() => {
                     self.stop(Stop::Shutdown, leave.at).await?;
                 }
+                deadline = next(&mut self.deadlines) => {
+                    self.keeper.send(&KeeperCommand::Postpone(deadline)).await?;
+                    // It may have come too late.
+                    self.deadline = self.deadline.map(|old| if fence::uptime() < old { deadline } else { old });
+                }
+                () = at(fence_at), if goes_on => self.stop(Stop::Fence, Instant::now()).await?,
                 () = at(self.look_at), if self.kill_at.is_none() => self.look_at_stragglers().await?,
                 // A program that has exited may have a result, which is worth keeping.
                 () = cancellation.revoked.cancelled(), if self.kill_reason.is_none() && self.exited_at.is_none() => {
                     self.kill(Ending::Revoked);
                 }
+                () = at(split_at), if undisturbed => self.kill(Ending::Split { branching: Default::default() }),
                 () = at(time_up), if undisturbed => self.stop(Stop::TimeLimit, Instant::now()).await?,
                 () = cancellation.recalled.cancelled(), if goes_on && copy_every.is_some() => {
                     self.stop(Stop::Recall, Instant::now()).await?;
@@ -144,7 +187,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
                     memory_check_at = next_memory_check();
                 }
                 () = sleep_until(peek_at), if undisturbed => {
-                    self.keeper.send(&KeeperCommand::Peek).await?;
+                    self.look().await?;
                     peek_at = Instant::now() + PEEK_EVERY;
                 }
                 () = at(listen_at.or(copy_at)), if undisturbed => {
@@ -183,7 +226,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
     fn take(&mut self, notice: Notice) -> Option<bool> {
         match notice {
             Notice::Still(still) => return Some(still),
-            Notice::Latest(streams) => self.show(streams),
+            Notice::Latest(streams) => self.latest = Some(streams),
             Notice::Isolated(_) => {}
             Notice::NotStarted { errno, message } => {
                 self.outcome = Some(Watched::NotStarted { errno, message })
@@ -192,7 +235,8 @@ impl<'a, 'b> Supervision<'a, 'b> {
                 // A wrapper script dies of a stop at once, while the real program is still saving.
                 (self.exited_at, self.look_at) = (Some(Instant::now()), Some(Instant::now()));
             }
-            Notice::Gone(termination) => {
+            Notice::Gone(mut termination) => {
+                termination.peak_memory = termination.peak_memory.max(self.peak_memory);
                 let exited_at = self.exited_at.unwrap_or_else(Instant::now);
                 // A worker that was suspended sees its timers before it hears of an exit in time.
                 let ended_by_itself = match &self.attempt.boinc {
@@ -200,6 +244,9 @@ impl<'a, 'b> Supervision<'a, 'b> {
                     None => !termination.was_asked,
                 };
                 let asked = self.asked.filter(|&why| why != Stop::TimeLimit || !ended_by_itself);
+                let is_fenced =
+                    termination.killed && self.deadline.is_some_and(|it| fence::uptime() >= it);
+                let asked = asked.or(is_fenced.then_some(Stop::Fence));
                 let straggler = self.straggler.take().filter(|_| termination.killed);
                 // It may have ended by itself before the kill.
                 self.outcome = Some(match self.kill_reason.take().filter(|_| termination.killed) {
@@ -209,6 +256,17 @@ impl<'a, 'b> Supervision<'a, 'b> {
             }
         }
         None
+    }
+
+    /// Asks for its latest output. The first look, which short units get too, costs no scan of `/proc`.
+    async fn look(&mut self) -> io::Result<()> {
+        if self.shown.is_some() {
+            let (monitor, keeper, peak) =
+                (self.attempt.worker.memory_monitor.clone(), self.keeper.pid, self.peak_memory);
+            self.peak_memory =
+                blocking(move || Ok(monitor.new_peak(keeper, peak))).await?.unwrap_or(peak);
+        }
+        self.keeper.send(&KeeperCommand::Peek).await
     }
 
     fn show(&mut self, streams: Streams) {
@@ -228,12 +286,22 @@ impl<'a, 'b> Supervision<'a, 'b> {
     /// Kills them once they are idle, or have had their time.
     async fn look_at_stragglers(&mut self) -> io::Result<()> {
         let (keeper, patterns) = (self.keeper.pid, self.attempt.invocation.outputs.clone());
-        let has_files = !patterns.is_empty() || self.attempt.spec.checkpointing().is_some();
-        let folder = self.attempt.folder.clone();
+        let (folder, place) = (self.attempt.folder.clone(), self.attempt.place.clone());
+        let has_files =
+            !patterns.is_empty() || self.attempt.spec.checkpointing().is_some() || place.is_some();
+        let has_files = has_files && self.attempt.task.is_none();
         let look = blocking(move || {
-            let outputs = patterns.iter().filter_map(|it| folder.outputs(it).ok().flatten());
-            let outputs =
-                outputs.flatten().flat_map(|path| folder.path().join(path).canonicalize());
+            let paths = |pattern| match &place {
+                Some(place) => place.matches(pattern).unwrap_or_default(),
+                None => folder
+                    .outputs(pattern)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .map(|it| folder.path().join(it))
+                    .collect(),
+            };
+            let outputs = patterns.iter().flat_map(paths).flat_map(|path| path.canonicalize());
             Ok((stragglers::below(keeper), Vec::from_iter(outputs)))
         });
         let (now, outputs) = look.await?;
@@ -254,6 +322,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
             (self.attempt.worker.memory_monitor.clone(), self.keeper.pid);
         let limit = self.attempt.spec.needs.memory.unwrap_or_default();
         if let Some(used) = blocking(move || Ok(memory_monitor.excess(keeper, limit))).await? {
+            self.peak_memory = self.peak_memory.max(used);
             let used = Size::mebibytes(used.0.div_ceil(1 << 20));
             let reason = format!("it used {used} of memory, over its `needs.memory` of {limit}");
             self.kill(Ending::Failed { reason });

@@ -57,6 +57,7 @@ pub async fn run(
         ignore_term: true,
         confinement,
         stdout: None,
+        deadline: None,
     };
     let began = Instant::now();
     let mut client = Client { keeper, folder, client_config, status, began, busy_at: began };

@@ -29,6 +29,7 @@ use tokio::time::timeout;
 
 pub use self::process::keep;
 pub(crate) use self::protocol::{Exit, KeeperCommand, Launch, Notice, Recording, Termination};
+pub use self::tree::living_attempts;
 pub(crate) use self::tree::{ProcessTree, kill_those_of};
 use crate::{lock, scratch};
 
@@ -148,6 +149,13 @@ impl Keepers {
         keeper.termination().await?;
         self.put_back(keeper);
         Ok(())
+    }
+
+    /// For one that no longer answers. Returns when its tree has gone too.
+    pub async fn see_off(&self, keeper: Keeper) {
+        let pid = keeper.pid;
+        drop(keeper);
+        let _ = self.alive.subscribe().wait_for(|alive| !alive.contains(&pid)).await;
     }
 
     pub fn put_back(&self, keeper: Keeper) {

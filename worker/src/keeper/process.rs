@@ -11,26 +11,32 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use gleaner_protocol::peek::PEEK_BYTES;
+use gleaner_workunits::Size;
 use gleaner_workunits::job::{SignalTarget, StopSignal};
 use gleaner_workunits::output::{STDERR_END, STDOUT_END, Streams};
 use nix::errno::Errno;
+use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
 use nix::sys::time::TimeValLike;
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::wait::WaitStatus;
 use nix::unistd::Pid;
 
 use super::protocol::{self, Exit, KeeperCommand, Launch, Notice, Termination};
 use super::stream::Stream;
 use super::tree;
 use crate::confinement::{Confinement, isolation};
-use crate::scratch;
+use crate::{fence, scratch};
 
 pub const NAME: &CStr = c"unit-keeper";
-const LATEST_BYTES: usize = 16 << 10;
+
 /// While killing, how often to look for processes that were forked meanwhile.
 const KILL_ROUND_MS: u16 = 10;
+
+/// How often a deadline is looked at. A longer `poll` would not count the time that the node sleeps.
+const DEADLINE_ROUND_MS: u16 = 500;
 
 /// Serves the worker on standard input and output, and cleans up when it has gone.
 pub fn keep(is_isolated: bool) -> io::Result<()> {
@@ -75,6 +81,10 @@ pub fn keep(is_isolated: bool) -> io::Result<()> {
         .map_or(Ok(()), Err)
 }
 
+fn has_passed(deadline: Option<Duration>) -> bool {
+    deadline.is_some_and(|deadline| fence::uptime() >= deadline)
+}
+
 fn not_started(error: &io::Error) -> Notice {
     Notice::NotStarted { errno: error.raw_os_error(), message: error.to_string() }
 }
@@ -104,8 +114,10 @@ struct Program {
     exit: Option<Exit>,
     killing: bool,
     was_asked: bool,
+    deadline: Option<Duration>,
     launched: Instant,
     cpu_before: Duration,
+    peak_memory: Size,
     stdout: Stream,
     stderr: Stream,
 }
@@ -137,8 +149,12 @@ impl Keeper {
         let watched = [self.commands.as_fd(), self.child_exits.as_fd()].into_iter().chain(pipes);
         let mut watched: Vec<_> =
             watched.map(|fd: BorrowedFd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let killing = self.program.as_ref().is_some_and(|program| program.killing);
-        match poll(&mut watched, if killing { KILL_ROUND_MS.into() } else { PollTimeout::NONE }) {
+        let timeout = match &self.program {
+            Some(Program { killing: true, .. }) => KILL_ROUND_MS.into(),
+            Some(Program { deadline: Some(_), .. }) => DEADLINE_ROUND_MS.into(),
+            _ => PollTimeout::NONE,
+        };
+        match poll(&mut watched, timeout) {
             Ok(_) => Ok(watched[0].any().unwrap_or(true)),
             Err(Errno::EINTR) => Ok(false),
             Err(errno) => Err(errno.into()),
@@ -150,7 +166,7 @@ impl Keeper {
     }
 
     fn tend_program(&mut self) -> io::Result<()> {
-        // The bytes only woke the keeper; `waitpid` says what happened.
+        // The bytes only woke the keeper; `wait4` says what happened.
         let _ = self.child_exits.read(&mut self.buffer);
         let Some(mut program) = self.program.take() else { return Ok(()) };
         let was_running = program.exit.is_none();
@@ -160,7 +176,7 @@ impl Keeper {
         if all_gone {
             return self.tell(&Notice::Gone(program.termination()));
         }
-        program.killing |= program.stdout.failure.is_some();
+        program.killing |= program.stdout.failure.is_some() || has_passed(program.deadline);
         if program.killing {
             tree::signal(Signal::SIGKILL);
         }
@@ -190,6 +206,7 @@ impl Keeper {
                 program.killing = true;
                 tree::signal(Signal::SIGKILL);
             }
+            (KeeperCommand::Postpone(deadline), Some(program)) => program.deadline = Some(deadline),
             (KeeperCommand::Freeze, Some(Program { stdout, .. })) => {
                 let still = tree::freeze(|| stdout.wait_for_a_lull(&mut self.buffer));
                 // A checkpoint holds all that was printed before it.
@@ -204,7 +221,7 @@ impl Keeper {
             }
             (KeeperCommand::Peek, Some(Program { stdout, stderr, .. })) => {
                 let [stdout, stderr] =
-                    [stdout, stderr].map(|stream| stream.capture.latest(LATEST_BYTES));
+                    [stdout, stderr].map(|stream| stream.capture.latest(PEEK_BYTES));
                 self.tell(&Notice::Latest(Streams { stdout, stderr }))?;
             }
         }
@@ -215,6 +232,9 @@ impl Keeper {
 impl Program {
     /// Unless it is confined, no code runs in the child, so the standard library uses `posix_spawn`.
     fn launch(launch: &Launch) -> io::Result<Self> {
+        if has_passed(launch.deadline) {
+            return Err(Errno::ETIME.into());
+        }
         let (program, arguments) =
             launch.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let ((stdout, to_stdout), (stderr, to_stderr)) =
@@ -234,8 +254,10 @@ impl Program {
             exit: None,
             killing: false,
             was_asked: false,
+            deadline: launch.deadline,
             launched,
             cpu_before,
+            peak_memory: Size(0),
             stdout,
             stderr,
         })
@@ -263,7 +285,7 @@ impl Program {
     /// Collects the processes that have exited, and says whether none is left.
     fn reap(&mut self) -> bool {
         loop {
-            let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+            let (pid, exit) = match reap_one(&mut self.peak_memory) {
                 Ok(WaitStatus::Exited(pid, code)) => (pid, Exit::Code(code)),
                 Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Exit::Signal(signal as i32)),
                 Ok(_) => return false,
@@ -285,6 +307,7 @@ impl Program {
             was_asked: self.was_asked,
             time: self.launched.elapsed().into(),
             cpu: children_cpu().saturating_sub(self.cpu_before).into(),
+            peak_memory: self.peak_memory,
             unrecorded: failure.map(|error| error.to_string()),
             streams: Streams { stdout, stderr },
         }
@@ -307,6 +330,21 @@ fn spawn(command: &mut Command) -> io::Result<Child> {
         sleep(Duration::from_millis(10));
     }
     command.spawn()
+}
+
+/// Does not wait. Raises `peak` to that of the process, and of those that it has reaped.
+#[expect(unsafe_code, reason = "only `wait4` gives one child's peak, and it has no safe form")]
+fn reap_one(peak: &mut Size) -> nix::Result<WaitStatus> {
+    // SAFETY: `rusage` is plain numbers, and both pointers are to this function's own values.
+    let (pid, status, usage) = unsafe {
+        let (mut status, mut usage) = (0, std::mem::zeroed::<libc::rusage>());
+        (libc::wait4(-1, &raw mut status, libc::WNOHANG, &raw mut usage), status, usage)
+    };
+    *peak = Size(usage.ru_maxrss.unsigned_abs() << 10).max(*peak);
+    match Errno::result(pid)? {
+        0 => Ok(WaitStatus::StillAlive),
+        pid => WaitStatus::from_raw(Pid::from_raw(pid), status),
+    }
 }
 
 fn children_cpu() -> Duration {

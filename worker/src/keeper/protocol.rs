@@ -2,10 +2,11 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::time::Duration;
 
-use gleaner_workunits::Span;
 use gleaner_workunits::job::{SignalTarget, StopSignal};
 use gleaner_workunits::output::Streams;
+use gleaner_workunits::{Size, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::confinement::Confinement;
@@ -25,6 +26,8 @@ pub enum KeeperCommand {
         target: SignalTarget,
     },
     Kill,
+    /// Replaces the launch's `deadline`.
+    Postpone(Duration),
     Freeze,
     Thaw,
     Peek,
@@ -40,6 +43,8 @@ pub struct Launch {
     pub ignore_term: bool,
     pub confinement: Option<Confinement>,
     pub stdout: Option<Recording>,
+    /// The node's uptime at which it is killed.
+    pub deadline: Option<Duration>,
 }
 
 /// A file to which all of a stream is appended.
@@ -77,6 +82,8 @@ pub struct Termination {
     /// From the launch until the tree was gone. The worker may hear of that much later.
     pub time: Span,
     pub cpu: Span,
+    /// Of its largest process.
+    pub peak_memory: Size,
     /// Why its standard output could not be recorded, for which it was killed.
     pub unrecorded: Option<String>,
     pub streams: Streams,

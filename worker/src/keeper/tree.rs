@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use gleaner_workunits::AttemptId;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, getpid};
@@ -126,6 +127,15 @@ pub fn freeze(last_word: impl FnOnce()) -> bool {
         sleep(ROUND);
     }
     false
+}
+
+/// The attempts that have a process on this host, whose variables name their files.
+pub fn living_attempts() -> HashSet<AttemptId> {
+    let attempt = |process: Process| {
+        let file = process.environ().ok()?.remove(OsStr::new(PROGRESS_VARIABLE))?;
+        Path::new(&file).file_stem()?.to_str()?.parse().ok()
+    };
+    all_processes().into_iter().flatten().flatten().filter_map(attempt).collect()
 }
 
 /// Kills the programs of a worker that died together with its keepers. Their variables name its

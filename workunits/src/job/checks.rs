@@ -2,17 +2,20 @@
 
 use super::{Job, Kind, StopWhen};
 use crate::mpi::Mpi;
+use crate::split::Split;
 use crate::{Invalid, Size, Span, invalid, is_default, template};
 
 const MAX_EARLIER_JOBS: usize = 1000;
 const MAX_QUORUM: u32 = 10;
 
+/// Whether a shell can set a variable of this name.
+pub fn is_for_a_shell(name: &str) -> bool {
+    name.is_ascii() && template::is_word(name) && !name.starts_with(char::is_numeric)
+}
+
 impl<F> Job<F> {
     /// An MPI job's variables are set by a shell, which takes fewer names.
     pub fn check_env(&self) -> Result<(), Invalid> {
-        let is_for_a_shell = |name: &str| {
-            name.is_ascii() && template::is_word(name) && !name.starts_with(char::is_numeric)
-        };
         let is_wrong = |name: &&String| {
             name.is_empty()
                 || name.contains(['=', '\0'])
@@ -51,12 +54,29 @@ impl<F> Job<F> {
         if self.needs.time_limit == Some(Span::ZERO) || self.needs.memory == Some(Size(0)) {
             return Err(invalid!("a limit of 0 would fail every unit; leave it out for none"));
         }
+        let resplit_after = self.split.cubes().and_then(|cubes| cubes.resplit_after);
+        if self.needs.time_limit.is_some_and(|limit| Some(limit) < resplit_after) {
+            return Err(invalid!(
+                "a cube would fail at `time_limit` before it is split; lower `resplit_after`"
+            ));
+        }
         if self.retries > 1000 {
             return Err(invalid!(Retries: "`retries` may be at most 1000"));
         }
         if self.needs.cores == 0 {
             return Err(invalid!(Cores: "`needs.cores` must be at least 1"));
         }
+        if self.max_running == Some(0) {
+            return Err(invalid!("`max_running` must be at least 1; leave it out for no limit"));
+        }
+        if !self.unit_files.is_empty()
+            && (matches!(self.split, Split::Open) || self.split.formula().is_some())
+        {
+            return Err(
+                invalid!(Files: "files: with `open` or `cubes`, a path cannot hold a parameter"),
+            );
+        }
+        self.check_in_place()?;
         self.check_quorum()?;
         self.check_checkpoint()
     }

@@ -3,15 +3,13 @@
 use super::{Job, Kind};
 use crate::params::{self, BUILT_IN, INDEX_VARIABLE, Params};
 use crate::pattern::Pattern;
+use crate::split::FILE;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
-use crate::split::{FILE, Split};
 use crate::template::{self, Filling, HOLE};
-use crate::{Field, Invalid, Size, UnitIndex, expression, invalid, shell};
+use crate::{Field, Invalid, Size, UnitIndex, invalid, shell};
 
 /// Twice what Linux lets a program be started with, under the usual limit on its stack.
 const MAX_INVOCATION: Size = Size::mebibytes(4);
-
-expression!(SHELL_VARIABLE = r"\$(?:(\w+)|\{(\w+)(?::-)?\})");
 
 /// What one unit runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,8 +24,8 @@ pub struct Invocation {
 /// Fills one unit's templates.
 struct Filler {
     values: Params,
-    /// `{file}` is a path that starts with `-`.
-    is_like_an_option: bool,
+    /// `{file}` is a path.
+    has_files: bool,
     has_cubes: bool,
     room: usize,
 }
@@ -44,7 +42,8 @@ impl Filler {
         let is_in_a_name =
             |before: &str| before.ends_with(|c: char| c.is_alphanumeric() || "-_./".contains(c));
         for (before, (name, value)) in filling.text.split(HOLE).zip(&mut filling.values) {
-            if self.is_like_an_option && *name == FILE && !is_in_a_name(before) {
+            let is_a_path = self.has_files && template::base(name).unwrap_or(name) == FILE;
+            if is_a_path && value.starts_with('-') && !is_in_a_name(before) {
                 *value = format!("./{value}").into();
             }
         }
@@ -52,6 +51,10 @@ impl Filler {
             filling = shell::protect(filling, dialect, self.has_cubes.then_some(CUBE))?;
         }
         joined(&filling, &mut self.room)
+    }
+
+    fn paths(&mut self, templates: &[Pattern]) -> Result<Vec<Pattern>, Invalid> {
+        templates.iter().map(|it| self.path(it)).collect()
     }
 
     /// Only the template's own wildcards count.
@@ -75,6 +78,8 @@ impl<F> Job<F> {
     pub(super) fn templates(&self) -> impl Iterator<Item = ((&'static str, Field), &str)> {
         (self.command.iter().map(|text| (("command", Field::Command), text.as_str())))
             .chain(self.env.values().map(|text| (("env", Field::Env), text.as_str())))
+            .filter(|_| self.array.is_none())
+            .chain(self.unit_files.iter().map(|path| (("files", Field::Files), path.as_str())))
             .chain(self.outputs.iter().map(|path| (("outputs", Field::Outputs), path.as_str())))
             .chain(
                 self.checkpoint_files()
@@ -87,6 +92,10 @@ impl<F> Job<F> {
     /// The variables that a unit's command does not show: the job's `env`, and the values that can
     /// reach the program in no other way.
     pub fn telling_variables(&self, index: UnitIndex, unit: &Invocation) -> Params {
+        if let Some(array) = &self.array {
+            let index = (array.index_variable().to_owned(), index.to_string());
+            return unit.env.iter().cloned().chain([index]).collect();
+        }
         let named = Vec::from_iter(self.templates().flat_map(|it| template::names(it.1)));
         let is_named = |variable: &str| named.iter().any(|it| params::variable(it) == variable);
         let is_read = |variable: &str| self.command.iter().any(|it| it.contains(variable));
@@ -105,29 +114,55 @@ impl<F> Job<F> {
         let own = [index.to_string(), self.needs.cores.to_string(), self.needs.gpus.to_string()];
         let mut values = params.clone();
         values.extend(self.split.formula().map(|_| (CNF.to_owned(), CNF_FILE.to_owned())));
-        values.extend(BUILT_IN.map(String::from).into_iter().zip(own));
+        // Only an earlier job's results may have a column with one of these names that is in use.
+        for (name, value) in BUILT_IN.into_iter().zip(own) {
+            values.entry(name.to_owned()).or_insert(value);
+        }
         values
     }
 
+    fn filler(&self, values: Params) -> Filler {
+        let (has_files, has_cubes) =
+            (self.split.each_file().is_some(), self.split.formula().is_some());
+        Filler { values, has_files, has_cubes, room: MAX_INVOCATION.0 as usize }
+    }
+
+    /// What some of the job's paths are in one unit.
+    pub fn paths(
+        &self,
+        templates: &[Pattern],
+        index: UnitIndex,
+        params: &Params,
+    ) -> Result<Vec<Pattern>, Invalid> {
+        self.filler(self.values(index, params)).paths(templates)
+    }
+
     pub fn invocation(&self, index: UnitIndex, params: &Params) -> Result<Invocation, Invalid> {
-        let is_like_an_option = matches!(self.split, Split::EachFile(_))
-            && params.get(FILE).is_some_and(|path| path.starts_with('-'));
-        let mut given = params.clone();
+        self.invocation_with(params, self.values(index, params))
+    }
+
+    pub(super) fn invocation_with(
+        &self,
+        params: &Params,
+        values: Params,
+    ) -> Result<Invocation, Invalid> {
+        let (mut fill, mut given) = (self.filler(values), params.clone());
         given.extend(self.split.formula().map(|_| (CNF.to_owned(), CNF_FILE.to_owned())));
-        given.values_mut().filter(|_| is_like_an_option).for_each(|it| it.insert_str(0, "./"));
+        if let Some(path) = given.get_mut(FILE).filter(|it| fill.has_files && it.starts_with('-')) {
+            path.insert_str(0, "./");
+        }
         let variables = params::variables(given.keys()).into_iter().zip(given.into_values());
         let variables = variables.filter_map(|(variable, value)| Some(Ok((variable?, value))));
 
-        let (values, room) = (self.values(index, params), MAX_INVOCATION.0 as usize);
-        let mut fill =
-            Filler { values, is_like_an_option, has_cubes: self.split.formula().is_some(), room };
+        let mut text = |text: &String, dialect| match self.array {
+            Some(_) => Ok(text.clone()),
+            None => fill.text(text, dialect),
+        };
         let words = self.command.iter().zip(shell::scripts(&self.command));
-        let command =
-            words.map(|(word, dialect)| fill.text(word, dialect)).collect::<Result<_, _>>()?;
-        let env = self.env.iter().map(|(name, value)| Ok((name.clone(), fill.text(value, None)?)));
+        let command = words.map(|(word, dialect)| text(word, dialect)).collect::<Result<_, _>>()?;
+        let env = self.env.iter().map(|(name, value)| Ok((name.clone(), text(value, None)?)));
         let env = env.chain(variables).collect::<Result<_, Invalid>>()?;
-        let mut checkpoint_files: Vec<_> =
-            self.checkpoint_files().iter().map(|it| fill.path(it)).collect::<Result<_, _>>()?;
+        let mut checkpoint_files = fill.paths(self.checkpoint_files())?;
         if self.kind == Kind::BoincApp && checkpoint_files.is_empty() {
             // Its API never names them.
             checkpoint_files.push(".".parse()?);
@@ -135,47 +170,9 @@ impl<F> Job<F> {
         Ok(Invocation {
             command,
             env,
-            outputs: self.outputs.iter().map(|it| fill.path(it)).collect::<Result<_, _>>()?,
+            outputs: fill.paths(&self.outputs)?,
             checkpoint_files,
             done_when: self.done_when.as_ref().map(|it| fill.path(&it.file)).transpose()?,
         })
-    }
-}
-
-impl<F: Clone + PartialEq> Job<F> {
-    /// Whether the two differ only in how they write the same commands, and in the file that lists
-    /// their units or how it is read. The units themselves are the caller's to compare.
-    pub fn is_a_rewording_of(&self, other: &Self, names: &[String]) -> bool {
-        let marks = Params::from_iter(names.iter().map(|name| (name.clone(), "0".to_owned())));
-        let marks = self.values(UnitIndex(0), &marks);
-        let meaning = |job: &Self| {
-            let of = |(key, text)| {
-                let Filling { text, values } = Filling::new(text, &marks).ok()?;
-                Some((
-                    key,
-                    SHELL_VARIABLE.replace_all(&text, "$${$1$2}").into_owned(),
-                    Vec::from_iter(values.iter().map(|(name, it)| format!("{name}={it}"))),
-                ))
-            };
-            Vec::from_iter(job.templates().map(of))
-        };
-        let rest = |job: &Self| {
-            let mut job =
-                Self { command: Vec::new(), outputs: Vec::new(), done_when: None, ..job.clone() };
-            job.env.values_mut().for_each(String::clear);
-            job.checkpoint.iter_mut().for_each(|it| it.files.clear());
-            job
-        };
-        let split = match (&self.split, &other.split) {
-            (Split::Table(..), Split::Table(..)) => &other.split,
-            (Split::Cubes(own), Split::Cubes(its))
-                if own.cnf == its.cnf && own.variables == its.variables =>
-            {
-                &other.split
-            }
-            _ => &self.split,
-        };
-        meaning(self) == meaning(other)
-            && Self { split: split.clone(), ..rest(self) } == rest(other)
     }
 }

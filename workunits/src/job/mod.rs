@@ -3,6 +3,8 @@
 mod checks;
 mod commands;
 mod endings;
+mod in_place;
+mod likeness;
 mod names;
 #[cfg(test)]
 mod tests;
@@ -15,24 +17,30 @@ use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 use utoipa::ToSchema;
 
+pub use self::checks::is_for_a_shell;
 pub use self::commands::Invocation;
 pub use self::endings::{DoneWhen, StopWhen};
+pub use self::in_place::{NOT_FOR_IDLE_NODES, Place};
 pub use self::tolerance::Tolerance;
+use crate::answer::{SATISFIABLE, UNSATISFIABLE};
 use crate::files::InnerPath;
-use crate::mpi::Mpi;
+use crate::mpi::{Array, Mpi};
 use crate::pattern::Pattern;
 use crate::platform::Arch;
 use crate::range::Range;
 use crate::split::{Grid, Keys, Split};
 use crate::{
-    Digest, Field, Invalid, JobId, Name, Resources, Size, Span, invalid, template, toml_file,
+    Digest, Field, Invalid, JobId, MailAddress, Name, Resources, Size, Span, invalid, is_default,
+    template, toml_file,
 };
 
 /// The exit code that means "saved, run me again".
 pub const RUN_AGAIN: i32 = 75;
 
-/// A SAT solver's "satisfiable" and "unsatisfiable". It exits with 0 when it has given up.
-const SOLVED: [i32; 2] = [10, 20];
+const SOLVED: [i32; 2] = [SATISFIABLE, UNSATISFIABLE];
+const CUBES_KEYS: [&str; 3] = ["resplit_after", "resplit_depth", "partial"];
+/// Gleaner sets these itself.
+const INNER_KEYS: [&str; 5] = ["recorded_env", "place", "unit_files", "unit_bundle", "array"];
 const NEEDS_KEYS: [&str; 5] = ["cores", "memory", "gpus", "expected_time", "time_limit"];
 
 /// A job as its author writes it, with paths for its files.
@@ -51,8 +59,32 @@ pub struct Job<F> {
     pub command: Vec<String>,
     #[serde(default = "Vec::new")]
     pub files: Vec<F>,
+    /// Read-only, and once on a node.
+    #[serde(default = "Vec::new", skip_serializing_if = "Vec::is_empty")]
+    pub shared: Vec<F>,
+    /// Those of `files` that hold a parameter, and all that they name in any unit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub unit_files: Vec<Pattern>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub unit_bundle: Option<Digest>,
     #[serde(default)]
     pub outputs: Vec<Pattern>,
+    /// Units run in the job's own folder. `files` then only record which program that had.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub in_place: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub place: Option<Place>,
+    /// A unit in place may be stopped, and started again from the top.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub requeue: bool,
+    /// The most units that run at one time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_running: Option<u32>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     pub success: Option<Vec<i32>>,
@@ -81,9 +113,20 @@ pub struct Job<F> {
     pub checkpoint: Option<Checkpointing>,
     /// Called when the job ends.
     pub webhook: Option<String>,
+    /// Gets a mail when the job ends, stalls or pauses itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub notify: Option<MailAddress>,
+    /// The variables of the shell that put it into the account's own queue.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub recorded_env: BTreeMap<String, String>,
     /// Set only from an [`MpiRequest`](crate::mpi::MpiRequest).
     #[schema(ignore)]
     pub mpi: Option<Mpi>,
+    /// Set only from an array script.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub array: Option<Array>,
 }
 
 fn default_retries() -> u32 {
@@ -202,6 +245,15 @@ impl JobFile {
         if let Some(key) = NEEDS_KEYS.iter().find(|&&key| keys.contains_key(key)) {
             return Err(invalid!("the key `{key}` belongs in [needs]"));
         }
+        if let Some(key) = INNER_KEYS.iter().find(|&&key| keys.contains_key(key)) {
+            return Err(invalid!("`{key}` is no key of a job file"));
+        }
+        let split = keys.get("split").and_then(toml::Value::as_table);
+        let is_astray =
+            |key: &&str| keys.contains_key(*key) || split.is_some_and(|it| it.contains_key(*key));
+        if let Some(key) = CUBES_KEYS.into_iter().find(is_astray) {
+            return Err(invalid!("the key `{key}` belongs inside `split.cubes`, beside `cnf`"));
+        }
         toml_file::parse_with(text, |job| {
             inner(job, "split")
                 .and_then(|it| inner(it, "grid"))
@@ -224,7 +276,14 @@ impl<F> Job<F> {
             kind: Kind::default(),
             command,
             files: Vec::new(),
+            shared: Vec::new(),
+            unit_files: Vec::new(),
+            unit_bundle: None,
             outputs: Vec::new(),
+            in_place: false,
+            place: None,
+            requeue: false,
+            max_running: None,
             env: BTreeMap::new(),
             success: None,
             done_when: None,
@@ -240,18 +299,28 @@ impl<F> Job<F> {
             needs: Needs::default(),
             checkpoint: None,
             webhook: None,
+            notify: None,
+            recorded_env: BTreeMap::new(),
             mpi: None,
+            array: None,
         }
     }
 
-    pub fn with_files<G>(self, files: Vec<G>, split: Split<G>) -> Job<G> {
+    pub fn with_files<G>(self, files: Vec<G>, shared: Vec<G>, split: Split<G>) -> Job<G> {
         Job {
             name: self.name,
             project: self.project,
             kind: self.kind,
             command: self.command,
             files,
+            shared,
+            unit_files: self.unit_files,
+            unit_bundle: self.unit_bundle,
             outputs: self.outputs,
+            in_place: self.in_place,
+            place: self.place,
+            requeue: self.requeue,
+            max_running: self.max_running,
             env: self.env,
             success: self.success,
             done_when: self.done_when,
@@ -267,7 +336,10 @@ impl<F> Job<F> {
             needs: self.needs,
             checkpoint: self.checkpoint,
             webhook: self.webhook,
+            notify: self.notify,
+            recorded_env: self.recorded_env,
             mpi: self.mpi,
+            array: self.array,
         }
     }
 
@@ -290,7 +362,17 @@ impl<F> Job<F> {
 
     /// Whether units run different programs, so that one that is missing says nothing of the node.
     pub fn program_varies(&self) -> bool {
-        self.mpi.is_none() && template::names(self.program()).next().is_some()
+        self.has_parameters() && template::names(self.program()).next().is_some()
+    }
+
+    /// The command and `env` of an MPI job or an array script stay exactly as they are.
+    fn has_parameters(&self) -> bool {
+        self.mpi.is_none() && self.array.is_none()
+    }
+
+    /// The bundles and the formula that every unit gets.
+    pub fn common_files(&self) -> impl Iterator<Item = &F> {
+        self.files.iter().chain(&self.shared).chain(self.split.formula())
     }
 
     /// The program's path, if it is one of the job's own files.
@@ -299,6 +381,17 @@ impl<F> Job<F> {
         let relative = program.contains('/') && !program.starts_with('/');
         let own = (relative && !self.program_varies()).then(|| program.parse::<InnerPath>());
         own.transpose().map_err(|error| error.within("command").about(Field::Command))
+    }
+
+    /// Whether it relies on an installed program that this machine lacks.
+    pub fn program_is_absent(&self) -> bool {
+        let path = std::env::var("PATH").ok();
+        let installed = !self.program_varies() && matches!(self.own_program(), Ok(None));
+        // Every worker has an `srun` of its own for units.
+        installed
+            && self.program() != "srun"
+            && self.needs.provides.is_empty()
+            && which::which_in(self.program(), self.env.get("PATH").or(path.as_ref()), "/").is_err()
     }
 
     /// A BOINC application saves its state without being told to.
@@ -329,5 +422,17 @@ impl<F> Job<F> {
     /// The jobs that must be done before this one starts.
     pub fn earlier_jobs(&self) -> BTreeSet<JobId> {
         self.after.iter().chain(&self.inputs_from).copied().collect()
+    }
+}
+
+impl JobSpec {
+    /// The bundles whose files the server stores one by one.
+    pub fn bundles_for_single_units(&self) -> impl Iterator<Item = &Digest> {
+        self.split.each_file().into_iter().chain(&self.unit_bundle)
+    }
+
+    /// All that its author must have uploaded.
+    pub fn blobs(&self) -> impl Iterator<Item = &Digest> {
+        self.files.iter().chain(&self.shared).chain(&self.unit_bundle).chain(self.split.files())
     }
 }

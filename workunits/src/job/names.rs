@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::Job;
 use crate::params::{self, BUILT_IN, VARIABLE_PREFIX};
+use crate::results::INDEX;
 use crate::split::Split;
 use crate::split::cubes::{CNF, CNF_FILE, CUBE};
 use crate::{Invalid, expression, invalid, shell, template};
@@ -37,22 +38,32 @@ impl<F> Job<F> {
 
     /// Gives warnings too.
     pub fn check_names(&self, names: &[String]) -> Result<Vec<String>, Invalid> {
+        self.check_columns(names, false)
+    }
+
+    /// In an earlier job's results, the column `index` is plainly what `{index}` means.
+    pub fn check_columns(
+        &self,
+        names: &[String],
+        are_results: bool,
+    ) -> Result<Vec<String>, Invalid> {
         // An MPI job has no parameters, and its arguments stay exactly as they are.
         if self.mpi.is_some() {
             return Ok(Vec::new());
         }
-        params::check_names(names, &self.in_braces().collect())?;
+        let in_braces = self.in_braces().filter(|name| !(are_results && *name == INDEX));
+        params::check_names(names, &in_braces.collect())?;
         let mut known = Vec::from_iter(names.iter().map(String::as_str));
         known.extend(self.split.formula().map(|_| CNF));
         let wanted = self.variables_wanted();
         let unused = Vec::from_iter(
             known.iter().copied().filter(|it| !wanted.contains(&params::variable(it))),
         );
-        self.check_variables(&known, &unused)?;
+        self.has_parameters().then(|| self.check_variables(&known, &unused)).transpose()?;
 
-        let is_a_table = matches!(self.split, Split::Table(..));
-        let has_no_header = is_a_table && unused.len() == known.len();
-        known.extend(BUILT_IN);
+        let is_a_table = matches!(self.split.rule(), Split::Table(..));
+        let has_no_header = is_a_table && !are_results && unused.len() == known.len();
+        known.extend(BUILT_IN.into_iter().filter(|it| !names.iter().any(|name| name == it)));
         for ((key, field), text) in self.templates() {
             template::check(text, &known, has_no_header).map_err(|error| {
                 let hint = ". A table's parameters are the names in its header; if those are not \

@@ -123,7 +123,7 @@ fn a_rewording_runs_the_same_commands() {
 #[test]
 fn a_spec_survives_json() {
     let file = job("command = ['a']\n[checkpoint]\nfiles = ['s']\nsignal = 'SIGUSR1'").unwrap();
-    let spec: JobSpec = file.with_files(vec![Digest::of("x")], Split::Open);
+    let spec: JobSpec = file.with_files(vec![Digest::of("x")], Vec::new(), Split::Open);
     let json = serde_json::to_string(&spec).unwrap();
     assert_eq!(serde_json::from_str::<JobSpec>(&json).unwrap(), spec);
 }

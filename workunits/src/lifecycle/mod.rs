@@ -10,6 +10,7 @@ pub use self::volunteers::Finding;
 use self::volunteers::Volunteering;
 use crate::checkpoint::Contents;
 use crate::files::Manifest;
+use crate::split::Branching;
 use crate::{Digest, Span, VolunteerId, is_default, states};
 
 /// An attempt that fails within this time casts doubt on its checkpoint, or on its node.
@@ -25,6 +26,9 @@ const MAX_IDLE_RERUNS: u32 = 10;
 /// that takes workers down cannot drag the same neighbours to [`MAX_LOSSES`].
 const SUSPECT_LOSSES: u32 = 3;
 const MAX_LOSSES: u32 = 10;
+
+/// Starts the reason of a unit that may not start again by itself.
+const CUT_SHORT: &str = "it was stopped halfway";
 
 states!(JobState {
     #[default]
@@ -48,6 +52,9 @@ states!(UnitState {
     Running = "running",
     Done = "done",
     Failed = "failed",
+    Cancelled = "cancelled",
+    /// Smaller cubes have taken its place.
+    Split = "split",
 });
 
 states!(
@@ -62,6 +69,11 @@ states!(
 impl UnitState {
     pub fn is_settled(self) -> bool {
         matches!(self, Self::Done | Self::Failed)
+    }
+
+    /// Whether no result or checkpoint can change it any more. A failed unit takes a late one.
+    pub fn is_closed(self) -> bool {
+        matches!(self, Self::Done | Self::Cancelled | Self::Split)
     }
 }
 
@@ -92,6 +104,10 @@ pub enum Ending {
     Recalled,
     /// The unit reached its own `time_limit`.
     Overtime,
+    /// The cube has had its time, and is to be split on these variables.
+    Split {
+        branching: Branching,
+    },
     /// The placeholder ran out of time. `longest`: no placeholder there would give much more.
     OutOfTime {
         longest: bool,
@@ -109,6 +125,13 @@ pub enum Ending {
     Lost,
 }
 
+impl Ending {
+    /// Whether the unit lost its place, and with it what it had not saved.
+    pub fn is_an_interruption(&self) -> bool {
+        matches!(self, Self::Yielded | Self::OutOfTime { .. } | Self::Lost)
+    }
+}
+
 impl std::fmt::Display for Ending {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
@@ -119,6 +142,7 @@ impl std::fmt::Display for Ending {
             Self::Yielded => f.write_str("interrupted to give the node back"),
             Self::Recalled => f.write_str("interrupted to pause the job"),
             Self::Overtime => f.write_str("stopped at its time limit"),
+            Self::Split { .. } => f.write_str("stopped to be split"),
             Self::OutOfTime { .. } => f.write_str("interrupted at the placeholder's time limit"),
             Self::NodeFault { reason } => write!(f, "could not run there: {reason}"),
             Self::Returned => f.write_str("not started"),
@@ -172,12 +196,15 @@ struct Stalls {
 pub struct Unit {
     #[serde(skip_serializing_if = "is_default")]
     state: UnitState,
-    /// Why it failed.
+    /// Why it failed, or what has taken its place.
     #[serde(skip_serializing_if = "is_default")]
     reason: Option<String>,
     /// The number of its newest attempt.
     #[serde(skip_serializing_if = "is_default")]
     latest: u32,
+    /// What the attempts up to this one have made is thrown away, and so is what they may yet send.
+    #[serde(skip_serializing_if = "is_default")]
+    void_up_to: u32,
     /// The attempt whose result or failure stands for the unit.
     #[serde(skip_serializing_if = "is_default")]
     decided_by: Option<u32>,
@@ -244,6 +271,23 @@ impl Unit {
         self.latest
     }
 
+    /// Whether a result or a checkpoint of this attempt would still count.
+    pub fn heeds(&self, number: u32) -> bool {
+        number > self.void_up_to && !self.state.is_closed()
+    }
+
+    pub fn was_saved_by(&self, number: u32) -> bool {
+        self.last_save.attempt == number
+    }
+
+    pub fn is_void(&self, number: u32) -> bool {
+        number <= self.void_up_to
+    }
+
+    pub fn has_started_over(&self) -> bool {
+        self.void_up_to > 0
+    }
+
     pub fn min_time(&self) -> Span {
         self.min_time
     }
@@ -262,7 +306,7 @@ impl Unit {
 
     /// Keeps a checkpoint, even a late one, unless a newer one was saved. Says whether it is progress.
     pub fn save(&mut self, checkpoint: Checkpoint) -> bool {
-        if checkpoint.order <= self.last_save || self.state == UnitState::Done {
+        if checkpoint.order <= self.last_save || !self.heeds(checkpoint.order.attempt) {
             return false;
         }
         let newest = self.checkpoints_for(checkpoint.volunteer).last();
@@ -290,19 +334,26 @@ impl Unit {
     /// The worker of a lost attempt is heard from again. Says whether it gets its lease back.
     pub fn found(&mut self, number: u32) -> bool {
         self.stalls.losses = self.stalls.losses.saturating_sub(1);
-        let unclaimed = self.state == UnitState::Waiting && self.latest == number;
+        let unclaimed = self.waits_after(number);
         if unclaimed {
             self.state = UnitState::Running;
         }
         unclaimed
     }
 
+    /// Whether it waits, and this attempt was its last.
+    pub fn waits_after(&self, number: u32) -> bool {
+        self.state == UnitState::Waiting && self.latest == number && self.heeds(number)
+    }
+
     pub fn end(&mut self, run: Run, ending: &Ending, retries: u32) {
         let current = self.state == UnitState::Running && self.latest == run.number;
-        let progressed = self.last_save.attempt == run.number;
+        let progressed = self.was_saved_by(run.number);
         match ending {
+            _ if self.is_void(run.number) && current => self.state = UnitState::Waiting,
+            _ if self.is_void(run.number) => {}
             _ if run.volunteer.is_some() => self.end_for_a_volunteer(run, ending),
-            Ending::Finished { .. } if self.state != UnitState::Done => self.finish(run),
+            Ending::Finished { .. } if !self.state.is_closed() => self.finish(run),
             _ if !current => {}
             Ending::Failed { reason } => self.retry_or_fail(run, reason, retries),
             Ending::Abandoned { reason } => self.wait_or_fail(run, true, || reason.clone()),
@@ -338,8 +389,30 @@ impl Unit {
 
     /// Fails a unit that waits after this attempt, but has no time left for another.
     pub fn expire(&mut self, run: Run, limit: Span) {
-        if self.state == UnitState::Waiting && self.latest == run.number {
+        if self.waits_after(run.number) {
             self.wait_or_fail(run, true, || format!("it reached its `time_limit` of {limit}"));
+        }
+    }
+
+    /// Fails a unit that waits after this attempt, but whose files nobody has said it can bear.
+    pub fn cut_short(&mut self, run: Run, ending: &Ending) {
+        let how =
+            if *ending == Ending::Yielded { "interrupted".into() } else { ending.to_string() };
+        if self.waits_after(run.number) {
+            self.wait_or_fail(run, true, || {
+                format!("{CUT_SHORT} ({how}), in place; look at its files, and then `retry` it")
+            });
+        }
+    }
+
+    pub fn was_cut_short(&self) -> bool {
+        self.reason().is_some_and(|reason| reason.starts_with(CUT_SHORT))
+    }
+
+    /// Keeps a unit from another attempt while its last may still be at work in place.
+    pub fn hold(&mut self) {
+        if self.state == UnitState::Waiting {
+            self.state = UnitState::Running;
         }
     }
 
@@ -350,18 +423,69 @@ impl Unit {
         }
     }
 
-    /// Gives a failed unit a fresh start, from its newest checkpoint.
+    /// Gives a failed or cancelled unit a fresh start, from its newest checkpoint. One that is done
+    /// starts from the beginning.
     pub fn retry(&mut self) {
-        if self.state == UnitState::Failed {
-            let Self { latest, checkpoints, last_save, failure_files, .. } = std::mem::take(self);
-            *self = Self { latest, checkpoints, last_save, failure_files, ..Self::default() };
-            self.trust_checkpoints();
+        match self.state {
+            UnitState::Done => self.start_over(),
+            UnitState::Failed | UnitState::Cancelled => {
+                let Self { latest, void_up_to, checkpoints, last_save, failure_files, .. } =
+                    std::mem::take(self);
+                let fresh = Self::default();
+                *self = Self { latest, void_up_to, checkpoints, last_save, failure_files, ..fresh };
+                self.trust_checkpoints();
+            }
+            UnitState::Waiting | UnitState::Running | UnitState::Split => {}
         }
+    }
+
+    /// Forgets all that its attempts have made. A cancelled unit stays so.
+    pub fn start_over(&mut self) {
+        let state = match self.state {
+            UnitState::Split => return,
+            UnitState::Cancelled => UnitState::Cancelled,
+            _ => UnitState::Waiting,
+        };
+        *self = Self { state, latest: self.latest, void_up_to: self.latest, ..Self::default() };
+    }
+
+    /// What a new version of its job takes over: its result or its split, or else its checkpoints.
+    /// `waits_for_a_word`: only a retry may start it again.
+    #[must_use]
+    pub fn inherited(&self, waits_for_a_word: bool) -> Self {
+        let Self { state, latest, void_up_to, decided_by, last_save, .. } = *self;
+        let mut heir = Self { latest, void_up_to, last_save, ..Self::default() };
+        match state {
+            UnitState::Done => (heir.state, heir.decided_by) = (state, decided_by),
+            UnitState::Failed | UnitState::Cancelled if waits_for_a_word => {
+                (heir.state, heir.decided_by, heir.reason) =
+                    (state, decided_by, self.reason.clone());
+            }
+            UnitState::Split => heir.split("it was split into smaller cubes".into()),
+            _ => {
+                let trusted = self.checkpoints.iter().filter(|it| it.volunteer.is_none());
+                heir.checkpoints = trusted.cloned().collect();
+                heir.trust_checkpoints();
+            }
+        }
+        heir
+    }
+
+    /// It keeps its checkpoints, for a retry.
+    pub fn cancel(&mut self) {
+        if !self.state.is_closed() {
+            (self.state, self.decided_by, self.reason) = (UnitState::Cancelled, None, None);
+        }
+    }
+
+    pub fn split(&mut self, reason: String) {
+        let (state, reason) = (UnitState::Split, Some(reason));
+        *self = Self { state, reason, latest: self.latest, ..Self::default() };
     }
 
     /// Takes back the failure of an attempt, since its node was at fault.
     pub fn excuse(&mut self, number: u32) {
-        if self.state == UnitState::Done || self.excuses >= MAX_EXCUSES {
+        if !self.heeds(number) || self.excuses >= MAX_EXCUSES {
             return;
         }
         (self.excuses, self.failures) = (self.excuses + 1, self.failures.saturating_sub(1));
@@ -376,7 +500,7 @@ impl Unit {
     }
 
     pub fn keep_failure_files(&mut self, run: Run, files: Manifest) {
-        if self.latest == run.number && self.state != UnitState::Done && run.volunteer.is_none() {
+        if self.latest == run.number && self.heeds(run.number) && run.volunteer.is_none() {
             self.failure_files = files;
         }
     }
@@ -390,7 +514,7 @@ impl Unit {
     }
 
     fn retry_or_fail(&mut self, run: Run, reason: &str, retries: u32) {
-        let at_once = run.time < AT_ONCE && self.last_save.attempt != run.number;
+        let at_once = run.time < AT_ONCE && !self.was_saved_by(run.number);
         let doubted = run.resumed_from.filter(|_| at_once);
         for checkpoint in &mut self.checkpoints {
             checkpoint.is_doubted |= Some(checkpoint.order) == doubted;

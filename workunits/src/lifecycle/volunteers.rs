@@ -68,7 +68,7 @@ impl Unit {
 
     pub(super) fn end_for_a_volunteer(&mut self, run: Run, ending: &Ending) {
         let is_current = self.state == UnitState::Running && self.latest == run.number;
-        let is_idle = self.last_save.attempt < run.number && self.state != UnitState::Done;
+        let is_idle = self.last_save.attempt < run.number && !self.state.is_closed();
         let doubted = run.resumed_from.filter(|_| is_idle && run.time < AT_ONCE);
         let is_vote = match (ending, doubted) {
             (Ending::Failed { .. }, Some(order)) => {
@@ -101,7 +101,7 @@ impl Unit {
     pub fn review(&mut self, finding: Finding) {
         let has_waited = std::mem::take(&mut self.volunteering.awaits_review);
         match finding {
-            _ if self.state == UnitState::Done => {}
+            _ if self.state.is_closed() => {}
             Finding::Accepted(number) => self.finish(Run { number, ..Run::default() }),
             // Whoever runs it now may yet do better.
             _ if !has_waited && self.state != UnitState::Waiting => {}

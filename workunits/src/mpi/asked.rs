@@ -69,7 +69,7 @@ impl Asked {
             time: if is(Part::Time) { given.time } else { self.time.unwrap_or_default() },
             gpus: if is(Part::Gpus) { given.gpus } else { self.node_gpus },
             exclusive: is(Part::Exclusive) || self.exclusive,
-            overrides: Some(Part::ALL.into_iter().filter(|&part| is(part)).collect()),
+            overrides: Some(Part::ALL.iter().copied().filter(|&part| is(part)).collect()),
             ..given.clone()
         }
     }

@@ -57,7 +57,7 @@ expression!(
               "? (?: \s | $ )"#
 );
 
-fn code(script: &str) -> impl Iterator<Item = &str> {
+pub fn code(script: &str) -> impl Iterator<Item = &str> {
     let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
     lines.map(|line| line.split_once(" # ").map_or(line, |(code, _)| code))
 }

@@ -1,5 +1,6 @@
 //! An ordinary parallel job, in one description for every batch system.
 
+mod array;
 mod asked;
 mod body;
 mod directive;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::array::{Array, ArrayScript, Task, TaskLaunch, Tasks};
 pub use self::pbs::job_name;
 pub use self::request::{Follower, Request, Terms};
 pub use self::script::BatchScript;
@@ -67,31 +69,17 @@ pub struct Mpi {
     pub overrides: Option<BTreeSet<Part>>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Part {
-    Ranks,
-    Time,
-    Nodes,
-    Threads,
-    Memory,
-    Gpus,
-    Exclusive,
-}
-
-impl Part {
-    pub const ALL: [Self; 7] = [
-        Self::Ranks,
-        Self::Time,
-        Self::Nodes,
-        Self::Threads,
-        Self::Memory,
-        Self::Gpus,
-        Self::Exclusive,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        ["ranks", "time", "nodes", "threads", "memory", "gpus", "exclusive"][self as usize]
+crate::states! {
+    #[derive(PartialOrd, Ord)]
+    Part {
+        #[default]
+        Ranks = "ranks",
+        Time = "time",
+        Nodes = "nodes",
+        Threads = "threads",
+        Memory = "memory",
+        Gpus = "gpus",
+        Exclusive = "exclusive",
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Terms<'a> {
     /// The cluster's, for a job that names none.
     pub partition: Option<&'a str>,
     pub account: Option<&'a str>,
+    /// The cluster's own options for the submit command, which go last.
+    pub args: &'a [String],
     /// The system's ids of jobs that must have succeeded.
     pub after: &'a [String],
     /// Absent for a job that a person submits.
@@ -72,6 +74,7 @@ impl<'a> Terms<'a> {
             name: None,
             partition: None,
             account: None,
+            args: &[],
             after: &[],
             follower: None,
         }
@@ -88,7 +91,8 @@ impl Request {
     pub fn new(mpi: &Mpi, terms: &Terms) -> Result<Self, Invalid> {
         let script = mpi.batch_script()?;
         if !terms.family.runs_once() {
-            return check_for_ranks_alone(mpi, terms.family).map(|()| Self::default());
+            check_for_ranks_alone(mpi, terms.family)?;
+            return Ok(Self { options: terms.args.to_vec(), ..Self::default() });
         }
         terms.follower.map_or_else(|| script.check(), |_| script.check_for_a_server())?;
         let own = script.header_for(terms.family);
@@ -100,6 +104,7 @@ impl Request {
             SchedulerFamily::Slurm => slurm::log_options(own, terms.title, follower),
             _ => pbs::log_options(own, follower),
         }));
+        request.options.extend_from_slice(terms.args);
         request.warnings.truncate(MOST_WARNINGS);
         Ok(request)
     }
@@ -270,13 +275,14 @@ fn exported(header: &Header) -> BTreeMap<String, String> {
 }
 
 fn left_out(directive: &Directive, place: &str) -> String {
-    match () {
-        () if directive.is(QUEUE) => {
-            format!("{directive} is left out: the cluster chooses, unless you give --partition")
-        }
-        () if directive.is(ACCOUNT) => {
-            format!("{directive} is left out: the cluster chooses, unless you give --account")
-        }
-        () => format!("{directive} is left out{place}"),
+    let unless_given = |option: &str| {
+        format!("{directive} is left out: the cluster chooses, unless you give {option}")
+    };
+    if directive.is(QUEUE) {
+        unless_given("--partition")
+    } else if directive.is(ACCOUNT) {
+        unless_given("--account")
+    } else {
+        format!("{directive} is left out{place}")
     }
 }

@@ -12,7 +12,7 @@ const NO_BATCH_JOB: &[&str] =
     &["--wait", "--test-only", "--wrap", "-I", "-z", "block=true", "interactive=true"];
 /// What a scavenger could not follow.
 const UNFOLLOWED: [(&[&str], &str); 5] = [
-    (&["--array", "-J", "-t"], "make it a job of units"),
+    (&["--array", "-J", "-t"], "give it to `gleaner submit`"),
     (DEPENDENCY, "give --after"),
     (&["--hold", "-h"], "remove it"),
     (&["--clusters"], "give --cluster"),
@@ -41,6 +41,7 @@ pub(super) struct Header {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Line {
+    number: usize,
     text: String,
     directives: Vec<Directive>,
 }
@@ -48,6 +49,11 @@ struct Line {
 impl Header {
     pub fn directives(&self) -> impl DoubleEndedIterator<Item = &Directive> {
         self.lines.iter().flat_map(|line| &line.directives)
+    }
+
+    /// Each with the number of its line.
+    pub fn numbered(&self) -> impl DoubleEndedIterator<Item = (usize, &Directive)> {
+        self.lines.iter().flat_map(|line| line.directives.iter().map(|it| (line.number, it)))
     }
 
     /// The one that counts.
@@ -102,6 +108,10 @@ fn addressed(line: &str) -> Option<(SchedulerFamily, &str)> {
 }
 
 impl<'a> BatchScript<'a> {
+    pub fn has_directives(text: &str) -> bool {
+        text.lines().any(|line| addressed(line.trim_start()).is_some())
+    }
+
     /// `text` has LF line ends.
     pub fn read(text: &'a str) -> Result<Self, Invalid> {
         let (mut script, mut has_begun) = (Self { text, ..Self::default() }, false);
@@ -130,7 +140,7 @@ impl<'a> BatchScript<'a> {
             }
             let directives = directive::split(family, &rest)
                 .map_err(|error| error.within(format!("line {number}: `{start:.200}`")))?;
-            script.add(family, Line { text, directives });
+            script.add(family, Line { number, text, directives });
         }
         for Header { family, lines, asked, .. } in &mut script.headers {
             let directives = lines.iter_mut().flat_map(|line| &mut line.directives).collect();
@@ -234,6 +244,16 @@ impl<'a> BatchScript<'a> {
         env: &mut BTreeMap<String, String>,
         own: impl Fn(&str) -> Option<String>,
     ) -> Result<(), Invalid> {
+        self.inherit_or_advise(env, own, "--env ")
+    }
+
+    /// `how` goes before `NAME=VALUE` to set one.
+    pub(super) fn inherit_or_advise(
+        &self,
+        env: &mut BTreeMap<String, String>,
+        own: impl Fn(&str) -> Option<String>,
+        how: &str,
+    ) -> Result<(), Invalid> {
         for (name, value) in self.inherited().filter_map(|name| Some((name, own(name)?))) {
             env.entry(name.to_owned()).or_insert(value);
         }
@@ -249,7 +269,7 @@ impl<'a> BatchScript<'a> {
         body::taken_from_outside(self.text).filter(|_| exports_all).find(is_lost).map_or(Ok(()), |name| {
             Err(invalid!(
                 "the script reads ${name} from your shell, but only named variables travel; give \
-                 --env {name}=VALUE, or unset it here if the cluster sets its own"
+                 {how}{name}=VALUE, or unset it here if the cluster sets its own"
             ))
         })
     }

@@ -4,14 +4,14 @@ use super::SchedulerFamily::{Pbs, Slurm, Torque};
 use super::*;
 
 fn with(lines: &str, given: Mpi) -> Mpi {
-    let parts = Part::ALL.into_iter().filter(|&part| given.overrides(part));
+    let parts = Part::ALL.iter().copied().filter(|&part| given.overrides(part));
     let is_given = |part: &Part| match part {
         Part::Ranks => given.ranks > 0,
         Part::Time => given.time > Span::ZERO,
         _ => true,
     };
     let (overrides, script) =
-        (Some(parts.filter(is_given).collect()), format!("#!/bin/sh\n{lines}\n"));
+        (Some(parts.filter(is_given).collect()), format!("#!/bin/sh -e\n{lines}\n"));
     Mpi { script: Some(script), overrides, ..given }.complete().unwrap()
 }
 
@@ -39,7 +39,9 @@ fn every_system_s_way_of_asking_gives_one_description() {
     for lines in spellings {
         let mpi = read(lines);
         assert_eq!(mpi.size(), "8 cores on 2 nodes, 4GiB a node, 1 GPU a node", "{lines}");
-        assert_eq!((mpi.minutes(), mpi.batch_script().unwrap().name()), (90, Some("wave")));
+        let script = mpi.batch_script().unwrap();
+        assert_eq!((mpi.minutes(), script.name(), script.warnings.len()), (90, Some("wave"), 0));
+        assert_eq!(script.interpreter().unwrap(), ["/bin/sh", "-e"]);
         assert!(
             [Slurm, Pbs, Torque].iter().all(|&family| request(&mpi, family).is_ok()),
             "{lines}"
@@ -52,6 +54,7 @@ fn every_system_s_way_of_asking_gives_one_description() {
         ("#PBS -l place=pack\n#PBS -l select=4:ncpus=2:mem=1gb", "8 cores on 1 node, 4GiB a node"),
         ("#PBS -l select=2:ncpus=4:mpiprocs=4+1:ncpus=2", "10 cores"),
         ("#SBATCH -n 2 --cpus-per-t=4 --mem-per-cpu=1G", "8 cores, 4GiB a rank"),
+        ("#SBATCH --ntasks=2 --cpus-per-t=3 --mem=1G", "6 cores, 1GiB a node"),
         ("#SBATCH -N 2 -n 8\n#SBATCH hetjob\n#SBATCH -n 1 -c 2", "10 cores"),
         (
             "#SBATCH -N 1 --gpus-per-node=a100:4 --ntasks-per-gpu=1",
@@ -76,6 +79,7 @@ fn what_is_not_provably_equal_stays_on_its_own_system_word_for_word() {
         (Slurm, "#SBATCH --exclusive=user"),
         (Slurm, "#SBATCH --exclusive -N 2"),
         (Slurm, "#SBATCH --arr=1-3"),
+        (Slurm, "#SBATCH --depend=afterok:3"),
         (Slurm, "#SBATCH --chdir=/x"),
         (Slurm, "#SBATCH --signal=B:USR1@60"),
         (Slurm, "#SBATCH --time=UNLIMITED"),
@@ -131,6 +135,11 @@ fn a_script_with_both_kinds_of_directives_is_at_home_on_both() {
     assert!(
         ignored.ranks == 1 && warnings[0].contains("indented") && warnings[1].contains("follows")
     );
+}
+
+#[test]
+fn an_open_quote_is_refused_with_its_line() {
+    assert!(BatchScript::read("#SBATCH -J 'a").unwrap_err().0.starts_with("line 1"));
 }
 
 #[test]
@@ -209,18 +218,18 @@ fn through_a_server_the_queue_and_the_account_are_the_cluster_s() {
     assert_eq!((&*pbs.header, &*pbs.env["A"]), ("#PBS -r y -W umask=22\n", "1"));
     assert_eq!(pbs.options[2..], ["-q", "ours", "-j", "oe", "-o", "…/pbs.out"]);
 
+    let refusal = |lines| read(lines).batch_script().unwrap().check_for_a_server().unwrap_err().0;
     let refused = [
         "#SBATCH -a 1-3",
         "#SBATCH -M far",
         "#PBS -W depend=afterok:1",
         "#SBATCH -W",
         "#PBS -W Job_Name=x",
-        "a && sbatch $0",
     ];
     for lines in refused {
-        let error = read(lines).batch_script().unwrap().check_for_a_server().unwrap_err().0;
-        assert!(error.contains(lines) || error.contains("`sbatch`"), "{error}");
+        assert!(refusal(lines).contains(lines), "{}", refusal(lines));
     }
+    assert!(refusal("a && sbatch $0").contains("`sbatch`"));
     assert!(read("echo 'usage: sbatch me'").batch_script().unwrap().check_for_a_server().is_ok());
 }
 

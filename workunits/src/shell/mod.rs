@@ -106,7 +106,7 @@ pub fn protect<'a>(
                 return Err(invalid!(Command:
                     "command: where {{{name}}} stands, the shell would read {value:.60?} as code; \
                      have the last shell that reads it expand \"${}\" instead",
-                    params::variable(name)
+                    params::variable(crate::template::base(name).unwrap_or(name))
                 ));
             }
         };

@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::cover::Cover;
-use crate::cnf::{self, Header, Item, Literal, MAX_LINE};
+use super::weights::Weights;
+use crate::cnf::{self, Header, Item, Literal, MAX_LINE, as_text};
 use crate::params;
 use crate::text::{Encoding, Lines};
-use crate::{Invalid, invalid, is_default};
+use crate::{Invalid, Span, invalid, is_default};
 
 /// The parameter that holds a unit's literals.
 pub const CUBE: &str = "cube";
@@ -22,6 +23,8 @@ pub const CNF_FILE: &str = "cube.cnf";
 const MAX_FIXED: usize = 39;
 /// Choosing among more would take too much memory.
 const MAX_CANDIDATES: u32 = 10_000_000;
+const USUAL_DEPTH: u32 = 8;
+const MAX_DEPTH: u32 = 100;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -32,6 +35,61 @@ pub struct Cubes<F> {
     /// The cubes of `file` need not cover every assignment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub partial: bool,
+    /// A cube that has run for this long is replaced by smaller ones.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resplit_after: Option<Span>,
+    /// How often that may happen on the way to one cube; 8 by default.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resplit_depth: Option<u32>,
+}
+
+impl<F> Cubes<F> {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        let cause = match (self.resplit_after, self.resplit_depth) {
+            _ if self.variables.is_some() == self.file.is_some() => {
+                "needs either `variables` or `file`"
+            }
+            (Some(Span::ZERO), _) => "needs a `resplit_after` above 0",
+            (None, Some(_)) => "has `resplit_depth`, which needs `resplit_after`",
+            (_, Some(depth)) if depth > MAX_DEPTH => {
+                &format!("may have a `resplit_depth` of at most {MAX_DEPTH}")
+            }
+            _ => return Ok(()),
+        };
+        Err(invalid!("split.cubes {cause}"))
+    }
+
+    /// How long a cube may run that has come of so many splits. Absent if it is split no further.
+    pub fn time_at(&self, depth: u32) -> Option<Span> {
+        self.resplit_after.filter(|_| depth < self.resplit_depth.unwrap_or(USUAL_DEPTH))
+    }
+}
+
+/// What a job's cubes are part of, as it is submitted.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Space {
+    /// How many the formula has.
+    pub variables: u32,
+    /// The sum of 2^-length over the cubes, as a power of two, since it may be far too small for
+    /// a float. It is 0 unless cubes overlap or leave gaps.
+    pub log_volume: f64,
+}
+
+impl Space {
+    fn add(&mut self, cube: &[Literal]) {
+        let (old, new) = (self.log_volume, -f64::from(fixed_by(cube)));
+        self.log_volume = old.max(new) + (1.0 + (-(old - new).abs()).exp2()).log2();
+    }
+
+    /// Of a cube that fixes so many variables, from 0 to 1.
+    pub fn share(self, fixed: u32) -> f64 {
+        (-f64::from(fixed) - self.log_volume).exp2()
+    }
+}
+
+/// How many variables the cube fixes.
+pub fn fixed_by(cube: &[Literal]) -> u32 {
+    HashSet::<u32>::from_iter(cube.iter().map(|it| it.unsigned_abs())).len() as u32
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -43,7 +101,7 @@ pub enum Variables {
 
 impl Variables {
     /// Reads the formula through, so that it is checked as well.
-    pub fn choose(&self, formula: &Path) -> Result<Vec<u32>, Invalid> {
+    pub fn choose(&self, formula: &Path) -> Result<(Vec<u32>, Space), Invalid> {
         let count = match self {
             Self::Count(count) => *count,
             Self::These(variables) => variables.len(),
@@ -51,13 +109,17 @@ impl Variables {
         if count > MAX_FIXED {
             return Err(invalid!("`variables`: at most {MAX_FIXED} can be fixed"));
         }
-        let Self::These(variables) = self else { return most_constraining(formula, count) };
+        let whole = |variables| Space { variables, log_volume: 0.0 };
+        let Self::These(variables) = self else {
+            let (variables, header) = most_constraining(formula, count)?;
+            return Ok((variables, whole(header.variables)));
+        };
         let (most, mut seen) = (Formula::read(formula)?.header.variables, HashSet::new());
         match variables.iter().find(|&&it| !(1..=most).contains(&it) || !seen.insert(it)) {
             Some(wrong) => {
                 Err(invalid!("`variables`: {wrong} is repeated, or not from 1 to {most}"))
             }
-            None => Ok(variables.clone()),
+            None => Ok((variables.clone(), whole(most))),
         }
     }
 }
@@ -93,11 +155,9 @@ impl Formula {
     }
 }
 
-/// Jeroslow and Wang weigh a literal by 2^-length for each clause that holds it. The product of a
-/// variable's two weights is high when both of its branches are much simpler than the formula.
-fn most_constraining(formula: &Path, count: usize) -> Result<Vec<u32>, Invalid> {
-    let mut weights: Vec<[f32; 2]> = Vec::new();
-    cnf::read(formula, |item| {
+fn most_constraining(formula: &Path, count: usize) -> Result<(Vec<u32>, Header), Invalid> {
+    let mut weights = Weights::default();
+    let header = cnf::read(formula, |item| {
         match item {
             Item::Comment(_) => {}
             Item::Clause(literals)
@@ -106,33 +166,19 @@ fn most_constraining(formula: &Path, count: usize) -> Result<Vec<u32>, Invalid> 
                 return Err(invalid!("it has over {MAX_CANDIDATES} variables; list those to fix"));
             }
             Item::Clause(literals) => {
-                // Half the cubes of a variable that is fixed already would be empty.
-                let weight = match literals.len() {
-                    1 => f32::NAN,
-                    length => 0.5f32.powi(length.min(60) as i32),
-                };
                 for &literal in literals {
-                    let variable = literal.unsigned_abs() as usize;
-                    weights.resize(weights.len().max(variable + 1), [0.0; 2]);
-                    weights[variable][usize::from(literal > 0)] += weight;
+                    weights.add(literal.unsigned_abs(), literal > 0, literals.len());
                 }
             }
         }
         Ok(())
     })?;
-    let score = |&variable: &u32| {
-        let [no, yes] = weights[variable as usize].map(f64::from);
-        (no * yes, no + yes)
-    };
-    let mut free: Vec<u32> = (1..weights.len() as u32).filter(|it| score(it).1 > 0.0).collect();
+    let mut free = Vec::from_iter(weights.free());
     if free.len() < count {
         return Err(invalid!("`variables`: the formula has only {} free ones", free.len()));
     }
-    free.sort_unstable_by(|a, b| {
-        let (first, second) = (score(a), score(b));
-        second.0.total_cmp(&first.0).then(second.1.total_cmp(&first.1)).then(a.cmp(b))
-    });
-    Ok(free[..count].to_vec())
+    free.sort_unstable_by(|&a, &b| weights.compare(a, b));
+    Ok((free[..count].to_vec(), header))
 }
 
 /// The last variable varies fastest, and false comes before true.
@@ -143,14 +189,21 @@ pub fn cube_at(variables: &[u32], position: i64) -> String {
     variables.iter().zip((0..variables.len()).rev()).map(literal).collect::<Vec<_>>().join(" ")
 }
 
+/// Where [`cube_at`] has a cube with these signs.
+pub fn position_of(cube: &str) -> i64 {
+    cube.split(' ')
+        .fold(0, |position, literal| position << 1 | i64::from(!literal.starts_with('-')))
+}
+
 /// A cube a line, as `1 -2`, `1 -2 0` or `a 1 -2 0`. In an iCNF file, the other lines are clauses.
 pub fn read_file(
     path: &Path,
     formula: &Formula,
     is_partial: bool,
     mut keep: impl FnMut(String) -> Result<(), Invalid>,
-) -> Result<(), Invalid> {
+) -> Result<Space, Invalid> {
     let mut lines = Lines::open(path, Encoding::UTF8, MAX_LINE)?;
+    let mut space = Space { variables: formula.header.variables, log_volume: f64::NEG_INFINITY };
     let (mut is_icnf, mut has_clauses, mut ends_with_zero) = (false, false, false);
     let mut cover = None::<Cover>;
     while let Some(line) = lines.read()? {
@@ -178,6 +231,7 @@ pub fn read_file(
         let text = as_text(&cube);
         params::check_values([&text]).map_err(at)?;
         keep(text)?;
+        space.add(&cube);
         if !is_partial {
             cover.get_or_insert_default().add(&cube)?;
         }
@@ -194,10 +248,8 @@ pub fn read_file(
              If that is meant, set `partial = true` in split.cubes",
             as_text(&gap)
         )),
-        None => Ok(()),
+        // So that cubes which fill the space exactly have exact shares.
+        None if space.log_volume.abs() < 1e-9 => Ok(Space { log_volume: 0.0, ..space }),
+        None => Ok(space),
     }
-}
-
-fn as_text(cube: &[Literal]) -> String {
-    Vec::from_iter(cube.iter().map(Literal::to_string)).join(" ")
 }

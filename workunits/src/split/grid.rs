@@ -1,5 +1,6 @@
 //! The `grid` splitter: every combination of some values, expanded lazily.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use indexmap::IndexMap;
@@ -76,6 +77,25 @@ impl Grid {
         }
         params.reverse();
         params
+    }
+
+    /// Finds the first position of some parameters.
+    pub fn finder(&self) -> impl Fn(&Params) -> Option<i64> {
+        fn places(axis: &Axis) -> HashMap<&String, usize> {
+            let values = if let Axis::List(values) = axis { &values[..] } else { &[] };
+            values.iter().enumerate().rev().map(|(at, it)| (&it.0, at)).collect()
+        }
+        let axes = Vec::from_iter(self.0.iter().map(|(name, axis)| (name, axis, places(axis))));
+        move |params| {
+            axes.iter().try_fold(0, |position, (name, axis, places)| {
+                let value = params.get(*name)?;
+                let place = match axis {
+                    Axis::Range(range) => range.position(value.parse().ok()?)?,
+                    Axis::List(_) => *places.get(value)? as i64,
+                };
+                Some(position * axis.count() + place)
+            })
+        }
     }
 
     pub fn check(&self) -> Result<(), Invalid> {

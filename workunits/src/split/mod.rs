@@ -1,5 +1,6 @@
 //! The rules that split a job into units.
 
+mod branching;
 mod cover;
 pub mod cubes;
 mod grid;
@@ -7,13 +8,15 @@ mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::branching::Branching;
 pub use self::cubes::Cubes;
 pub use self::grid::Grid;
-pub use self::summary::{Listed, MAX_LISTED, Source, SplitSummary, summarise};
+pub use self::summary::{Listed, MAX_LISTED, OwnFile, Source, SplitSummary, each_unit, summarise};
 use crate::params::Params;
 use crate::range::Range;
 use crate::text::Encoding;
@@ -21,6 +24,8 @@ use crate::{Invalid, UnitIndex, invalid, is_default};
 
 /// The parameter that `each_file` gives.
 pub const FILE: &str = "file";
+const LINE: &str = "line";
+const REPEAT: &str = "repeat";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Keys<F>", into = "Keys<F>", bound(serialize = "F: Clone + Serialize"))]
@@ -29,9 +34,12 @@ pub enum Split<F> {
     Table(F, Format),
     Grid(Grid),
     EachFile(F),
+    Lines(F, Option<Encoding>),
     Cubes(Cubes<F>),
     /// Units are added through the API.
     Open,
+    /// Each unit of another rule, so many times in a row.
+    Repeated(Box<Self>, u32),
 }
 
 /// The keys that settle what a table leaves in doubt.
@@ -53,41 +61,74 @@ pub enum Holds {
 }
 
 impl<F> Split<F> {
+    /// Less any `repeat`.
+    pub fn rule(&self) -> &Self {
+        if let Self::Repeated(rule, _) = self { rule } else { self }
+    }
+
     /// The same rule, with each file replaced. `change` also gets the file's key.
     pub fn with_files<G, E>(
         &self,
         mut change: impl FnMut(&'static str, Holds, &F) -> Result<G, E>,
     ) -> Result<Split<G>, E> {
-        Ok(match self {
+        let rule = match self.rule() {
             Self::Range(range) => Split::Range(range.clone()),
             Self::Grid(grid) => Split::Grid(grid.clone()),
-            Self::Open => Split::Open,
+            Self::Open | Self::Repeated(..) => Split::Open,
+            Self::Lines(file, encoding) => {
+                Split::Lines(change("split.lines", Holds::OneFile, file)?, *encoding)
+            }
             Self::Table(file, format) => {
                 Split::Table(change("split.table", Holds::OneFile, file)?, *format)
             }
             Self::EachFile(files) => {
                 Split::EachFile(change("split.each_file", Holds::Bundle, files)?)
             }
-            Self::Cubes(Cubes { cnf, variables, file, partial }) => Split::Cubes(Cubes {
-                partial: *partial,
-                cnf: change("split.cubes.cnf", Holds::OneFile, cnf)?,
-                variables: variables.clone(),
-                file: (file.as_ref().map(|file| change("split.cubes.file", Holds::OneFile, file)))
+            Self::Cubes(cubes) => Split::Cubes(Cubes {
+                cnf: change("split.cubes.cnf", Holds::OneFile, &cubes.cnf)?,
+                variables: cubes.variables.clone(),
+                file: (cubes.file.as_ref())
+                    .map(|file| change("split.cubes.file", Holds::OneFile, file))
                     .transpose()?,
+                partial: cubes.partial,
+                resplit_after: cubes.resplit_after,
+                resplit_depth: cubes.resplit_depth,
             }),
+        };
+        Ok(if let Self::Repeated(_, times) = self {
+            Split::Repeated(rule.into(), *times)
+        } else {
+            rule
         })
     }
 
     pub fn files(&self) -> Vec<&F> {
         match self {
             Self::Range(_) | Self::Grid(_) | Self::Open => Vec::new(),
-            Self::Table(file, _) | Self::EachFile(file) => vec![file],
+            Self::Table(file, _) | Self::EachFile(file) | Self::Lines(file, _) => vec![file],
+            Self::Repeated(rule, _) => rule.files(),
             Self::Cubes(Cubes { cnf, file, .. }) => [cnf].into_iter().chain(file).collect(),
         }
     }
 
+    /// The file that has a line for each unit.
+    pub fn list(&self) -> Option<&F> {
+        match self.rule() {
+            Self::Table(file, _) | Self::Lines(file, _) => Some(file),
+            _ => self.cubes()?.file.as_ref(),
+        }
+    }
+
+    pub fn cubes(&self) -> Option<&Cubes<F>> {
+        if let Self::Cubes(cubes) = self.rule() { Some(cubes) } else { None }
+    }
+
+    pub fn each_file(&self) -> Option<&F> {
+        if let Self::EachFile(files) = self.rule() { Some(files) } else { None }
+    }
+
     pub fn formula(&self) -> Option<&F> {
-        if let Self::Cubes(cubes) = self { Some(&cubes.cnf) } else { None }
+        self.cubes().map(|cubes| &cubes.cnf)
     }
 
     /// Whether its units must be stored one by one, since they cannot be [`Self::computed`].
@@ -134,8 +175,12 @@ pub struct Keys<F> {
     #[schema(value_type = Option<Object>)]
     grid: Option<Grid>,
     each_file: Option<F>,
+    #[serde(default = "Option::default", skip_serializing_if = "Option::is_none")]
+    lines: Option<F>,
     cubes: Option<Cubes<F>>,
     open: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    repeat: Option<u32>,
     encoding: Option<Encoding>,
     separator: Option<char>,
     header_line: Option<usize>,
@@ -154,26 +199,36 @@ impl<F> TryFrom<Keys<F>> for Split<F> {
             keys.table.map(|file| Self::Table(file, format)),
             keys.grid.map(Self::Grid),
             keys.each_file.map(Self::EachFile),
+            keys.lines.map(|file| Self::Lines(file, encoding)),
             keys.cubes.map(Self::Cubes),
             keys.open.filter(|&open| open).map(|_| Self::Open),
         ];
         let Ok([rule]) = <[Self; 1]>::try_from(Vec::from_iter(rules.into_iter().flatten())) else {
             return Err(invalid!(
-                "[split] needs exactly one of `range`, `table`, `grid`, `each_file`, `cubes` and `open`"
+                "[split] needs exactly one of `range`, `table`, `grid`, `each_file`, `lines`, `cubes` and `open`"
             ));
         };
         match &rule {
             Self::Table(..) => {}
+            Self::Lines(..) if format == (Format { encoding, ..Format::default() }) => {}
             _ if format != Format::default() => {
                 return Err(invalid!("[split] has a key that only goes with `table`"));
             }
             Self::Grid(grid) => grid.check().map_err(|error| error.within("split.grid"))?,
-            Self::Cubes(cubes) if cubes.variables.is_some() == cubes.file.is_some() => {
-                return Err(invalid!("split.cubes needs either `variables` or `file`"));
-            }
+            Self::Cubes(cubes) => cubes.check()?,
             _ => {}
         }
-        Ok(rule)
+        match (keys.repeat, &rule) {
+            (None, _) => Ok(rule),
+            (Some(0), _) => Err(invalid!("`split.repeat` must be at least 1")),
+            (_, Self::Open) => {
+                Err(invalid!("`repeat` does not go with `open`; add each unit again"))
+            }
+            (_, Self::Cubes(Cubes { resplit_after: Some(_), .. })) => {
+                Err(invalid!("`repeat` does not go with `resplit_after`"))
+            }
+            (Some(times), _) => Ok(Self::Repeated(rule.into(), times)),
+        }
     }
 }
 
@@ -181,14 +236,16 @@ impl<F> From<Split<F>> for Keys<F> {
     fn from(split: Split<F>) -> Self {
         let format = if let Split::Table(_, format) = split { format } else { Format::default() };
         let Format { encoding, separator, header_line, decimal_comma, every_row } = format;
-        let (range, table, grid, each_file, cubes, open) = Default::default();
+        let (range, table, grid, each_file, lines, cubes, open, repeat) = Default::default();
         let none = Self {
             range,
             table,
             grid,
             each_file,
+            lines,
             cubes,
             open,
+            repeat,
             encoding,
             separator,
             header_line,
@@ -201,7 +258,9 @@ impl<F> From<Split<F>> for Keys<F> {
             Split::Grid(grid) => Self { grid: Some(grid), ..none },
             Split::EachFile(files) => Self { each_file: Some(files), ..none },
             Split::Cubes(cubes) => Self { cubes: Some(cubes), ..none },
+            Split::Lines(file, encoding) => Self { lines: Some(file), encoding, ..none },
             Split::Open => Self { open: Some(true), ..none },
+            Split::Repeated(rule, times) => Self { repeat: Some(times), ..(*rule).into() },
         }
     }
 }

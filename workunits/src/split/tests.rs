@@ -15,9 +15,7 @@ fn units(split: &str, files: &[(&str, &str)]) -> String {
         })?;
         let mut units = Vec::new();
         let found = summarise(&job, &split, |unit| {
-            if let Listed::Row(values) = unit {
-                units.push(values.join("|"));
-            }
+            units.push(unit.values.join("|"));
             Ok(())
         })?;
         for index in split.indices(0, found.units).take(9).filter(|_| !split.is_listed()) {
@@ -41,6 +39,35 @@ fn a_grid_keeps_its_order_and_its_numbers_as_typed() {
         serde_json::from_str::<Split<String>>(&serde_json::to_string(&split).unwrap()).unwrap(),
         split
     );
+}
+
+#[test]
+fn each_line_that_is_not_empty_is_a_unit() {
+    let lines = |text| units("lines = 'f'", &[("f", text)]);
+    assert_eq!(lines("\u{feff}a, 'b' \r\n\r\n  \t\n# c\rd"), "a, 'b'/# c/d");
+    assert_eq!(lines("\n \n"), "f: it gives no units");
+    assert!(lines("a\nb\0").starts_with("f: line 2 is damaged"));
+}
+
+#[test]
+fn any_rule_can_be_repeated() {
+    let files = [("t", "x,y\n1,2\n3,4\n"), ("r", "repeat\n1\n")];
+    let cases = [
+        ("range = '7,9'", "7|1/7|2/9|1/9|2"),
+        ("grid.a = ['p', 'q']", "p|1/p|2/q|1/q|2"),
+        ("table = 't'", "1|2|1/1|2|2/3|4|1/3|4|2"),
+        ("lines = 'r'", "repeat|1/repeat|2/1|1/1|2"),
+        ("table = 'r'", "collide"),
+        ("open = true", "does not go with"),
+        ("range = '1-60000000'", "it has over"),
+    ];
+    for (rule, expected) in cases {
+        let found = units(&format!("{rule}\nrepeat = 2"), &files);
+        assert!(
+            found == expected || (!expected.contains('|') && found.contains(expected)),
+            "{found}"
+        );
+    }
 }
 
 const FORMULA: (&str, &str) = ("f", "p cnf 5 6\n1 0\n1 2 0\n-1 3 0\n-3 4 0\n3 4 5 0\n-4 -5 2 0\n");

@@ -6,6 +6,7 @@ mod tests;
 use std::collections::VecDeque;
 
 use gleaner_protocol::work::{Load, MAX_LEASES, Offer};
+use gleaner_workunits::job::Needs;
 use gleaner_workunits::{JobId, JobSpec, Name, Resources, Span};
 
 use crate::model::{Job, Machine};
@@ -13,15 +14,21 @@ use crate::model::{Job, Machine};
 /// Whether the worker may run the job's units at all.
 pub fn suits(job: &Job, offer: &Offer, machine: &Machine, cluster: &Name) -> bool {
     can_run(&job.spec, machine, cluster)
+        && !(job.spec.runs_once() && offer.time.is_some())
         && offer.time.is_none_or(|time| time.left >= job.spec.unbroken_time())
         && time_on_offer(offer) >= job.measured_time()
 }
 
 pub fn can_run(spec: &JobSpec, machine: &Machine, cluster: &Name) -> bool {
-    machine.accepts(&spec.project)
-        && spec.needs.allows(cluster)
-        && machine.platform.lack(&spec.needs).is_none()
-        && machine.capacity.fits(spec.needs.resources()) > 0
+    meets(&spec.project, &spec.needs, machine, cluster)
+        && !(spec.in_place && *cluster == Name::volunteers())
+}
+
+pub fn meets(project: &Name, needs: &Needs, machine: &Machine, cluster: &Name) -> bool {
+    machine.accepts(project)
+        && needs.allows(cluster)
+        && machine.platform.lack(needs).is_none()
+        && machine.capacity.fits(needs.resources()) > 0
 }
 
 /// The time that a unit may have turned out to need and still be given to this worker. A worker
@@ -43,6 +50,8 @@ pub struct Claim {
     pub job: JobId,
     pub need: Resources,
     pub deposit: Span,
+    /// Its units may wait at a worker for a slot.
+    pub may_queue: bool,
 }
 
 pub struct Allocator {
@@ -103,13 +112,18 @@ impl Allocator {
     }
 
     /// Says whether the job gets a unit. One that does not gets no further turn.
-    pub fn allocate(&mut self, Claim { job, need, deposit }: Claim, has_unit: bool) -> bool {
+    pub fn allocate(
+        &mut self,
+        Claim { job, need, deposit, may_queue }: Claim,
+        has_unit: bool,
+    ) -> bool {
         let place = self.loads.iter().position(|load| load.job == job).unwrap_or_else(|| {
             self.loads.push(Load { job, units: 0, ahead: 0 });
             self.loads.len() - 1
         });
         let (Load { units, ahead, .. }, slots) = (self.loads[place], self.unreserved.fits(need));
-        let (starts, may_queue) = (self.free.fits(need) > 0, slots > 0 && !self.is_draining);
+        let (starts, may_queue) =
+            (self.free.fits(need) > 0, may_queue && slots > 0 && !self.is_draining);
         let queues = may_queue
             && ahead > 0
             && units.saturating_add(self.borrowed) < slots.saturating_add(ahead);

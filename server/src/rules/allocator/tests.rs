@@ -10,7 +10,12 @@ fn cores(cores: u32) -> Resources {
 }
 
 fn claim(job: usize, width: u32, seconds: u64) -> Claim {
-    Claim { job: JobId(job as i64), need: cores(width), deposit: Span::from_secs(seconds) }
+    Claim {
+        job: JobId(job as i64),
+        need: cores(width),
+        deposit: Span::from_secs(seconds),
+        may_queue: true,
+    }
 }
 
 /// The job of each unit allocated, where all have plenty.

@@ -212,3 +212,38 @@ proptest! {
         prop_assert!(!read(bytes, &["a"]).is_empty());
     }
 }
+
+const OUTCOME: &str =
+    "state,reason,exit_code,stdout,stdout_truncated,attempts,resumes,clusters,cpu_seconds";
+
+#[test]
+fn a_jobs_results_give_its_parameters_whatever_it_printed() {
+    let noise = format!("\"\"\"a\\\"\"\r\u{fffd}\0\n# total\n{}\"", "x".repeat(200_000));
+    let csv = format!(
+        "index,cube,params.state,{OUTCOME},energy\n\
+         7,'-3 1,on,failed,exit code 1,1,{noise},false,3,0,a b,0.5,\n\
+         9,3,''=x,failed,killed,,,false,1,0,a,0,\n"
+    );
+    let json = |index, cube, state| {
+        let rest = r#""state":"failed","stdout":"\"\u0000\n","fields":{},"outputs":[]"#;
+        format!(
+            "{{\"index\":{index},\"params\":{{\"cube\":\"{cube}\",\"state\":\"{state}\"}},{rest}}}\n"
+        )
+    };
+    let twice = format!("{csv}{}\n", csv.lines().next().unwrap());
+    let resaved = format!("\u{feff}{}", csv.replace(',', ";").replace('\n', "\r\n"));
+    for text in [csv, twice, resaved, json(7, "-3 1", "on") + "\n" + &json(9, "3", "'=x")] {
+        assert_eq!(read(text, &["cube"]), "index|cube|state/7|-3 1|on/9|3|'=x");
+    }
+}
+
+#[test]
+fn results_also_give_their_fields_and_what_is_named() {
+    let csv = format!("index,{OUTCOME},energy\n1,failed,,1,,,,,,,\n2,done,,0,ok,,,,,,-1.5\n");
+    assert_eq!(read(&csv, &["stdout"]), "index|stdout|energy/1||/2|ok|-1.5");
+    let edited = ",x,index,state,reason,stdout,attempts,resumes\n0,'-v,7,failed,,,1,0\n";
+    assert_eq!(read(edited, &[]), "index|x/7|-v");
+    assert_eq!(read(csv.lines().next().unwrap(), &["x"]), "it has no rows below its header");
+    assert!(read(&csv[..csv.len() - 9], &[]).starts_with("line 3: it has 7 cells"));
+    assert!(read(csv + "Total,,,,,,,,,,-1.5\n", &[]).starts_with("line 4 has no unit's index"));
+}

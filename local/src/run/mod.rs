@@ -1,35 +1,40 @@
 //! Runs one job with a server in this process, on this machine or on its cluster's idle nodes.
 
+mod version;
+
 use std::cell::Cell;
 use std::fs;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use gleaner_protocol::jobs::{Action, AttemptLog, AttemptsQuery, FAILED_FOLDER, JobStatus};
-use gleaner_scavenger::state::lock::{self, Turn};
-use gleaner_server::{Lodger, Options, Server, admin_token_file};
+use gleaner_scavenger::state::lock;
 use gleaner_transport::Link;
-use gleaner_transport::client::{Client, read_token};
+use gleaner_transport::client::{Client, UpdateOptions};
 use gleaner_worker::{Cause, Limits, Settings, Shutdown};
-use gleaner_workunits::packing::Packed;
+use gleaner_workunits::lifecycle::JobState;
+use gleaner_workunits::packing::JobSource;
 use gleaner_workunits::platform::{Platform, Provision};
-use gleaner_workunits::{JobId, Span, durable};
+use gleaner_workunits::{JobId, Span};
 use tokio_util::sync::CancellationToken;
 
+use self::version::Reading;
+use crate::folder::ADVICE;
+use crate::queue::{Queue, Stay};
 use crate::scavenge::Scavenging;
-use crate::{ADVICE, Console, RunFolder, database};
-
-/// A run's server has no other.
-const ONLY_JOB: JobId = JobId(1);
+use crate::{Console, RunFolder};
 
 pub struct Run<'a> {
-    pub job: PathBuf,
+    pub job: JobSource,
     pub folder: RunFolder,
     /// Its failed units run again.
     pub retry: bool,
+    /// A changed job takes the place of the folder's. Says whether all done units are kept.
+    pub update: Option<bool>,
+    /// Only so many units run, drawn at random.
+    pub sample: Option<u32>,
     /// Only for a run from cron, which leaves its placeholders to the next.
     pub duration: Option<Span>,
     /// `scavenger install` added its line, which goes when the job is over.
@@ -54,24 +59,27 @@ enum Engine {
 
 impl Run<'_> {
     pub async fn on_this_machine(&self, limits: &Limits) -> Result<Ending> {
-        let (packed, mut settings) = (self.folder.read_job(&self.job)?, limits.settings());
-        let (needs, program) = (&packed.spec.needs, packed.spec.program());
+        let ((reading, spec), mut settings) = (self.read()?, limits.settings());
+        let (needs, program) = (&spec.needs, spec.program());
         let (need, here) = (needs.resources(), settings.allocation.resources());
-        ensure!(here.fits(need) > 0, "a unit needs {need}, but only {here} can be used here");
+        ensure!(
+            here.fits(need) > 0,
+            "a unit needs {need}, but only {here} can be used here; ask for less, or run it on a cluster"
+        );
         if let Some(lack) = Platform::here(needs.provides.clone()).lack(needs) {
             bail!("this machine cannot run the job: {lack}");
         }
-        ensure!(!packed.program_is_absent(), "the program {program:?} is not installed here");
+        ensure!(!spec.program_is_absent(), "the program {program:?} is not installed here");
         // Whoever runs it here has set up what it needs.
         settings
             .provides
             .extend(needs.provides.iter().map(|it| (it.clone(), Provision::default())));
-        let (out, is_open) =
-            (self.folder.0.display(), gleaner_server::is_open(&self.folder.state()));
-        ensure!(!is_open, "cannot use {out}: another Gleaner has it open");
+        let is_open = lock::holder(&self.folder.turns()).is_some_and(|holder| holder.is_here());
+        let out = self.folder.0.display();
+        ensure!(!is_open || self.update.is_some(), "cannot use {out}: another Gleaner has it open");
         let shutdown = Shutdown::on_signals()?;
         let engine = Engine::Here(Box::new(settings), shutdown.clone());
-        self.in_turn(&engine, &packed, None, async { drop(shutdown.begun().await) }).await
+        self.in_turn(&engine, reading, None, async { drop(shutdown.begun().await) }).await
     }
 
     /// `config` is the scavenger's file.
@@ -82,30 +90,44 @@ impl Run<'_> {
     ) -> Result<Ending> {
         let (end, state) =
             (self.duration.map(|time| Instant::now() + time.duration()), self.folder.state());
-        let engine = Engine::Cluster(Scavenging::new(config, &state, end, quit.clone())?);
-        self.in_turn(&engine, &self.folder.read_job(&self.job)?, end, quit.cancelled()).await
+        let (reading, spec) = self.read()?;
+        spec.check_requeue().map_err(|error| error.within(self.job.path.display()))?;
+        let scavenging = Scavenging::new(config, &state, end, quit.clone())?;
+        if scavenging.has_other_work() {
+            self.warn(&["the scavenger's other jobs wait until this run ends; with `gleaner submit`, they share it".into()]);
+        }
+        self.in_turn(&Engine::Cluster(scavenging), reading, end, quit.cancelled()).await
     }
 
     /// Waits for the folder's lock until `end` or `quit`.
     async fn in_turn(
         &self,
         engine: &Engine,
-        packed: &Packed,
+        reading: Reading,
         end: Option<Instant>,
         quit: impl Future<Output = ()>,
     ) -> Result<Ending> {
         let (out, lock, is_new) =
-            (&self.folder.0, self.folder.lock(), !self.folder.state().exists());
+            (&self.folder.0, self.folder.turns(), !self.folder.state().exists());
         // Before the lock, whose folders are private.
         fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
+        if let Some(keep_done) = self.update
+            && let Some(updated) =
+                self.send_update(&reading, UpdateOptions { keep_done, dry_run: false }).await?
+        {
+            self.warn(&updated.warnings);
+            self.console.say(&format!("the update {}", updated.changeover));
+        }
         if let Some(holder) = lock::holder(&lock).filter(|_| end.is_none()) {
             let news = "runs this job already; this one waits, and takes over from it";
             self.console.say(&format!("{holder} {news}"));
         }
-        let has_begun = Cell::new(false);
-        let work = async |turn| {
+        let (has_begun, queue) = (Cell::new(false), Queue::new(self.folder.state(), Stay::Work)?);
+        let work = async {
             has_begun.set(true);
-            self.with(engine, packed, turn).await
+            let ending = self.work(engine, &queue, reading).await;
+            queue.close();
+            ending
         };
         let mut held = pin!(lock::holding(&lock, end, work));
         let held = tokio::select! {
@@ -136,56 +158,27 @@ impl Run<'_> {
         Ok(ending)
     }
 
-    async fn with(&self, engine: &Engine, packed: &Packed, turn: Turn) -> Result<Ending> {
-        let state = self.folder.state();
-        for warning in &packed.summary.warnings {
-            self.console.say(&format!("warning: {warning}"));
-        }
-        let database =
-            database::take(&state, &turn).context("cannot take the run's database over")?;
-        let lodger = Some(Lodger { database, has_the_lock: Arc::new(move || turn.lasts()) });
-        let server = Server::open(&Options { lodger, ..Options::local(state.clone()) }).await?;
-        match engine {
-            Engine::Here(..) => server.dismiss_workers().await?,
-            Engine::Cluster(scavenging) => scavenging.introduce(&server).await?,
-        }
-        let earlier = self.folder.earlier_wording(packed)?;
-        if earlier.as_ref().is_some_and(|it| it.split != packed.spec.split && it.split.is_listed())
-            && server.listed_units(ONLY_JOB).await? != (packed.summary.names.clone(), packed.rows)
-        {
-            return Err(self.folder.has_changed(packed));
-        }
-        let client = Client::new(server.url()?.parse()?, read_token(&admin_token_file(&state))?)?;
-        let shutdown = CancellationToken::new();
-        let serving = tokio::spawn(server.serve(shutdown.clone()));
-        let ending = self.work(engine, earlier.is_none().then_some(packed), &client).await;
-        shutdown.cancel();
-        serving.await??;
-        ending
-    }
-
-    /// `packed` is absent if the server has the job in an earlier wording.
-    async fn work(
-        &self,
-        engine: &Engine,
-        packed: Option<&Packed>,
-        client: &Client,
-    ) -> Result<Ending> {
-        let job = ONLY_JOB;
-        if let Some(packed) = packed {
-            client.send_job(packed, "run").await?;
-            durable::write(&self.folder.spec_file(), serde_json::to_vec(&packed.spec)?)?;
+    async fn work(&self, engine: &Engine, queue: &Queue, reading: Reading) -> Result<Ending> {
+        let ((job, fault), client) = (self.settle(queue, reading).await?, &queue.client()?);
+        if let Engine::Here(..) = engine {
+            queue.server().await?.dismiss_workers(gleaner_worker::living_attempts()).await?;
         }
         self.take_up(client, job).await?;
-        let compute = async {
+        let is_here = matches!(engine, Engine::Here(..));
+        let followed = async {
+            let enough = |status: &JobStatus| is_here && (is_stuck(status) || status.held_up);
+            Ok(client.follow(job, enough, self.console.progress_bar()).await.map(drop)?)
+        };
+        let mut compute = pin!(async {
             match engine {
                 Engine::Here(settings, shutdown) => {
-                    self.compute(client, job, settings, shutdown).await
+                    compute(client, settings, shutdown, followed).await
                 }
-                Engine::Cluster(scavenging) => scavenging.compute(client, job, self.console).await,
+                Engine::Cluster(scavenging) => {
+                    scavenging.compute(queue.clusters_client()?, followed).await
+                }
             }
-        };
-        let mut compute = pin!(compute);
+        });
         tokio::select! {
             computed = &mut compute => computed?,
             () = self.folder.removal() => {
@@ -198,10 +191,12 @@ impl Run<'_> {
                 bail!(news);
             }
         }
-        let status = client.status(job, None).await?;
+        let status = client.status(client.newest_job().await?.unwrap_or(job), None).await?;
         if matches!(engine, Engine::Cluster(it) if it.goes_on(&status)) {
-            return Ok(Ending::TimeIsUp(status));
+            let fault = fault.map(|it| it.context("it has gone on with the job as that was"));
+            return fault.map_or(Ok(Ending::TimeIsUp(status)), Err);
         }
+        self.warn(&Vec::from_iter(fault.map(|fault| format!("{fault:#}"))));
         if !is_stuck(&status) || has_work_to_keep(client, &status).await? {
             self.folder.write_results(client, &status, self.console).await?;
         }
@@ -223,37 +218,45 @@ impl Run<'_> {
             status = client.act(job, Action::Retry).await?;
         }
         // A run from cron is no word from the user.
-        if status.paused_itself && self.duration.is_none() {
-            client.act(job, Action::Resume).await?;
+        let is_held = status.state == JobState::Paused && !status.has_paused_after_its_sample();
+        let may_go_on = !is_held || self.duration.is_none();
+        match self.sample {
+            _ if status.state.is_over() || !may_go_on => {}
+            Some(size) => drop(client.enlarge_sample(job, size).await?),
+            // One resume ends a pause in the middle of a sample, and the next ends the sample.
+            None => {
+                while status.state == JobState::Paused || status.sample.is_some() {
+                    status = client.act(job, Action::Resume).await?;
+                }
+            }
         }
-        if status.state.is_over() {
+        if status.state.is_over() && self.update.is_none() {
             let out = self.folder.0.display();
             self.console
                 .say(&format!("the run in {out} has ended already; to run the job anew, {ADVICE}"));
         }
         Ok(())
     }
+}
 
-    /// Returns when the job is over or stuck, or the worker has been stopped.
-    async fn compute(
-        &self,
-        client: &Client,
-        job: JobId,
-        settings: &Settings,
-        shutdown: &Shutdown,
-    ) -> Result<()> {
-        let link = Link::Direct(client.clone());
-        let mut worker = pin!(gleaner_worker::run(settings.clone(), link, shutdown.clone()));
-        tokio::select! {
-            left = &mut worker => drop(left?),
-            followed = client.follow(job, is_stuck, self.console.progress_bar()) => {
-                shutdown.begin(Cause::NoWork);
-                worker.await?;
-                followed?;
-            }
+/// Returns when `followed` has, or the worker has been stopped.
+async fn compute(
+    client: &Client,
+    settings: &Settings,
+    shutdown: &Shutdown,
+    followed: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let link = Link::Direct(client.clone());
+    let mut worker = pin!(gleaner_worker::run(settings.clone(), link, shutdown.clone()));
+    tokio::select! {
+        left = &mut worker => drop(left?),
+        followed = followed => {
+            shutdown.begin(Cause::NoWork);
+            worker.await?;
+            followed?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// The only machine has been set aside.

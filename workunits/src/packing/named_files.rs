@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::inputs::Inputs;
 use crate::files::InnerPath;
 use crate::job::{Invocation, JobFile};
-use crate::mpi::Mpi;
+use crate::mpi::{Array, Mpi};
 use crate::params::Params;
 use crate::pattern::{Found, Pattern};
 use crate::split::cubes::CNF_FILE;
 use crate::template::Filling;
-use crate::{Invalid, expression, invalid, shell};
+use crate::{Invalid, expression, invalid, shell, toml_file};
 
 expression!(WORD = r#"(?<written>>[>|]?\s*["']?)?(?<path>[^\s;|&<>()=,'"`]+)"#);
 expression!(QUOTED = r#"(?<written>>[>|]?\s*)?["'](?<path>[^"'\n>]+)"#);
@@ -32,7 +33,7 @@ fn words<'a>(texts: impl Iterator<Item = &'a str>) -> BTreeSet<&'a str> {
 }
 
 pub struct Neighbours<'a> {
-    pub job: &'a JobFile,
+    job: &'a JobFile,
     folder: &'a Path,
     /// A folder that is never among the job's files.
     skip: Option<&'a Path>,
@@ -40,20 +41,23 @@ pub struct Neighbours<'a> {
 }
 
 impl<'a> Neighbours<'a> {
-    pub fn new(job: &'a JobFile, folder: &'a Path, skip: Option<&'a Path>) -> Self {
-        Self { job, folder, skip, script: job.mpi.as_ref().and_then(Mpi::reading) }
+    pub fn new(&Inputs { job, folder, skip }: &Inputs<'a>) -> Self {
+        let script =
+            job.mpi.as_ref().and_then(Mpi::reading).or(job.array.as_ref().map(Array::reading));
+        Self { job, folder, skip, script }
     }
 
     fn texts(&self) -> impl Iterator<Item = &str> {
         let JobFile { command, env, .. } = self.job;
-        command.iter().skip(1).chain(env.values()).chain(&self.script).map(String::as_str)
+        let own = self.job.array.as_ref().map_or(0, |array| array.place_in_command);
+        command.iter().skip(own + 1).chain(env.values()).chain(&self.script).map(String::as_str)
     }
 
     /// Those of the words that are here and are not in `sent`. A folder counts only with a `/`, since
     /// any word may happen to name one. `own`: what the unit writes itself.
-    fn unsent(&self, words: BTreeSet<&str>, sent: &Found, own: &[&Pattern]) -> Vec<InnerPath> {
+    fn unsent(&self, words: BTreeSet<&str>, sent: &[&Found], own: &[&Pattern]) -> Vec<InnerPath> {
         let is_given = |path: &InnerPath| {
-            sent.contains_key(path)
+            is_among(sent, path)
                 || (self.job.split.formula().is_some() && path.as_str() == CNF_FILE)
                 || (!self.job.inputs_from.is_empty() && path.as_ref().starts_with("inputs"))
                 || own.iter().any(|it| it.as_str() != "." && path.as_ref().starts_with(it.as_str()))
@@ -72,7 +76,7 @@ impl<'a> Neighbours<'a> {
     }
 
     /// Those that every unit's command names, which are sent with the job.
-    pub fn named(&self, sent: &Found) -> Result<Found, Invalid> {
+    pub fn named(&self, sent: &[&Found]) -> Result<Found, Invalid> {
         let (job, mut found) = (self.job, Found::new());
         let done_when = job.done_when.iter().map(|it| &it.file);
         let own = Vec::from_iter(job.outputs.iter().chain(job.checkpoint_files()).chain(done_when));
@@ -83,12 +87,33 @@ impl<'a> Neighbours<'a> {
             }
             found.append(&mut Pattern::literal(path).find(self.folder, self.skip)?);
         }
+        self.check_lists(&[sent, &[&found]].concat())?;
         self.wildcards_match(sent, &own).map_or(Ok(found), |path| Err(undecided(&path)))
     }
 
+    /// An array script mostly takes each task's input from a line of some list.
+    fn check_lists(&self, sent: &[&Found]) -> Result<(), Invalid> {
+        let is_sent_singly = !self.job.unit_files.is_empty();
+        let named =
+            words(self.texts()).into_iter().filter(|_| self.job.array.is_some() && !is_sent_singly);
+        for list in named.flat_map(str::parse::<InnerPath>).filter(|it| is_among(sent, it)) {
+            let text = toml_file::text_of(&self.folder.join(&list)).unwrap_or_default();
+            if let Some(path) = self.unsent(words([text.as_str()].into_iter()), sent, &[]).first() {
+                let top = path.as_str().split('/').next().unwrap_or_default();
+                return Err(invalid!(Files:
+                    "{list} names {:?}, which is here and is not sent; give --file {top}, or --in-place",
+                    path.as_str()
+                ));
+            }
+        }
+        Ok(())
+    }
+
     /// A file here that a wildcard in a shell line matches, where units get none that it does.
-    fn wildcards_match(&self, sent: &Found, own: &[&Pattern]) -> Option<InnerPath> {
-        let JobFile { command, split, .. } = self.job;
+    fn wildcards_match(&self, sent: &[&Found], own: &[&Pattern]) -> Option<InnerPath> {
+        // Each unit's own files may be what it matches.
+        let JobFile { command, split, .. } =
+            Some(self.job).filter(|job| job.unit_files.is_empty())?;
         let scripts = command.iter().zip(shell::scripts(command)).filter(|it| it.1.is_some());
         let is_wild = |word: &&str| word.contains('*') && word.contains(char::is_alphabetic);
         let scripts = scripts.map(|it| it.0).chain(&self.script);
@@ -101,18 +126,17 @@ impl<'a> Neighbours<'a> {
             paths.retain(|path| {
                 !own.iter().copied().chain(split.files()).any(|it| it.matches(path))
             });
-            paths.first().filter(|_| !paths.iter().any(|it| sent.contains_key(it))).cloned()
+            paths.first().filter(|_| !paths.iter().any(|it| is_among(sent, it))).cloned()
         })
     }
 
-    /// Refuses a file that one unit's values name: sending all such files to all units is the
-    /// author's choice. `own_file` is the one that `each_file` gives it.
+    /// Refuses a file that one unit's values name, and that is not `sent` to it.
     pub fn check(
         &self,
         values: &Params,
         unit: &Invocation,
-        own_file: Option<&String>,
-        sent: &Found,
+
+        sent: &[&Found],
     ) -> Result<(), Invalid> {
         let fill = |text| Filling::new(text, values).ok()?.join(&mut { usize::MAX });
         let texts = Vec::from_iter(self.texts().filter_map(fill));
@@ -121,16 +145,24 @@ impl<'a> Neighbours<'a> {
             unit.outputs.iter().chain(&unit.checkpoint_files).chain(&unit.done_when),
         );
         let is_an_input = |path: &InnerPath| {
-            own_file.is_none_or(|file| file != path.as_str())
-                && self.folder.join(path).is_file()
+            self.folder.join(path).is_file()
                 && (values.values().any(|it| it == path.as_str())
                     || !unit.outputs.iter().any(|it| it.matches(path)))
         };
-        self.unsent(varying, sent, &own)
-            .into_iter()
-            .find(is_an_input)
-            .map_or(Ok(()), |it| Err(undecided(&it)))
+        self.unsent(varying, sent, &own).into_iter().find(is_an_input).map_or(Ok(()), |path| {
+            let Invalid(words, field) = undecided(&path);
+            let as_typed = self::words(self.texts())
+                .into_iter()
+                .find(|word| fill(word).is_some_and(|it| it.parse().as_ref() == Ok(&path)));
+            let hint =
+                as_typed.map(|it| format!(". Listed as {it:?}, each unit gets only its own"));
+            Err(Invalid(words + &hint.unwrap_or_default(), field))
+        })
     }
+}
+
+fn is_among(sent: &[&Found], path: &InnerPath) -> bool {
+    sent.iter().any(|found| found.contains_key(path))
 }
 
 fn undecided(path: &InnerPath) -> Invalid {

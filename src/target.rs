@@ -1,0 +1,54 @@
+//! The job that a command is about: a number, or a run's folder.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use gleaner_local::RunFolder;
+use gleaner_protocol::jobs::JobStatus;
+use gleaner_transport::client::Client;
+use gleaner_workunits::JobId;
+
+use crate::account;
+use crate::terminal::say;
+
+#[derive(Debug, Clone)]
+pub enum Target {
+    Job(JobId),
+    Run(RunFolder),
+}
+
+impl From<std::ffi::OsString> for Target {
+    fn from(word: std::ffi::OsString) -> Self {
+        let number = word.to_str().and_then(|word| word.parse().ok());
+        number.map_or_else(|| Self::Run(RunFolder(PathBuf::from(word))), Self::Job)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Job(id) => id.fmt(f),
+            Self::Run(folder) => folder.0.display().fmt(f),
+        }
+    }
+}
+
+impl Target {
+    pub async fn open(&self) -> Result<(Client, JobId)> {
+        match self {
+            Self::Job(id) => Ok((account::client()?, *id)),
+            Self::Run(folder) => folder.visit().await,
+        }
+    }
+
+    /// Says so if nothing will happen to a run's job until its user starts it again.
+    pub fn remark_on(&self, status: &JobStatus) {
+        if let Self::Run(folder) = self
+            && !status.has_halted()
+            && !folder.is_worked_on()
+        {
+            say!("no run is at work in {self}; the same `gleaner run` as before continues it");
+        }
+    }
+}
