@@ -19,7 +19,7 @@ use support::{FakeWorker, Grid, Run};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-const PARTS: &str = "units bystanders server latency workers growth";
+const PARTS: &str = "units bystanders server postgres latency workers growth";
 const UNITS: u32 = 20_000;
 const ROUNDS: usize = 3;
 const FEEDERS: u32 = 4;
@@ -51,11 +51,14 @@ fn xargs(grid: &Grid) -> f64 {
 }
 
 /// With the server's own default, in place of the tests' short leases.
-fn grid() -> Grid {
-    let mut grid = Grid::new();
+fn with_usual_leases(mut grid: Grid) -> Grid {
     grid.kill_server();
     grid.start_server_with("--lease-time 60s");
     grid
+}
+
+fn grid() -> Grid {
+    with_usual_leases(Grid::local())
 }
 
 fn show(what: &str, rate: f64, yardstick: f64) {
@@ -99,9 +102,9 @@ fn finished(lease: &gleaner_protocol::work::Lease) -> Event {
 }
 
 /// Has workers that run nothing finish so many units, and gives their rate.
-async fn feed(grid: &Grid, units: u32) -> f64 {
+async fn feed(replicas: &[&Grid], units: u32) -> f64 {
     let (began, mut feeders) = (Instant::now(), JoinSet::new());
-    for _ in 0..FEEDERS {
+    for grid in replicas.iter().cycle().take(FEEDERS as usize) {
         let mut worker = FakeWorker::at(&grid.url(), &grid.token()).await;
         feeders.spawn(async move {
             for _ in 0..units / FEEDERS / BATCH {
@@ -129,9 +132,36 @@ async fn server() {
     let grid = huge_job();
     for _ in 0..ROUNDS {
         let yardstick = xargs(&grid);
-        show("the server alone", feed(&grid, 10 * UNITS).await, yardstick);
+        show("the server alone", feed(&[&grid], 10 * UNITS).await, yardstick);
     }
     println!("the server's peak memory: {:.0} MiB", grid.server().peak_mebibytes());
+}
+
+/// The database shares the machine with the servers.
+async fn postgres() {
+    let (sqlite, first) = (grid(), with_usual_leases(Grid::new()));
+    let second = with_usual_leases(first.replica());
+    let rate_of_units = |replicas: &[&Grid]| {
+        let _workers =
+            Vec::from_iter(replicas.iter().map(|it| it.worker(2 / replicas.len() as u32)));
+        rate_of_job(replicas[0], "true", "")
+    };
+    let stores: [(&str, &[&Grid]); 3] =
+        [("SQLite", &[&sqlite]), ("PostgreSQL", &[&first]), ("two replicas", &[&first, &second])];
+    for _ in 0..ROUNDS {
+        let mut of_sqlite = None;
+        for (name, replicas) in stores {
+            let units = rate_of_units(replicas);
+            replicas[0].gleaner(&format!("submit --range 1-{} -- /bin/true", 3 * UNITS)).text();
+            let alone = feed(replicas, 3 * UNITS).await;
+            let shares = of_sqlite.get_or_insert((units, alone));
+            println!(
+                "{name:14} sh -c true {units:5.0} units/s ({:.2}), the server alone {alone:5.0} ({:.2})",
+                units / shares.0,
+                alone / shares.1
+            );
+        }
+    }
 }
 
 fn latency() {
@@ -186,9 +216,9 @@ async fn growth() {
     let (grid, bearer) =
         (huge_job(), |grid: &Grid| format!("Authorization: Bearer {}", grid.token()));
     for more in [1_000_000, 8_800_000] {
-        feed(&grid, more).await;
+        feed(&[&grid], more).await;
         let (done, yardstick) = (grid.units(1, "done"), xargs(&grid));
-        show(&format!("after {done} units"), feed(&grid, 10 * UNITS).await, yardstick);
+        show(&format!("after {done} units"), feed(&[&grid], 10 * UNITS).await, yardstick);
         let status = median(51, || seconds(|| drop(grid.gleaner("status 1").text())));
         let page = median(51, || {
             seconds(|| assert_eq!(grid.http("GET /jobs/1", &bearer(&grid), "").0, 200))
@@ -212,6 +242,7 @@ async fn main() {
             "units" => units(),
             "bystanders" => bystanders(),
             "server" => server().await,
+            "postgres" => postgres().await,
             "latency" => latency(),
             "workers" => workers().await,
             "growth" => growth().await,

@@ -23,7 +23,7 @@ fn report(grid: &Grid, step: &str, began: &mut Instant) {
 
 /// A worker that runs nothing, so that the time is the server's.
 async fn table() {
-    let grid = Grid::new();
+    let grid = Grid::local();
     let mut table = BufWriter::new(File::create(grid.path("table.csv")).unwrap());
     writeln!(table, "name;alpha;seed").unwrap();
     (0..ROWS).for_each(|row| writeln!(table, "sample {row};0.{row};{}", row * 7919).unwrap());
@@ -49,7 +49,7 @@ async fn table() {
 }
 
 fn file() {
-    let grid = Grid::new();
+    let grid = Grid::local();
     let noise = File::open("/dev/urandom").unwrap().take(FILE_BYTES);
     let mut input = File::create(grid.path("input")).unwrap();
     let (sum, _) = digest::copy(io::BufReader::new(noise), &mut input, || false).unwrap();

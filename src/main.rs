@@ -87,6 +87,8 @@ enum Command {
     Server(server::Arguments),
     /// Copy a server's data to a folder, while it runs
     Backup(server::BackupArguments),
+    /// Move a stopped server's data to PostgreSQL and S3, and check the copy
+    Migrate(server::MigrateArguments),
     #[command(flatten)]
     Admin(admin::Command),
     /// Print the grid's log: what jobs and people did, and the grid's own troubles
@@ -190,6 +192,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::LoginLink => account::login_link(printer).await?,
         Command::Server(arguments) => server::run(arguments, printer).await?,
         Command::Backup(arguments) => return server::back_up(arguments, printer).await,
+        Command::Migrate(arguments) => return server::migrate(arguments, printer).await,
         Command::Worker(arguments) => worker::run(*arguments).await?,
         Command::Scavenger(arguments) => return scavenger::run(arguments, printer).await,
         Command::Reach(arguments) => account::reach(arguments).await?,

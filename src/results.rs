@@ -124,6 +124,9 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let mut array = JsonArray::default();
     let print_page = async |rows: Vec<UnitResult>| {
         let mut text = Vec::new();
+        if let Some(downloads) = &mut downloads {
+            downloads.fetch_ahead(&client, &rows).await?;
+        }
         for row in &rows {
             match format {
                 Format::Csv => columns.write_row(row, &mut text)?,

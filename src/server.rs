@@ -1,4 +1,4 @@
-//! `gleaner server` and `gleaner backup`.
+//! `gleaner server`, `gleaner backup` and `gleaner migrate`.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use gleaner_scavenger::config::xdg_folder;
 use gleaner_server::{
     DEFAULT_LEASE_TIME, Encryption, Options, Recipient, Server, TlsFiles, admin_token_file,
 };
-use gleaner_workunits::{Span, counted};
+use gleaner_workunits::{Digest, Span, counted};
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
 use serde_json::json;
@@ -21,7 +21,7 @@ struct Data {
     /// The server's folder, with its database and blobs [default: ~/.local/share/gleaner/server]
     #[arg(long = "data", value_name = "DIR")]
     folder: Option<PathBuf>,
-    /// Its blobs are in S3, as in s3://BUCKET/FOLDER; the AWS_… variables give the rest
+    /// The place for its blobs in S3, as in s3://BUCKET/FOLDER; the AWS_… variables give the rest
     #[arg(long, value_name = "URL")]
     blobs: Option<String>,
 }
@@ -38,6 +38,15 @@ pub struct BackupArguments {
     /// A new folder, or that of an earlier backup. To restore it, start a server with it as --data
     #[arg(value_name = "DIR")]
     into: PathBuf,
+    #[command(flatten)]
+    data: Data,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct MigrateArguments {
+    /// An empty PostgreSQL database, as in postgres://USER@HOST/NAME; PGPASSWORD gives the password
+    #[arg(long, value_name = "URL")]
+    database: String,
     #[command(flatten)]
     data: Data,
 }
@@ -132,9 +141,6 @@ pub async fn back_up(
     printer: Printer,
 ) -> Result<Outcome> {
     let backup = gleaner_server::back_up(&data.folder()?, data.blobs.as_deref(), &into).await?;
-    for blob in &backup.damaged {
-        say!("warning: the server's blob {blob} is damaged or missing, so the backup lacks it");
-    }
     let text = format!(
         "{} holds the database and {} ({} new)",
         into.display(),
@@ -142,5 +148,26 @@ pub async fn back_up(
         backup.new_blobs
     );
     printer.result(&backup, text)?;
-    Ok(if backup.damaged.is_empty() { Outcome::Success } else { Outcome::WorkFailed })
+    Ok(tell_of(&backup.damaged))
+}
+
+pub async fn migrate(
+    MigrateArguments { database, data }: MigrateArguments,
+    printer: Printer,
+) -> Result<Outcome> {
+    let moved = gleaner_server::migrate(&data.folder()?, &database, data.blobs.as_deref()).await?;
+    let text = format!(
+        "the new stores have {} and {}, all checked; start the server with these same options",
+        counted(moved.rows, "row"),
+        counted(moved.blobs, "blob")
+    );
+    printer.result(&moved, text)?;
+    Ok(tell_of(&moved.damaged))
+}
+
+fn tell_of(damaged: &[Digest]) -> Outcome {
+    for blob in damaged {
+        say!("warning: the server's blob {blob} is damaged or missing, so the copy lacks it");
+    }
+    if damaged.is_empty() { Outcome::Success } else { Outcome::WorkFailed }
 }

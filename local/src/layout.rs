@@ -60,6 +60,7 @@ impl RunFolder {
         columns.write_header(&mut table)?;
         let write_page = async |rows: Vec<UnitResult>| {
             let mut text = Vec::new();
+            downloads.fetch_ahead(client, &rows).await?;
             for row in rows {
                 columns.write_row(&row, &mut text)?;
                 // A file that is in the way holds up no other.

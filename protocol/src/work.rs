@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gleaner_workunits::answer::Witness;
 use gleaner_workunits::checkpoint::Contents;
-use gleaner_workunits::files::{InnerPath, Manifest};
+use gleaner_workunits::files::{InnerPath, Manifest, SmallFile};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::{Output, Streams};
 use gleaner_workunits::params::Params;
@@ -162,6 +162,9 @@ pub struct Event {
     pub progress: Option<u16>,
     pub save: Option<Save>,
     pub end: Option<End>,
+    /// The contents of some of a result's files, which are then not uploaded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub small_outputs: Vec<SmallFile>,
     /// What a failed attempt left in its folder.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failure_files: Manifest,
@@ -171,8 +174,19 @@ pub struct Event {
 
 impl Event {
     pub fn new(attempt: AttemptId) -> Self {
-        let (streams, progress, save, end, failure_files, troubles) = Default::default();
-        Self { attempt, started: false, streams, progress, save, end, failure_files, troubles }
+        let (started, streams, progress, save, end) = Default::default();
+        let (small_outputs, failure_files, troubles) = Default::default();
+        Self {
+            attempt,
+            started,
+            streams,
+            progress,
+            save,
+            end,
+            small_outputs,
+            failure_files,
+            troubles,
+        }
     }
 
     pub fn started(attempt: AttemptId) -> Self {
@@ -192,7 +206,7 @@ impl Event {
         }
     }
 
-    /// All that must reach the server before it.
+    /// All that it names.
     pub fn blobs(&self) -> impl Iterator<Item = Digest> {
         let saved = self.save.iter().flat_map(|save| save.contents.blobs()).map(|(blob, _)| blob);
         let files = self.outputs().into_iter().flatten().chain(&self.failure_files);
@@ -211,6 +225,7 @@ impl Event {
         self.troubles.extend(lost.map(|_| Trouble::copy_failed(reason)));
         if let Some(end @ End { ending: Ending::Finished { .. }, .. }) = &mut self.end {
             (end.ending, end.whole_stdout) = (instead(reason.to_owned()), None);
+            self.small_outputs.clear();
         }
     }
 }

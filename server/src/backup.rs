@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::store::Store;
-use crate::{BLOBS, DATABASE, admin_token_file, lock_folder};
+use crate::{BLOBS, DATABASE, admin_token_file, lock_folder, migration};
 
 /// A server removes it, so that a later backup cannot overwrite what that server has done.
 pub const MARK: &str = "is-a-backup";
@@ -36,6 +36,7 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
         )
         .into());
     }
+    migration::check_not_moved(data)?;
     if into.read_dir().is_ok_and(|mut entries| entries.next().is_some())
         && !into.join(MARK).exists()
     {
@@ -58,13 +59,10 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
         used = snapshot(data, into, [&source, &copies]).await?;
         let earlier = std::mem::take(&mut backup.damaged);
         for &blob in &used {
-            if !copies.is_sound(blob).await? {
-                match async { copies.keep_copy(source.local(blob).await?.path(), blob).await }.await
-                {
-                    Ok(()) => backup.new_blobs += 1,
-                    Err(Error::NotFound(_) | Error::Invalid(_)) => backup.damaged.push(blob),
-                    Err(error) => return Err(error),
-                }
+            match copies.take_from(&source, blob).await {
+                Ok(is_new) => backup.new_blobs += u64::from(is_new),
+                Err(Error::NotFound(_) | Error::Invalid(_)) => backup.damaged.push(blob),
+                Err(error) => return Err(error),
             }
         }
         backup.damaged.sort();

@@ -8,6 +8,7 @@ mod api;
 mod backup;
 mod blobs;
 mod error;
+mod migration;
 mod model;
 mod personal;
 mod room;
@@ -40,6 +41,7 @@ pub use crate::alerts::Recipient;
 pub use crate::backup::{Backup, back_up};
 use crate::blobs::Blobs;
 pub use crate::error::Error;
+pub use crate::migration::{Migration, migrate};
 pub use crate::personal::{LockCheck, PersonalServer};
 use crate::service::Service;
 use crate::store::Store;
@@ -131,6 +133,7 @@ impl Server {
         let store = match &options.database {
             Some(url) => Store::postgres(url).await?,
             None => {
+                migration::check_not_moved(data)?;
                 // SQLite gives its journals the same mode.
                 durable::private_file(&data.join(DATABASE))?;
                 Store::sqlite(&data.join(DATABASE)).await?

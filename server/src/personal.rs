@@ -85,7 +85,7 @@ impl PersonalServer {
 
     /// Returns some time after [`Self::begin_closing`].
     pub async fn do_chores(&self) {
-        self.service.do_chores().await;
+        Box::pin(self.service.do_chores()).await;
     }
 
     /// Ends long polls and chores.

@@ -12,12 +12,12 @@ use std::time::{Duration, Instant, SystemTime};
 use gleaner_transport::{Link, blocking, client};
 use gleaner_workunits::split::cubes::CNF_FILE;
 use gleaner_workunits::{Digest, Name, Size, bundle, cnf, digest, durable, script};
-use nix::sys::statvfs::statvfs;
 use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
 use walkdir::WalkDir;
 
-use crate::lock;
+use crate::spares::Spares;
+use crate::{lock, scratch};
 
 /// Beyond this, beyond `MAX_BUNDLES`, or beyond what the disk has left for the units themselves, the
 /// bundles that were used longest ago make room. Shared files count only toward the last.
@@ -54,7 +54,7 @@ pub struct Unpacked {
 enum Item {
     Folder,
     Link(PathBuf),
-    File(Digest, u64),
+    File(Digest, u64, Permissions),
     Shared(SharedFile),
 }
 
@@ -124,11 +124,12 @@ type Entry = Arc<OnceCell<Arc<Unpacked>>>;
 pub struct Cache {
     root: PathBuf,
     entries: Mutex<HashMap<Key, (Entry, Instant)>>,
+    pub spares: Arc<Spares>,
 }
 
 impl Cache {
-    pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned(), entries: Mutex::default() }
+    pub fn new(root: &Path, spares: Spares) -> Self {
+        Self { root: root.to_owned(), entries: Mutex::default(), spares: spares.into() }
     }
 
     /// Puts a bundle's files into a folder, or a formula with the cube added.
@@ -147,7 +148,11 @@ impl Cache {
                 let stale: Vec<_> = (lock(&self.entries))
                     .extract_if(|_, (other, _)| is_full || Arc::ptr_eq(other, &entry))
                     .collect();
-                let removal = tokio::task::spawn_blocking(move || drop((stale, entry)));
+                let spares = self.spares.clone();
+                let removal = tokio::task::spawn_blocking(move || {
+                    drop((stale, entry));
+                    spares.clear();
+                });
                 removal.await.map_err(io::Error::from)?;
                 self.copy_entry(link, key, &self.entry(key), cube, folder).await
             }
@@ -177,11 +182,11 @@ impl Cache {
         folder: &Path,
     ) -> Result<Arc<Unpacked>, client::Error> {
         let unpacked = entry.get_or_try_init(|| self.unpack(link, key)).await?.clone();
-        let (cube, folder) = (cube.cloned(), folder.to_owned());
+        let (cube, folder, spares) = (cube.cloned(), folder.to_owned(), self.spares.clone());
         let copied = blocking(move || {
             match cube {
                 Some(cube) => unpacked.write_cube_into(&cube, &folder)?,
-                None => unpacked.copy_into(&folder)?,
+                None => unpacked.copy_into(&folder, &spares)?,
             }
             Ok(unpacked)
         });
@@ -222,15 +227,12 @@ impl Cache {
             return entry.clone();
         }
         let size = |entry: &Entry| entry.get().map_or(0, |unpacked| unpacked.size);
-        let free = || {
-            let disk = statvfs(&self.root).ok().filter(|disk| disk.blocks() > 0);
-            disk.map_or(u64::MAX, |disk| disk.blocks_available() * disk.fragment_size())
-        };
         let is_crowded = |entries: &HashMap<Key, (Entry, Instant)>| {
             let copied = entries.iter().filter(|((_, kind), _)| !matches!(kind, Kind::Shared(_)));
             entries.len() >= MAX_BUNDLES
                 || copied.map(|(_, it)| size(&it.0)).sum::<u64>() > MAX_SIZE.0
-                || entries.values().map(|it| size(&it.0)).sum::<u64>() > free()
+                || entries.values().map(|it| size(&it.0)).sum::<u64>()
+                    > scratch::free_bytes(&self.root)
         };
         // Dropping one that an attempt still has would free nothing.
         let is_idle = |entry: &Entry| {
@@ -265,7 +267,7 @@ impl Unpacked {
                 _ => {
                     let (digest, length) = digest::measure(File::open(entry.path())?)?;
                     size += length;
-                    Item::File(digest, length)
+                    Item::File(digest, length, fs::metadata(entry.path())?.permissions())
                 }
             };
             let inner = entry.path().strip_prefix(folder.path()).map_err(io::Error::other)?;
@@ -276,7 +278,7 @@ impl Unpacked {
 
     pub fn origins(&self) -> impl Iterator<Item = (PathBuf, Origin)> {
         self.items.iter().filter_map(|(path, item)| match item {
-            Item::File(digest, _) => Some((path.clone(), Origin::Copy(*digest))),
+            Item::File(digest, ..) => Some((path.clone(), Origin::Copy(*digest))),
             Item::Shared(file) => Some((path.clone(), Origin::Link(*file))),
             _ => None,
         })
@@ -300,7 +302,7 @@ impl Unpacked {
     }
 
     /// Only shared files are links, since a program may change the others.
-    fn copy_into(&self, folder: &Path) -> io::Result<()> {
+    fn copy_into(&self, folder: &Path, spares: &Spares) -> io::Result<()> {
         for (path, item) in &self.items {
             let target = folder.join(path);
             match (target.symlink_metadata(), item) {
@@ -312,7 +314,9 @@ impl Unpacked {
             match item {
                 Item::Folder => fs::create_dir(&target)?,
                 Item::Link(to) => std::os::unix::fs::symlink(to, &target)?,
-                Item::File(_, length) => {
+                Item::File(digest, _, permissions)
+                    if spares.take(*digest, permissions, &target) => {}
+                Item::File(_, length, _) => {
                     check_same(fs::copy(self.folder.path().join(path), &target)?, *length)?;
                 }
                 Item::Shared(file) => {

@@ -22,6 +22,8 @@ mod reporter;
 mod scratch;
 mod shutdown;
 mod slots;
+mod spares;
+mod stamp;
 mod start;
 pub mod when_idle;
 
@@ -54,6 +56,7 @@ use crate::provisions::Provisions;
 use crate::scratch::Scratch;
 pub use crate::scratch::remove_tree;
 pub use crate::shutdown::{Cause, Shutdown, ShutdownStart};
+use crate::spares::Spares;
 pub use crate::start::{Limits, Startup};
 use crate::when_idle::{IdleSettings, RunMode};
 
@@ -216,7 +219,9 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
         Provisions::new(settings.provides.clone(), settings.prologue.clone(), environment.clone());
     let (scratch, confinement, keepers) =
         settings.set_up(role == Role::Volunteer, environment).await?;
-    let (cache, outbox) = (Cache::new(scratch.root()), Outbox::default());
+    // A confined program is not trusted to have let go of its files.
+    let spares = if confinement.is_some() { 0 } else { settings.allocation.cores as usize + 1 };
+    let cache = Cache::new(scratch.root(), Spares::new(scratch.root(), spares));
     tracing::info!("working on {} with {}", settings.node, settings.allocation.resources());
 
     let mode = watch::Sender::new(RunMode::Work);
@@ -239,7 +244,7 @@ pub async fn run(settings: Settings, link: Link, shutdown: Shutdown) -> Result<C
         scratch,
         keepers,
         cache,
-        outbox,
+        outbox: Outbox::default(),
         memory_monitor: Arc::default(),
         confinement,
         mode,

@@ -54,6 +54,7 @@ impl Entry {
             |old: &Trouble| news.save.is_some() || news.troubles.iter().any(|new| new.is_like(old));
         event.troubles.retain(|old| !is_past(old));
         event.troubles.extend(news.troubles);
+        event.small_outputs.extend(news.small_outputs);
         event.failure_files.extend(news.failure_files);
         event.save = news.save.or(event.save.take());
         if event.outputs().is_some() {
@@ -73,7 +74,8 @@ impl Entry {
         let streams = self.event.streams.as_ref().map_or(0, |streams| streams.kept());
         let saved = self.event.save.as_ref().map_or(0, |save| save.contents.weight());
         let files = self.event.outputs().unwrap_or(&self.event.failure_files).len();
-        streams + saved + BYTES_PER_RECORD * (1 + files)
+        let small: usize = self.event.small_outputs.iter().map(|file| file.0.len()).sum();
+        streams + saved + small + BYTES_PER_RECORD * (1 + files)
     }
 }
 

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use gleaner_workunits::{AttemptId, durable, random_hex};
 use nix::fcntl::OFlag;
+use nix::sys::statvfs::statvfs;
 use nix::unistd::{gethostname, getuid};
 
 use crate::{keeper, lock};
@@ -70,6 +71,12 @@ impl Scratch {
             _ => remove_tree(&path),
         }
     }
+}
+
+/// On the folder's disk. One that cannot say has plenty.
+pub fn free_bytes(folder: &Path) -> u64 {
+    let disk = statvfs(folder).ok().filter(|disk| disk.blocks() > 0);
+    disk.map_or(u64::MAX, |disk| disk.blocks_available() * disk.fragment_size())
 }
 
 /// Opens a program's file. It may have put a link or a pipe there, even since the last look, to

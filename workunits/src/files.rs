@@ -13,6 +13,17 @@ pub const MAX_BLOB: Size = Size::gibibytes(256);
 /// The most files in one checkpoint or result.
 pub const MAX_FILES: usize = 10_000;
 
+/// The content of a file for which a request and a sync of its own would cost more than its bytes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(value_type = String, content_encoding = "base64")]
+pub struct SmallFile(#[serde(with = "crate::output::base64_text")] pub Vec<u8>);
+
+impl SmallFile {
+    pub const LARGEST: u64 = 4 << 10;
+    /// The most that one request may ask for.
+    pub const MOST_ASKED: usize = 1000;
+}
+
 /// A path that cannot leave the folder it is joined to.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, ToSchema)]
 #[schema(value_type = String)]

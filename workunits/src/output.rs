@@ -145,7 +145,7 @@ impl Capture {
     }
 }
 
-mod base64_text {
+pub(crate) mod base64_text {
     use base64::Engine;
     use base64::engine::general_purpose::STANDARD;
     use serde::{Deserialize, Deserializer, Serializer};

@@ -11,6 +11,9 @@ use super::text;
 use crate::Error;
 use crate::settings::Offered;
 
+/// Narrowing a pool costs a look at each node, and so many looks are spent on one snapshot.
+const MOST_LOOKS: usize = 1 << 20;
+
 #[derive(Default)]
 pub struct Machine<'a> {
     pub rows: Vec<&'a NodeRow>,
@@ -70,6 +73,13 @@ impl<'a> Machine<'a> {
             Offered { partition, is_default: row.is_default, is_up: row.is_up }
         };
         self.partitions.iter().enumerate().map(offer).collect()
+    }
+
+    /// The first in the queue get pools of their own. Any later job is taken to wish for nothing.
+    pub fn can_heed(&self, partition: Option<PoolId>, wishes: Wishes<'a>) -> bool {
+        wishes == Wishes::default()
+            || self.narrowed.len() * self.rows.len() < MOST_LOOKS
+            || self.narrowed.contains_key(&(partition, wishes))
     }
 
     /// The nodes of a partition that suit a job. A partition that is not known could have any.

@@ -33,11 +33,14 @@ pub fn waiting_job<'a>(
         among: if is_choice { &job.required } else { "" },
         gpu_type: gpus.map_or("", |(kind, _)| kind),
     };
+    let are_heeded = partitions.iter().all(|&pool| machine.can_heed(pool, wishes));
+    let heeded = if are_heeded { wishes } else { Wishes::default() };
     // Its cores come in tasks, which may not fill the nodes that are counted for it.
     let has_odd_tasks = size.min_cores_per_node > 1
         && size.nodes > 1
         && size.cores != size.nodes.saturating_mul(size.min_cores_per_node);
     let is_exact = job.is_usual
+        && are_heeded
         && gpus.is_some()
         && job.features.as_deref().is_some_and(is_understood)
         && partitions.iter().all(Option::is_some)
@@ -66,7 +69,7 @@ pub fn waiting_job<'a>(
             .tasks
             .map_or_else(|| job.id.clone(), |(left, _)| format!("{} (array, {left} left)", job.id)),
         copies: job.tasks.map_or(1, |(_, at_once)| at_once),
-        pools: partitions.into_iter().map(|pool| machine.narrow(pool, wishes)).collect(),
+        pools: partitions.into_iter().map(|pool| machine.narrow(pool, heeded)).collect(),
         required,
         request,
         least,

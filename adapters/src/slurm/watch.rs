@@ -116,6 +116,9 @@ impl Slurm {
     async fn read_jobs(&mut self) -> Result<(), Error> {
         let folder = self.settings.folder.to_string_lossy();
         let layout = Layout::new(&folder, &self.observed.site.config);
+        // A long queue would otherwise be in memory twice.
+        self.observed.jobs.retain(|job| job.is_own(&self.settings, self.user));
+        self.observed.jobs.shrink_to_fit();
         let output = self.ask(&format!("squeue --all --noheader {}", layout.format())).await?;
         self.observed.jobs = jobs::parse(&output, layout)?;
         let Observed { site, jobs, .. } = &mut self.observed;

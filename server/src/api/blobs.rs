@@ -7,14 +7,28 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use gleaner_protocol::{Piece, UploadProgress};
 use gleaner_workunits::Digest;
+use gleaner_workunits::files::SmallFile;
 use utoipa_axum::routes;
 
-use super::extract::{Path, Query};
+use super::extract::{self, Path, Query};
 use super::{App, Caller, Routes};
 use crate::error::Result;
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(download, upload, upload_piece))
+    Routes::new().routes(routes!(download, upload, upload_piece)).routes(routes!(download_small))
+}
+
+/// Fetch up to 1,000 small outputs at once
+///
+/// The answer has, in base64, the contents of those that came inside their reports. Fetch the others one by one.
+#[utoipa::path(post, path = "/small-blobs", request_body = Vec<Digest>,
+    responses((status = 200, body = Vec<SmallFile>)))]
+async fn download_small(
+    app: App,
+    caller: Caller,
+    extract::Body(blobs): extract::Body<Vec<Digest>>,
+) -> Result<Json<Vec<SmallFile>>> {
+    app.small_blobs(&caller, blobs).await.map(Json)
 }
 
 /// Fetch a file that you uploaded, or that a job of your projects has

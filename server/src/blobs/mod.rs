@@ -1,5 +1,5 @@
 //! The blob store: a folder, or an S3 bucket. A blob is put in place only after its digest is
-//! checked and its bytes are durable.
+//! checked and its bytes are durable. Small outputs are in the database, and are read from there.
 
 mod bucket;
 mod folder;
@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::body::Bytes;
-use futures_util::stream::BoxStream;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use gleaner_workunits::files::SmallFile;
 use gleaner_workunits::{Digest, InstallationId, Invalid, digest, durable, invalid};
 use tempfile::{NamedTempFile, TempDir, TempPath};
 use tokio::task::spawn_blocking;
@@ -21,6 +22,7 @@ use tokio::task::spawn_blocking;
 use self::bucket::Bucket;
 use self::folder::Folder;
 use crate::error::{Error, Result};
+use crate::store::Readers;
 
 /// The key that names the database whose blobs these are.
 const OWNER: &str = "installation";
@@ -79,6 +81,7 @@ pub struct Blobs {
     backend: Arc<dyn BlobBackend>,
     drafts: PathBuf,
     keeps_pieces_here: bool,
+    database: Option<Readers>,
 }
 
 pub fn key(blob: Digest) -> String {
@@ -108,7 +111,20 @@ impl Blobs {
             Some(url) => Arc::new(Bucket::at(url)?),
             None => Arc::new(Folder(folder.to_owned())),
         };
-        Ok(Self { backend, drafts: folder.join("drafts"), keeps_pieces_here: bucket.is_none() })
+        let (drafts, keeps_pieces_here) = (folder.join("drafts"), bucket.is_none());
+        Ok(Self { backend, drafts, keeps_pieces_here, database: None })
+    }
+
+    /// Reading a blob then takes one of these, so whoever reads must not hold another.
+    pub fn with_small_ones_from(self, database: Readers) -> Self {
+        Self { database: Some(database), ..self }
+    }
+
+    async fn small(&self, blob: Digest) -> Result<Option<SmallFile>> {
+        match &self.database {
+            Some(readers) => readers.one().await?.small_blob(blob).await,
+            None => Ok(None),
+        }
     }
 
     /// Readies the store for a database. One that serves another is refused, since each would
@@ -166,6 +182,9 @@ impl Blobs {
     }
 
     pub async fn size(&self, blob: Digest) -> Result<u64> {
+        if let Some(SmallFile(content)) = self.small(blob).await? {
+            return Ok(content.len() as u64);
+        }
         if_found(self.backend.size(&key(blob)).await)?.ok_or_else(|| missing(blob))
     }
 
@@ -175,11 +194,28 @@ impl Blobs {
     }
 
     pub async fn read(&self, blob: Digest, from: u64) -> Result<Chunks> {
+        if let Some(SmallFile(content)) = self.small(blob).await? {
+            let rest = content.get(from as usize..).unwrap_or_default();
+            return Ok(stream::iter([Ok(Bytes::copy_from_slice(rest))]).boxed());
+        }
         if_found(self.backend.read(&key(blob), from).await)?.ok_or_else(|| missing(blob))
     }
 
     pub async fn local(&self, blob: Digest) -> Result<Local> {
+        if let Some(SmallFile(content)) = self.small(blob).await? {
+            let copy = self.draft()?.into_temp_path();
+            tokio::fs::write(&copy, content).await?;
+            return Ok(Local::Copied(copy));
+        }
         if_found(self.backend.local(&key(blob), &self.drafts).await)?.ok_or_else(|| missing(blob))
+    }
+
+    /// Copies a blob that this store does not have whole. Says whether there was any need.
+    pub async fn take_from(&self, source: &Self, blob: Digest) -> Result<bool> {
+        if self.is_sound(blob).await? {
+            return Ok(false);
+        }
+        self.keep_copy(source.local(blob).await?.path(), blob).await.map(|()| true)
     }
 
     /// Whether it is there, with the right bytes.

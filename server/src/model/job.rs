@@ -16,7 +16,7 @@ use gleaner_workunits::split::cubes::{CUBE, Space};
 use gleaner_workunits::{Digest, JobId, JobSpec, Name, Span, StoredFile, UnitIndex, is_default};
 use serde::{Deserialize, Serialize};
 
-use super::UnitRecord;
+use super::{Cells, UnitRecord};
 use crate::rules::losses::JobLosses;
 use crate::rules::needs::Use;
 use crate::rules::pace::Pace;
@@ -83,14 +83,13 @@ pub struct UnitListId(pub i64);
 /// One unit of a unit list.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ListedUnit {
-    /// By the job's columns. A unit that was added later may lack some.
-    pub values: Vec<Option<String>>,
+    pub values: Cells,
     pub file: Option<StoredFile>,
 }
 
 impl ListedUnit {
     pub fn bytes(&self) -> usize {
-        self.values.iter().flatten().map(String::len).sum::<usize>() + 32 * self.values.len()
+        self.values.texts().map(|text| text.len() + 32).sum()
     }
 }
 
@@ -214,8 +213,7 @@ impl Job {
         let Some(ListedUnit { values, .. }) = row else {
             return self.spec.split.computed(&self.metadata.variables, unit.index);
         };
-        let named = self.metadata.columns.params.iter().zip(values);
-        named.filter_map(|(name, value)| Some((name.clone(), value?))).collect()
+        values.named(&self.metadata.columns.params).collect()
     }
 
     /// Absent if its units are computed.

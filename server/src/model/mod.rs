@@ -1,5 +1,6 @@
 //! What the server keeps, as the services and the store pass it to each other.
 
+mod cells;
 mod job;
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -16,6 +17,7 @@ use gleaner_workunits::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::cells::Cells;
 pub use self::job::{
     Dependency, Job, JobMetadata, ListedUnit, Origin, Pause, Progress, UnitListId,
 };
@@ -83,7 +85,7 @@ pub enum TokenPurpose {
     Session,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BlobPurpose {
     /// What every unit gets.

@@ -1,12 +1,14 @@
 //! The columns of a job's results, which grow as units are added and as results come.
 
+use std::collections::{BTreeMap, HashMap};
+
 use gleaner_protocol::jobs::{Columns, NewUnit};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::params::{self, Object};
 use gleaner_workunits::{Invalid, JobSpec, invalid};
 use serde_json::value::RawValue;
 
-use crate::model::ListedUnit;
+use crate::model::{Cells, ListedUnit};
 
 const MAX_FIELDS: usize = 500;
 const MAX_FIELD_NAME: usize = 100;
@@ -40,22 +42,27 @@ pub fn rows(
     units: &[NewUnit],
 ) -> Result<(Vec<ListedUnit>, Vec<String>), Invalid> {
     let (in_use, mut rows, mut warnings) = (spec.names_in_use(), Vec::new(), Vec::new());
+    let mut places: HashMap<String, usize> = names.iter().cloned().zip(0..).collect();
     for (place, NewUnit { params }) in units.iter().enumerate() {
         let at = |error: Invalid| error.within(format!("units[{place}]"));
-        let new = Vec::from_iter(params.keys().filter(|name| !names.contains(name)).cloned());
-        if !new.is_empty() || names.is_empty() {
-            names.extend(new);
+        let (known, mut values) = (names.len(), BTreeMap::new());
+        for (name, value) in params {
+            let place = places.entry(name.clone()).or_insert_with(|| {
+                names.push(name.clone());
+                names.len() - 1
+            });
+            values.insert(*place, params::as_text(value));
+        }
+        if names.len() > known || known == 0 {
             warnings = spec.check_names(names).map_err(at)?;
         }
         // Otherwise it would get the braces in place of a value.
-        if let Some(name) = names.iter().find(|it| in_use.contains(it) && !params.contains_key(*it))
-        {
+        let lacks = |name: &&String| places.contains_key(*name) && !params.contains_key(*name);
+        if let Some(name) = in_use.iter().find(lacks) {
             return Err(at(invalid!("the job uses {{{name}}}, so all its units must have it")));
         }
-        let values: Vec<_> =
-            names.iter().map(|name| Some(params::as_text(params.get(name)?))).collect();
-        params::check_values(values.iter().flatten()).map_err(at)?;
-        rows.push(ListedUnit { values, file: None });
+        params::check_values(values.values()).map_err(at)?;
+        rows.push(ListedUnit { values: Cells::at_places(values), file: None });
     }
     Ok((rows, warnings))
 }

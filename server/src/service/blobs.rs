@@ -6,8 +6,8 @@ use futures_util::StreamExt;
 
 use gleaner_protocol::{Piece, UploadProgress};
 use gleaner_workunits::digest::Hasher;
-use gleaner_workunits::files::MAX_BLOB;
-use gleaner_workunits::{Digest, Size};
+use gleaner_workunits::files::{MAX_BLOB, SmallFile};
+use gleaner_workunits::{Digest, Size, invalid};
 use tokio::fs::File;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
@@ -56,6 +56,11 @@ async fn may_resume(db: &mut Db, caller: &Account, blob: Digest) -> Result<bool>
     let checkpoints =
         units.iter().flat_map(|unit| unit.lifecycle.checkpoints_for(caller.volunteer()));
     Ok(checkpoints.flat_map(|it| it.contents.blobs()).any(|(saved, _)| saved == blob))
+}
+
+/// For a user.
+async fn may_read(db: &mut Db, caller: &Account, blob: Digest) -> Result<bool> {
+    Ok(caller.scope().is_none() || db.is_known_to(caller.id, blob).await?)
 }
 
 impl Service {
@@ -132,6 +137,25 @@ impl Service {
         self.blobs.confirm(blob).await.map(drop)
     }
 
+    /// Those of the blobs that are in the database, and that the caller may read.
+    pub async fn small_blobs(
+        &self,
+        caller: &Account,
+        blobs: Vec<Digest>,
+    ) -> Result<Vec<SmallFile>> {
+        caller.require(Rank::User)?;
+        if blobs.len() > SmallFile::MOST_ASKED {
+            return Err(invalid!("ask for at most {} at a time", SmallFile::MOST_ASKED).into());
+        }
+        let (mut db, mut files) = (self.store.read().await?, Vec::new());
+        for blob in blobs {
+            if may_read(&mut db, caller, blob).await? {
+                files.extend(db.small_blob(blob).await?);
+            }
+        }
+        Ok(files)
+    }
+
     /// Gives the blob's whole size, and its bytes from an offset on.
     pub async fn download(
         &self,
@@ -146,10 +170,9 @@ impl Service {
                     || may_resume(&mut db, caller, blob).await?,
                 "this token may read only the inputs of units it holds",
             ),
-            true => (
-                caller.scope().is_none() || db.is_known_to(caller.id, blob).await?,
-                "no job in your projects has this blob",
-            ),
+            true => {
+                (may_read(&mut db, caller, blob).await?, "no job in your projects has this blob")
+            }
         };
         if !allowed {
             return Err(Error::Forbidden(refusal.into()));

@@ -1,9 +1,10 @@
 //! Answers a scavenger: what waits for its cluster, and how its placeholders are doing.
 //!
-//! Both come from one transaction. A unit that was leased between them would count in neither, and
-//! its placeholder would be given back as idle.
+//! Both are read outside the writer, but as of one instant. A unit that was leased between them would
+//! count in neither, and its placeholder would be given back as idle.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use gleaner_protocol::cluster::{
     ClusterReport, Demand, Payload, PlaceholderPhase, PlaceholderWork, WaitingUnits,
@@ -18,38 +19,47 @@ use super::transaction::{Departure, LeaseTransaction};
 use crate::error::Result;
 use crate::model::{Account, now, span};
 use crate::rules::rights::Rank;
-use crate::store::Db;
+use crate::store::{Crew, Db, JobRank};
+
+/// The most jobs of one class that a poll counts. Others follow as these run out.
+const COUNTED_JOBS: u32 = 10_000;
 
 impl Service {
     pub async fn demand(&self, caller: Account, report: ClusterReport) -> Result<Demand> {
         caller.require(Rank::Cluster)?;
-        let installation = Some(self.installation);
+        let (installation, poll) = (Some(self.installation), Arc::new((caller, report)));
+        let taken = poll.clone();
         self.transaction(move |transaction| {
             Box::pin(async move {
-                transaction.db.put_cluster_report(&caller, &report, now()).await?;
-                let mut has_helpers_to_spare = false;
-                let placeholders =
-                    work_of(transaction.db, &caller, &report, &mut has_helpers_to_spare).await?;
+                let (caller, report) = &*taken;
                 for (tag, &phase) in &report.placeholders {
-                    transaction.follow_placeholder(&caller, tag, phase).await?;
+                    transaction.follow_placeholder(caller, tag, phase).await?;
                 }
-                transaction.write_counters().await?;
-                let db = &mut *transaction.db;
-                let (waiting, weight) =
-                    waiting_for(db, &caller.name, &report, &mut has_helpers_to_spare).await?;
-                Ok(Demand {
-                    waiting,
-                    weight,
-                    placeholders,
-                    kept_core_ms: db.kept(caller.id).await?.unsigned_abs(),
-                    notice: unknown_project(db, &report.projects).await?,
-                    installation,
-                    restraint: db.restraint(caller.id).await?,
-                    has_helpers_to_spare,
-                })
+                transaction.db.put_cluster_report(caller, report, now()).await
             })
         })
-        .await
+        .await?;
+        self.store
+            .read_at_once(move |db| {
+                Box::pin(async move {
+                    let ((caller, report), mut has_helpers_to_spare) = (&*poll, false);
+                    let placeholders =
+                        work_of(db, caller, report, &mut has_helpers_to_spare).await?;
+                    let (waiting, weight) =
+                        waiting_for(db, &caller.name, report, &mut has_helpers_to_spare).await?;
+                    Ok(Demand {
+                        waiting,
+                        weight,
+                        placeholders,
+                        kept_core_ms: db.kept(caller.id).await?.unsigned_abs(),
+                        notice: unknown_project(db, &report.projects).await?,
+                        installation,
+                        restraint: db.restraint(caller.id).await?,
+                        has_helpers_to_spare,
+                    })
+                })
+            })
+            .await
     }
 }
 
@@ -89,15 +99,13 @@ async fn work_of(
 ) -> Result<BTreeMap<Name, PlaceholderWork>> {
     let mut placeholders = BTreeMap::new();
     for (tag, phase) in &report.placeholders {
-        let workers = db.workers_in(cluster.id, tag).await?;
-        let work = PlaceholderWork {
-            arrived: !workers.is_empty(),
-            worked: workers.iter().any(|worker| worker.worked),
-            was_not_needed: workers.iter().any(|worker| worker.is_unneeded),
-            settled: matches!(phase, PlaceholderPhase::Yielded | PlaceholderPhase::Ended),
-            ..PlaceholderWork::default()
-        };
-        placeholders.insert(tag.clone(), work);
+        let settled = matches!(phase, PlaceholderPhase::Yielded | PlaceholderPhase::Ended);
+        placeholders.insert(tag.clone(), PlaceholderWork { settled, ..PlaceholderWork::default() });
+    }
+    for Crew { placeholder, worked, was_not_needed } in db.crews(cluster.id).await? {
+        if let Some(work) = placeholders.get_mut(&placeholder) {
+            *work = PlaceholderWork { arrived: true, worked, was_not_needed, ..*work };
+        }
     }
     for of_one_job in db.holdings(cluster.id).await?.chunk_by(|a, b| a.job == b.job) {
         let Some(job) = db.job_if_there(of_one_job[0].job).await? else { continue };
@@ -141,8 +149,16 @@ async fn waiting_for(
     };
     let mut classes = db.classes_that_want_workers().await?;
     classes.retain(|class| can_run(&class.project, &class.needs));
+    let mut jobs = Vec::new();
+    for class in &classes {
+        // One job is enough for the scavenger to say that it has no such node.
+        let fits = profile.node_kinds.iter().any(|node| node.fits(class.needs.resources()) > 0);
+        let limit = if fits || profile.node_kinds.is_empty() { COUNTED_JOBS } else { 1 };
+        jobs.extend(db.jobs_that_want_workers(class, JobRank::BEFORE_ALL, limit).await?);
+    }
+    jobs.sort_by_key(JobRank::of);
     let (mut waiting, mut weights) = (Vec::new(), BTreeMap::new());
-    for job in db.jobs_that_want_workers(&classes).await? {
+    for job in jobs {
         if !can_run(&job.spec.project, &job.spec.needs) || job.spec.runs_once() {
             continue;
         }
@@ -154,7 +170,10 @@ async fn waiting_for(
             let weight = db.share(&job.spec.project).await?.weight;
             weights.insert(job.spec.project.clone(), weight);
         }
-        let mut groups = db.overlong_units(job.id).await?;
+        let mut groups = match job.progress.requeued() {
+            0 => Vec::new(),
+            _ => db.overlong_units(job.id).await?,
+        };
         let overlong: i64 = groups.iter().map(|(count, _)| count).sum();
         groups.push((job.progress.on_offer() - overlong, Span::ZERO));
         let (usual, mut room) = (job.measured_time(), job.progress.room());

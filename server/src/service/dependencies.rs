@@ -26,6 +26,11 @@ use crate::store::Db;
 
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 
+pub const HANDOVERS_KEPT: usize = 256;
+
+/// The bundles that were packed, by the earlier job's name in them, its id and its count of results.
+pub type Handovers = quick_cache::sync::Cache<(JobId, JobId, i64), Digest>;
+
 /// An earlier job's results on their way into a bundle. Every method blocks.
 struct Handover {
     /// The number by which the later job knows it.
@@ -161,7 +166,7 @@ impl Service {
                         job.metadata.bytes += sizes.iter().sum::<u64>().cast_signed();
                         (job.progress.dependency, job.metadata.inputs) =
                             (None, inputs.clone().into());
-                        db.use_blobs(id, None, BlobPurpose::Files, inputs).await?;
+                        db.use_blobs(id, None, BlobPurpose::Files, inputs);
                         db.remove_dependencies(id).await?;
                         db.log(id, SERVER, EventKind::Released, "its earlier jobs are done")
                             .await?;
@@ -187,23 +192,39 @@ impl Service {
     async fn inputs_of(&self, job: &Job) -> Result<Vec<(Digest, u64)>> {
         let mut bundles = Vec::new();
         for &named in &job.spec.inputs_from {
-            let id = job.earlier_job(named);
-            let earlier = self.store.read().await?.job(id).await?;
-            let (mut handover, mut after) =
-                (Handover::begin(named, &earlier, self.blobs.clone())?, -1);
-            loop {
-                let (rows, cursor) =
-                    self.rows(id, ResultOrder::Index, after, ROWS_PER_PAGE).await?;
-                if rows.is_empty() {
-                    break;
-                }
-                (handover, after) = (spawn_blocking(move || handover.add(rows)).await??, cursor);
+            let earlier = self.store.read().await?.job(job.earlier_job(named)).await?;
+            let key = (named, earlier.id, earlier.progress.settled);
+            if let Some(bundle) = self.handovers.get(&key)
+                && let Ok(size) = self.hold(bundle).await
+                && self.blobs.is_sound(bundle).await?
+            {
+                bundles.push((bundle, size));
+                continue;
             }
-            let (bundle, free_at) =
-                (spawn_blocking(move || handover.finish()).await??, now() + millis(UPLOAD_TIME));
-            self.store.write(move |db| Box::pin(db.protect(bundle, free_at))).await?;
-            bundles.push((bundle, self.blobs.confirm(bundle).await?));
+            let bundle = self.pack(named, &earlier).await?;
+            bundles.push((bundle, self.hold(bundle).await?));
+            // A retry meanwhile may have taken rows away, and gives the job more results before it is done again.
+            self.handovers.insert(key, bundle);
         }
         Ok(bundles)
+    }
+
+    async fn pack(&self, named: JobId, job: &Job) -> Result<Digest> {
+        let (mut handover, mut after) = (Handover::begin(named, job, self.blobs.clone())?, -1);
+        loop {
+            let (rows, cursor) =
+                self.rows(job.id, ResultOrder::Index, after, ROWS_PER_PAGE).await?;
+            if rows.is_empty() {
+                return spawn_blocking(move || handover.finish()).await?;
+            }
+            (handover, after) = (spawn_blocking(move || handover.add(rows)).await??, cursor);
+        }
+    }
+
+    /// Keeps a bundle until a job names it, and gives its size.
+    async fn hold(&self, bundle: Digest) -> Result<u64> {
+        let free_at = now() + millis(UPLOAD_TIME);
+        self.store.write(move |db| Box::pin(db.protect(bundle, free_at))).await?;
+        self.blobs.confirm(bundle).await
     }
 }

@@ -1,13 +1,13 @@
 //! Chooses the units for one worker's request, and leases them.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use gleaner_protocol::work::{Batch, Lease, LeaseRequest};
 use gleaner_workunits::split::cubes::{self, CUBE};
-use gleaner_workunits::{JobId, Name, Span, cnf};
+use gleaner_workunits::{Name, Span, cnf};
 
 use super::leases::{place, places_to_avoid};
+use super::lines::Line;
 use super::transaction::LeaseTransaction;
 use super::{events, volunteers};
 use crate::error::Result;
@@ -15,9 +15,12 @@ use crate::model::{Account, Attempt, FailedAt, Job, UnitRecord, Worker, millis, 
 use crate::rules::allocator::{self, Allocator, Claim, ProjectQueue};
 use crate::rules::rights::Rank;
 use crate::rules::{counters, quorum, search, share};
+use crate::store::JobClass;
 
 /// An answer ends early once its leases have this many bytes.
 const ANSWER_BYTES: usize = 8 << 20;
+/// How many jobs of a project are read at first, beyond one for each free core.
+const SPARE_JOBS: u32 = 4;
 /// How long a unit waits for the volunteer who has begun it, while others have other work.
 const LEFT_FOR: Span = Span::from_secs(2 * 24 * 3600);
 
@@ -56,6 +59,16 @@ impl JobGrant {
     }
 }
 
+fn claim(job: &Job) -> Claim {
+    Claim {
+        job: job.id,
+        need: job.spec.needs.resources(),
+        deposit: share::deposit(job),
+        // One that waits would count as running, and after a crash as half done.
+        may_queue: job.spec.max_running.is_none() && !job.spec.runs_once(),
+    }
+}
+
 pub fn batch(job: &Job, caller: &Account, leases: Vec<Lease>) -> Batch {
     Batch {
         is_own: caller.is(Rank::User) && job.metadata.author.as_ref() == Some(&caller.name),
@@ -83,21 +96,27 @@ impl LeaseTransaction<'_> {
         classes.retain(|it| worker.machine.accepts(&it.project) && it.needs.allows(&cluster));
         worker.is_unneeded = classes.is_empty();
         classes.retain(|it| allocator::meets(&it.project, &it.needs, &worker.machine, &cluster));
-        let mut jobs = self.db.jobs_that_want_workers(&classes).await?;
-        jobs.retain(|job| allocator::suits(job, offer, &worker.machine, &cluster));
+        classes
+            .retain(|it| offer.time.is_none_or(|time| Some(time.left) >= it.needs.expected_time));
         if let Some(volunteer) = caller.volunteer() {
             // The request may have waited, and these may have changed meanwhile.
             let projects = volunteers::projects_for(self.db, volunteer).await?;
-            jobs.retain(|job| projects.contains(&job.spec.project));
+            classes.retain(|class| projects.contains(&class.project));
         }
-        jobs.sort_by_key(|job| {
-            Reverse((job.spec.priority, job.progress.resumable > 0, !job.stands_back(self.tick)))
-        });
-        let mut allocator = Allocator::new(offer, self.queues(&jobs).await?);
-        let mut unseen: HashMap<JobId, Job> = jobs.into_iter().map(|job| (job.id, job)).collect();
+        let first_page = SPARE_JOBS.saturating_add(offer.free.cores);
+        let (mut lines, queues) = self.lines(classes, first_page).await?;
+        let mut allocator = Allocator::new(offer, queues);
 
-        let (mut grants, mut bytes) = (Vec::<JobGrant>::new(), 0);
-        while let Some(claim) = allocator.next_claim().filter(|_| bytes < ANSWER_BYTES) {
+        let (mut unseen, mut grants, mut bytes) = (HashMap::new(), Vec::<JobGrant>::new(), 0);
+        while bytes < ANSWER_BYTES {
+            while let Some(place) = allocator.drained_queue() {
+                lines[place].classes.retain(|class| allocator.heeds(class.needs.resources()));
+                let (mut jobs, has_more) = lines[place].next_page(self.db, self.tick).await?;
+                jobs.retain(|job| allocator::suits(job, offer, &worker.machine, &cluster));
+                allocator.fill_up(place, jobs.iter().map(claim).collect(), has_more);
+                unseen.extend(jobs.into_iter().map(|job| (job.id, job)));
+            }
+            let Some(claim) = allocator.next_claim() else { break };
             if let Some(job) = unseen.remove(&claim.job) {
                 grants.push(
                     self.job_grant(
@@ -133,28 +152,28 @@ impl LeaseTransaction<'_> {
         Ok(batches)
     }
 
-    async fn queues(&mut self, jobs: &[Job]) -> Result<Vec<ProjectQueue>> {
-        let mut claims: BTreeMap<&Name, VecDeque<Claim>> = BTreeMap::new();
-        for job in jobs {
-            let claim = Claim {
-                job: job.id,
-                need: job.spec.needs.resources(),
-                deposit: share::deposit(job),
-                // One that waits would count as running, and after a crash as half done.
-                may_queue: job.spec.max_running.is_none() && !job.spec.runs_once(),
-            };
-            claims.entry(&job.spec.project).or_default().push_back(claim);
+    /// For each project, its line and its queue, which is still empty.
+    async fn lines(
+        &mut self,
+        classes: Vec<JobClass>,
+        first_page: u32,
+    ) -> Result<(Vec<Line>, Vec<ProjectQueue>)> {
+        let mut projects: BTreeMap<Name, Vec<JobClass>> = BTreeMap::new();
+        for class in classes {
+            projects.entry(class.project.clone()).or_default().push(class);
         }
-        let mut queues = Vec::new();
-        for (project, claims) in claims {
-            let share = self.db.share(project).await?;
+        let (mut lines, mut queues) = (Vec::new(), Vec::new());
+        for (project, classes) in projects {
+            let share = self.db.share(&project).await?;
+            lines.push(Line::new(classes, first_page));
             queues.push(ProjectQueue {
                 core_seconds: share.core_seconds(now(), self.tick),
                 weight: share.weight,
-                claims,
+                claims: VecDeque::new(),
+                has_more: true,
             });
         }
-        Ok(queues)
+        Ok((lines, queues))
     }
 
     async fn job_grant(

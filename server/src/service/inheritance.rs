@@ -60,11 +60,13 @@ impl<'a> Inheritance<'a> {
                 }
             }
             for heir in std::mem::take(&mut self.heirs).into_values() {
-                let blobs = heir.lifecycle.blobs().map(|(blob, _)| blob).collect();
-                transaction
-                    .db
-                    .use_blobs(heir.job, Some(heir.index), BlobPurpose::Checkpoint, blobs)
-                    .await?;
+                let blobs = heir.lifecycle.blobs().map(|(blob, _)| blob);
+                transaction.db.use_blobs(
+                    heir.job,
+                    Some(heir.index),
+                    BlobPurpose::Checkpoint,
+                    blobs,
+                );
                 transaction.db.put_unit(heir);
             }
             transaction.db.unload().await?;
@@ -113,11 +115,8 @@ impl<'a> Inheritance<'a> {
             return self.take_over(transaction, index, &attempt).await;
         }
         if let Some(Ending::Finished { outputs }) = attempt.ending().filter(|_| is_its_result) {
-            let blobs = outputs.iter().map(|file| file.sha256).collect();
-            transaction
-                .db
-                .use_blobs(attempt.job, Some(attempt.index), BlobPurpose::Result, blobs)
-                .await?;
+            let blobs = outputs.iter().map(|file| file.sha256);
+            transaction.db.use_blobs(attempt.job, Some(attempt.index), BlobPurpose::Result, blobs);
             self.follow_stop_when(index, &attempt, &streams);
         }
         if streams.kept() > 0 {
@@ -157,8 +156,9 @@ impl<'a> Inheritance<'a> {
             transaction.share(&job.spec.project).await?.hold(cores, attempt.charged_from);
         }
         // Its worker may be yet to fetch them.
-        let blobs = self.old.spec.common_files().copied().collect();
-        transaction.db.use_blobs(self.new.id, None, BlobPurpose::Files, blobs).await
+        let blobs = self.old.spec.common_files().copied();
+        transaction.db.use_blobs(self.new.id, None, BlobPurpose::Files, blobs);
+        Ok(())
     }
 
     async fn fill_gaps(&mut self, db: &mut Db) -> Result<()> {

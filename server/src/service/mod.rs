@@ -17,6 +17,7 @@ mod health;
 mod in_place;
 mod inheritance;
 mod leases;
+mod lines;
 mod messages;
 mod metrics;
 mod mpi;
@@ -99,6 +100,7 @@ pub struct Service {
     room: Room,
     upload_checks: Checks,
     orders: table::Orders,
+    handovers: dependencies::Handovers,
     /// For small submissions, and for large ones.
     labour: [Semaphore; 2],
     hashing: Arc<Semaphore>,
@@ -131,8 +133,8 @@ impl Service {
             installation,
             certificate: store.write(|db| Box::pin(db.certificate())).await?,
             is_personal,
+            blobs: blobs.with_small_ones_from(store.readers()),
             store,
-            blobs,
             lease_time: options.lease_time,
             webhook_hosts: options.webhook_hosts.clone(),
             alerts: options.alerts.clone().into(),
@@ -148,6 +150,7 @@ impl Service {
             room: Room::new(&options.data, &options.data.join(BLOBS), !is_personal),
             upload_checks: Checks::default(),
             orders: table::Orders::new(table::ORDERS_KEPT),
+            handovers: dependencies::Handovers::new(dependencies::HANDOVERS_KEPT),
             labour: [LABOURERS; 2].map(Semaphore::new),
             hashing: Arc::new(Semaphore::new(HASHERS)),
             throttle: Mutex::default(),

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use gleaner_protocol::trouble::Trouble;
 use gleaner_protocol::work::{End, Event, Receipt, Report, Save, Sender};
-use gleaner_workunits::files::{MAX_FILES, Manifest};
+use gleaner_workunits::files::{MAX_FILES, Manifest, SmallFile};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::split::Branching;
 use gleaner_workunits::split::cubes::CUBE;
@@ -132,6 +132,7 @@ impl LeaseTransaction<'_> {
             progress,
             mut save,
             mut end,
+            small_outputs,
             mut failure_files,
             mut troubles,
             ..
@@ -145,12 +146,12 @@ impl LeaseTransaction<'_> {
             troubles.push(Trouble::copy_failed("its files did not reach the server"));
             (save, is_kept) = (None, false);
         }
-        if !self.has_files(&attempt, &failure_files).await? {
+        if !self.has_files(&attempt, &failure_files, &HashMap::new()).await? {
             failure_files.clear();
         }
         if let Some(end) = &mut end {
             self.drop_second_result(&attempt, end).await?;
-            self.act_on_ending(&attempt, sender, &mut end.ending).await?;
+            self.act_on_ending(&attempt, sender, &mut end.ending, small_outputs).await?;
         }
         let streams = streams.unwrap_or_default();
         let Attempt { id, job, index, number, .. } = attempt;
@@ -236,14 +237,20 @@ impl LeaseTransaction<'_> {
         attempt: &Attempt,
         sender: &Sender,
         ending: &mut Ending,
+        small: Vec<SmallFile>,
     ) -> Result<()> {
         if let Ending::Finished { outputs } = ending {
-            if self.has_files(attempt, outputs).await? {
-                let blobs = outputs.iter().map(|file| file.sha256).collect();
-                return self
-                    .db
-                    .use_blobs(attempt.job, Some(attempt.index), BlobPurpose::Result, blobs)
-                    .await;
+            let small = small.into_iter().map(|it| ((Digest::of(&it.0), it.0.len() as u64), it));
+            let mut small = small.filter(|((_, size), _)| *size <= SmallFile::LARGEST).collect();
+            if self.has_files(attempt, outputs, &small).await? {
+                for file in outputs.iter() {
+                    if let Some(content) = small.remove(&(file.sha256, file.size)) {
+                        self.db.put_small_blob(file.sha256, content);
+                    }
+                }
+                let blobs = outputs.iter().map(|file| file.sha256);
+                self.db.use_blobs(attempt.job, Some(attempt.index), BlobPurpose::Result, blobs);
+                return Ok(());
             }
             *ending =
                 Ending::NodeFault { reason: "its output files did not reach the server".into() };
@@ -264,8 +271,15 @@ impl LeaseTransaction<'_> {
         self.db.set_aside(job, aside, now() + millis(SET_ASIDE_TIME)).await
     }
 
-    async fn has_files(&mut self, attempt: &Attempt, files: &Manifest) -> Result<bool> {
-        let blobs = files.iter().map(|file| (file.sha256, file.size)).collect();
+    /// `at_hand`: those that have come with the report.
+    async fn has_files(
+        &mut self,
+        attempt: &Attempt,
+        files: &Manifest,
+        at_hand: &HashMap<(Digest, u64), SmallFile>,
+    ) -> Result<bool> {
+        let blobs = files.iter().map(|file| (file.sha256, file.size));
+        let blobs = blobs.filter(|blob| !at_hand.contains_key(blob)).collect();
         // One more, for its standard output.
         Ok(files.len() <= MAX_FILES + 1 && self.has_blobs(attempt, blobs).await?)
     }

@@ -343,9 +343,8 @@ async fn register(
     db.log(id, name.as_str(), EventKind::Submitted, "").await?;
     events::save(db, &mut job, name.as_str()).await?;
     let read = spec.split.files().into_iter().filter(|_| spec.split.each_file().is_none());
-    let read = read.copied().collect();
     let sent = spec.common_files().chain(&*job.metadata.inputs);
-    db.use_blobs(id, None, BlobPurpose::Files, sent.copied().collect()).await?;
-    db.use_blobs(id, None, BlobPurpose::Source, read).await?;
+    db.use_blobs(id, None, BlobPurpose::Files, sent.copied());
+    db.use_blobs(id, None, BlobPurpose::Source, read.copied());
     Ok(id)
 }

@@ -313,9 +313,7 @@ impl LeaseTransaction<'_> {
         let (gone, new) = (held.difference(&holds).copied(), holds.difference(&held).copied());
         let free_at = now() + millis(SPARE_TIME);
         self.db.release_checkpoint_blobs(unit.job, unit.index, gone.collect(), free_at).await?;
-        self.db
-            .use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, new.collect())
-            .await?;
+        self.db.use_blobs(unit.job, Some(unit.index), BlobPurpose::Checkpoint, new);
         self.db.put_unit(unit);
         Ok(())
     }

@@ -53,10 +53,8 @@ impl UnitListWriter {
         if let OwnFile::New { path, executable, content } = file {
             self.latest_file = Some(self.store(path, executable, content)?);
         }
-        let row = ListedUnit {
-            values: values.into_iter().map(Some).collect(),
-            file: self.latest_file.clone(),
-        };
+        let row =
+            ListedUnit { values: values.into_iter().collect(), file: self.latest_file.clone() };
         self.batch.bytes += row.bytes();
         self.batch.stored += row.bytes() as i64;
         self.batch.rows.push(row);
@@ -136,7 +134,7 @@ impl Service {
         if let Some(list) = job.listed_units() {
             for index in (0..job.progress.total).map(UnitIndex) {
                 hasher.add(
-                    db.listed_unit(list, index).await?.iter().flat_map(|it| &it.values).flatten(),
+                    db.listed_unit(list, index).await?.iter().flat_map(|it| it.values.texts()),
                 );
             }
         }

@@ -224,7 +224,7 @@ impl Db {
         &mut self,
         job: JobId,
         units: RangeInclusive<UnitIndex>,
-        select: Selection,
+        selection: Selection,
         after: AttemptCursor,
         limit: i64,
     ) -> Result<Vec<(Attempt, Streams)>> {
@@ -238,7 +238,7 @@ impl Db {
                 )
             };
         }
-        let select = match select {
+        let select = match selection {
             Selection::All => logs!("(unit_index, number) > ($4, $5) ORDER BY unit_index, number"),
             Selection::Ended => logs!("(ended, number) > ($4, $5) ORDER BY ended"),
             Selection::Running => {
@@ -247,7 +247,11 @@ impl Db {
                 )
             }
         };
-        let (first, last) = units.into_inner();
+        let (mut first, last) = units.into_inner();
+        if selection != Selection::Ended {
+            // SQLite starts its search at this bound, and not at the cursor.
+            first = first.max(UnitIndex(after.0));
+        }
         let (mut logs, mut bytes) = (Vec::new(), 0);
         let take = |row: Row| {
             let streams = Streams { stdout: row.output(STDOUT)?, stderr: row.output(STDERR)? };

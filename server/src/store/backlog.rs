@@ -6,16 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::take;
 
+use gleaner_workunits::files::SmallFile;
 use gleaner_workunits::output::{Output, Streams};
-use gleaner_workunits::{AttemptId, JobId, UnitIndex};
+use gleaner_workunits::{AttemptId, Digest, JobId, UnitIndex};
 
 use super::attempts::{attempt, attempt_columns};
-use super::columns::json;
+use super::columns::{json, word};
 use super::sql::{Listing, Value};
 use super::units::unit;
 use super::{Connection, Db};
 use crate::error::Result;
-use crate::model::{Attempt, ListedUnit, UnitListId, UnitRecord, millis};
+use crate::model::{Attempt, BlobPurpose, ListedUnit, UnitListId, UnitRecord, millis};
 
 const READ: Listing = Listing {
     before: concat!(
@@ -53,6 +54,22 @@ const WRITE_LOGS: Listing = Listing {
                 stderr_skipped = excluded.stderr_skipped, stderr_tail = excluded.stderr_tail",
 };
 
+const WRITE_SMALL_BLOBS: Listing = Listing {
+    before: "INSERT INTO small_blobs (sha256, content) VALUES",
+    // Sending one again mends a copy that the disk has damaged.
+    after: "ON CONFLICT (sha256) DO UPDATE SET content = excluded.content
+            WHERE small_blobs.content <> excluded.content",
+};
+const WRITE_BLOB_USES: Listing = Listing {
+    before: "INSERT INTO blob_uses (job_id, unit_index, purpose, sha256) VALUES",
+    after: "ON CONFLICT DO NOTHING",
+};
+const FASTEN_BLOBS: Listing =
+    Listing { before: "DELETE FROM loose_blobs WHERE sha256 IN (", after: ")" };
+
+/// A job's own files have no unit.
+type BlobUse = (JobId, Option<UnitIndex>, BlobPurpose, Digest);
+
 #[derive(Default)]
 pub struct Backlog {
     pub units: HashMap<(JobId, UnitIndex), UnitRecord>,
@@ -62,6 +79,8 @@ pub struct Backlog {
     changed_units: BTreeSet<(JobId, UnitIndex)>,
     changed_attempts: BTreeMap<(JobId, UnitIndex, u32), AttemptId>,
     logs: BTreeMap<AttemptId, Streams>,
+    small_blobs: BTreeMap<Digest, SmallFile>,
+    pub blob_uses: BTreeSet<BlobUse>,
 }
 
 fn unit_values(unit: &UnitRecord) -> Result<[Value; 12]> {
@@ -111,6 +130,10 @@ fn log_values((id, Streams { stdout, stderr }): (AttemptId, Streams)) -> Result<
     Ok([id.to_string().into(), a, b, c, d, e, f])
 }
 
+fn use_values(&(job, unit, purpose, blob): &BlobUse) -> Result<[Value; 4]> {
+    Ok([job.into(), unit.map_or(-1, |unit| unit.0).into(), word(&purpose)?.into(), blob.into()])
+}
+
 impl Db {
     /// Reads attempts and their units, so that asking for each costs no statement.
     pub async fn preload(&mut self, ids: impl Iterator<Item = AttemptId> + Send) -> Result<()> {
@@ -142,6 +165,21 @@ impl Db {
         self.backlog.logs.insert(id, streams);
     }
 
+    /// Only for one that gets a use in the same change, since nothing else would ever remove it.
+    pub fn put_small_blob(&mut self, blob: Digest, content: SmallFile) {
+        self.backlog.small_blobs.insert(blob, content);
+    }
+
+    pub fn use_blobs(
+        &mut self,
+        job: JobId,
+        unit: Option<UnitIndex>,
+        purpose: BlobPurpose,
+        blobs: impl IntoIterator<Item = Digest>,
+    ) {
+        self.backlog.blob_uses.extend(blobs.into_iter().map(|blob| (job, unit, purpose, blob)));
+    }
+
     /// Keeps a change to very many units from holding them all in memory.
     pub async fn unload(&mut self) -> Result<()> {
         self.flush().await?;
@@ -160,6 +198,14 @@ impl Db {
             .map(|id| attempt_values(&backlog.attempts[&id]));
         WRITE_ATTEMPTS.execute(attempts, connection).await?;
         WRITE_LOGS.execute(take(&mut backlog.logs).into_iter().map(log_values), connection).await?;
+        let small = take(&mut backlog.small_blobs).into_iter();
+        let small = small.map(|(blob, content)| Ok([blob.into(), content.0.into()]));
+        WRITE_SMALL_BLOBS.execute(small, connection).await?;
+        let uses = take(&mut backlog.blob_uses);
+        WRITE_BLOB_USES.execute(uses.iter().map(use_values), connection).await?;
+        FASTEN_BLOBS
+            .execute(uses.into_iter().map(|(.., blob)| Ok([blob.into()])), connection)
+            .await?;
         Ok(connection)
     }
 }

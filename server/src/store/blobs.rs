@@ -3,17 +3,14 @@
 
 use std::collections::HashSet;
 
+use gleaner_workunits::files::SmallFile;
 use gleaner_workunits::{Digest, JobId, UnitIndex};
 
-use super::columns::{Columns, word};
+use super::columns::Columns;
 use super::units::unit;
 use super::{Db, Row, params};
 use crate::error::{Error, Result};
 use crate::model::{BlobPurpose, UnitRecord};
-
-fn unit_column(unit: Option<UnitIndex>) -> i64 {
-    unit.map_or(-1, |unit| unit.0)
-}
 
 fn digests(rows: &[Row]) -> Result<Vec<Digest>> {
     rows.iter().map(|row| row.word("sha256")).collect()
@@ -55,22 +52,10 @@ impl Db {
         row.map(|row| Ok(row.integer("size")?.cast_unsigned())).transpose()
     }
 
-    pub async fn use_blobs(
-        &mut self,
-        job: JobId,
-        unit: Option<UnitIndex>,
-        purpose: BlobPurpose,
-        blobs: Vec<Digest>,
-    ) -> Result<()> {
-        for blob in blobs {
-            let insert = "INSERT INTO blob_uses (job_id, unit_index, purpose, sha256) VALUES ($1, $2, $3, $4)
-                 ON CONFLICT DO NOTHING";
-            self.connection
-                .execute(insert, params![job, unit_column(unit), word(&purpose)?, blob])
-                .await?;
-            self.fasten(blob).await?;
-        }
-        Ok(())
+    pub async fn small_blob(&mut self, blob: Digest) -> Result<Option<SmallFile>> {
+        let select = "SELECT content FROM small_blobs WHERE sha256 = $1";
+        let row = self.fetch_optional(select, params![blob]).await?;
+        row.map(|row| row.bytes("content").map(SmallFile)).transpose()
     }
 
     pub async fn release_checkpoint_blobs(
@@ -81,6 +66,7 @@ impl Db {
         free_at: i64,
     ) -> Result<()> {
         for &blob in &blobs {
+            self.backlog.blob_uses.remove(&(job, Some(unit), BlobPurpose::Checkpoint, blob));
             let delete = "DELETE FROM blob_uses
                  WHERE job_id = $1 AND unit_index = $2 AND purpose = 'checkpoint' AND sha256 = $3";
             self.connection.execute(delete, params![job, unit, blob]).await?;
@@ -117,6 +103,7 @@ impl Db {
     /// Forgets who uploaded it too, so that nobody can refer to it any more.
     pub async fn doom(&mut self, blob: Digest) -> Result<()> {
         self.execute("DELETE FROM blob_uploads WHERE sha256 = $1", params![blob]).await?;
+        self.execute("DELETE FROM small_blobs WHERE sha256 = $1", params![blob]).await?;
         let insert =
             "INSERT INTO doomed_blobs (sha256, retry_at) VALUES ($1, 0) ON CONFLICT DO NOTHING";
         self.execute(insert, params![blob]).await
@@ -151,8 +138,11 @@ impl Db {
         self.finds(sql, blob).await
     }
 
+    /// Those that the blob store must have.
     pub async fn used_blobs(&mut self) -> Result<HashSet<Digest>> {
-        let select = "SELECT sha256 FROM blob_uses UNION ALL SELECT sha256 FROM sheet_rows WHERE sha256 IS NOT NULL";
+        let select = "SELECT sha256 FROM (SELECT sha256 FROM blob_uses
+                                 UNION ALL SELECT sha256 FROM sheet_rows WHERE sha256 IS NOT NULL) u
+             WHERE NOT EXISTS (SELECT 1 FROM small_blobs WHERE sha256 = u.sha256)";
         let mut used = HashSet::new();
         self.fetch_while(select, params![], |row| {
             row.word("sha256").map(|blob| used.insert(blob)).and(Ok(true))

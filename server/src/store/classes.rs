@@ -3,15 +3,13 @@
 use std::cmp::Reverse;
 
 use gleaner_workunits::job::Needs;
-use gleaner_workunits::{JobSpec, Name};
+use gleaner_workunits::{JobId, JobSpec, Name, Span};
 
 use super::columns::{Columns, json};
 use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::Job;
 
-/// The most jobs that compete for one worker. Others follow as these run out.
-const COMPETING_JOBS: u32 = 10_000;
 /// PostgreSQL cannot index a key of much over 2 KiB.
 const KEY_BYTES: usize = 2000;
 
@@ -22,8 +20,23 @@ pub struct JobClass {
     pub needs: Needs,
 }
 
+/// A job's place among those that wait: by priority, and then as submitted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct JobRank(Reverse<i32>, JobId);
+
+impl JobRank {
+    pub const BEFORE_ALL: Self = Self(Reverse(i32::MAX), JobId(-1));
+
+    pub fn of(job: &Job) -> Self {
+        Self(Reverse(job.spec.priority), job.id)
+    }
+}
+
 pub fn key(spec: &JobSpec) -> Result<String> {
-    let needs = Needs { expected_time: None, time_limit: None, ..spec.needs.clone() };
+    // Rounded down, so that jobs with times of their own share a few classes.
+    let power = spec.unbroken_time().duration().as_secs().checked_ilog2();
+    let expected_time = power.map(|power| Span::from_secs(1 << power));
+    let needs = Needs { expected_time, time_limit: None, ..spec.needs.clone() };
     let key = json(&(&spec.project, &needs))?;
     if key.len() <= KEY_BYTES {
         return Ok(key);
@@ -50,17 +63,17 @@ impl Db {
         self.fetch_all(select, params![]).await?.iter().map(class).collect()
     }
 
-    /// By priority, and then as submitted.
-    pub async fn jobs_that_want_workers(&mut self, classes: &[JobClass]) -> Result<Vec<Job>> {
-        let select = "SELECT * FROM jobs WHERE wants_workers = 1 AND class = $1
-             ORDER BY priority DESC, id LIMIT $2";
-        let mut jobs = Vec::new();
-        for class in classes {
-            let rows = self.fetch_all(select, params![&class.key, COMPETING_JOBS]).await?;
-            jobs.extend(self.with_specs(rows).await?);
-        }
-        jobs.sort_by_key(|job| (Reverse(job.spec.priority), job.id));
-        jobs.truncate(COMPETING_JOBS as usize);
-        Ok(jobs)
+    /// The first of them that rank after `after`, in order.
+    pub async fn jobs_that_want_workers(
+        &mut self,
+        class: &JobClass,
+        JobRank(Reverse(priority), id): JobRank,
+        limit: u32,
+    ) -> Result<Vec<Job>> {
+        let select = "SELECT * FROM jobs
+             WHERE wants_workers = 1 AND class = $1 AND priority <= $2 AND (priority < $2 OR id > $3)
+             ORDER BY priority DESC, id LIMIT $4";
+        let rows = self.fetch_all(select, params![&class.key, priority, id, limit]).await?;
+        self.with_specs(rows).await
     }
 }

@@ -29,6 +29,7 @@ const LAST: [&str; 8] = [
 
 impl Db {
     pub async fn hide_job(&mut self, job: JobId) -> Result<()> {
+        self.count_as_stored(job, 0).await?;
         let update =
             "UPDATE jobs SET state = 'deleted', wants_workers = 0, wants_cluster = 0, stored = 0,
                              idempotency_key = NULL WHERE id = $1";

@@ -43,6 +43,7 @@ impl Db {
 
     pub async fn put_job(&mut self, job: &Job) -> Result<()> {
         let Job { id, metadata, progress, .. } = job;
+        self.count_as_stored(*id, job.stored()).await?;
         let update = "UPDATE jobs SET layout = $2, progress = $3, sheet_id = $4, state = $5, wants_workers = $6,
                              wants_cluster = $7, stored = $8, quiet_since = $9
              WHERE id = $1";

@@ -19,6 +19,7 @@ mod golden;
 mod jobs;
 mod loads;
 mod messages;
+mod moving;
 mod outlooks;
 mod peeks;
 mod pools;
@@ -42,13 +43,16 @@ use futures_util::future::BoxFuture;
 pub use self::attempts::AttemptCursor;
 pub use self::attempts::OpenAttempt;
 use self::backlog::Backlog;
+pub use self::classes::{JobClass, JobRank};
 use self::jobs::SpecCache;
 pub use self::messages::Message;
+pub use self::moving::Move;
 use self::pools::{Pool, Pools};
 pub use self::projects::Project;
 use self::sql::{Connection, Row, params};
 pub use self::tokens::Bearer;
 pub use self::units::ResultRow;
+pub use self::workers::Crew;
 use self::writer::Writer;
 use crate::LockCheck;
 use crate::error::Result;
@@ -60,6 +64,18 @@ pub struct Store {
     pools: Pools,
     writer: Writer,
     specs: Arc<SpecCache>,
+}
+
+#[derive(Clone)]
+pub struct Readers {
+    pool: Pool,
+    specs: Arc<SpecCache>,
+}
+
+impl Readers {
+    pub async fn one(&self) -> Result<Db> {
+        Db::from(&self.pool, &self.specs).await
+    }
 }
 
 /// A connection. The queries are its methods.
@@ -104,6 +120,26 @@ impl Store {
 
     pub async fn read(&self) -> Result<Db> {
         Db::from(&self.pools.readers, &self.specs).await
+    }
+
+    pub fn readers(&self) -> Readers {
+        Readers { pool: self.pools.readers.clone(), specs: self.specs.clone() }
+    }
+
+    /// All of its queries see the data of one instant.
+    pub async fn read_at_once<T: Send + 'static>(
+        &self,
+        queries: impl for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let mut db = self.read().await?;
+        // In a task of its own, so that a dropped request leaves no connection within a transaction.
+        let reading = tokio::spawn(async move {
+            db.begin_reading().await?;
+            let outcome = queries(&mut db).await;
+            db.roll_back().await;
+            outcome
+        });
+        reading.await?
     }
 
     /// Runs `change` whole or not at all, and returns once it is durable.

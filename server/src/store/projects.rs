@@ -1,7 +1,7 @@
 //! Projects and their shares.
 
 use gleaner_protocol::projects::Quota;
-use gleaner_workunits::{Name, Size};
+use gleaner_workunits::{JobId, Name, Size};
 
 use super::columns::{Columns, json};
 use super::{Db, Row, params};
@@ -16,6 +16,17 @@ pub struct Project {
     pub stored: i64,
     pub public: bool,
     pub volunteers: bool,
+}
+
+fn project(row: &Row) -> Result<Project> {
+    Ok(Project {
+        name: row.word("name")?,
+        share: row.json("share")?,
+        quota: Quota(row.optional_integer("quota")?.map(|it| Size(it.unsigned_abs()))),
+        stored: row.integer("stored")?,
+        public: row.flag("public")?,
+        volunteers: row.flag("volunteers")?,
+    })
 }
 
 impl Db {
@@ -41,24 +52,24 @@ impl Db {
 
     /// By name.
     pub async fn projects(&mut self) -> Result<Vec<Project>> {
-        let select = "SELECT p.*, (SELECT CAST(SUM(stored) AS BIGINT) FROM jobs WHERE project_id = p.id) AS stored
-             FROM projects p ORDER BY name";
-        let project = |row: &Row| {
-            Ok(Project {
-                name: row.word("name")?,
-                share: row.json("share")?,
-                quota: Quota(row.optional_integer("quota")?.map(|it| Size(it.unsigned_abs()))),
-                stored: row.optional_integer("stored")?.unwrap_or(0),
-                public: row.flag("public")?,
-                volunteers: row.flag("volunteers")?,
-            })
-        };
-        self.fetch_all(select, params![]).await?.iter().map(project).collect()
+        self.fetch_all("SELECT * FROM projects ORDER BY name", params![])
+            .await?
+            .iter()
+            .map(project)
+            .collect()
     }
 
     pub async fn project(&mut self, name: &Name) -> Result<Project> {
-        let named = self.projects().await?.into_iter().find(|project| project.name == *name);
-        named.ok_or_else(|| Error::NotFound(format!("project {name}")))
+        let select = "SELECT * FROM projects WHERE name = $1";
+        let row = self.fetch_optional(select, params![name.as_str()]).await?;
+        project(&row.ok_or_else(|| Error::NotFound(format!("project {name}")))?)
+    }
+
+    /// Comes before the job's own row says that it stores this much.
+    pub(super) async fn count_as_stored(&mut self, job: JobId, bytes: i64) -> Result<()> {
+        let update = "UPDATE projects SET stored = projects.stored + $2 - j.stored
+             FROM jobs j WHERE j.id = $1 AND j.stored <> $2 AND projects.id = j.project_id";
+        self.execute(update, params![job, bytes]).await
     }
 
     pub async fn put_project(&mut self, project: &Project) -> Result<()> {

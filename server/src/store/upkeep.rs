@@ -36,6 +36,20 @@ impl Db {
         Ok(())
     }
 
+    pub(super) async fn begin_reading(&mut self) -> Result<()> {
+        let begin = match self.connection {
+            Connection::Sqlite(_) => "BEGIN",
+            Connection::Postgres(_) => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        };
+        self.execute(begin, params![]).await
+    }
+
+    pub(super) async fn roll_back(&mut self) {
+        if self.execute("ROLLBACK", params![]).await.is_err() {
+            self.connection.give_up();
+        }
+    }
+
     /// It changes something, since SQLite would otherwise write nothing.
     pub async fn try_a_write(&mut self) -> Result<()> {
         self.execute("UPDATE installation SET ticked_at = ticked_at + 1", params![]).await

@@ -9,6 +9,13 @@ use super::{Db, Row, params};
 use crate::error::Result;
 use crate::model::{Machine, Worker, WorkerState};
 
+/// What the workers of one placeholder have done.
+pub struct Crew {
+    pub placeholder: Name,
+    pub worked: bool,
+    pub was_not_needed: bool,
+}
+
 fn worker(row: &Row) -> Result<Worker> {
     Ok(Worker {
         id: row.word("id")?,
@@ -123,6 +130,21 @@ impl Db {
         let select = "SELECT * FROM workers WHERE account_id = $1 AND placeholder = $2";
         let rows = self.fetch_all(select, params![account, placeholder.as_str()]).await?;
         rows.iter().map(worker).collect()
+    }
+
+    /// Those of a cluster.
+    pub async fn crews(&mut self, account: i64) -> Result<Vec<Crew>> {
+        let select =
+            "SELECT placeholder, MAX(worked) AS worked, MAX(unneeded) AS unneeded FROM workers
+             WHERE account_id = $1 AND placeholder IS NOT NULL GROUP BY placeholder";
+        let crew = |row: &Row| {
+            Ok(Crew {
+                placeholder: row.word("placeholder")?,
+                worked: row.flag("worked")?,
+                was_not_needed: row.flag("unneeded")?,
+            })
+        };
+        self.fetch_all(select, params![account]).await?.iter().map(crew).collect()
     }
 
     /// Each size of active worker that is in no placeholder, with its cluster if it has one.

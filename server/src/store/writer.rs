@@ -108,8 +108,8 @@ async fn commit(
         db.execute("COMMIT", params![]).await
     };
     let outcome = outcome.await;
-    if outcome.is_err() && db.execute("ROLLBACK", params![]).await.is_err() {
-        db.connection.give_up();
+    if outcome.is_err() {
+        db.roll_back().await;
     }
     outcome
 }

@@ -5,7 +5,7 @@ use gleaner_protocol::work::{End, Event, Lease, LeaseRequest, Offer, Report, Sen
 use gleaner_transport::client::{Client, Error};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::output::Streams;
-use gleaner_workunits::{JobId, Resources, Span, StoredFile, WorkerId};
+use gleaner_workunits::{AttemptId, JobId, Resources, Span, StoredFile, WorkerId};
 
 use super::{Grid, Run};
 
@@ -63,8 +63,12 @@ impl FakeWorker {
     }
 
     pub fn ended(lease: &Lease, ending: Ending, time: Span) -> Event {
+        Self::end_of(lease.attempt, ending, time)
+    }
+
+    pub fn end_of(attempt: AttemptId, ending: Ending, time: Span) -> Event {
         let end = End { exit_code: Some(0), ..End::new(ending, time) };
-        Event { end: Some(end), ..Event::started(lease.attempt) }
+        Event { end: Some(end), ..Event::started(attempt) }
     }
 
     pub async fn report(&self, events: Vec<Event>) -> Result<(), Error> {

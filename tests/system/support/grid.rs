@@ -110,13 +110,18 @@ impl Grid {
     /// The home's user is logged in as the administrator. Where `tests/run` has named a PostgreSQL
     /// and a bucket, the server uses those.
     pub fn new() -> Self {
+        Self::on(Self::new_stores().unwrap_or_default())
+    }
+
+    /// A server's options for an empty database and bucket, where `tests/run` has started those.
+    pub fn new_stores() -> Option<String> {
         let named = ["GLEANER_TEST_DATABASE", "GLEANER_TEST_BLOBS"].map(std::env::var);
-        let [Ok(server), Ok(bucket)] = named else { return Self::local() };
+        let [Ok(server), Ok(bucket)] = named else { return None };
         let name = format!("t{}", random_hex(8));
         Command::new("psql")
             .args([&format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")])
             .text();
-        Self::on(format!("--database {server}/{name} --blobs {bucket}/{name}"))
+        Some(format!("--database {server}/{name} --blobs {bucket}/{name}"))
     }
 
     /// With all its data in its own folder.

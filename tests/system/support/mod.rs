@@ -166,9 +166,24 @@ impl Process {
 
     #[allow(dead_code, reason = "for the benchmarks")]
     pub fn peak_mebibytes(&self) -> f64 {
+        self.peak_so_far().unwrap()
+    }
+
+    /// In MiB. Absent once it has ended.
+    pub fn peak_so_far(&self) -> Option<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        Some(peak.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0)
+    }
+
+    /// Its own, and those of the commands that it ran.
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn processor_seconds(&self) -> [f64; 2] {
+        const TICKS_A_SECOND: f64 = 100.0;
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
+        let fields = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(4);
+        let ticks: Vec<f64> = fields.map(|field| field.parse().unwrap()).collect();
+        [ticks[0] + ticks[1], ticks[2] + ticks[3]].map(|ticks| ticks / TICKS_A_SECOND)
     }
 
     pub fn signal(&self, signal: Signal) {

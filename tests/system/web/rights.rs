@@ -87,6 +87,7 @@ GET /api/v1/workers                              ---srmoa-
 GET /api/v1/usage                                ---srmoa-
 GET /api/v1/events                               ------oa-
 GET /api/v1/blobs/{sha256}                       ----rmoa-
+POST /api/v1/small-blobs                         ---srmoa- []
 PUT /api/v1/blobs/{sha256}                       -vcs-moaw answer
 PATCH /api/v1/blobs/{sha256}                     -vcs-moaw answer
 GET /api/v1/jobs                                 ---srmoa-

@@ -36,7 +36,7 @@ pub struct Answer {
 pub trait Carrier: fmt::Debug + Send + Sync {
     /// A call whose server dies is made again, at the next.
     fn carry(&self, call: Call) -> Pin<Box<dyn Future<Output = io::Result<Answer>> + Send>>;
-    /// Where a blob would lie.
+    /// Where a blob would lie, unless it is in the database.
     fn blob(&self, digest: Digest) -> PathBuf;
     /// Whether a call may wait for news, which keeps the server busy in this process or another.
     fn may_wait(&self) -> bool;
@@ -63,21 +63,8 @@ pub(super) async fn send(
     Ok(http::Response::builder().status(status).body(body).map_err(io::Error::other)?.into())
 }
 
-pub(super) async fn open(carrier: &dyn Carrier, blob: Digest) -> Result<tokio::fs::File, Error> {
-    tokio::fs::File::open(carrier.blob(blob)).await.map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => {
-            Error::Refused { status: 404, detail: format!("there is no blob {blob}") }
-        }
-        _ => error.into(),
-    })
-}
-
-pub(super) async fn download(
-    carrier: &dyn Carrier,
-    blob: Digest,
-    path: &Path,
-) -> Result<(), Error> {
-    let (source, target) = (open(carrier, blob).await?.into_std().await, path.to_owned());
+pub(super) async fn copy(source: File, blob: Digest, path: &Path) -> Result<(), Error> {
+    let target = path.to_owned();
     if blocking(move || digest::copy(source, File::create(target)?, || false)).await?.0 == blob {
         return Ok(());
     }

@@ -1,12 +1,13 @@
 //! Puts a job's files into a folder of the user's, and replaces only what it has put there itself.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use gleaner_protocol::jobs::{EARLIER_FOLDER, FAILED_FOLDER, UnitResult};
+use gleaner_workunits::files::SmallFile;
 use gleaner_workunits::{Digest, StoredFile, digest, durable, invalid};
 use walkdir::WalkDir;
 
@@ -17,6 +18,7 @@ pub struct Downloads {
     /// A file with a mark for each file that the job may yet replace, such as a failed unit's.
     ledger: PathBuf,
     marks: HashSet<Digest>,
+    fetched_ahead: HashMap<Digest, SmallFile>,
     /// All outputs go into the root, under their file names.
     pub is_flat: bool,
 }
@@ -29,7 +31,7 @@ impl Downloads {
     pub fn open(root: &Path, ledger: PathBuf) -> Self {
         let marks =
             fs::read_to_string(&ledger).unwrap_or_default().lines().flat_map(str::parse).collect();
-        Self { root: root.to_owned(), ledger, marks, is_flat: false }
+        Self { root: root.to_owned(), ledger, marks, fetched_ahead: HashMap::new(), is_flat: false }
     }
 
     fn mark(&self, path: &Path, content: Digest) -> Digest {
@@ -52,6 +54,24 @@ impl Downloads {
         ledger.write_all(format!("{mark}\n").as_bytes())
     }
 
+    /// Spares the saving of these units a request for each small output.
+    pub async fn fetch_ahead(
+        &mut self,
+        client: &Client,
+        units: &[UnitResult],
+    ) -> Result<(), Error> {
+        let outputs = units.iter().flat_map(|unit| unit.outputs.iter().map(move |it| (unit, it)));
+        let wanted = outputs.filter(|(unit, file)| {
+            file.size <= SmallFile::LARGEST && !self.place(unit, file).exists()
+        });
+        let wanted = Vec::from_iter(wanted.map(|(_, file)| file.sha256));
+        self.fetched_ahead.clear();
+        for some in wanted.chunks(SmallFile::MOST_ASKED) {
+            self.fetched_ahead.extend(retry(PATIENCE, || client.small_blobs(some)).await?);
+        }
+        Ok(())
+    }
+
     pub async fn save(&mut self, client: &Client, unit: &UnitResult) -> Result<(), Error> {
         let failed = self.root.join(FAILED_FOLDER).join(unit.index.to_string());
         let outputs = unit.outputs.iter().map(|file| (self.place(unit, file), file));
@@ -69,7 +89,7 @@ impl Downloads {
             if path.starts_with(&failed) {
                 self.note(&path, file.sha256)?;
             }
-            fetch(client, file, &path)
+            fetch(client, file, self.fetched_ahead.get(&file.sha256), &path)
                 .await
                 .map_err(|error| Error::Download(path, error.into()))?;
         }
@@ -114,7 +134,12 @@ impl Downloads {
 }
 
 /// The file appears whole or not at all. One that is there already is not fetched again.
-async fn fetch(client: &Client, file: &StoredFile, path: &Path) -> Result<(), Error> {
+async fn fetch(
+    client: &Client,
+    file: &StoredFile,
+    at_hand: Option<&SmallFile>,
+    path: &Path,
+) -> Result<(), Error> {
     if path.is_file() && content(path)? == file.sha256 {
         return Ok(());
     } else if path.symlink_metadata().is_ok() {
@@ -125,7 +150,10 @@ async fn fetch(client: &Client, file: &StoredFile, path: &Path) -> Result<(), Er
     }
     let partial = path.with_file_name(format!("{}{}", durable::UNPUBLISHED, file.sha256));
     fs::create_dir_all(path.with_file_name(""))?;
-    retry(PATIENCE, || client.download(file.sha256, &partial)).await?;
+    match at_hand {
+        Some(SmallFile(content)) => fs::write(&partial, content)?,
+        None => retry(PATIENCE, || client.download(file.sha256, &partial)).await?,
+    }
     if file.executable {
         let mode = fs::metadata(&partial)?.permissions().mode();
         fs::set_permissions(&partial, PermissionsExt::from_mode(mode | (mode & 0o444) >> 2))?;

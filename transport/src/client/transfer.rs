@@ -1,5 +1,6 @@
 //! Moves blobs. A transfer that broke off continues where it stopped when it is called again.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gleaner_protocol::{Piece, UploadProgress};
+use gleaner_workunits::files::SmallFile;
 use gleaner_workunits::{Digest, digest};
 use reqwest::{Method, Response, StatusCode, header};
 use tokio::io::AsyncWriteExt;
@@ -95,8 +97,8 @@ impl Client {
 
     pub(crate) async fn pour(&self, pieces: &mut Pieces, patience: Duration) -> Result<(), Error> {
         let digest = pieces.digest;
-        match self.carrier() {
-            Some(carrier) => pieces.add_file(carrier::open(carrier, digest).await?).await?,
+        match self.open_here(digest).await? {
+            Some(file) => pieces.add_file(file).await?,
             None => {
                 let pieces = Mutex::new(&mut *pieces);
                 retry(patience, || async { self.pour_the_rest(*pieces.lock().await).await })
@@ -124,10 +126,28 @@ impl Client {
         self.carrier().map(|carrier| carrier.blob(digest))
     }
 
+    async fn open_here(&self, digest: Digest) -> io::Result<Option<tokio::fs::File>> {
+        let Some(path) = self.blob_here(digest) else { return Ok(None) };
+        match tokio::fs::File::open(path).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => file.map(Some),
+        }
+    }
+
+    /// Those of them that the server has in its database, by their true digests.
+    pub(super) async fn small_blobs(
+        &self,
+        blobs: &[Digest],
+    ) -> Result<HashMap<Digest, SmallFile>, Error> {
+        let request = self.long_call(Method::POST, "small-blobs").json(blobs);
+        let files: Vec<SmallFile> = self.json(request).await?;
+        Ok(files.into_iter().map(|file| (Digest::of(&file.0), file)).collect())
+    }
+
     /// Appends to `path` what it lacks of the blob, and checks the whole.
     pub async fn download(&self, digest: Digest, path: &Path) -> Result<(), Error> {
-        if let Some(carrier) = self.carrier() {
-            return carrier::download(carrier, digest, path).await;
+        if let Some(file) = self.open_here(digest).await? {
+            return carrier::copy(file.into_std().await, digest, path).await;
         }
         let mut file = tokio::fs::File::options().create(true).append(true).open(path).await?;
         // Asking again for the last byte keeps the range valid when the file is already whole.

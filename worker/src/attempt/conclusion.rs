@@ -164,7 +164,7 @@ impl Attempt<'_> {
             });
             left = copy.await;
         }
-        let Left { files, blobs, whole_stdout, unmatched } = match left {
+        let Left { files, blobs, small, whole_stdout, unmatched, .. } = match left {
             Ok(left) => left,
             Err(error) => return self.leave(error.into(), termination, time).await,
         };
@@ -172,7 +172,7 @@ impl Attempt<'_> {
             self.last_event(Ending::Finished { outputs: files }, termination, time).await;
         event.end = event.end.map(|end| End { whole_stdout, witness, ..end });
         event.troubles.extend(unmatched.map(|pattern| Trouble::UnmatchedOutput { pattern }));
-        (event, blobs)
+        (Event { small_outputs: small, ..event }, blobs)
     }
 
     /// For any ending but a result. A failure takes its files along, so that it can be understood.

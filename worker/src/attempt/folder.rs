@@ -13,7 +13,7 @@ use gleaner_workunits::files::{InnerPath, MAX_BLOB};
 use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Kind, Pattern};
-use gleaner_workunits::split::cubes::CUBE;
+use gleaner_workunits::split::cubes::{CNF_FILE, CUBE};
 use gleaner_workunits::{Invalid, StoredFile, durable, invalid};
 use tokio_util::sync::CancellationToken;
 
@@ -21,7 +21,7 @@ use super::given::{self, Given};
 use super::{Assignment, restoring};
 use crate::boinc::app;
 use crate::cache::{Origin, Unpacked};
-use crate::{Worker, cache, scratch};
+use crate::{Worker, cache, scratch, stamp};
 
 const PROGRESS_BYTES: u64 = 256;
 
@@ -58,6 +58,8 @@ pub struct Fresh {
     /// What each of the checkpoint's patterns matched, and what the outputs did.
     pub state: Vec<Vec<InnerPath>>,
     pub outputs: Vec<InnerPath>,
+    /// Any change to its files will show, so that the others can go to a later unit.
+    leaves_spares: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -112,6 +114,9 @@ impl Folder {
     /// `is_deserted`: no process or abandoned copy can still be writing in it.
     pub async fn remove(self, worker: Arc<Worker>, is_deserted: bool) {
         let removed = blocking(move || {
+            if is_deserted && self.given.leaves_spares {
+                worker.cache.spares.keep(self.given.files.untouched_copies(&self.path));
+            }
             let beside = [self.progress_file(), self.stdout_file()];
             for folder in [self.path, self.temporary] {
                 match is_deserted {
@@ -191,10 +196,10 @@ impl Folder {
             lease.checkpoint.as_ref().unwrap_or(&Contents::default()).timeline(given::now());
         let time = timeline[&Moment::GIVEN];
         self.given = Arc::new(match assignment.has_files() {
-            true => self.note_given(time, origins, invocation.clone(), assignment).await?,
+            true => self.note_given(worker, time, origins, invocation.clone(), assignment).await?,
             false => {
                 let state = vec![Vec::new(); invocation.checkpoint_files.len()];
-                Fresh { files: Given::nothing(time), state, outputs: Vec::new() }
+                Fresh { files: Given::nothing(time), state, ..Fresh::default() }
             }
         });
         match &lease.checkpoint {
@@ -208,19 +213,23 @@ impl Folder {
 
     async fn note_given(
         &self,
+        worker: &Worker,
         time: i64,
         origins: HashMap<PathBuf, Origin>,
         Invocation { checkpoint_files, mut outputs, .. }: Invocation,
         assignment: &Assignment,
     ) -> Result<Fresh, CopyError> {
         outputs.retain(|_| assignment.spec.checkpointing().is_some());
+        let spares = worker.cache.spares.clone();
         self.with(move |folder, _| {
             let paths = |patterns: &[Pattern]| {
                 folder.matches(patterns).map(|entries| Vec::from_iter(entries.into_keys()))
             };
             let state = checkpoint_files.chunks(1).map(paths).collect::<Result<_, _>>()?;
             let files = Given::date(&folder.path, time, &origins)?;
-            Ok(Fresh { files, state, outputs: paths(&outputs)? })
+            let leaves_spares =
+                spares.are_wanted(files.copies()) && stamp::await_a_tick(&folder.path)?;
+            Ok(Fresh { files, state, outputs: paths(&outputs)?, leaves_spares })
         })
         .await
     }
@@ -241,7 +250,11 @@ impl Folder {
             let cube = lease.params.get(CUBE).filter(|_| kind == cache::Kind::Formula);
             let is_shared = matches!(kind, cache::Kind::Shared(_));
             let unpacked = worker.cache.copy(&worker.link, &(blob, kind), cube, &self.path).await?;
-            origins.extend(unpacked.origins());
+            match cube {
+                // With its cube, the formula is like no other unit's.
+                Some(_) => drop(origins.remove(Path::new(CNF_FILE))),
+                None => origins.extend(unpacked.origins()),
+            }
             self.shared.extend(is_shared.then_some(unpacked));
         }
         Ok(origins)
@@ -250,9 +263,12 @@ impl Folder {
     async fn add(&self, worker: &Worker, file: &StoredFile) -> Result<(), client::Error> {
         let path = self.path.join(&file.path);
         restoring::vacate(&self.path, &file.path)?;
-        cache::fetch(&worker.link, file.sha256, &path).await?;
-        let mode = if file.executable { 0o755 } else { 0o644 };
-        Ok(fs::set_permissions(&path, Permissions::from_mode(mode))?)
+        let permissions = Permissions::from_mode(if file.executable { 0o755 } else { 0o644 });
+        if !worker.cache.spares.take(file.sha256, &permissions, &path) {
+            cache::fetch(&worker.link, file.sha256, &path).await?;
+            fs::set_permissions(&path, permissions)?;
+        }
+        Ok(())
     }
 }
 

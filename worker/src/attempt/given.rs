@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::fs::Metadata;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use gleaner_workunits::checkpoint::Moment;
-use gleaner_workunits::digest;
+use gleaner_workunits::{Digest, digest};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::{TimeSpec, TimeValLike};
@@ -17,7 +16,7 @@ use walkdir::WalkDir;
 use crate::cache::{Origin, SharedFile};
 use crate::scratch::open_inside;
 
-pub const SECOND: i64 = 1_000_000_000;
+use crate::stamp::Stamp;
 
 /// Unix time in nanoseconds, as are all times of files here.
 pub fn now() -> i64 {
@@ -29,29 +28,6 @@ pub fn now() -> i64 {
 pub fn set_time(path: &Path, time: i64) -> io::Result<()> {
     let (read, written) = (TimeSpec::UTIME_OMIT, TimeSpec::nanoseconds(time));
     Ok(utimensat(AT_FDCWD, path, &read, &written, UtimensatFlags::NoFollowSymlink)?)
-}
-
-/// What `stat` says of a file. No program can change the file and keep all of this.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Stamp {
-    inode: u64,
-    size: u64,
-    mode: u32,
-    modified: i64,
-    pub changed: i64,
-}
-
-impl Stamp {
-    pub fn of(about: &Metadata) -> Self {
-        let time = |seconds: i64, rest: i64| seconds.saturating_mul(SECOND).saturating_add(rest);
-        Self {
-            inode: about.ino(),
-            size: about.size(),
-            mode: about.mode(),
-            modified: time(about.mtime(), about.mtime_nsec()),
-            changed: time(about.ctime(), about.ctime_nsec()),
-        }
-    }
 }
 
 /// Paths are relative to the unit's folder.
@@ -73,7 +49,7 @@ impl Given {
             if !matches!(origin, Some(Origin::Link(_))) {
                 set_time(entry.path(), time)?;
             }
-            let stamp = Stamp::of(&entry.path().symlink_metadata()?);
+            let stamp = Stamp::at(entry.path())?;
             entries.insert(path.to_owned(), (stamp, origin));
         }
         Ok(Self { time, entries })
@@ -93,6 +69,26 @@ impl Given {
             (_, Some(Origin::Link(file))) => *file == SharedFile::of(about),
             (stamp, _) => *stamp == Stamp::of(about),
         })
+    }
+
+    /// The size of each file that is a copy.
+    pub fn copies(&self) -> impl Iterator<Item = u64> {
+        let copies = self.entries.values().filter(|it| matches!(it.1, Some(Origin::Copy(_))));
+        copies.map(|(stamp, _)| stamp.size)
+    }
+
+    /// The copies that are just as they were given. It follows no link, since a program may have
+    /// moved a folder of them to a place of its own.
+    pub fn untouched_copies(&self, folder: &Path) -> Vec<(PathBuf, Digest)> {
+        let given =
+            |entry: &walkdir::DirEntry| self.entries.get(entry.path().strip_prefix(folder).ok()?);
+        let walk = WalkDir::new(folder).follow_root_links(false).min_depth(1).into_iter();
+        let untouched = |entry: walkdir::DirEntry| {
+            let (stamp, Some(Origin::Copy(digest))) = given(&entry)? else { return None };
+            let is_so = entry.file_type().is_file() && Stamp::at(entry.path()).ok()? == *stamp;
+            is_so.then(|| (entry.into_path(), *digest))
+        };
+        walk.filter_entry(|entry| given(entry).is_some()).flatten().filter_map(untouched).collect()
     }
 
     /// A file that only got another mode or one more name is still the job's own.

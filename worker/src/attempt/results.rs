@@ -3,16 +3,16 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use gleaner_protocol::work::WholeStdout;
 use gleaner_workunits::checkpoint::check_count;
-use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest};
+use gleaner_workunits::files::{InnerPath, MAX_FILES, Manifest, SmallFile};
 use gleaner_workunits::job::StopWhen;
 use gleaner_workunits::pattern::{Kind, Pattern};
-use gleaner_workunits::{Invalid, Size, StoredFile, digest, invalid};
+use gleaner_workunits::{Digest, Invalid, Size, StoredFile, digest, invalid};
 use tempfile::{NamedTempFile, TempPath};
 use tokio_util::sync::CancellationToken;
 use walkdir::WalkDir;
@@ -26,6 +26,8 @@ const LAST_ATTEMPT: &str = "last-attempt";
 /// How much is brought back beside the outputs. A core dump could otherwise fill the server.
 const OTHER_BYTES: Size = Size::mebibytes(64);
 const OTHER_FILES: usize = 1000;
+/// How much of a result may travel inside its report.
+const SMALL_BYTES: u64 = 64 << 10;
 
 type Paths = BTreeSet<InnerPath>;
 
@@ -33,6 +35,9 @@ type Paths = BTreeSet<InnerPath>;
 pub struct Left {
     pub files: Manifest,
     pub blobs: Vec<Staged>,
+    pub small: Vec<SmallFile>,
+    /// The bytes that `small` may still take. Absent for what is no result.
+    room_for_small: Option<u64>,
     pub whole_stdout: Option<WholeStdout>,
     /// One of `outputs` that found nothing, for which other files were brought.
     pub unmatched: Option<Pattern>,
@@ -102,7 +107,7 @@ impl Folder {
         };
         check_count(paths.len())?;
         let unmatched = unmatched.filter(|_| !others.is_empty()).cloned();
-        let mut left = Left { unmatched, ..Left::default() };
+        let mut left = Left { unmatched, room_for_small: Some(SMALL_BYTES), ..Left::default() };
         let whole =
             carried.filter(|_| !others.is_empty()).map(|it| self.matches(it)).transpose()?;
         for path in paths.iter().chain(&others) {
@@ -154,11 +159,22 @@ impl Folder {
         let original = self.open(path)?;
         let about = original.metadata()?;
         check_size(path.as_str(), about.len())?;
-        let mut copy = NamedTempFile::new_in(self.staging())?;
-        let (sha256, size) = digest::copy(original, &mut copy, || abandon.is_cancelled())?;
+        let room = left.room_for_small.and_then(|room| room.checked_sub(about.len()));
+        let (sha256, size) = if room.is_some() && about.len() <= SmallFile::LARGEST {
+            let mut content = Vec::new();
+            let size = original.take(about.len()).read_to_end(&mut content)? as u64;
+            let sha256 = Digest::of(&content);
+            left.small.push(SmallFile(content));
+            left.room_for_small = room;
+            (sha256, size)
+        } else {
+            let mut copy = NamedTempFile::new_in(self.staging())?;
+            let (sha256, size) = digest::copy(original, &mut copy, || abandon.is_cancelled())?;
+            left.blobs.push(Staged::new(copy.into_temp_path(), sha256, size));
+            (sha256, size)
+        };
         let executable = about.permissions().mode() & 0o100 != 0;
         left.files.push(StoredFile { path: name, sha256, size, executable });
-        left.blobs.push(Staged::new(copy.into_temp_path(), sha256, size));
         Ok(())
     }
 

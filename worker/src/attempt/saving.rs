@@ -18,10 +18,11 @@ use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
 use super::folder::{CopyError, Folder, check_size};
-use super::given::{self, SECOND, Stamp};
+use super::given;
 use super::place::UsersFolder;
 use super::scan::{Entries, scan};
 use crate::outbox::Staged;
+use crate::stamp::{SECOND, Stamp};
 
 /// A file that was changed more lately could change again within one tick of its clock, unseen.
 const SETTLING: i64 = 2 * SECOND;

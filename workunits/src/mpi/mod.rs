@@ -27,7 +27,7 @@ use crate::range::Range;
 use crate::{Digest, Invalid, JobId, Name, Resources, Size, Span, counted, invalid, is_default};
 
 const MAX_CORES: u64 = 10_000_000;
-const MAX_SCRIPT: usize = 1 << 20;
+const MAX_SCRIPT: Size = Size::mebibytes(1);
 /// The launchers that start one process, which every cluster has.
 pub const PLAIN_LAUNCHERS: [&str; 2] = ["serial", "openmp"];
 const USUAL_LAUNCHERS: [&str; 3] = ["openmpi", "mpich", "srun"];
@@ -321,9 +321,15 @@ impl Mpi {
             invalid!("give memory for each node or for each rank, not both")
         } else if is_plain && self.ranks > 1 {
             invalid!("that launcher starts one process; ask for 1 rank with several threads")
-        } else if self.script.as_ref().is_some_and(|it| it.len() > MAX_SCRIPT || it.contains('\0'))
+        } else if let Some(size) = self.script.as_ref().map(|it| Size(it.len() as u64))
+            && size > MAX_SCRIPT
         {
-            invalid!("the script is over 1MiB, or is not text")
+            invalid!(
+                "the script has {}, and may have {MAX_SCRIPT}; move its data to a file",
+                size.roughly()
+            )
+        } else if self.script.as_ref().is_some_and(|it| it.contains('\0')) {
+            invalid!("the script is not text")
         } else if self.script.is_some() && self.launcher.is_some() {
             invalid!("a script launches its own ranks, so it takes no launcher")
         } else if self.script.is_none() && !self.arguments.is_empty() {

@@ -43,6 +43,8 @@ pub struct ProjectQueue {
     pub weight: f64,
     /// In order of rank.
     pub claims: VecDeque<Claim>,
+    /// Claims that have not been read may follow.
+    pub has_more: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -104,10 +106,29 @@ impl Allocator {
         queues.min_by(|a, b| standing(a).total_cmp(&standing(b)))
     }
 
+    fn goes_on(&self) -> bool {
+        let has_room = self.free.cores > 0 || (!self.is_draining && self.ahead() > 0);
+        has_room && self.unreserved.cores > 0 && self.leases_left > 0
+    }
+
+    /// Whether a job with this need could still get a unit, or keep room from others.
+    pub fn heeds(&self, need: Resources) -> bool {
+        self.unreserved.fits(need) > 0 || self.free.fits(need) > 0
+    }
+
+    /// The place of a queue that must be filled up before the next turn.
+    pub fn drained_queue(&self) -> Option<usize> {
+        let is_drained = |queue: &ProjectQueue| queue.claims.is_empty() && queue.has_more;
+        self.queues.iter().position(is_drained).filter(|_| self.goes_on())
+    }
+
+    pub fn fill_up(&mut self, place: usize, claims: VecDeque<Claim>, has_more: bool) {
+        (self.queues[place].claims, self.queues[place].has_more) = (claims, has_more);
+    }
+
     /// Whose turn it is: the first job of the project that has had least for its weight.
     pub fn next_claim(&mut self) -> Option<Claim> {
-        let has_room = self.free.cores > 0 || (!self.is_draining && self.ahead() > 0);
-        let goes_on = has_room && self.unreserved.cores > 0 && self.leases_left > 0;
+        let goes_on = self.goes_on();
         self.queue().filter(|_| goes_on)?.claims.front().copied()
     }
 

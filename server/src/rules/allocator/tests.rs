@@ -33,7 +33,10 @@ fn grants(free: u32, loads: &[(i64, u32, u32)], widths: &[u32]) -> Vec<usize> {
     let offer =
         Offer { capacity: cores(4), free: cores(free), loads: loads.collect(), ..Offer::default() };
     let claims = widths.iter().enumerate().map(|(job, &width)| claim(job, width, 1)).collect();
-    let jobs = dealt(&offer, vec![ProjectQueue { core_seconds: 0.0, weight: 1.0, claims }]);
+    let jobs = dealt(
+        &offer,
+        vec![ProjectQueue { core_seconds: 0.0, weight: 1.0, claims, has_more: false }],
+    );
     (0..widths.len()).map(|job| jobs.iter().filter(|&&it| it == job).count()).collect()
 }
 
@@ -104,6 +107,7 @@ impl Grid {
                 ..Offer::default()
             };
             let queue = |&project: &usize| ProjectQueue {
+                has_more: false,
                 core_seconds: shares[project].core_seconds(now * 1000, now * 1000),
                 weight: shares[project].weight,
                 claims: [claim(project, shapes[project].0, 60)].into(),

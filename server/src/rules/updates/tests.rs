@@ -13,7 +13,9 @@ fn job(command: &str, more: &str) -> Job {
 fn pairs(old: (&Job, &str), new: (&Job, &str), files: &Files) -> Vec<(i64, i64, bool)> {
     let likeness = Likeness::new(old.0, new.0, files, false);
     let signatures = |(job, rows): (&Job, &str)| {
-        let row = |letter: char| Some(ListedUnit { values: vec![Some(letter.into())], file: None });
+        let row = |letter: char| {
+            Some(ListedUnit { values: [letter.into()].into_iter().collect(), file: None })
+        };
         let sign = |(index, letter)| likeness.signature(job, UnitIndex(index), row(letter), &[]);
         Vec::from_iter((0..).zip(rows.chars()).map(sign))
     };
