@@ -189,7 +189,7 @@ struct Worker {
     mode: watch::Sender<RunMode>,
     /// Only in a placeholder.
     fence: Option<Fence>,
-    /// Of the attempts that run in place.
+    /// Where each attempt's program works.
     places: Mutex<HashMap<AttemptId, PathBuf>>,
 }
 

@@ -80,8 +80,8 @@ fn report_of(worker: &Worker, batch: &[Entry], farewell: bool) -> Report {
 async fn answers(worker: &Worker, questions: Vec<PeekQuestion>) -> Vec<PeekAnswer> {
     let mut answers = Vec::new();
     for question in questions {
-        let place = lock(&worker.places).get(&question.attempt).cloned();
-        let folder = place.unwrap_or_else(|| worker.scratch.folder_of(question.attempt));
+        // One that has not begun is asked again.
+        let Some(folder) = lock(&worker.places).get(&question.attempt).cloned() else { continue };
         answers.extend(blocking(move || Ok(peek::answer(&folder, &question))).await);
     }
     answers

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use gleaner_workunits::{AttemptId, durable, random_hex};
+use std::time::Duration;
+
+use gleaner_workunits::{durable, random_hex};
 use nix::fcntl::OFlag;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{gethostname, getuid};
@@ -17,12 +19,25 @@ use crate::{keeper, lock};
 
 const LOCK: &str = "lock";
 
+/// How long the remains of very short units gather, since a thread's wake-up for each costs much.
+pub const GATHERING: Duration = Duration::from_millis(20);
+
+/// What an attempt has had here.
+#[derive(Debug)]
+pub struct Remains {
+    pub folders: [PathBuf; 2],
+    pub files: [PathBuf; 2],
+    /// No process or abandoned copy can still be writing in them.
+    pub is_deserted: bool,
+}
+
 /// Removed by the keepers when the worker goes, however it goes.
 #[derive(Debug)]
 pub struct Scratch {
     root: PathBuf,
     /// Emptied folders. Making and freeing one costs the disk more than all else about a short unit.
     spare: Mutex<Vec<PathBuf>>,
+    uncleared: Mutex<Vec<Remains>>,
     names: AtomicU64,
     _lock: File,
 }
@@ -38,39 +53,55 @@ impl Scratch {
         let lock = File::create(root.join(LOCK))?;
         // Where locks do not work, the process id in the folder's name has to do.
         let _ = lock.try_lock();
-        Ok(Self { root, spare: Mutex::default(), names: AtomicU64::default(), _lock: lock })
+        let (spare, uncleared, names) = Default::default();
+        Ok(Self { root, spare, uncleared, names, _lock: lock })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    pub fn folder_of(&self, attempt: AttemptId) -> PathBuf {
-        self.root.join(attempt.to_string())
-    }
-
-    /// A new path that leaves room for a socket's name, of which Linux takes 108 bytes in all.
-    pub fn short_name(&self) -> PathBuf {
+    /// A path that is used only once, and leaves room for a socket's name, of which Linux takes
+    /// 108 bytes in all.
+    fn new_name(&self) -> PathBuf {
         self.root.join(format!("t{:x}", self.names.fetch_add(1, Ordering::Relaxed)))
     }
 
-    /// Makes an empty folder.
-    pub fn make(&self, path: &Path) -> io::Result<()> {
-        let spare = lock(&self.spare).pop();
-        // A cleaner of old files may have taken all of a worker that sat idle.
-        match spare.is_some_and(|spare| fs::rename(spare, path).is_ok()) {
-            true => Ok(()),
-            false => durable::private_folder(path),
-        }
+    /// For a folder that is empty, or not there yet.
+    pub fn free_path(&self) -> PathBuf {
+        lock(&self.spare).pop().unwrap_or_else(|| self.new_name())
     }
 
-    /// Takes back a folder in which nothing can write any more.
-    pub fn take_back(&self, path: PathBuf) {
-        match empty(&path) {
-            Ok(true) => lock(&self.spare).push(path),
-            _ => remove_tree(&path),
+    pub fn clear(&self, Remains { folders, files, is_deserted }: Remains) {
+        for folder in folders {
+            let spare = self.new_name();
+            match is_deserted
+                && empty(&folder).unwrap_or(false)
+                && fs::rename(&folder, &spare).is_ok()
+            {
+                true => lock(&self.spare).push(spare),
+                false => remove_tree(&folder),
+            }
         }
+        files.iter().for_each(|file| drop(durable::remove(file)));
     }
+
+    /// Says whether they are the first since [`Self::clear_gathered`].
+    pub fn gather(&self, remains: Remains) -> bool {
+        let mut uncleared = lock(&self.uncleared);
+        uncleared.push(remains);
+        uncleared.len() == 1
+    }
+
+    pub fn clear_gathered(&self) {
+        let gathered = std::mem::take(&mut *lock(&self.uncleared));
+        gathered.into_iter().for_each(|remains| self.clear(remains));
+    }
+}
+
+/// A cleaner of old files may have taken all of a worker that sat idle, also its spare folders.
+pub fn make(folder: &Path) -> io::Result<()> {
+    if folder.is_dir() { Ok(()) } else { durable::private_folder(folder) }
 }
 
 /// On the folder's disk. One that cannot say has plenty.
@@ -161,17 +192,22 @@ mod tests {
     fn a_folder_that_is_used_again_has_nothing_of_its_past() {
         let base = tempfile::tempdir().unwrap();
         let scratch = Scratch::create(base.path()).unwrap();
-        let [first, second, third] = ["a", "b", "c"].map(|name| scratch.root().join(name));
-        scratch.make(&first).unwrap();
+        let folders =
+            || [(); 2].map(|()| scratch.free_path()).map(|it| make(&it).map(|()| it).unwrap());
+        let files = ["a", "b"].map(|name| scratch.root().join(name));
+        let [first, second] = folders();
         fs::create_dir_all(first.join("inner/most")).unwrap();
         std::os::unix::fs::symlink(base.path(), first.join(".link")).unwrap();
-        scratch.take_back(first.clone());
-        scratch.make(&second).unwrap();
-        assert!(!first.exists() && fs::read_dir(&second).unwrap().next().is_none());
-
         fs::set_permissions(&second, Permissions::from_mode(0o777)).unwrap();
-        scratch.take_back(second);
-        scratch.make(&third).unwrap();
-        assert_eq!(third.metadata().unwrap().mode() & 0o777, 0o700);
+        scratch.clear(Remains {
+            folders: [first.clone(), second.clone()],
+            files,
+            is_deserted: true,
+        });
+        assert!(!first.exists() && !second.exists());
+        for folder in folders() {
+            assert!(fs::read_dir(&folder).unwrap().next().is_none());
+            assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
+        }
     }
 }

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
 use std::{fmt, io};
 
 use globset::{GlobBuilder, GlobMatcher};
+use quick_cache::sync::Cache;
 use utoipa::openapi::{RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 use walkdir::{DirEntry, WalkDir};
@@ -40,7 +42,13 @@ expression!(
 );
 expression!(SPECIAL = r"[*?\[{},]");
 
-fn matcher(glob: &str) -> Result<GlobMatcher, Invalid> {
+/// Compiling one costs a fifth of a short unit, and a job's units mostly have the same.
+fn matcher(glob: &str) -> Result<Arc<GlobMatcher>, Invalid> {
+    static COMPILED: LazyLock<Cache<String, Arc<GlobMatcher>>> = LazyLock::new(|| Cache::new(64));
+    COMPILED.get_or_insert_with(glob, || compile(glob).map(Arc::new))
+}
+
+fn compile(glob: &str) -> Result<GlobMatcher, Invalid> {
     let escaped = BRACKETS.replace_all(glob, |found: &regex::Captures| match found.name("brace") {
         Some(brace) => Pattern::escape(brace.as_str()),
         None => found[0].to_owned(),

@@ -103,14 +103,15 @@ impl LeaseTransaction<'_> {
         }
 
         let holding: HashSet<&AttemptId> = request.holding.iter().collect();
-        let (mut unheard, mut has_suspect) = (Vec::new(), false);
-        for open in self.db.open_attempts(worker.id).await? {
-            if holding.contains(&open.attempt.id) {
-                has_suspect |= open.suspect;
-            } else if open.attempt.lease_sequence == request.sequence {
-                unheard.push(open.attempt);
+        let open = self.db.open_attempts(worker.id).await?;
+        let has_suspect = open.iter().any(|open| open.suspect && holding.contains(&open.id));
+        let unknown = open.iter().map(|open| open.id).filter(|id| !holding.contains(id)).collect();
+        let mut unheard = Vec::new();
+        for attempt in self.db.attempts(unknown).await? {
+            if attempt.lease_sequence == request.sequence {
+                unheard.push(attempt);
             } else {
-                self.amend(open.attempt, |entry| entry.presume(Ending::Returned)).await?;
+                self.amend(attempt, |entry| entry.presume(Ending::Returned)).await?;
             }
         }
         self.write_counters().await?;

@@ -35,14 +35,16 @@ impl Watch {
         let mut sites = Vec::new();
         for cluster in db.clusters(now()).await? {
             let outlook = db.outlook(cluster.id, now()).await?;
-            let opens = db.open_attempts(WorkerId::of_cluster(cluster.id)).await?;
+            let opens = db.attempts_held_by(WorkerId::of_cluster(cluster.id)).await?;
             let is_silent = self.has_missed(cluster.silence, 1);
             let mut site = Site { is_silent, cluster, outlook, unseen: Vec::new() };
-            for open in opens.into_iter().filter(|it| !it.attempt.started && !it.pointless) {
-                let Job { spec, progress, .. } = db.job(open.attempt.job).await?;
+            for (attempt, _) in
+                opens.into_iter().filter(|(it, is_pointless)| !it.started && !is_pointless)
+            {
+                let Job { spec, progress, .. } = db.job(attempt.job).await?;
                 let start = progress.mpi.and_then(|it| site.start_of(&it.batch_id?));
                 let unseen = spec.mpi.as_ref().filter(|_| start.is_none());
-                site.unseen.extend(unseen.map(|mpi| Unseen::new(open.attempt.job, mpi)));
+                site.unseen.extend(unseen.map(|mpi| Unseen::new(attempt.job, mpi)));
             }
             sites.push(site);
         }

@@ -140,14 +140,16 @@ impl LeaseTransaction<'_> {
     async fn move_from_silent_clusters(&mut self, watch: Watch) -> Result<()> {
         let clusters = self.db.clusters(now()).await?;
         for cluster in clusters.into_iter().filter(|it| watch.has_missed(it.silence, PATIENCE)) {
-            for open in self.db.open_attempts(WorkerId::of_cluster(cluster.id)).await? {
-                let job = self.db.job(open.attempt.job).await?;
+            for (attempt, is_pointless) in
+                self.db.attempts_held_by(WorkerId::of_cluster(cluster.id)).await?
+            {
+                let job = self.db.job(attempt.job).await?;
                 let may_move =
-                    job.spec.mpi.as_ref().is_some_and(|mpi| mpi.may_move) && !open.pointless;
+                    job.spec.mpi.as_ref().is_some_and(|mpi| mpi.may_move) && !is_pointless;
                 if may_move && best(&job, &watch.sites(self.db).await?).is_some() {
                     let detail = format!("away from {}, which is silent", cluster.name);
                     self.db.log(job.id, SERVER, EventKind::Moved, &detail).await?;
-                    self.amend(open.attempt, |entry| entry.presume(Ending::Revoked)).await?;
+                    self.amend(attempt, |entry| entry.presume(Ending::Revoked)).await?;
                     self.write_counters().await?;
                 }
             }
@@ -190,13 +192,13 @@ impl LeaseTransaction<'_> {
 
     async fn assignments(&mut self, sender: &Sender) -> Result<Vec<MpiAssignment>> {
         let mut assignments = Vec::new();
-        for open in self.db.open_attempts(sender.worker).await? {
-            let job = self.db.job(open.attempt.job).await?;
+        for (attempt, is_pointless) in self.db.attempts_held_by(sender.worker).await? {
+            let job = self.db.job(attempt.job).await?;
             // A cancelled job stays with its cluster until that has told of its end.
-            if open.pointless && !job.progress.cancelled {
-                self.amend(open.attempt, |entry| entry.presume(Ending::Revoked)).await?;
+            if is_pointless && !job.progress.cancelled {
+                self.amend(attempt, |entry| entry.presume(Ending::Revoked)).await?;
             } else {
-                assignments.extend(self.assignment(job, &open.attempt).await?);
+                assignments.extend(self.assignment(job, &attempt).await?);
             }
         }
         Ok(assignments)

@@ -79,9 +79,8 @@ impl LeaseTransaction<'_> {
         self.write_counters().await?;
         let mut wanted = self.db.open_attempts(worker.id).await?;
         wanted.retain(|open| !open.pointless);
-        let recalled =
-            wanted.iter().filter(|open| open.paused).map(|open| open.attempt.id).collect();
-        let wanted: HashSet<AttemptId> = wanted.iter().map(|open| open.attempt.id).collect();
+        let recalled = wanted.iter().filter(|open| open.paused).map(|open| open.id).collect();
+        let wanted: HashSet<AttemptId> = wanted.iter().map(|open| open.id).collect();
         holding.retain(|id| !wanted.contains(id));
         Ok(Receipt { revoked: holding, recalled, unsaved, peeks, heartbeat, is_dismissed })
     }

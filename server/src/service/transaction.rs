@@ -22,7 +22,7 @@ use crate::rules::blame::Streak;
 use crate::rules::counters::{self, Entry};
 use crate::rules::rights::Rank;
 use crate::rules::share::Share;
-use crate::store::{Db, OpenAttempt};
+use crate::store::Db;
 
 pub struct LeaseTransaction<'a> {
     pub db: &'a mut Db,
@@ -340,10 +340,8 @@ impl LeaseTransaction<'_> {
         ending: &Ending,
     ) -> Result<()> {
         let last_heard = self.tick.min(worker.expiry_tick - millis(self.lease_time));
-        let open = self.db.open_attempts(worker.id).await?;
-        self.db.preload(open.iter().map(|it| it.attempt.id)).await?;
         let mut holds_on = false;
-        for OpenAttempt { attempt, .. } in open {
+        for (attempt, _) in self.db.attempts_held_by(worker.id).await? {
             let has_stopped = match departure {
                 Departure::Certain => true,
                 Departure::Found(has_stopped) => has_stopped(&attempt),

@@ -1,5 +1,6 @@
 //! Attempts, with their outcomes and output.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use gleaner_protocol::jobs::Selection;
@@ -14,7 +15,7 @@ use crate::model::{Attempt, Outcome, UnitRecord, WorkerState, span};
 
 /// An attempt that a worker holds, with the state of what it works on.
 pub struct OpenAttempt {
-    pub attempt: Attempt,
+    pub id: AttemptId,
     /// Its unit is closed, or its job is over.
     pub pointless: bool,
     pub paused: bool,
@@ -79,28 +80,39 @@ impl Db {
         Ok(self.backlog.attempts.get(&id).cloned())
     }
 
+    /// Each request of a worker asks this, and a row for each attempt would be most of its cost.
     pub async fn open_attempts(&mut self, worker: WorkerId) -> Result<Vec<OpenAttempt>> {
-        let select = concat!(
-            "SELECT ",
-            attempt_columns!(),
-            ", u.state, u.suspect, j.state AS job_state FROM attempts a
-             JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
+        let select = "SELECT string_agg(a.id, ' ') AS ids, u.state, u.suspect, j.state AS job_state
+             FROM attempts a JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
              JOIN jobs j ON j.id = a.job_id
-             WHERE a.worker_id = $1 AND a.ended IS NULL"
-        );
-        let rows = self.fetch_all(select, params![worker]).await?;
-        let open = |row: &Row| {
-            let done = row.word::<UnitState>("state")?.is_closed();
-            let job: JobState = row.word("job_state")?;
-            let (pointless, paused) = (done || job.is_over(), job == JobState::Paused);
-            Ok(OpenAttempt {
-                attempt: attempt(row)?,
-                pointless,
-                paused,
-                suspect: row.flag("suspect")?,
-            })
-        };
-        rows.iter().map(open).collect()
+             WHERE a.worker_id = $1 AND a.ended IS NULL AND j.state <> 'deleted'
+             GROUP BY u.state, u.suspect, j.state";
+        let mut open = Vec::new();
+        for row in self.fetch_all(select, params![worker]).await? {
+            let (unit, job): (UnitState, JobState) = (row.word("state")?, row.word("job_state")?);
+            let (pointless, paused) = (unit.is_closed() || job.is_over(), job == JobState::Paused);
+            let suspect = row.flag("suspect")?;
+            let ids = row.words::<AttemptId>("ids")?.into_iter();
+            open.extend(ids.map(|id| OpenAttempt { id, pointless, paused, suspect }));
+        }
+        Ok(open)
+    }
+
+    /// Less those of deleted jobs.
+    pub async fn attempts(&mut self, ids: Vec<AttemptId>) -> Result<Vec<Attempt>> {
+        self.preload(ids.iter().copied()).await?;
+        let mut found =
+            Vec::from_iter(ids.iter().filter_map(|id| self.backlog.attempts.get(id).cloned()));
+        found.sort_by_key(|attempt| (attempt.job, attempt.index));
+        Ok(found)
+    }
+
+    /// Each says whether it is pointless.
+    pub async fn attempts_held_by(&mut self, worker: WorkerId) -> Result<Vec<(Attempt, bool)>> {
+        let open = self.open_attempts(worker).await?.into_iter();
+        let pointless: HashMap<AttemptId, bool> = open.map(|it| (it.id, it.pointless)).collect();
+        let attempts = self.attempts(pointless.keys().copied().collect()).await?.into_iter();
+        Ok(attempts.map(|attempt @ Attempt { id, .. }| (attempt, pointless[&id])).collect())
     }
 
     /// Those of a cluster, by job.

@@ -50,6 +50,15 @@ pub trait Columns {
         self.optional_word(column)?.ok_or_else(|| damaged(column, "it is null"))
     }
 
+    /// With spaces between them.
+    fn words<T: DeserializeOwned>(&self, column: &str) -> Result<Vec<T>> {
+        let words = self.optional_text(column)?.unwrap_or_default().split_whitespace();
+        let values = words.map(|word| T::deserialize(word.into_deserializer()));
+        values
+            .collect::<Result<_, serde::de::value::Error>>()
+            .map_err(|error| damaged(column, error))
+    }
+
     fn json<T: DeserializeOwned>(&self, column: &str) -> Result<T> {
         let text = self.optional_text(column)?.unwrap_or("null");
         serde_json::from_str(text).map_err(|error| damaged(column, error))

@@ -41,7 +41,6 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 pub use self::attempts::AttemptCursor;
-pub use self::attempts::OpenAttempt;
 use self::backlog::Backlog;
 pub use self::classes::{JobClass, JobRank};
 use self::jobs::SpecCache;

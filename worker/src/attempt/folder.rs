@@ -6,6 +6,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use gleaner_transport::{blocking, client};
 use gleaner_workunits::checkpoint::{Contents, Moment};
@@ -14,13 +15,16 @@ use gleaner_workunits::job::{self, Invocation};
 use gleaner_workunits::lifecycle::Ending;
 use gleaner_workunits::pattern::{Kind, Pattern};
 use gleaner_workunits::split::cubes::{CNF_FILE, CUBE};
-use gleaner_workunits::{Invalid, StoredFile, durable, invalid};
+use gleaner_workunits::{AttemptId, Invalid, StoredFile, invalid};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::given::{self, Given};
 use super::{Assignment, restoring};
 use crate::boinc::app;
 use crate::cache::{Origin, Unpacked};
+use crate::scratch::{GATHERING, Remains};
 use crate::{Worker, cache, scratch, stamp};
 
 const PROGRESS_BYTES: u64 = 256;
@@ -67,6 +71,8 @@ pub struct Folder {
     path: PathBuf,
     /// The program's `TMPDIR`. That of a confined one is also its home, and holds its progress.
     temporary: PathBuf,
+    attempt: AttemptId,
+    made: Instant,
     is_confined: bool,
     is_for_boinc: bool,
     pub(super) given: Arc<Fresh>,
@@ -77,8 +83,10 @@ pub struct Folder {
 impl Folder {
     pub fn new(worker: &Worker, assignment: &Assignment) -> Self {
         Self {
-            path: worker.scratch.folder_of(assignment.lease.attempt),
-            temporary: worker.scratch.short_name(),
+            path: worker.scratch.free_path(),
+            temporary: worker.scratch.free_path(),
+            attempt: assignment.lease.attempt,
+            made: Instant::now(),
             is_confined: worker.confinement.is_some(),
             is_for_boinc: assignment.spec.kind == job::Kind::BoincApp,
             given: Arc::default(),
@@ -103,30 +111,31 @@ impl Folder {
     pub fn progress_file(&self) -> PathBuf {
         match self.is_confined {
             true => self.temporary.join(".progress"),
-            false => self.path.with_extension("progress"),
+            false => self.staging().join(format!("{}.progress", self.attempt)),
         }
     }
 
     pub fn stdout_file(&self) -> PathBuf {
-        self.path.with_extension("stdout")
+        self.staging().join(format!("{}.stdout", self.attempt))
     }
 
     /// `is_deserted`: no process or abandoned copy can still be writing in it.
     pub async fn remove(self, worker: Arc<Worker>, is_deserted: bool) {
-        let removed = blocking(move || {
-            if is_deserted && self.given.leaves_spares {
-                worker.cache.spares.keep(self.given.files.untouched_copies(&self.path));
-            }
-            let beside = [self.progress_file(), self.stdout_file()];
-            for folder in [self.path, self.temporary] {
-                match is_deserted {
-                    true => worker.scratch.take_back(folder),
-                    false => scratch::remove_tree(&folder),
+        let files = [self.progress_file(), self.stdout_file()];
+        let Self { path, temporary, given, made, .. } = self;
+        let remains = Remains { folders: [path, temporary], files, is_deserted };
+        if made.elapsed() > GATHERING || given.leaves_spares {
+            let clear = move || {
+                if is_deserted && given.leaves_spares {
+                    worker.cache.spares.keep(given.files.untouched_copies(&remains.folders[0]));
                 }
-            }
-            beside.iter().try_for_each(|file| durable::remove(file))
-        });
-        let _ = removed.await;
+                worker.scratch.clear(remains);
+            };
+            let _ = spawn_blocking(clear).await;
+        } else if worker.scratch.gather(remains) {
+            sleep(GATHERING).await;
+            let _ = spawn_blocking(move || worker.scratch.clear_gathered()).await;
+        }
     }
 
     /// The number that the program has written.
@@ -240,7 +249,7 @@ impl Folder {
         assignment: &Assignment,
     ) -> Result<HashMap<PathBuf, Origin>, client::Error> {
         let Assignment { spec, inputs, lease, .. } = assignment;
-        [&self.path, &self.temporary].iter().try_for_each(|folder| worker.scratch.make(folder))?;
+        [&self.path, &self.temporary].iter().try_for_each(|folder| scratch::make(folder))?;
         let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
             .chain(spec.shared.iter().map(|blob| (blob, cache::Kind::Shared(spec.project.clone()))))
             .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))

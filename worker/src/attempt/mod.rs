@@ -101,6 +101,7 @@ pub async fn run(
     let Assignment { job, spec, lease, .. } = &assignment;
     tracing::debug!("starting job {job}, unit {}, under lease {}", lease.index, lease.attempt);
     let mut folder = Folder::new(&worker, &assignment);
+    lock(&worker.places).insert(lease.attempt, folder.path().to_owned());
     let (event, blobs) = match spec.invocation(lease.index, &lease.params) {
         Ok(invocation) => {
             let saved = Arc::new(lease.checkpoint.clone().unwrap_or_default().into());
