@@ -16,7 +16,7 @@ use tempfile::{NamedTempFile, TempDir};
 use tokio::sync::OnceCell;
 use walkdir::WalkDir;
 
-use crate::spares::Spares;
+use crate::spares::{self, Spares};
 use crate::{lock, scratch};
 
 /// Beyond this, beyond `MAX_BUNDLES`, or beyond what the disk has left for the units themselves, the
@@ -117,7 +117,7 @@ impl Kind {
     }
 }
 
-type Key = (Digest, Kind);
+pub type Key = (Digest, Kind);
 type Entry = Arc<OnceCell<Arc<Unpacked>>>;
 
 #[derive(Debug)]
@@ -158,6 +158,15 @@ impl Cache {
             }
             outcome => outcome,
         }
+    }
+
+    /// Whether it is here, and a copy costs next to nothing.
+    pub fn is_light(&self, key: &Key) -> bool {
+        let copied =
+            |(_, item): &(PathBuf, Item)| if let Item::File(_, size, _) = item { *size } else { 0 };
+        let entries = lock(&self.entries);
+        let unpacked = entries.get(key).and_then(|(entry, _)| entry.get());
+        unpacked.is_some_and(|it| spares::are_light(it.items.iter().map(copied)))
     }
 
     /// It is fetched again if the node's cleaner has been there while a unit ran.

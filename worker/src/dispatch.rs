@@ -19,6 +19,7 @@ use crate::Worker;
 use crate::allocation::Allocation;
 use crate::attempt::{self, Assignment, Cancellation};
 use crate::fence::Fence;
+use crate::keeper::Seat;
 use crate::placeholder::Placeholder;
 use crate::prefetch::Prefetch;
 use crate::shutdown::Cause;
@@ -31,6 +32,8 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const SPOOL_PAUSE: Duration = Duration::from_secs(3);
 /// The worker queues as many short units as it has run in this time.
 const AHEAD: Duration = Duration::from_millis(500);
+/// A series has as many units as one slot has run in this share of that time.
+const SERIES_PER_AHEAD: usize = 12;
 /// A queued unit that has not started by now goes back, so that another worker can have it.
 const QUEUE_TIME: Duration = Duration::from_secs(2);
 /// How long a placeholder is kept with nothing to do.
@@ -47,7 +50,8 @@ struct PendingRequest {
 
 struct Running {
     job: JobId,
-    slot: Allocation,
+    /// Those of a series have the same.
+    slot: Arc<Allocation>,
     since: Instant,
     cancellation: Cancellation,
 }
@@ -238,33 +242,52 @@ impl Dispatcher {
         }
     }
 
+    /// How many of the queue's first units go into one slot.
+    fn series_length(&self) -> usize {
+        let Some((first, _)) = self.queue.front() else { return 0 };
+        let capacity = self.worker.settings.allocation.resources();
+        let slots = capacity.fits(first.spec.needs.resources()).max(1) as usize;
+        let lately = self.short_units.iter().filter(|(_, job)| *job == first.job).count();
+        let most = (lately / SERIES_PER_AHEAD).min(self.queue.len()) / slots;
+        let joins =
+            |(it, _): &&(Assignment, Instant)| it.job == first.job && it.is_light(&self.worker);
+        self.queue.iter().take(most).take_while(joins).count().max(1)
+    }
+
     fn start_queued(&mut self) {
         while self.mode == RunMode::Work
             && let Some((next, _)) = self.queue.front()
             && let Some(slot) = self.slots.take(next.spec.needs.resources())
-            && let Some((assignment, _)) = self.queue.pop_front()
         {
-            let (attempt, job) = (assignment.lease.attempt, assignment.job);
-            let (cancellation, (occupied, vacated)) = (Cancellation::default(), oneshot::channel());
-            let lent = attempt::Slot { gpus: slot.gpus.clone(), _occupied: occupied };
-            self.attempts.spawn(attempt::run(
-                self.worker.clone(),
-                assignment,
-                lent,
-                cancellation.clone(),
-            ));
-            self.vacated.spawn(async move {
-                let _ = vacated.await;
-                attempt
-            });
-            self.running
-                .insert(attempt, Running { job, slot, since: Instant::now(), cancellation });
+            let slot = Arc::new(slot);
+            for seat in Seat::of_a_series(self.series_length()) {
+                if let Some((assignment, _)) = self.queue.pop_front() {
+                    self.start(assignment, seat, slot.clone());
+                }
+            }
         }
+    }
+
+    fn start(&mut self, assignment: Assignment, seat: Seat, slot: Arc<Allocation>) {
+        let (attempt, job) = (assignment.lease.attempt, assignment.job);
+        let (cancellation, (occupied, vacated)) = (Cancellation::default(), oneshot::channel());
+        let lent = attempt::Slot { gpus: slot.gpus.clone(), seat, _occupied: occupied };
+        self.attempts.spawn(attempt::run(
+            self.worker.clone(),
+            assignment,
+            lent,
+            cancellation.clone(),
+        ));
+        self.vacated.spawn(async move {
+            let _ = vacated.await;
+            attempt
+        });
+        self.running.insert(attempt, Running { job, slot, since: Instant::now(), cancellation });
     }
 
     fn vacate(&mut self, attempt: AttemptId) {
         if let Some(Running { job, slot, since, .. }) = self.running.remove(&attempt) {
-            self.slots.give_back(slot);
+            Arc::into_inner(slot).into_iter().for_each(|slot| self.slots.give_back(slot));
             if let Some(prefetch) = &mut self.prefetch {
                 prefetch.ended_after(job, since.elapsed());
             } else if since.elapsed() < AHEAD {

@@ -1,5 +1,6 @@
 //! The worker's own folder on the node.
 
+use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -22,10 +23,20 @@ const LOCK: &str = "lock";
 /// How long the remains of very short units gather, since a thread's wake-up for each costs much.
 pub const GATHERING: Duration = Duration::from_millis(20);
 
+/// Each is empty, or not there yet.
+#[derive(Debug, Clone)]
+pub struct Folders {
+    /// Its name is never used again, since a program may take that for its own.
+    pub working: PathBuf,
+    /// Its path leaves room for a socket's name, of which Linux takes 108 bytes in all.
+    pub temporary: PathBuf,
+}
+
 /// What an attempt has had here.
 #[derive(Debug)]
 pub struct Remains {
-    pub folders: [PathBuf; 2],
+    pub folders: Folders,
+    /// They may not be there.
     pub files: [PathBuf; 2],
     /// No process or abandoned copy can still be writing in them.
     pub is_deserted: bool,
@@ -36,7 +47,7 @@ pub struct Remains {
 pub struct Scratch {
     root: PathBuf,
     /// Emptied folders. Making and freeing one costs the disk more than all else about a short unit.
-    spare: Mutex<Vec<PathBuf>>,
+    spare: Mutex<Vec<Folders>>,
     uncleared: Mutex<Vec<Remains>>,
     names: AtomicU64,
     _lock: File,
@@ -61,29 +72,29 @@ impl Scratch {
         &self.root
     }
 
-    /// A path that is used only once, and leaves room for a socket's name, of which Linux takes
-    /// 108 bytes in all.
     fn new_name(&self) -> PathBuf {
-        self.root.join(format!("t{:x}", self.names.fetch_add(1, Ordering::Relaxed)))
+        self.root.join(random_hex(12))
     }
 
-    /// For a folder that is empty, or not there yet.
-    pub fn free_path(&self) -> PathBuf {
-        lock(&self.spare).pop().unwrap_or_else(|| self.new_name())
+    pub fn folders(&self) -> Folders {
+        lock(&self.spare).pop().unwrap_or_else(|| {
+            let temporary = format!("t{:x}", self.names.fetch_add(1, Ordering::Relaxed));
+            Folders { working: self.new_name(), temporary: self.root.join(temporary) }
+        })
     }
 
     pub fn clear(&self, Remains { folders, files, is_deserted }: Remains) {
-        for folder in folders {
-            let spare = self.new_name();
-            match is_deserted
-                && empty(&folder).unwrap_or(false)
-                && fs::rename(&folder, &spare).is_ok()
-            {
-                true => lock(&self.spare).push(spare),
-                false => remove_tree(&folder),
-            }
-        }
+        self.take_back(folders, is_deserted);
         files.iter().for_each(|file| drop(durable::remove(file)));
+    }
+
+    fn take_back(&self, Folders { working, temporary }: Folders, is_deserted: bool) {
+        let (both, renamed) = ([&working, &temporary], self.new_name());
+        let are_as_new = is_deserted && both.iter().all(|folder| empty(folder).unwrap_or(false));
+        match are_as_new && fs::rename(&working, &renamed).is_ok() {
+            true => lock(&self.spare).push(Folders { working: renamed, temporary }),
+            false => both.iter().for_each(|folder| remove_tree(folder)),
+        }
     }
 
     /// Says whether they are the first since [`Self::clear_gathered`].
@@ -95,7 +106,15 @@ impl Scratch {
 
     pub fn clear_gathered(&self) {
         let gathered = std::mem::take(&mut *lock(&self.uncleared));
-        gathered.into_iter().for_each(|remains| self.clear(remains));
+        // One listing costs less than a search for each file that is not there.
+        let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
+        let there = HashSet::<_>::from_iter(entries.map(|entry| entry.file_name()));
+        for Remains { folders, files, is_deserted } in gathered {
+            self.take_back(folders, is_deserted);
+            let files =
+                files.iter().filter(|it| it.file_name().is_some_and(|name| there.contains(name)));
+            files.for_each(|file| drop(durable::remove(file)));
+        }
     }
 }
 
@@ -192,22 +211,29 @@ mod tests {
     fn a_folder_that_is_used_again_has_nothing_of_its_past() {
         let base = tempfile::tempdir().unwrap();
         let scratch = Scratch::create(base.path()).unwrap();
-        let folders =
-            || [(); 2].map(|()| scratch.free_path()).map(|it| make(&it).map(|()| it).unwrap());
-        let files = ["a", "b"].map(|name| scratch.root().join(name));
-        let [first, second] = folders();
-        fs::create_dir_all(first.join("inner/most")).unwrap();
-        std::os::unix::fs::symlink(base.path(), first.join(".link")).unwrap();
-        fs::set_permissions(&second, Permissions::from_mode(0o777)).unwrap();
-        scratch.clear(Remains {
-            folders: [first.clone(), second.clone()],
-            files,
-            is_deserted: true,
+        let used = |work: &dyn Fn(&Path)| {
+            let (folders, files) =
+                (scratch.folders(), ["a", "b"].map(|it| scratch.root().join(it)));
+            for folder in [&folders.working, &folders.temporary] {
+                make(folder).unwrap();
+                assert!(fs::read_dir(folder).unwrap().next().is_none());
+                assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
+                work(folder);
+            }
+            fs::write(&files[0], "").unwrap();
+            scratch.gather(Remains {
+                folders: folders.clone(),
+                files: files.clone(),
+                is_deserted: true,
+            });
+            scratch.clear_gathered();
+            assert!(!folders.working.exists() && !files[0].exists());
+        };
+        used(&|folder| {
+            fs::create_dir_all(folder.join("inner/most")).unwrap();
+            std::os::unix::fs::symlink(base.path(), folder.join(".link")).unwrap();
         });
-        assert!(!first.exists() && !second.exists());
-        for folder in folders() {
-            assert!(fs::read_dir(&folder).unwrap().next().is_none());
-            assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
-        }
+        used(&|folder| fs::set_permissions(folder, Permissions::from_mode(0o777)).unwrap());
+        used(&|_| {});
     }
 }

@@ -18,6 +18,15 @@ const FILE_COST: u64 = 64 << 10;
 /// A smaller copy costs less than making sure that a change would show.
 const LEAST_COST: u64 = 1 << 20;
 
+/// Whether copying files of these sizes costs next to nothing.
+pub fn are_light(sizes: impl Iterator<Item = u64>) -> bool {
+    let mut costs = sizes.scan(0, |cost, size| {
+        *cost += size + FILE_COST;
+        Some(*cost)
+    });
+    costs.all(|cost| cost < LEAST_COST)
+}
+
 /// What one unit has left.
 #[derive(Debug, Default)]
 struct Leftovers {
@@ -42,7 +51,7 @@ impl Spares {
 
     /// Whether to keep a unit's inputs of these sizes.
     pub fn are_wanted(&self, sizes: impl Iterator<Item = u64>) -> bool {
-        self.most > 0 && sizes.map(|size| size + FILE_COST).sum::<u64>() >= LEAST_COST
+        self.most > 0 && !are_light(sizes)
     }
 
     /// Moves the files out of a unit's folder. They never take more than half of the free room.

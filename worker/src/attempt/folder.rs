@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gleaner_transport::{blocking, client};
 use gleaner_workunits::checkpoint::{Contents, Moment};
@@ -24,10 +24,12 @@ use super::given::{self, Given};
 use super::{Assignment, restoring};
 use crate::boinc::app;
 use crate::cache::{Origin, Unpacked};
-use crate::scratch::{GATHERING, Remains};
+use crate::scratch::{Folders, GATHERING, Remains};
 use crate::{Worker, cache, scratch, stamp};
 
 const PROGRESS_BYTES: u64 = 256;
+/// A unit that has had its folder no longer, also in a series, cannot have filled it.
+const SHORT_STAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CopyError {
@@ -82,9 +84,10 @@ pub struct Folder {
 
 impl Folder {
     pub fn new(worker: &Worker, assignment: &Assignment) -> Self {
+        let Folders { working, temporary } = worker.scratch.folders();
         Self {
-            path: worker.scratch.free_path(),
-            temporary: worker.scratch.free_path(),
+            path: working,
+            temporary,
             attempt: assignment.lease.attempt,
             made: Instant::now(),
             is_confined: worker.confinement.is_some(),
@@ -123,11 +126,14 @@ impl Folder {
     pub async fn remove(self, worker: Arc<Worker>, is_deserted: bool) {
         let files = [self.progress_file(), self.stdout_file()];
         let Self { path, temporary, given, made, .. } = self;
-        let remains = Remains { folders: [path, temporary], files, is_deserted };
-        if made.elapsed() > GATHERING || given.leaves_spares {
+        let remains = Remains { folders: Folders { working: path, temporary }, files, is_deserted };
+        if made.elapsed() > SHORT_STAY || given.leaves_spares {
             let clear = move || {
                 if is_deserted && given.leaves_spares {
-                    worker.cache.spares.keep(given.files.untouched_copies(&remains.folders[0]));
+                    worker
+                        .cache
+                        .spares
+                        .keep(given.files.untouched_copies(&remains.folders.working));
                 }
                 worker.scratch.clear(remains);
             };
@@ -248,15 +254,10 @@ impl Folder {
         worker: &Worker,
         assignment: &Assignment,
     ) -> Result<HashMap<PathBuf, Origin>, client::Error> {
-        let Assignment { spec, inputs, lease, .. } = assignment;
         [&self.path, &self.temporary].iter().try_for_each(|folder| scratch::make(folder))?;
-        let blobs = (spec.files.iter().map(|blob| (blob, cache::Kind::Files)))
-            .chain(spec.shared.iter().map(|blob| (blob, cache::Kind::Shared(spec.project.clone()))))
-            .chain(inputs.iter().map(|blob| (blob, cache::Kind::Results)))
-            .chain(spec.split.formula().map(|blob| (blob, cache::Kind::Formula)));
         let mut origins = HashMap::new();
-        for (&blob, kind) in Vec::from_iter(blobs.filter(|_| !spec.in_place)) {
-            let cube = lease.params.get(CUBE).filter(|_| kind == cache::Kind::Formula);
+        for (blob, kind) in Vec::from_iter(assignment.bundles()) {
+            let cube = assignment.lease.params.get(CUBE).filter(|_| kind == cache::Kind::Formula);
             let is_shared = matches!(kind, cache::Kind::Shared(_));
             let unpacked = worker.cache.copy(&worker.link, &(blob, kind), cube, &self.path).await?;
             match cube {

@@ -17,6 +17,7 @@ mod task;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use gleaner_protocol::work::{COMPLETE, End, Event, Lease};
 use gleaner_transport::blocking;
@@ -39,9 +40,9 @@ use self::supervision::{Supervision, Watched};
 use crate::allocation::{self, Gpu};
 use crate::boinc::app::App;
 use crate::environment::{self, PROGRESS_VARIABLE, StandIns, Variables};
-use crate::keeper::{Launch, Recording};
+use crate::keeper::{Handed, Launch, Recording, Seat};
 use crate::outbox::Staged;
-use crate::{Worker, lock};
+use crate::{Worker, cache, lock};
 
 pub struct Assignment {
     pub job: JobId,
@@ -58,6 +59,27 @@ impl Assignment {
         let Self { spec, inputs, lease, .. } = self;
         !spec.in_place && spec.common_files().count() + inputs.len() + lease.files.len() > 0
     }
+
+    fn bundles(&self) -> impl Iterator<Item = cache::Key> {
+        let Self { spec, inputs, .. } = self;
+        (spec.files.iter().map(|&blob| (blob, cache::Kind::Files)))
+            .chain(
+                spec.shared.iter().map(|&blob| (blob, cache::Kind::Shared(spec.project.clone()))),
+            )
+            .chain(inputs.iter().map(|&blob| (blob, cache::Kind::Results)))
+            .chain(spec.split.formula().map(|&blob| (blob, cache::Kind::Formula)))
+            .filter(|_| !spec.in_place)
+    }
+
+    /// Whether its folder is quickly made, and small enough to wait in a series.
+    pub fn is_light(&self, worker: &Worker) -> bool {
+        let Self { spec, lease, .. } = self;
+        !spec.in_place
+            && spec.kind != Kind::BoincApp
+            && lease.files.is_empty()
+            && lease.checkpoint.is_none()
+            && self.bundles().all(|bundle| worker.cache.is_light(&bundle))
+    }
 }
 
 /// The server's word on a running attempt.
@@ -72,6 +94,7 @@ pub struct Cancellation {
 /// Dropping it frees the slot.
 pub struct Slot {
     pub gpus: Vec<Gpu>,
+    pub seat: Seat,
     pub _occupied: oneshot::Sender<()>,
 }
 
@@ -90,6 +113,7 @@ struct Attempt<'a> {
     saves: u32,
     /// When the program was started, and later by as long as it has been paused.
     began: Instant,
+    paused: Duration,
 }
 
 pub async fn run(
@@ -119,6 +143,7 @@ pub async fn run(
                 saved,
                 saves: 0,
                 began: Instant::now(),
+                paused: Duration::ZERO,
             }
             .run(&assignment, slot)
             .await
@@ -161,8 +186,8 @@ impl Attempt<'_> {
             Err(ending) => return unstarted(ending),
         };
 
-        self.began = Instant::now();
-        let mut watched = self.supervise(launch).await;
+        let Slot { seat, _occupied: slot, .. } = slot;
+        let mut watched = self.supervise(seat, launch).await;
         let time = self.began.elapsed();
         if let Ok(Watched::Killed(_, ending @ Ending::Split { .. })) = &mut watched {
             // In its slot, since this takes a core and the solver's memory.
@@ -191,7 +216,8 @@ impl Attempt<'_> {
                 ))
             }
             Ok(Watched::Ended(ended)) => {
-                let time = time.min(ended.termination.time.duration());
+                // The worker may hear of a start or an end much later.
+                let time = ended.termination.time.duration().saturating_sub(self.paused);
                 self.conclude(ended, time).await
             }
             Ok(Watched::Killed(termination, ending)) => self.leave(ending, termination, time).await,
@@ -271,14 +297,15 @@ impl Attempt<'_> {
         blocking(move || Ok(logs.read(own, has_failed))).await.unwrap_or_default()
     }
 
-    async fn supervise(&mut self, launch: Launch) -> io::Result<Watched> {
-        let mut keeper = match self.worker.keepers.take().await {
-            Ok(keeper) => keeper,
-            Err(error) => {
-                return Ok(Watched::NotStarted { errno: None, message: error.to_string() });
-            }
+    async fn supervise(&mut self, seat: Seat, launch: Launch) -> io::Result<Watched> {
+        let not_started = |errno, message| Ok(Watched::NotStarted { errno, message });
+        let (mut keeper, launches) = match seat.await_turn(launch, &self.worker.keepers).await? {
+            Handed::Keeper(keeper, launches) => (keeper, launches),
+            Handed::Nothing(error) => return not_started(None, error.to_string()),
+            Handed::Withdrawn => return not_started(Some(Errno::ETIME as i32), String::new()),
         };
-        let watched = Supervision::new(self, &mut keeper).run(launch).await;
+        self.began = Instant::now();
+        let watched = Supervision::new(self, &mut keeper).run(launches).await;
         match watched {
             Ok(_) => self.worker.keepers.put_back(keeper),
             Err(_) => self.worker.keepers.see_off(keeper).await,

@@ -127,10 +127,12 @@ impl<'a, 'b> Supervision<'a, 'b> {
         }
     }
 
-    /// Returns when the whole process tree is gone.
-    pub async fn run(mut self, launch: Launch) -> io::Result<Watched> {
-        let launch = Launch { deadline: self.deadline, ..launch };
-        self.keeper.send(&KeeperCommand::Launch(launch.into())).await?;
+    /// Returns when the whole process tree is gone. In a series, only the first has `launches`.
+    pub async fn run(mut self, mut launches: Vec<Launch>) -> io::Result<Watched> {
+        if let Some(own) = launches.first_mut() {
+            own.deadline = self.deadline;
+            self.keeper.send(&KeeperCommand::Launch(launches)).await?;
+        }
         let Attempt { worker, spec, lease, .. } = *self.attempt;
         let cancellation = self.attempt.cancellation.clone();
         let next_memory_check = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
@@ -219,7 +221,9 @@ impl<'a, 'b> Supervision<'a, 'b> {
     }
 
     fn end_pause(&mut self) {
-        self.attempt.began += self.paused_at.take().map_or(Duration::ZERO, |since| since.elapsed());
+        let pause = self.paused_at.take().map_or(Duration::ZERO, |since| since.elapsed());
+        self.attempt.began += pause;
+        self.attempt.paused += pause;
     }
 
     /// Acts on a notice, and passes on the answer to a freeze or thaw.
@@ -227,7 +231,7 @@ impl<'a, 'b> Supervision<'a, 'b> {
         match notice {
             Notice::Still(still) => return Some(still),
             Notice::Latest(streams) => self.latest = Some(streams),
-            Notice::Isolated(_) => {}
+            Notice::Isolated(_) | Notice::Withdrawn => {}
             Notice::NotStarted { errno, message } => {
                 self.outcome = Some(Watched::NotStarted { errno, message })
             }

@@ -120,7 +120,7 @@ impl Client {
         shutdown: &Shutdown,
         grace: Duration,
     ) -> io::Result<()> {
-        self.keeper.send(&KeeperCommand::Launch(launch.into())).await?;
+        self.keeper.send(&KeeperCommand::Launch(vec![launch])).await?;
         // A shared file system that hangs must not hold up a yield.
         let ended = tokio::select! {
             biased;
@@ -154,7 +154,7 @@ impl Client {
                         "cannot start {client}: {message}; see `boinc.client`"
                     )));
                 }
-                Notice::Still(_) | Notice::Isolated(_) => {}
+                Notice::Still(_) | Notice::Isolated(_) | Notice::Withdrawn => {}
                 Notice::Latest(streams) => {
                     let published = self.publish(streams).await;
                     if let Some(cause) = self.why_leave(published) {

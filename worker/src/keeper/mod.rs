@@ -6,10 +6,11 @@
 
 mod process;
 mod protocol;
+mod series;
 mod stream;
 mod tree;
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -28,7 +29,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 pub use self::process::keep;
+use self::protocol::Turn;
 pub(crate) use self::protocol::{Exit, KeeperCommand, Launch, Notice, Recording, Termination};
+use self::series::Follower;
+pub(crate) use self::series::{Handed, Seat};
 pub use self::tree::living_attempts;
 pub(crate) use self::tree::{ProcessTree, kill_those_of};
 use crate::{lock, scratch};
@@ -43,6 +47,9 @@ const SILENCE: Duration = Duration::from_secs(3);
 pub(crate) struct Keeper {
     pub pid: Pid,
     socket: Lines<BufReader<UnixStream>>,
+    turn: Turn,
+    /// The attempts whose launches come after the present one.
+    followers: VecDeque<Follower>,
 }
 
 impl Keeper {
@@ -53,17 +60,22 @@ impl Keeper {
 
     pub async fn send(&mut self, command: &KeeperCommand) -> io::Result<()> {
         self.wake();
-        self.socket.get_mut().write_all(&protocol::line(command)?).await
+        self.socket.get_mut().write_all(&protocol::line(&(self.turn, command))?).await
     }
 
     /// Safe to drop before it is ready.
     pub async fn notice(&mut self) -> io::Result<Notice> {
         loop {
-            match timeout(SILENCE, self.socket.next_line()).await {
-                Ok(line) => {
-                    return Ok(serde_json::from_str(&line?.ok_or(io::ErrorKind::UnexpectedEof)?)?);
+            let Ok(line) = timeout(SILENCE, self.socket.next_line()).await else {
+                self.wake();
+                continue;
+            };
+            match serde_json::from_str(&line?.ok_or(io::ErrorKind::UnexpectedEof)?)? {
+                Notice::Withdrawn => self.followers.clear(),
+                notice => {
+                    self.turn += Turn::from(notice.ends_a_launch());
+                    return Ok(notice);
                 }
-                Err(_) => self.wake(),
             }
         }
     }
@@ -145,21 +157,26 @@ impl Keepers {
     /// Runs a program to its end, to see whether that can be done.
     pub async fn try_out(&self, launch: Launch) -> io::Result<()> {
         let mut keeper = self.take().await?;
-        keeper.send(&KeeperCommand::Launch(launch.into())).await?;
+        keeper.send(&KeeperCommand::Launch(vec![launch])).await?;
         keeper.termination().await?;
         self.put_back(keeper);
         Ok(())
     }
 
     /// For one that no longer answers. Returns when its tree has gone too.
-    pub async fn see_off(&self, keeper: Keeper) {
-        let pid = keeper.pid;
-        drop(keeper);
+    pub async fn see_off(&self, Keeper { pid, socket, followers, .. }: Keeper) {
+        drop(socket);
         let _ = self.alive.subscribe().wait_for(|alive| !alive.contains(&pid)).await;
+        for follower in followers {
+            let _ = follower.send(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
     }
 
-    pub fn put_back(&self, keeper: Keeper) {
-        lock(&self.idle).push(keeper);
+    pub fn put_back(&self, mut keeper: Keeper) {
+        match keeper.followers.pop_front() {
+            Some(follower) => drop(follower.send(Ok(keeper))),
+            None => lock(&self.idle).push(keeper),
+        }
     }
 
     fn spawn(&self) -> io::Result<Keeper> {
@@ -197,7 +214,7 @@ impl Keepers {
                 });
             });
         });
-        Ok(Keeper { pid, socket })
+        Ok(Keeper { pid, socket, turn: 0, followers: VecDeque::new() })
     }
 
     /// Waits until every keeper has gone, and the worker's folder with them.

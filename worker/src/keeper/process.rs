@@ -1,5 +1,6 @@
 //! The keeper process: one thread and one `poll`.
 
+use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -24,7 +25,7 @@ use nix::sys::time::TimeValLike;
 use nix::sys::wait::WaitStatus;
 use nix::unistd::Pid;
 
-use super::protocol::{self, Exit, KeeperCommand, Launch, Notice, Termination};
+use super::protocol::{self, Exit, KeeperCommand, Launch, Notice, Termination, Turn};
 use super::stream::Stream;
 use super::tree;
 use crate::confinement::{Confinement, isolation};
@@ -37,6 +38,9 @@ const KILL_ROUND_MS: u16 = 10;
 
 /// How often a deadline is looked at. A longer `poll` would not count the time that the node sleeps.
 const DEADLINE_ROUND_MS: u16 = 500;
+
+/// The longest that a launch waits for those before it.
+const SERIES_MS: u16 = 100;
 
 /// Serves the worker on standard input and output, and cleans up when it has gone.
 pub fn keep(is_isolated: bool) -> io::Result<()> {
@@ -67,6 +71,10 @@ pub fn keep(is_isolated: bool) -> io::Result<()> {
         buffer: vec![0; 64 << 10],
         root: None,
         program: None,
+        turn: 0,
+        series: VecDeque::new(),
+        series_end: Instant::now(),
+        unsaid: Vec::new(),
     };
     let failure = keeper.serve().err();
     if keeper.program.is_some() {
@@ -107,6 +115,12 @@ struct Keeper {
     buffer: Vec<u8>,
     root: Option<PathBuf>,
     program: Option<Program>,
+    turn: Turn,
+    /// The launches that are still to be made, and when they are withdrawn.
+    series: VecDeque<Launch>,
+    series_end: Instant,
+    /// Notices wait here during a series, so that the worker wakes once for all.
+    unsaid: Vec<u8>,
 }
 
 struct Program {
@@ -135,11 +149,40 @@ impl Keeper {
                 }
                 self.unread.extend_from_slice(&self.buffer[..count]);
                 while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                    let command = serde_json::from_slice(self.unread.drain(..=end).as_slice())?;
-                    self.obey(command)?;
+                    let (turn, command) =
+                        serde_json::from_slice(self.unread.drain(..=end).as_slice())?;
+                    self.obey(turn, command)?;
                 }
             }
+            self.go_on()?;
         }
+    }
+
+    fn go_on(&mut self) -> io::Result<()> {
+        while self.program.is_none()
+            && let Some(launch) = self.series.pop_front()
+        {
+            match Program::launch(&launch) {
+                Ok(program) => self.program = Some(program),
+                Err(error) => self.tell(&not_started(&error))?,
+            }
+        }
+        if Instant::now() >= self.series_end {
+            self.withdraw()?;
+        }
+        match self.series.is_empty() {
+            true => self.notices.write_all(self.unsaid.drain(..).as_slice()),
+            false => Ok(()),
+        }
+    }
+
+    /// Only while a program runs, since the worker looks to each launch's end for the start of the next.
+    fn withdraw(&mut self) -> io::Result<()> {
+        if self.series.is_empty() {
+            return Ok(());
+        }
+        self.series.clear();
+        self.tell(&Notice::Withdrawn)
     }
 
     /// Sleeps until something happens, and says whether there are commands to read.
@@ -151,6 +194,7 @@ impl Keeper {
             watched.map(|fd: BorrowedFd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let timeout = match &self.program {
             Some(Program { killing: true, .. }) => KILL_ROUND_MS.into(),
+            _ if !self.series.is_empty() => SERIES_MS.into(),
             Some(Program { deadline: Some(_), .. }) => DEADLINE_ROUND_MS.into(),
             _ => PollTimeout::NONE,
         };
@@ -162,7 +206,9 @@ impl Keeper {
     }
 
     fn tell(&mut self, notice: &Notice) -> io::Result<()> {
-        self.notices.write_all(&protocol::line(notice)?)
+        self.turn += Turn::from(notice.ends_a_launch());
+        self.unsaid.extend(protocol::line(notice)?);
+        Ok(())
     }
 
     fn tend_program(&mut self) -> io::Result<()> {
@@ -185,21 +231,26 @@ impl Keeper {
         if main_exited { self.tell(&Notice::MainExited) } else { Ok(()) }
     }
 
-    fn obey(&mut self, command: KeeperCommand) -> io::Result<()> {
+    fn obey(&mut self, turn: Turn, command: KeeperCommand) -> io::Result<()> {
+        // The launch that is due is made first, since its attempt will be the next to listen.
+        self.go_on()?;
+        self.withdraw()?;
+        if turn != self.turn {
+            return Ok(());
+        }
         match (command, &mut self.program) {
             (KeeperCommand::Serve { root, open_files }, _) => {
                 self.root = Some(root.into());
                 let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
                 setrlimit(Resource::RLIMIT_NOFILE, open_files.min(most), most)?;
             }
-            (KeeperCommand::Launch(launch), None) => match Program::launch(&launch) {
-                Ok(program) => self.program = Some(program),
-                Err(error) => self.tell(&not_started(&error))?,
-            },
+            (KeeperCommand::Launch(series), None) => {
+                self.series = series.into();
+                self.series_end = Instant::now() + Duration::from_millis(SERIES_MS.into());
+            }
             (KeeperCommand::Launch(_), Some(_)) => {
                 return Err(io::Error::other("a program is running already"));
             }
-            // The command crossed the notice that the program has gone.
             (_, None) => {}
             (KeeperCommand::Ask { signal, target }, Some(program)) => program.ask(signal, target),
             (KeeperCommand::Kill, Some(program)) => {

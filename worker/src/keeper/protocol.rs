@@ -19,7 +19,9 @@ pub enum KeeperCommand {
         /// The soft limit on open files that programs get.
         open_files: u64,
     },
-    Launch(Box<Launch>),
+    /// One after another. Those that have not begun are withdrawn at any other command, or if they
+    /// would wait long.
+    Launch(Vec<Launch>),
     /// Asks the program to save and exit.
     Ask {
         signal: StopSignal,
@@ -32,6 +34,10 @@ pub enum KeeperCommand {
     Thaw,
     Peek,
 }
+
+/// How many of a keeper's launches have ended. Each command says so, since it may cross the notice
+/// that its program has gone, and must not reach the next.
+pub type Turn = u64;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Launch {
@@ -55,7 +61,7 @@ pub struct Recording {
     pub always: bool,
 }
 
-/// After `NotStarted` or `Gone`, the keeper says nothing until its next launch.
+/// `NotStarted` or `Gone` ends a launch, and what follows is about the next.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
     /// The first word of an isolated keeper, with its id as the worker sees it.
@@ -67,9 +73,17 @@ pub enum Notice {
     /// The main process has exited, and others remain.
     MainExited,
     Gone(Termination),
+    /// The launches after the present one will not be made.
+    Withdrawn,
     /// After `Freeze`: every process has stopped. After `Thaw`: none had run meanwhile.
     Still(bool),
     Latest(Streams),
+}
+
+impl Notice {
+    pub fn ends_a_launch(&self) -> bool {
+        matches!(self, Self::NotStarted { .. } | Self::Gone(_))
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
