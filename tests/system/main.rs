@@ -15,6 +15,7 @@ mod operations;
 mod own_queue;
 mod protocol;
 mod searches;
+mod series;
 mod setup;
 mod simulate;
 mod slurm;

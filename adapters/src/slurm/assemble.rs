@@ -244,7 +244,8 @@ impl<'a> View<'a> {
         let ends = HashSet::<u64>::from_iter(started.filter_map(|job| job.ends));
 
         let others = self.others.iter().filter(|job| job.state == JobState::Waiting);
-        let waiting = others.filter(|job| !job.is_a_placeholder()).map(|job| {
+        let others = Vec::from_iter(others.filter(|job| !job.is_a_placeholder()));
+        let waiting = others.into_iter().map(|job| {
             let of_partitions =
                 job.partitions.iter().filter_map(|it| site.partitions.get(it)?.qos.as_ref());
             let shared = Shared {

@@ -199,7 +199,9 @@ impl JobRow {
 }
 
 pub fn parse(mut output: &[u8], layout: Layout) -> Result<Vec<JobRow>, Error> {
-    let mut rows = Vec::new();
+    // A list that grows leaves its earlier copies in memory for a while.
+    let lines = output.iter().filter(|&&byte| byte == b'\n').count();
+    let mut rows = Vec::with_capacity(lines.min(output.len() / (UNSET.len() * UNSET_WIDTH)));
     while !output.is_empty() {
         let cause = || format!("row {} is cut off or has an unknown form", rows.len() + 1);
         let parsed = row(output, layout);

@@ -190,6 +190,29 @@ fn requests_are_read_as_the_scheduler_means_them() {
 }
 
 #[test]
+fn once_many_jobs_have_pools_of_their_own_a_later_one_could_mean_any_node() {
+    let scene = Scene::new();
+    let mut observed = scene.slurm().unwrap().observed;
+    let (node, job) =
+        (observed.nodes[0].clone(), observed.jobs.iter().find(|it| it.id == "9").unwrap().clone());
+    observed
+        .nodes
+        .extend((0..5000).map(|it| nodes::NodeRow { name: format!("m{it}"), ..node.clone() }));
+    for id in (1000..2000).map(|id| id.to_string()) {
+        observed.exclusions.insert(id.clone(), format!("m{id}"));
+        observed.jobs.push(jobs::JobRow { id, ..job.clone() });
+    }
+    let snapshot = observed.view(&scene.settings, GRID).snapshot(0).unwrap();
+    let Queue::Listed { waiting, .. } = &snapshot.queue else { panic!("it is hidden") };
+    let seen = |id: &str| {
+        let job = waiting.iter().find(|job| job.id == id).unwrap();
+        (job.is_exact, snapshot.pools[0].len() - snapshot.pools[job.pools[0]].len())
+    };
+    assert_eq!([seen("1000"), seen("1999")], [(true, 1), (false, 0)]);
+    assert!(snapshot.pools.len() < 250);
+}
+
+#[test]
 fn what_is_not_understood_is_a_request_for_at_least_that_on_any_node_that_it_could_mean() {
     let scene = Scene::new();
     // One thread a core, the two parts of a heterogeneous job, parentheses, and `--exclusive=user`.

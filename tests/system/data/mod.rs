@@ -5,6 +5,8 @@ mod in_place;
 mod inputs;
 mod recipes;
 mod scripts;
+mod small_outputs;
+mod spares;
 
 use std::collections::BTreeMap;
 use std::path::Path;

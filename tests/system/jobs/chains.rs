@@ -2,7 +2,7 @@
 
 use gleaner_workunits::Digest;
 
-use crate::support::{Grid, Run, wait_until};
+use crate::support::{Grid, Run, files_in, wait_until};
 
 #[test]
 fn a_later_job_waits_through_a_failure_and_then_gets_the_results() {
@@ -41,8 +41,10 @@ fn a_later_job_waits_through_a_failure_and_then_gets_the_results() {
 fn a_damaged_result_is_never_passed_on() {
     let grid = Grid::local();
     let _worker = grid.worker(1);
-    grid.finish(grid.submit("1", "echo right >out", "outputs = ['out']"));
-    let name = Digest::of("right\n").to_string();
+    // Large enough to be a file of its own.
+    let right = "right\n".repeat(1000);
+    grid.finish(grid.submit("1", "yes right | head -n 1000 >out", "outputs = ['out']"));
+    let name = Digest::of(&right).to_string();
     let blob = format!("data/blobs/{}/{name}", &name[..2]);
     grid.write(&blob, "wrong\n");
     let later = grid.submit("1", "cat inputs/1/1/out", "inputs_from = [1]");
@@ -54,7 +56,35 @@ fn a_damaged_result_is_never_passed_on() {
     grid.ask("resume 2");
     wait_until("the disk's fault", || grid.gleaner("status 2").text().contains("keeps trying"));
     std::fs::remove_dir(grid.path(&blob)).unwrap();
-    grid.write(&blob, "right\n");
+    grid.write(&blob, &right);
     grid.ask("resume 2");
-    assert_eq!(grid.finish(later)[0]["stdout"], "right\n");
+    assert_eq!(grid.finish(later)[0]["stdout"], right);
+}
+
+#[test]
+fn later_jobs_share_one_bundle_until_the_results_change() {
+    let grid = Grid::local();
+    let _worker = grid.worker(1);
+    grid.finish(grid.submit("1", "echo $RANDOM$$ | tee out", "outputs = ['out']"));
+    let seen = || {
+        grid.finish(grid.submit("1", "cat inputs/1/1/out", "inputs_from = [1]"))[0]["stdout"]
+            .clone()
+    };
+    let written = || {
+        let blobs = files_in(&grid.path("data/blobs")).into_iter().filter(|it| {
+            std::process::Command::new("tar")
+                .arg("-tf")
+                .arg(it)
+                .ran()
+                .stdout
+                .contains("results.csv")
+        });
+        Vec::from_iter(blobs.map(|it| it.metadata().unwrap().modified().unwrap()))
+    };
+    let first = (seen(), written());
+    assert!(first.1.len() == 1 && (seen(), written()) == first);
+
+    grid.ask("retry 1 --unit 1");
+    let again = grid.finish(1)[0]["stdout"].clone();
+    assert!(again != first.0 && seen() == again);
 }

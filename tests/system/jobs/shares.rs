@@ -72,6 +72,28 @@ async fn a_job_runs_behind_more_than_can_compete_for_a_worker() {
 }
 
 #[tokio::test]
+async fn jobs_beyond_the_first_few_keep_their_order_and_their_projects_turn() {
+    let grid = Grid::new();
+    let job = |more: &str| {
+        let job = format!(r#"{{"command": ["true"], "split": {{"range": "1"}}, {more}}}"#);
+        serde_json::from_str::<serde_json::Value>(&job).unwrap()
+    };
+    grid.ask("project add other");
+    grid.submit_copies(100, &job(r#""needs": {"expected_time": "8min"}"#));
+    grid.submit_copies(1, &job(r#""needs": {"expected_time": "5min"}"#));
+    grid.submit("1-999", "true", "project = 'other'");
+    let left = Some(TimeOffer { left: Span::from_secs(400), longest: Span::from_secs(9999) });
+    let mut worker = FakeWorker::new(&grid, "a").await;
+    let jobs = |leases: Vec<(JobId, Lease)>| Vec::from_iter(leases.iter().map(|it| it.0.0));
+    assert!(jobs(worker.next_leases(2, left).await).contains(&101), "those before it are too long");
+
+    grid.ask("cancel 102");
+    grid.submit_copies(1, &job(r#""priority": 1"#));
+    let expected = Vec::from_iter([103].into_iter().chain(1..=101));
+    assert_eq!(jobs(worker.next_leases(200, None).await), expected);
+}
+
+#[tokio::test]
 async fn priority_goes_first_and_then_units_with_a_checkpoint() {
     let grid = Grid::new();
     for priority in [0, 0, 1] {

@@ -174,3 +174,15 @@ fn the_server_checks_what_comes_through_the_api_and_names_its_limits() {
     std::fs::File::create(grid.path("vast")).unwrap().set_len(1 << 40).unwrap();
     grid.gleaner("submit --range 1 --file vast -- true").is_refused("over 256GiB");
 }
+
+#[test]
+fn a_unit_that_lacks_some_of_an_open_jobs_columns_keeps_its_own() {
+    let grid = Grid::new();
+    let _worker = grid.worker(2);
+    let job = submit(&grid, "command = ['true']\nsplit.open = true");
+    let params =
+        json!([{"a": "1", "b": "2", "c": "3"}, {"c": "4"}, {}, {"a": "5"}, {"d": "6", "b": "7"}]);
+    let units = Vec::from_iter(params.as_array().unwrap().iter().map(|it| json!({"params": it})));
+    assert!(grid.api("POST", "jobs/1/units", json!({"units": units}).to_string()).0 < 300);
+    assert_eq!(column(&grid.finish(job), "params"), params);
+}

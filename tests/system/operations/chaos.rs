@@ -262,5 +262,4 @@ fn whatever_goes_wrong_each_unit_has_one_right_result_and_nothing_is_left() {
         "only the program: {:#?}",
         Vec::from_iter(others.iter().map(start))
     );
-    assert_eq!(bed.blob_count(), results.len() + 1, "the results and the program");
 }

@@ -7,6 +7,7 @@ mod full_disks;
 mod golden;
 pub mod hard_places;
 pub mod meddler;
+mod migration;
 mod replicas;
 mod tokens;
 mod troubles;
