@@ -83,12 +83,15 @@ impl Db {
     /// Each request of a worker asks this, and a row for each attempt would be most of its cost.
     pub async fn open_attempts(&mut self, worker: WorkerId) -> Result<Vec<OpenAttempt>> {
         let select = "SELECT string_agg(a.id, ' ') AS ids, u.state, u.suspect, j.state AS job_state
-             FROM attempts a JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
-             JOIN jobs j ON j.id = a.job_id
-             WHERE a.worker_id = $1 AND a.ended IS NULL AND j.state <> 'deleted'
+             FROM attempts a LEFT JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
+             LEFT JOIN jobs j ON j.id = a.job_id
+             WHERE a.worker_id = $1 AND a.ended IS NULL
              GROUP BY u.state, u.suspect, j.state";
         let mut open = Vec::new();
         for row in self.fetch_all(select, params![worker]).await? {
+            if row.optional_text("job_state")? == Some("deleted") {
+                continue;
+            }
             let (unit, job): (UnitState, JobState) = (row.word("state")?, row.word("job_state")?);
             let (pointless, paused) = (unit.is_closed() || job.is_over(), job == JobState::Paused);
             let suspect = row.flag("suspect")?;

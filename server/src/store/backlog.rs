@@ -18,13 +18,14 @@ use super::{Connection, Db};
 use crate::error::Result;
 use crate::model::{Attempt, BlobPurpose, ListedUnit, UnitListId, UnitRecord, millis};
 
+/// An outer join keeps PostgreSQL from starting at the job, and reading all its attempts.
 const READ: Listing = Listing {
     before: concat!(
         "SELECT ",
         attempt_columns!(),
         ", u.life, u.tally, u.settled FROM attempts a
-         JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
-         JOIN jobs j ON j.id = a.job_id WHERE j.state <> 'deleted' AND a.id IN ("
+         LEFT JOIN units u ON u.job_id = a.job_id AND u.unit_index = a.unit_index
+         WHERE (SELECT state FROM jobs WHERE id = a.job_id) <> 'deleted' AND a.id IN ("
     ),
     after: ")",
 };

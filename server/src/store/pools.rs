@@ -165,6 +165,8 @@ impl Pools {
         let options = options.statement_cache_capacity(STATEMENTS_KEPT).application_name("gleaner");
 
         let mut first = options.connect().await.map_err(|error| unusable(error.to_string()))?;
+        // The migrator would pass on a notice at each start.
+        sqlx::raw_sql("SET client_min_messages = warning").execute(&mut first).await?;
         migrator(&DIALECT)
             .run_direct(None, &mut first, false)
             .await

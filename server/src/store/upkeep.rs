@@ -24,10 +24,13 @@ impl Db {
             Connection::Sqlite(_) => &["BEGIN IMMEDIATE"],
             // A replica that hangs must not keep the others from writing. These are set for each
             // transaction, since a pooler such as PgBouncer refuses them when a connection starts.
+            // Tables outgrow their statistics in seconds, so the planner is kept to the indexes.
             Connection::Postgres(_) => &[
                 "BEGIN ISOLATION LEVEL READ COMMITTED",
                 "SELECT set_config('idle_in_transaction_session_timeout', '30s', true),
-                        set_config('synchronous_commit', 'on', true), pg_advisory_xact_lock(8640)",
+                        set_config('synchronous_commit', 'on', true), set_config('jit', 'off', true),
+                        set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
+                        set_config('enable_mergejoin', 'off', true), pg_advisory_xact_lock(8640)",
             ],
         };
         for statement in statements {
