@@ -36,7 +36,13 @@ pub async fn back_up(data: &Path, bucket: Option<&str>, into: &Path) -> Result<B
         )
         .into());
     }
-    migration::check_not_moved(data)?;
+    if migration::has_moved(data) {
+        return Err(invalid!(
+            "the data in {} has moved to PostgreSQL; use pg_dump",
+            data.display()
+        )
+        .into());
+    }
     if into.read_dir().is_ok_and(|mut entries| entries.next().is_some())
         && !into.join(MARK).exists()
     {

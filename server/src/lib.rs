@@ -125,6 +125,7 @@ impl Server {
         let folder_lock = lock_folder(data, false)
             .map_err(|error| invalid!("cannot use the data folder {}: {error}", data.display()))?;
         let blobs = Blobs::at(&data.join(BLOBS), options.blobs.as_deref())?;
+        migration::check_stores(options)?;
         let is_a_backup = data.join(backup::MARK).exists();
         if is_a_backup && (options.blobs.is_some() || options.database.is_some()) {
             return Err(invalid!("{} is a backup with its own database and blobs; start without --database and --blobs", data.display()).into());
@@ -133,7 +134,6 @@ impl Server {
         let store = match &options.database {
             Some(url) => Store::postgres(url).await?,
             None => {
-                migration::check_not_moved(data)?;
                 // SQLite gives its journals the same mode.
                 durable::private_file(&data.join(DATABASE))?;
                 Store::sqlite(&data.join(DATABASE)).await?

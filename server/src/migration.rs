@@ -10,9 +10,10 @@ use serde::Serialize;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
 use crate::store::{Move, Store};
-use crate::{BLOBS, DATABASE, backup, lock_folder};
+use crate::{BLOBS, DATABASE, Options, backup, lock_folder};
 
-/// Keeps a server off the old database, where it would take results that the new one never sees.
+/// Keeps a server off the old stores, where it would put results that the new ones never get. It
+/// holds the options that a server now needs.
 const MARK: &str = "was-migrated";
 const TRANSFERS: usize = 8;
 
@@ -24,19 +25,22 @@ pub struct Migration {
     pub damaged: Vec<Digest>,
 }
 
-/// Before the folder's own database is served.
-pub fn check_not_moved(data: &Path) -> Result<()> {
-    let mark = data.join(MARK);
-    if mark.exists() {
-        return Err(invalid!(
-            "the data in {} has moved to PostgreSQL; give --database. To go back to the data as it \
-             was at the move, remove {}",
-            data.display(),
-            mark.display()
-        )
-        .into());
+pub fn has_moved(data: &Path) -> bool {
+    data.join(MARK).exists()
+}
+
+pub fn check_stores(Options { data, database, blobs, .. }: &Options) -> Result<()> {
+    if !has_moved(data) {
+        return Ok(());
     }
-    Ok(())
+    let (mark, place) = (data.join(MARK), data.display());
+    let needed = std::fs::read_to_string(&mark)?;
+    if database.is_some() && (blobs.is_some() || !needed.contains("--blobs")) {
+        return Ok(());
+    }
+    let back = format!("To go back to the data as it was at the move, remove {}", mark.display());
+    Err(invalid!("the data in {place} has moved; give {needed} as to `gleaner migrate`. {back}")
+        .into())
 }
 
 /// With no `bucket`, the blobs stay where they are. After a failure it can be run again.
@@ -51,7 +55,12 @@ pub async fn migrate(data: &Path, database: &str, bucket: Option<&str>) -> Resul
     }
     let _lock = lock_folder(data, false)
         .map_err(|error| invalid!("cannot use {place}: {error}; stop the server first"))?;
-    check_not_moved(data)?;
+    if has_moved(data) {
+        return Err(invalid!(
+            "the data in {place} has moved already; to move it anew, remove its file {MARK}"
+        )
+        .into());
+    }
     let (old, new) = (Store::sqlite(&data.join(DATABASE)).await?, Store::postgres(database).await?);
     let outcome = move_all(data, [&old, &new], bucket).await;
     old.close().await;
@@ -71,7 +80,10 @@ async fn move_all(data: &Path, [old, new]: [&Store; 2], bucket: Option<&str>) ->
     let copy = Move::prepare(old, new).await?;
     let rows = copy.rows;
     // In this order, so that at no time both can be served.
-    durable::write(&data.join(MARK), "")?;
+    durable::write(
+        &data.join(MARK),
+        if bucket.is_some() { "--database and --blobs" } else { "--database" },
+    )?;
     copy.commit().await?;
     Ok(Migration { rows, blobs, damaged })
 }

@@ -148,11 +148,7 @@ impl Cache {
                 let stale: Vec<_> = (lock(&self.entries))
                     .extract_if(|_, (other, _)| is_full || Arc::ptr_eq(other, &entry))
                     .collect();
-                let spares = self.spares.clone();
-                let removal = tokio::task::spawn_blocking(move || {
-                    drop((stale, entry));
-                    spares.clear();
-                });
+                let removal = tokio::task::spawn_blocking(move || drop((stale, entry)));
                 removal.await.map_err(io::Error::from)?;
                 self.copy_entry(link, key, &self.entry(key), cube, folder).await
             }
@@ -207,6 +203,9 @@ impl Cache {
         link: &Link,
         (blob, kind): &Key,
     ) -> Result<Arc<Unpacked>, client::Error> {
+        // Another job has come, which may need the room.
+        let spares = self.spares.clone();
+        tokio::task::spawn_blocking(move || spares.clear()).await.map_err(io::Error::from)?;
         let unpack = || async {
             let (folder, kind) = (TempDir::new_in(&self.root)?, kind.clone());
             if kind != Kind::Formula {

@@ -75,10 +75,10 @@ impl Spares {
     }
 
     fn move_here(&self, path: &Path) -> io::Result<(TempPath, Stamp)> {
-        let names = tempfile::Builder::new()
-            .rand_bytes(20)
-            .make_in(&self.root, |to| fs::rename(path, to))?;
-        let spare = names.into_temp_path();
+        // A rename replaces what is there, so the name must be long.
+        let moved =
+            tempfile::Builder::new().rand_bytes(20).make_in(&self.root, |to| fs::rename(path, to));
+        let spare = moved?.into_temp_path();
         Stamp::at(&spare).map(|stamp| (spare, stamp))
     }
 
@@ -99,7 +99,6 @@ impl Spares {
         })
     }
 
-    /// For a disk that is full.
     pub fn clear(&self) {
         let _all = std::mem::take(&mut *lock(&self.kept));
     }

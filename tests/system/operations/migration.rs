@@ -32,7 +32,12 @@ fn a_grid_moves_whole_while_its_workers_compute_on() {
     grid.kill_server();
     assert!(migrate(&grid, &stores).text().contains("all checked"));
     migrate(&grid, &stores).is_refused("has moved");
-    grid.gleaner("server --listen 127.0.0.1:0 --data data").is_refused("give --database");
+    for too_few in ["", stores.split(" --blobs").next().unwrap()] {
+        let mut server =
+            grid.gleaner(&format!("server --listen 127.0.0.1:0 --data data {too_few}"));
+        server.is_refused("give --database and --blobs");
+    }
+    grid.gleaner("backup --data data copy").is_refused("use pg_dump");
     fs::remove_file(grid.path("data/was-migrated")).unwrap();
     migrate(&grid, &stores).is_refused("has a grid already");
 

@@ -24,9 +24,9 @@ pub fn now() -> i64 {
     since.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
-/// Of a link, the link's own.
+/// Of a link, the link's own. It counts as just read, since a node's cleaner may go by that.
 pub fn set_time(path: &Path, time: i64) -> io::Result<()> {
-    let (read, written) = (TimeSpec::UTIME_OMIT, TimeSpec::nanoseconds(time));
+    let (read, written) = (TimeSpec::UTIME_NOW, TimeSpec::nanoseconds(time));
     Ok(utimensat(AT_FDCWD, path, &read, &written, UtimensatFlags::NoFollowSymlink)?)
 }
 
