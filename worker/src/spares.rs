@@ -54,7 +54,7 @@ impl Spares {
         self.most > 0 && !are_light(sizes)
     }
 
-    /// Moves the files out of a unit's folder. They never take more than half of the free room.
+    /// Moves the files out of a unit's folder. They are kept only while room is plentiful.
     pub fn keep(&self, files: Vec<(PathBuf, Digest)>) {
         let mut left = Leftovers::default();
         for (path, digest) in files {
@@ -63,15 +63,26 @@ impl Spares {
                 left.files.entry(digest).or_default().push((spare, stamp));
             }
         }
-        let (free, mut dropped) = (scratch::free_bytes(&self.root), Vec::new());
+        let (room, mut dropped) = (self.room(), Vec::new());
         let mut kept = lock(&self.kept);
         kept.push_back(left);
         kept.retain(|it| !it.files.is_empty());
-        while kept.len() > self.most || kept.iter().map(|it| it.bytes).sum::<u64>() > free {
+        while kept.len() > self.most || kept.iter().map(|it| it.bytes).sum::<u64>() > room {
             dropped.extend(kept.pop_front());
         }
         // Removing them takes time, which no other unit should wait for.
         drop(kept);
+    }
+
+    fn room(&self) -> u64 {
+        scratch::free_bytes(&self.root) / 4
+    }
+
+    /// Before a file of this size is fetched.
+    pub fn make_way_for(&self, size: u64) {
+        if size > self.room() {
+            self.clear();
+        }
     }
 
     fn move_here(&self, path: &Path) -> io::Result<(TempPath, Stamp)> {

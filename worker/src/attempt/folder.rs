@@ -275,6 +275,8 @@ impl Folder {
         restoring::vacate(&self.path, &file.path)?;
         let permissions = Permissions::from_mode(if file.executable { 0o755 } else { 0o644 });
         if !worker.cache.spares.take(file.sha256, &permissions, &path) {
+            let (spares, size) = (worker.cache.spares.clone(), file.size);
+            spawn_blocking(move || spares.make_way_for(size)).await.map_err(io::Error::from)?;
             cache::fetch(&worker.link, file.sha256, &path).await?;
             fs::set_permissions(&path, permissions)?;
         }

@@ -77,7 +77,8 @@ impl Assignment {
         !spec.in_place
             && spec.kind != Kind::BoincApp
             && lease.files.is_empty()
-            && lease.checkpoint.is_none()
+            && spec.checkpointing().is_none()
+            && lease.split_after != Some(Span::ZERO)
             && self.bundles().all(|bundle| worker.cache.is_light(&bundle))
     }
 }

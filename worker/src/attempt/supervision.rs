@@ -242,12 +242,12 @@ impl<'a, 'b> Supervision<'a, 'b> {
             Notice::Gone(mut termination) => {
                 termination.peak_memory = termination.peak_memory.max(self.peak_memory);
                 let exited_at = self.exited_at.unwrap_or_else(Instant::now);
-                // A worker that was suspended sees its timers before it hears of an exit in time.
-                let ended_by_itself = match &self.attempt.boinc {
-                    Some(app) => app.finish_status().is_some(),
+                // In a series, or if it was suspended, the worker may ask before it hears of an exit.
+                let ended_by_itself = |why: Stop| match &self.attempt.boinc {
+                    Some(app) => why == Stop::TimeLimit && app.finish_status().is_some(),
                     None => !termination.was_asked,
                 };
-                let asked = self.asked.filter(|&why| why != Stop::TimeLimit || !ended_by_itself);
+                let asked = self.asked.filter(|&why| !ended_by_itself(why));
                 let is_fenced =
                     termination.killed && self.deadline.is_some_and(|it| fence::uptime() >= it);
                 let asked = asked.or(is_fenced.then_some(Stop::Fence));
