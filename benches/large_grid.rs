@@ -24,7 +24,7 @@ use support::{FakeWorker, Grid, Run};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
-const SIZES: &str = "64000 128000 256000 512000 1024000";
+const SIZES: &str = "32000 64000 96000 128000 256000 512000 1024000";
 const NODE_CORES: u32 = 128;
 const PLACEHOLDER_NODES: u32 = 4;
 const CLUSTER_NODES: u32 = 1000;

@@ -166,6 +166,11 @@ impl Call {
 
     /// Leaves the exit status to the caller.
     pub async fn reply(self) -> Result<Reply, Error> {
+        self.reply_in_parts(|_| {}).await
+    }
+
+    /// `take` may use up the start of a long output as it comes. The reply has the rest.
+    pub async fn reply_in_parts(self, mut take: impl FnMut(&mut Vec<u8>)) -> Result<Reply, Error> {
         let failed = |cause: String| Error::Failed { command: self.program.clone(), cause };
         let inherited = std::env::vars_os().filter(|(name, _)| match self.is_personal {
             true => name != "GLEANER_TOKEN",
@@ -191,8 +196,14 @@ impl Call {
             }
             Ok(())
         };
+        let keeps_all = self.commands.transcript.is_some();
+        let stdout = read(stdout, MAX_STDOUT, |part| {
+            if !keeps_all {
+                take(part)
+            }
+        });
         let finish = async {
-            tokio::try_join!(feed, read(stdout, MAX_STDOUT), read(stderr, MAX_STDERR), child.wait())
+            tokio::try_join!(feed, stdout, read(stderr, MAX_STDERR, |_| {}), child.wait())
         };
         let ((), stdout, stderr, status) = timeout(TIMEOUT, finish)
             .await
@@ -231,11 +242,18 @@ impl Reply {
     }
 }
 
-async fn read(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if let Some(pipe) = pipe
-        && pipe.take(limit).read_to_end(&mut bytes).await? as u64 == limit
-    {
+async fn read(
+    pipe: Option<impl AsyncRead + Unpin>,
+    limit: u64,
+    mut take: impl FnMut(&mut Vec<u8>),
+) -> io::Result<Vec<u8>> {
+    const PART: u64 = 1 << 20;
+    let (Some(pipe), mut bytes) = (pipe, Vec::new()) else { return Ok(Vec::new()) };
+    let mut pipe = pipe.take(limit);
+    while (&mut pipe).take(PART).read_to_end(&mut bytes).await? as u64 == PART {
+        take(&mut bytes);
+    }
+    if pipe.limit() == 0 {
         return Err(io::Error::other("it wrote too much"));
     }
     Ok(bytes)
@@ -274,6 +292,13 @@ mod tests {
         assert!(shell("yes >&2").await.unwrap_err().to_string().contains("too much"));
         let missing = Commands::default().call("no-such").output().await;
         assert_eq!(missing, Err(Error::Missing("no-such".into())));
+    }
+
+    #[tokio::test]
+    async fn a_long_output_is_taken_in_parts() {
+        let (call, mut taken) = (Commands::default().call("seq 1000000"), Vec::new());
+        let rest = call.reply_in_parts(|part| taken.append(part)).await.unwrap().stdout;
+        assert!(!taken.is_empty() && [taken, rest].concat() == shell("seq 1000000").await.unwrap());
     }
 
     #[tokio::test(start_paused = true)]

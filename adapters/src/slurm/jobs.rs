@@ -198,19 +198,23 @@ impl JobRow {
     }
 }
 
-pub fn parse(mut output: &[u8], layout: Layout) -> Result<Vec<JobRow>, Error> {
-    // A list that grows leaves its earlier copies in memory for a while.
-    let lines = output.iter().filter(|&&byte| byte == b'\n').count();
-    let mut rows = Vec::with_capacity(lines.min(output.len() / (UNSET.len() * UNSET_WIDTH)));
-    while !output.is_empty() {
-        let cause = || format!("row {} is cut off or has an unknown form", rows.len() + 1);
-        let parsed = row(output, layout);
-        let (row, rest) =
-            parsed.ok_or_else(|| Error::Unreadable { command: "squeue", cause: cause() })?;
+/// Adds the whole rows at the start of `output`, and gives how many bytes they had.
+pub fn add_whole_rows(rows: &mut Vec<JobRow>, output: &[u8], layout: Layout) -> usize {
+    let mut rest = output;
+    while let Some((row, after)) = row(rest, layout) {
         rows.push(row);
-        output = rest;
+        rest = after;
     }
-    Ok(rows)
+    output.len() - rest.len()
+}
+
+/// `rows`: those that came before this output.
+pub fn parse(mut rows: Vec<JobRow>, output: &[u8], layout: Layout) -> Result<Vec<JobRow>, Error> {
+    if add_whole_rows(&mut rows, output, layout) == output.len() {
+        return Ok(rows);
+    }
+    let cause = format!("row {} is cut off or has an unknown form", rows.len() + 1);
+    Err(Error::Unreadable { command: "squeue", cause })
 }
 
 fn row<'a>(mut rest: &'a [u8], layout: Layout) -> Option<(JobRow, &'a [u8])> {

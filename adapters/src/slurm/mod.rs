@@ -28,6 +28,7 @@ use gleaner_policy::snapshot::Snapshot;
 use self::assemble::Observed;
 use self::jobs::JobState;
 use self::watch::Watch;
+use crate::command::Call;
 use crate::command::quote;
 use crate::settings::{minutes, unix_time};
 use crate::{
@@ -57,14 +58,18 @@ impl Slurm {
         Self { settings, user, observed, watch, forbids_memory: false }
     }
 
-    fn scancel(&self) -> crate::command::Call {
+    fn scancel(&self) -> Call {
         // One request for all, where a site's rate limit would let only two a second through.
         let at_once = self.observed.site.config.is_at_least(&[23, 11, 6]).then_some("--ctld");
         self.settings.commands.call("scancel").args(at_once)
     }
 
+    fn call(&self, line: &str) -> Call {
+        self.settings.commands.call(line).env(PLAIN_OUTPUT)
+    }
+
     async fn ask(&self, line: &str) -> Result<Vec<u8>, Error> {
-        self.settings.commands.call(line).env(PLAIN_OUTPUT).output().await
+        self.call(line).output().await
     }
 
     fn sbatch_args(&self, submission: &Submission, asks_for_memory: bool) -> Vec<String> {

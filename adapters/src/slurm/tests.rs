@@ -64,7 +64,11 @@ impl Scene {
         site.accounts.trim();
         let observed = Observed {
             nodes: nodes::parse(&self.outputs[SINFO])?,
-            jobs: jobs::parse(&self.outputs[SQUEUE], Layout::new(FOLDER, &site.config))?,
+            jobs: jobs::parse(
+                Vec::new(),
+                &self.outputs[SQUEUE],
+                Layout::new(FOLDER, &site.config),
+            )?,
             hidden: site.config.hides_jobs.then_some(2),
             exclusions: HashMap::from([("9".into(), "c3".into())]),
             reservations: Vec::new(),
@@ -413,7 +417,8 @@ fn output_cut_within_a_row_is_an_error() {
     let (sinfo, squeue, layout) =
         (CAPTURES[SINFO], CAPTURES[SQUEUE], Layout::new(FOLDER, &Config::default()));
     // The later rows are like the first.
-    let whole_rows = (1..=2000).filter(|&end| jobs::parse(&squeue[..end], layout).is_ok());
+    let whole_rows =
+        (1..=2000).filter(|&end| jobs::parse(Vec::new(), &squeue[..end], layout).is_ok());
     assert_eq!(whole_rows.count(), 3);
     let whole_lines = (0..=sinfo.len()).filter(|&end| nodes::parse(&sinfo[..end]).is_ok());
     assert_eq!(whole_lines.count(), 12);

@@ -119,8 +119,14 @@ impl Slurm {
         // A long queue would otherwise be in memory twice.
         self.observed.jobs.retain(|job| job.is_own(&self.settings, self.user));
         self.observed.jobs.shrink_to_fit();
-        let output = self.ask(&format!("squeue --all --noheader {}", layout.format())).await?;
-        self.observed.jobs = jobs::parse(&output, layout)?;
+        let (call, mut rows) =
+            (self.call(&format!("squeue --all --noheader {}", layout.format())), Vec::new());
+        let take = |part: &mut Vec<u8>| {
+            let used = jobs::add_whole_rows(&mut rows, part, layout);
+            part.drain(..used);
+        };
+        let rest = call.reply_in_parts(take).await?.accepting(&[0])?;
+        self.observed.jobs = jobs::parse(rows, &rest, layout)?;
         let Observed { site, jobs, .. } = &mut self.observed;
         let own = jobs.iter().filter(|job| job.is_own(&self.settings, self.user));
         let newest = own.min_by_key(|job| (job.elapsed, Reverse(job.id.parse::<u32>().ok())));

@@ -22,7 +22,7 @@ use crate::rules::blame::Streak;
 use crate::rules::counters::{self, Entry};
 use crate::rules::rights::Rank;
 use crate::rules::share::Share;
-use crate::store::Db;
+use crate::store::{Bulk, Db};
 
 pub struct LeaseTransaction<'a> {
     pub db: &'a mut Db,
@@ -69,8 +69,18 @@ impl Service {
         + Send
         + 'static,
     ) -> Result<T> {
+        self.transaction_in_bulk(Bulk::Usual, work).await
+    }
+
+    pub(super) async fn transaction_in_bulk<T: Send + 'static>(
+        &self,
+        bulk: Bulk,
+        work: impl for<'a> FnOnce(&'a mut LeaseTransaction<'_>) -> BoxFuture<'a, Result<T>>
+        + Send
+        + 'static,
+    ) -> Result<T> {
         let lease_time = self.lease_time;
-        let committed = self.store.write(move |db| {
+        let committed = self.store.write_in_bulk(bulk, move |db| {
             Box::pin(async move {
                 let (tick, _) = db.clock().await?;
                 let (changed_jobs, kept, changed_shares, usages, news) = Default::default();

@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::model::{Job, Origin, UnitRecord};
 use crate::rules::rights::Right;
 use crate::rules::updates::{self, Files, Likeness, Pair, Signature, Worth};
-use crate::store::Db;
+use crate::store::{Bulk, Db};
 
 /// What an update is going to do.
 pub struct Plan {
@@ -79,7 +79,7 @@ impl Service {
                     plan(&mut db, &old, &new, Likeness::new(&old, &new, &files, keep_done)).await?,
                 )
             } else {
-                let replaced = self.transaction(move |transaction| {
+                let replaced = self.transaction_in_bulk(Bulk::Huge, move |transaction| {
                     Box::pin(transaction.replace(by, id, draft, files, keep_done))
                 });
                 replaced.await.map(|(id, plan)| (Some(id), plan))?

@@ -52,6 +52,7 @@ use self::sql::{Connection, Row, params};
 pub use self::tokens::Bearer;
 pub use self::units::ResultRow;
 pub use self::workers::Crew;
+pub use self::writer::Bulk;
 use self::writer::Writer;
 use crate::LockCheck;
 use crate::error::Result;
@@ -146,7 +147,15 @@ impl Store {
         &self,
         change: impl for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
-        self.writer.submit(change).await
+        self.write_in_bulk(Bulk::Usual, change).await
+    }
+
+    pub async fn write_in_bulk<T: Send + 'static>(
+        &self,
+        bulk: Bulk,
+        change: impl for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.writer.submit(bulk, change).await
     }
 
     /// Whether the latest commit failed.

@@ -1,5 +1,5 @@
-//! Group commit: one task runs the writes of many requests in one transaction, each within its
-//! own savepoint, and answers them all after one sync.
+//! Group commit: one task runs the writes of many requests in one transaction, and answers them all
+//! after one sync. Each but the first has a savepoint of its own.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,8 +19,15 @@ type Reply = Box<dyn FnOnce(Option<&Error>) + Send>;
 /// Runs a request's writes, and says whether to keep them.
 type Change = Box<dyn for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, (bool, Reply)> + Send>;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bulk {
+    Usual,
+    /// It goes first, since under a savepoint SQLite's time grows with the square of the rows.
+    Huge,
+}
+
 pub struct Writer {
-    queue: mpsc::Sender<Change>,
+    queue: mpsc::Sender<(Bulk, Change)>,
     is_failing: Arc<AtomicBool>,
 }
 
@@ -30,10 +37,12 @@ impl Writer {
         let writer = Self { queue, is_failing: Arc::default() };
         let is_failing = writer.is_failing.clone();
         tokio::spawn(async move {
-            let mut group = Vec::new();
-            while changes.recv_many(&mut group, GROUP).await > 0 {
+            let mut waiting: Vec<(Bulk, Change)> = Vec::new();
+            while !waiting.is_empty() || changes.recv_many(&mut waiting, GROUP).await > 0 {
                 let mut replies = Vec::new();
-                let group = std::mem::take(&mut group);
+                let later =
+                    waiting.iter().skip(1).take_while(|(bulk, _)| *bulk == Bulk::Usual).count();
+                let group = waiting.drain(..=later).map(|(_, change)| change).collect();
                 let is_ousted = || has_the_lock.as_ref().is_some_and(|has_it| !has_it());
                 // Another process may be copying the database, so it must come to rest.
                 if is_ousted() {
@@ -59,6 +68,7 @@ impl Writer {
 
     pub async fn submit<T: Send + 'static>(
         &self,
+        bulk: Bulk,
         change: impl for<'a> FnOnce(&'a mut Db) -> BoxFuture<'a, Result<T>> + Send + 'static,
     ) -> Result<T> {
         let (answer, answered) = oneshot::channel();
@@ -82,7 +92,7 @@ impl Writer {
             })
         });
         let unsaved = || Error::Database("the change was not saved; see the server's log".into());
-        self.queue.send(change).await.map_err(|_| unsaved())?;
+        self.queue.send((bulk, change)).await.map_err(|_| unsaved())?;
         answered.await.map_err(|_| unsaved())?
     }
 }
@@ -96,6 +106,16 @@ async fn commit(
     let mut db = Db::from(pool, specs).await?;
     let outcome = async {
         db.begin().await?;
+        let mut group = group.into_iter();
+        for first in group.by_ref() {
+            let (keep, reply) = first(&mut db).await;
+            replies.push(reply);
+            if keep {
+                break;
+            }
+            db.execute("ROLLBACK", params![]).await?;
+            db.begin().await?;
+        }
         for change in group {
             db.execute("SAVEPOINT change", params![]).await?;
             let (keep, reply) = change(&mut db).await;
@@ -130,12 +150,15 @@ mod tests {
             store.write(move |db| {
                 Box::pin(async move {
                     db.add_account(&name.parse().unwrap(), Role::Cluster).await?;
-                    if name == "b" { Err(Error::Forbidden("no".into())) } else { Ok(()) }
+                    if name.starts_with('b') { Err(Error::Forbidden("no".into())) } else { Ok(()) }
                 })
             })
         };
-        let outcomes = join_all(["a", "b", "c"].map(add)).await;
-        assert!(matches!(outcomes[..], [Ok(()), Err(Error::Forbidden(_)), Ok(())]));
+        let outcomes = join_all(["b1", "a", "b2", "c"].map(add)).await;
+        assert!(matches!(
+            outcomes[..],
+            [Err(Error::Forbidden(_)), Ok(()), Err(Error::Forbidden(_)), Ok(())]
+        ));
         let clusters = store.read().await.unwrap().clusters(0).await.unwrap();
         assert_eq!(clusters.iter().map(|c| c.name.as_str()).collect::<Vec<_>>(), ["a", "c"]);
     }
