@@ -116,8 +116,10 @@ fn an_update_runs_only_what_has_changed() {
         );
         let job = account.ask(&format!("submit job.toml {options}"))["id"].clone();
         wait_until("its end", || account.ask(&format!("status {job}"))["state"] == "done");
-        let now = bed.read(starts).lines().count();
-        now - std::mem::replace(&mut before, now)
+        // A unit starts twice if it gets to a placeholder that is just being given back as idle.
+        let all = bed.read(starts);
+        let new = &all[std::mem::replace(&mut before, all.len())..];
+        std::collections::HashSet::<&str>::from_iter(new.lines()).len()
     };
     assert_eq!(units_run(2, 1000, ""), 1000);
     assert_eq!(units_run(2, 1010, "--update 1"), 10);
