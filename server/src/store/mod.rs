@@ -119,7 +119,7 @@ impl Store {
     }
 
     pub async fn read(&self) -> Result<Db> {
-        Db::from(&self.pools.readers, &self.specs).await
+        self.readers().one().await
     }
 
     pub fn readers(&self) -> Readers {

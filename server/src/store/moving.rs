@@ -114,7 +114,9 @@ impl Move {
         };
         let (mut transaction, mut rows) = (to.begin().await?, 0);
         // A server that starts meanwhile waits, and then finds the copy.
-        sqlx::query("SELECT pg_advisory_xact_lock(8640)").execute(&mut *transaction).await?;
+        sqlx::query(concat!("SELECT ", super::upkeep::write_lock!()))
+            .execute(&mut *transaction)
+            .await?;
         for table in tables(from).await? {
             let sent = table.copy(from, &mut transaction).await?;
             if table.read_back(&mut transaction).await? != sent {

@@ -17,6 +17,14 @@ use crate::model::now;
 const QUIET_TIME: Duration = Duration::from_secs(120);
 const CHANNEL: &str = "gleaner";
 
+/// What every writer to PostgreSQL selects first.
+macro_rules! write_lock {
+    () => {
+        "pg_advisory_xact_lock(8640)"
+    };
+}
+pub(super) use write_lock;
+
 impl Db {
     /// Writes are serial, also across replicas.
     pub(super) async fn begin(&mut self) -> Result<()> {
@@ -27,10 +35,10 @@ impl Db {
             // Tables outgrow their statistics in seconds, so the planner is kept to the indexes.
             Connection::Postgres(_) => &[
                 "BEGIN ISOLATION LEVEL READ COMMITTED",
-                "SELECT set_config('idle_in_transaction_session_timeout', '30s', true),
+                concat!("SELECT set_config('idle_in_transaction_session_timeout', '30s', true),
                         set_config('synchronous_commit', 'on', true), set_config('jit', 'off', true),
                         set_config('enable_seqscan', 'off', true), set_config('enable_hashjoin', 'off', true),
-                        set_config('enable_mergejoin', 'off', true), pg_advisory_xact_lock(8640)",
+                        set_config('enable_mergejoin', 'off', true), ", write_lock!()),
             ],
         };
         for statement in statements {

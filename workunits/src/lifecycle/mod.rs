@@ -1,17 +1,20 @@
 //! The life cycle of a unit, as a state machine with no I/O and no clock.
 
+mod ending;
+mod states;
 #[cfg(test)]
 mod tests;
 mod volunteers;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::ending::Ending;
+pub use self::states::{JobState, UnitState};
 pub use self::volunteers::Finding;
 use self::volunteers::Volunteering;
 use crate::checkpoint::Contents;
 use crate::files::Manifest;
-use crate::split::Branching;
-use crate::{Digest, Span, VolunteerId, is_default, states};
+use crate::{Digest, Span, VolunteerId, is_default};
 
 /// An attempt that fails within this time casts doubt on its checkpoint, or on its node.
 pub const AT_ONCE: Span = Span::from_secs(30);
@@ -29,128 +32,6 @@ const MAX_LOSSES: u32 = 10;
 
 /// Starts the reason of a unit that may not start again by itself.
 const CUT_SHORT: &str = "it was stopped halfway";
-
-states!(JobState {
-    #[default]
-    Waiting = "waiting",
-    Running = "running",
-    Paused = "paused",
-    Done = "done",
-    Failed = "failed",
-    Cancelled = "cancelled",
-});
-
-impl JobState {
-    pub fn is_over(self) -> bool {
-        matches!(self, Self::Done | Self::Failed | Self::Cancelled)
-    }
-}
-
-states!(UnitState {
-    #[default]
-    Waiting = "waiting",
-    Running = "running",
-    Done = "done",
-    Failed = "failed",
-    Cancelled = "cancelled",
-    /// Smaller cubes have taken its place.
-    Split = "split",
-});
-
-states!(
-    /// Starts the reason of a program that has failed, before its number or signal.
-    ExitKind {
-        #[default]
-        Code = "exit code",
-        Signal = "killed by",
-    }
-);
-
-impl UnitState {
-    pub fn is_settled(self) -> bool {
-        matches!(self, Self::Done | Self::Failed)
-    }
-
-    /// Whether no result or checkpoint can change it any more. A failed unit takes a late one.
-    pub fn is_closed(self) -> bool {
-        matches!(self, Self::Done | Self::Cancelled | Self::Split)
-    }
-}
-
-/// How an attempt ended.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Ending {
-    /// The program ran to its end undisturbed, with a success code.
-    Finished {
-        outputs: Manifest,
-    },
-    Failed {
-        reason: String,
-    },
-    /// An MPI job wrote nothing for this long.
-    Hung {
-        silence: Span,
-    },
-    /// An MPI job cannot be run or brought back, and starting it again would not help.
-    Abandoned {
-        reason: String,
-    },
-    /// The program saved and asked to be run again.
-    RunAgain,
-    /// The worker was asked to leave.
-    Yielded,
-    /// The job was paused.
-    Recalled,
-    /// The unit reached its own `time_limit`.
-    Overtime,
-    /// The cube has had its time, and is to be split on these variables.
-    Split {
-        branching: Branching,
-    },
-    /// The placeholder ran out of time. `longest`: no placeholder there would give much more.
-    OutOfTime {
-        longest: bool,
-    },
-    /// The node is at fault: the program cannot start there, or its disk is full. Or a cluster has
-    /// refused an MPI job.
-    NodeFault {
-        reason: String,
-    },
-    /// The worker gave the lease back unused.
-    Returned,
-    /// The server called the attempt off.
-    Revoked,
-    /// The worker vanished without a word.
-    Lost,
-}
-
-impl Ending {
-    /// Whether the unit lost its place, and with it what it had not saved.
-    pub fn is_an_interruption(&self) -> bool {
-        matches!(self, Self::Yielded | Self::OutOfTime { .. } | Self::Lost)
-    }
-}
-
-impl std::fmt::Display for Ending {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Finished { .. } => f.write_str("finished"),
-            Self::Failed { reason } | Self::Abandoned { reason } => write!(f, "failed: {reason}"),
-            Self::Hung { silence } => write!(f, "hung: it wrote nothing for {silence}"),
-            Self::RunAgain => f.write_str("asked to be run again"),
-            Self::Yielded => f.write_str("interrupted to give the node back"),
-            Self::Recalled => f.write_str("interrupted to pause the job"),
-            Self::Overtime => f.write_str("stopped at its time limit"),
-            Self::Split { .. } => f.write_str("stopped to be split"),
-            Self::OutOfTime { .. } => f.write_str("interrupted at the placeholder's time limit"),
-            Self::NodeFault { reason } => write!(f, "could not run there: {reason}"),
-            Self::Returned => f.write_str("not started"),
-            Self::Revoked => f.write_str("called off"),
-            Self::Lost => f.write_str("lost with its worker"),
-        }
-    }
-}
 
 /// Orders a unit's checkpoints: by attempt, then within the attempt.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
