@@ -45,6 +45,7 @@ fn cluster(pools: usize, request: Requests) -> Snapshot {
         WaitingJob::new(place.to_string(), place % pools, request, Some(hours(random)))
     });
     let placeholder = |first: usize| Placeholder {
+        part: None,
         id: first.to_string(),
         tag: format!("old-{first}"),
         state: PlaceholderState::Running,

@@ -84,6 +84,12 @@ struct ScavengerOptions {
     /// A placeholder's time limit, cut to whole minutes
     #[arg(long, value_name = "DURATION", default_value = "30min", value_parser = seconds)]
     placeholder_time: Seconds,
+    /// Units take this long and cannot checkpoint [default: they checkpoint]
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    unit_time: Option<Seconds>,
+    /// Also take the free processors of partly used nodes
+    #[arg(long)]
+    share_nodes: bool,
     /// From 0, for the most harvest, to 10, for the least held time
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CAUTION,
           value_parser = clap::value_parser!(u8).range(..=i64::from(MAX_CAUTION)))]
@@ -130,6 +136,8 @@ impl Arguments {
             start_up: scavenger.startup,
             leave: scavenger.leave,
             placeholder_time: scavenger.placeholder_time / 60 * 60,
+            unit_time: scavenger.unit_time,
+            share_nodes: scavenger.share_nodes,
             caution: scavenger.caution,
             max_jobs: scavenger.max_jobs,
             max_nodes: scavenger.max_nodes,
@@ -227,8 +235,24 @@ impl Report {
             let Figures { held_p99_s, held_max_s, held_over_60s_pct, .. } = figures;
             let held = format!("{held_p99_s} s at the 99th percentile, {held_max_s} s at most");
             let base = format!("{base_mean_wait_s:.0} s with no scavenger");
+            let nodes =
+                if conditions.share_nodes { "whole nodes and parts" } else { "whole nodes" };
+            let units = match conditions.unit_time.map(Span::from_secs) {
+                Some(time) => format!("units of {time} that cannot checkpoint"),
+                None => "units that checkpoint".to_owned(),
+            };
             rows.extend([
+                ("work", format!("{units}, on {nodes}")),
                 ("harvest", format!("{harvest_pct:.1}% of the {idle} that were idle")),
+            ]);
+            let mut causes = figures.rest_pct.causes();
+            causes.sort_by(|a, b| b.1.total_cmp(&a.1));
+            let causes = causes.iter().filter(|(_, percent)| *percent >= 0.05);
+            let labels = ["the rest"].into_iter().chain(std::iter::repeat(""));
+            rows.extend(
+                labels.zip(causes.map(|(words, percent)| format!("{percent:.1}%: {words}"))),
+            );
+            rows.extend([
                 ("held time", format!("{held_mean_s:.1} s on average, {held}")),
                 ("held over 60 s", format!("{held_over_60s_pct:.3}% of jobs")),
                 ("placeholders", format!("{:.0} submitted an hour", figures.submits_per_hour)),

@@ -76,6 +76,8 @@ pub struct Submission {
     /// Where nodes cannot be chosen, only their number counts.
     pub nodes: Vec<String>,
     pub each: Capacity,
+    /// It leaves the rest of each node to other jobs.
+    pub is_part: bool,
     pub partition: String,
     /// Whole minutes.
     pub time: Duration,

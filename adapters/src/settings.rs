@@ -29,6 +29,8 @@ pub struct Settings {
     pub risk_preemption: bool,
     /// Nodes are taken although they would otherwise power down.
     pub keep_awake: bool,
+    /// The rest of partly used nodes is taken too, where the site lets jobs share them.
+    pub share_nodes: bool,
     /// A file in which what rarely changes is kept from one run to the next.
     pub cache: Option<PathBuf>,
 }

@@ -36,6 +36,8 @@ pub enum ActionKind {
         /// What it asks of each.
         #[serde(skip)]
         each: Capacity,
+        /// It leaves the rest of each to other jobs.
+        is_part: bool,
         partition: String,
         time: Span,
         payload: Payload,
@@ -58,9 +60,14 @@ impl fmt::Display for ActionKind {
             }
             Self::Yield { job, nodes, .. } => write!(f, "yield {} (job {job})", nodes.join(",")),
             Self::Release { job, nodes } => write!(f, "release job {job} on {}", nodes.join(",")),
-            Self::Submit { nodes, time, payload, .. } => {
+            Self::Submit { nodes, each, is_part, time, payload, .. } => {
                 let purpose = if *payload == Payload::Boinc { " of BOINC" } else { "" };
-                write!(f, "take {} for {time}{purpose}", nodes.join(","))
+                let part = match (is_part, counted(each.cores, "core"), each.gpus) {
+                    (false, ..) => String::new(),
+                    (true, cores, 0) => format!("{cores} of "),
+                    (true, cores, gpus) => format!("{cores} and {} of ", counted(gpus, "GPU")),
+                };
+                write!(f, "take {part}{} for {time}{purpose}", nodes.join(","))
             }
         }
     }
@@ -70,6 +77,17 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: {}", self.kind, self.reason)
     }
+}
+
+/// The cores that stay idle after a poll although work waits, by the cause.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Unused {
+    pub partly_used: u64,
+    pub guard: u64,
+    pub offers: u64,
+    /// They are free for too short a time for any unit.
+    pub short_gaps: u64,
+    pub limits: u64,
 }
 
 /// Why no more nodes are taken.

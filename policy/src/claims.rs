@@ -11,7 +11,9 @@ use crate::forecast::{Forecast, Reservation, book};
 use crate::guard::{self, Guard, PoolModel, Stakes};
 use crate::meter::Hold;
 use crate::owed::{Listing, Offers};
-use crate::snapshot::{Condition, NodeId, Placeholder, PoolId, Queue, WaitingJob, digest};
+use crate::snapshot::{
+    Capacity, Condition, NodeId, Placeholder, PoolId, Queue, WaitingJob, digest,
+};
 use crate::{Settings, widths};
 
 /// Why a node must be free of placeholders now.
@@ -107,6 +109,8 @@ pub struct Claims<'a> {
 #[derive(Clone, Copy)]
 pub struct Moment<'s> {
     pub settings: &'s Settings,
+    /// No waiting unit has any use for a shorter placeholder.
+    pub shortest: Duration,
     /// How long the placeholders would be if no owner job waited.
     pub length: Duration,
     pub now: Duration,
@@ -118,8 +122,11 @@ impl<'a> Claims<'a> {
         let untouched = has_wide.then(|| state.clone());
         let mut claims = Self::in_order(cluster, moment, state);
         // Nodes are claimed one by one, but a wide placeholder goes whole.
-        let needed = cluster.held.iter().map(|held| claims.claimed(held)).sum();
-        if let Some(mut other_state) = untouched.filter(|_| claims.cost(cluster) > needed) {
+        let needed =
+            cluster.unheld_and_held().1.iter().filter(|&&it| claims.now[it].is_some()).count();
+        if let Some(mut other_state) =
+            untouched.filter(|_| needed > 0 && claims.cost(cluster) > needed)
+        {
             let widths: Vec<usize> = cluster.held.iter().map(|held| held.nodes.len()).collect();
             let thriftier = cluster.yielding_first(&widths::covering(&widths, needed));
             let thriftier = Self::in_order(&thriftier, moment, &mut other_state);
@@ -139,16 +146,21 @@ impl<'a> Claims<'a> {
     fn in_order(cluster: &Cluster<'a>, moment: Moment, state: &mut ForecastState) -> Self {
         let mut claims = Self { now: vec![None; cluster.usage.len()], ..Self::default() };
         let earlier_guards = std::mem::take(&mut state.guards);
-        let jobs = match &cluster.snapshot.queue {
-            Queue::Listed { running, waiting } => (&running[..], &waiting[..]),
-            &Queue::Counted { waiting, may_be_held } => {
-                state.offers.serve_hidden(cluster, (waiting, may_be_held), moment, &mut claims);
+        let (running, waiting) = match &cluster.snapshot.queue {
+            Queue::Listed { running, waiting } => (running, state.distrust.order(waiting)),
+            &Queue::Counted { waiting, may_be_held, arrivals } => {
+                state.offers.serve_hidden(
+                    cluster,
+                    (waiting, may_be_held, arrivals),
+                    moment,
+                    &mut claims,
+                );
                 return claims;
             }
             Queue::Unknown(_) => return claims,
         };
         let stalled = state.offers.stalled_kinds();
-        let forecast = Forecast::new(cluster, jobs, &stalled);
+        let forecast = Forecast::new(cluster, (running, &waiting), &stalled);
         let distrust = state.distrust.observe(&forecast, moment.now);
         let listing = Listing { cluster, forecast: &forecast, queue: distrust };
         state.offers.serve_listed(listing, moment, &mut claims);
@@ -194,21 +206,31 @@ impl<'a> Claims<'a> {
         cluster: &Cluster<'a>,
         forecast: &Forecast<'a>,
         &Reservation { job, pool, .. }: &Reservation<'a>,
-        Moment { settings, length, now }: Moment,
+        Moment { settings, shortest, length, now }: Moment,
         (is_distrusted, earlier): (bool, &[StandingGuard]),
     ) -> Option<StandingGuard> {
-        let is_vacant = |&node: &NodeId| forecast.free[node] == cluster.capacity(node);
-        let vacant = cluster.spare_in(pool).filter(is_vacant);
+        let is_whole = |node: NodeId| forecast.free[node] == cluster.capacity(node);
         let could_be_ours = |&node: &NodeId| {
-            cluster.is_usable(node)
-                && cluster.snapshot.nodes[node].condition != Condition::OwnersOnly
+            let is_takeable =
+                if is_whole(node) { cluster.is_usable(node) } else { cluster.is_shareable(node) };
+            is_takeable && cluster.snapshot.nodes[node].condition != Condition::OwnersOnly
         };
-        let vacant: Vec<NodeId> = vacant.filter(could_be_ours).collect();
-        let cores: u64 = vacant.iter().map(|&node| u64::from(cluster.capacity(node).cores)).sum();
-        let node_cores = cores.checked_div(vacant.len() as u64)?.max(1);
+        let cores_of = |node: &NodeId| u64::from(forecast.free[*node].cores);
+        let vacant = cluster.spare_in(pool).filter(|node| cores_of(node) > 0).filter(could_be_ours);
+        let vacant = Vec::from_iter(vacant);
+        let sizes: u64 = vacant.iter().map(|&node| u64::from(cluster.capacity(node).cores)).sum();
+        let node_cores = sizes.checked_div(vacant.len() as u64)?;
         let model = PoolModel::new(cluster, forecast, pool, node_cores);
-        let (nodes, overhead, caution) = (vacant.len(), settings.overhead(), settings.caution);
-        let stakes = Stakes { nodes, node_cores, length, overhead, caution, is_distrusted };
+        let stakes = Stakes {
+            cores: vacant.iter().map(cores_of).sum(),
+            grain: if vacant.iter().all(|&node| is_whole(node)) { node_cores } else { 1 },
+            shortest,
+            length,
+            overhead: settings.overhead(),
+            reaction: (settings.poll + settings.margin).as_secs(),
+            caution: settings.caution,
+            is_distrusted,
+        };
 
         let fingerprint = digest((model.fingerprint(), stakes));
         let stands =
@@ -217,8 +239,12 @@ impl<'a> Claims<'a> {
             let guard = guard::choose(&model, stakes);
             StandingGuard { fingerprint, until: now + guard.good_for, guard }
         });
-        let Guard { keep, longest, .. } = standing.guard;
-        self.claim(vacant.into_iter().take(keep), Claim::Guards(&job.id));
+        let Guard { keep: mut lacking, longest, .. } = standing.guard;
+        let kept = vacant.into_iter().take_while(|node| {
+            let left = lacking.saturating_sub(cores_of(node));
+            std::mem::replace(&mut lacking, left) > 0
+        });
+        self.claim(kept, Claim::Guards(&job.id));
         self.shortenings.extend(longest.map(|longest| Shortening { job: &job.id, pool, longest }));
         Some(standing)
     }
@@ -230,7 +256,8 @@ impl<'a> Claims<'a> {
             return;
         }
         for held in cluster.held.iter().rev().copied().chain(cluster.waiting()) {
-            if self.claimed(held) > 0 {
+            let is_in_time = self.reservations.iter().all(|due| held.time_left <= due.after);
+            if (is_in_time && self.shortenings.is_empty()) || self.claimed(held) > 0 {
                 continue;
             }
             let applies = |pool| held.nodes.iter().any(|&node| cluster.members(pool)[node]);
@@ -238,26 +265,38 @@ impl<'a> Claims<'a> {
             let guarded =
                 limits.find(|limit| held.time_left > limit.longest && applies(limit.pool));
             let job = guarded.map(|limit| limit.job);
-            let job =
-                job.or_else(|| Some(self.book(cluster, &held.nodes, held.time_left).err()?.0));
+            let job = job.or_else(|| {
+                Some(self.book(cluster, (&held.nodes, held.part), held.time_left).err()?.0)
+            });
             if let Some(job) = job {
                 self.claim(held.nodes.iter().copied(), Claim::TooLong(job));
             }
         }
     }
 
-    /// Books whole nodes for a placeholder, or gives a job that it would delay and when that is due.
+    /// Books nodes, or a part of each, for a placeholder. Otherwise it gives a job that this would
+    /// delay, and when that is due.
     pub fn book(
         &mut self,
         cluster: &Cluster,
-        nodes: &[NodeId],
+        (nodes, part): (&[NodeId], Option<Capacity>),
         time: Duration,
     ) -> Result<(), (&'a str, Duration)> {
         if self.reservations.iter().all(|due| time <= due.after) {
             return Ok(());
         }
-        let shares: Vec<_> =
-            nodes.iter().map(|&node| (node, cluster.capacity(node).cores)).collect();
+        // Reservations count only cores, but a part's memory or GPUs can spoil a node as well.
+        let share = |&node: &NodeId| {
+            let whole = cluster.capacity(node);
+            let spoils = |part, due: &Reservation| {
+                time > due.after
+                    && due.counts_on(node)
+                    && !whole.less(part).covers(due.job.request.each)
+            };
+            let part = part.filter(|&part| !self.reservations.iter().any(|due| spoils(part, due)));
+            (node, part.unwrap_or(whole).cores)
+        };
+        let shares = Vec::from_iter(nodes.iter().map(share));
         book(&mut self.reservations, &shares, time).map_err(|place| {
             let Reservation { job, after, .. } = self.reservations[place];
             (job.id.as_str(), after)

@@ -1,18 +1,20 @@
 //! A snapshot arranged by node, for the policy's questions.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use crate::placeholder::TrackedPlaceholder;
+use crate::placeholder::Known;
 use crate::snapshot::{
-    Capacity, Condition, NodeId, Partition, Placeholder, PlaceholderState, PoolId, Snapshot,
+    Capacity, Condition, Node, NodeId, Partition, Placeholder, PlaceholderState, PoolId, Snapshot,
 };
 
 /// Who is on a node. Owner jobs are taken to get nodes in this order, as the cheapest come first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Usage {
-    /// Owners have all or part of it.
+    /// Owners have all of it.
+    Full,
+    /// Owners have a part of it, and no placeholder has any.
     Owned,
     /// A placeholder is leaving it.
     Freed,
@@ -32,6 +34,13 @@ pub struct Cluster<'a> {
     pub held: Vec<&'a Placeholder>,
     /// The open nodes with cores that no owner job uses, cheapest first.
     pub spare: Vec<NodeId>,
+    /// How many of them come before the held ones.
+    unheld: usize,
+    /// What placeholders that have started have of the nodes that they share.
+    parts: BTreeMap<NodeId, Capacity>,
+    /// By node.
+    open: Vec<bool>,
+    has_closings: bool,
     room: OnceCell<u64>,
     /// These two are by pool.
     members: Vec<OnceCell<Vec<bool>>>,
@@ -39,51 +48,85 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(snapshot: &'a Snapshot, tracked: &BTreeMap<String, TrackedPlaceholder>) -> Self {
-        let by_use = |used: Capacity| if used.cores > 0 { Usage::Owned } else { Usage::Idle };
-        let mut usage: Vec<Usage> = snapshot.nodes.iter().map(|node| by_use(node.used)).collect();
-        let mut held = Vec::new();
-        for placeholder in &snapshot.placeholders {
-            let own = tracked.get(&placeholder.tag).filter(|own| !own.given_back);
-            let mark = match (placeholder.state, own) {
-                (PlaceholderState::Waiting, _) => Usage::Wanted,
-                (PlaceholderState::Running, Some(own)) => {
-                    let unsaved = own.work.unwrap_or_default().unsaved.duration();
-                    held.push((unsaved / placeholder.nodes.len().max(1) as u32, placeholder));
+    pub fn new(snapshot: &'a Snapshot, known: &[Known]) -> Self {
+        let count = snapshot.nodes.len();
+        let (mut usage, mut open, mut has_closings) =
+            (vec![Usage::Full; count], vec![false; count], false);
+        for ((node, usage), open) in snapshot.nodes.iter().zip(&mut usage).zip(&mut open) {
+            if node.used.cores < node.capacity.cores {
+                *usage = if node.used.cores == 0 { Usage::Idle } else { Usage::Owned };
+            }
+            *open = node.condition != Condition::Closed;
+            has_closings |= node.closes_in.is_some();
+        }
+        let (mut held, mut parts) =
+            (Vec::with_capacity(known.len()), BTreeMap::<NodeId, Capacity>::new());
+        for (placeholder, own) in snapshot.placeholders.iter().zip(known) {
+            let mark = match placeholder.state {
+                PlaceholderState::Waiting => Usage::Wanted,
+                PlaceholderState::Running if !own.given_back => {
+                    let unsaved = own.work.unwrap_or_default().unsaved.millis();
+                    let by_node = unsaved / placeholder.nodes.len().max(1) as u64;
+                    // Small jobs then join others, as they would have, and leave whole nodes whole.
+                    let is_alone = placeholder.part.is_none();
+                    held.push(((is_alone, by_node), placeholder));
                     Usage::Held
                 }
                 _ => Usage::Freed,
             };
             for &node in &placeholder.nodes {
-                if mark != Usage::Wanted || usage[node] == Usage::Idle {
-                    usage[node] = mark;
+                usage[node] = match (usage[node], mark) {
+                    (Usage::Idle, _) | (_, Usage::Held) => mark,
+                    (Usage::Held, _) | (_, Usage::Wanted) => usage[node],
+                    _ => mark,
+                };
+                if let Some(part) = placeholder.part.filter(|_| mark != Usage::Wanted) {
+                    parts.entry(node).and_modify(|sum| *sum = sum.plus(part)).or_insert(part);
                 }
             }
         }
-        held.sort_by_key(|&(unsaved, _)| unsaved);
+        held.sort_by_key(|&(cost, _)| cost);
         let held = held.into_iter().map(|(_, placeholder)| placeholder).collect();
         let members = vec![OnceCell::new(); snapshot.pools.len()];
         let (room, rooms) = (OnceCell::new(), vec![OnceCell::new(); snapshot.pools.len()]);
-        Self { snapshot, usage, held, spare: Vec::new(), room, members, rooms }.arranged()
+        let unheld =
+            |&node: &NodeId| !matches!(usage[node], Usage::Full | Usage::Held) && open[node];
+        let mut spare = Vec::with_capacity(count);
+        spare.extend((0..count).filter(unheld));
+        spare.sort_by_key(|&node| usage[node] as u8);
+        let unheld = spare.len();
+        Self {
+            snapshot,
+            usage,
+            held,
+            spare,
+            unheld,
+            parts,
+            open,
+            has_closings,
+            room,
+            members,
+            rooms,
+        }
+        .arranged()
     }
 
+    /// Lists the held nodes in the order of `held`.
     fn arranged(mut self) -> Self {
-        let mut by_usage: [Vec<NodeId>; 5] = Default::default();
-        for (id, node) in self.snapshot.nodes.iter().enumerate() {
-            if node.used.cores < node.capacity.cores && self.is_open(id) {
-                by_usage[self.usage[id] as usize].push(id);
-            }
+        self.spare.truncate(self.unheld);
+        let mut shared = HashSet::new();
+        for own in &self.held {
+            let is_new =
+                |node: &&NodeId| self.open[**node] && (own.part.is_none() || shared.insert(**node));
+            self.spare.extend(own.nodes.iter().filter(is_new));
         }
-        let held = self.held.iter().flat_map(|placeholder| &placeholder.nodes).copied();
-        by_usage[Usage::Held as usize] = held.filter(|&node| self.is_open(node)).collect();
-        self.spare = by_usage.concat();
         self
     }
 
     /// The same cluster, with the placeholders at these places in `held` to be yielded first.
     pub fn yielding_first(&self, places: &[usize]) -> Self {
-        let mut order: Vec<usize> = (0..self.held.len()).collect();
-        order.sort_by_key(|place| !places.contains(place));
+        let mut order = Vec::from_iter(0..self.held.len());
+        order.sort_by_cached_key(|place| !places.contains(place));
         let held = order.into_iter().map(|place| self.held[place]).collect();
         Self { held, ..self.clone() }.arranged()
     }
@@ -94,13 +137,13 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn is_open(&self, node: NodeId) -> bool {
-        self.snapshot.nodes[node].condition != Condition::Closed
+        self.open[node]
     }
 
     /// By node: whether it is in the pool, and open.
     pub fn members(&self, pool: PoolId) -> &[bool] {
         self.members[pool].get_or_init(|| {
-            let mut members = vec![false; self.usage.len()];
+            let mut members = vec![false; self.open.len()];
             self.snapshot.pools[pool].iter().for_each(|&node| members[node] = self.is_open(node));
             members
         })
@@ -114,7 +157,14 @@ impl<'a> Cluster<'a> {
 
     /// The spare nodes, parted by whether a placeholder runs there.
     pub fn unheld_and_held(&self) -> (&[NodeId], &[NodeId]) {
-        self.spare.split_at(self.spare.partition_point(|&node| self.usage[node] != Usage::Held))
+        self.spare.split_at(self.unheld)
+    }
+
+    /// The spare nodes of which something may be left, cheapest first.
+    pub fn unfilled(&self) -> impl Iterator<Item = NodeId> {
+        let shared =
+            self.parts.keys().filter(|&&node| self.usage[node] == Usage::Held && self.open[node]);
+        self.unheld_and_held().0.iter().chain(shared).copied()
     }
 
     /// The cores that no owner job has.
@@ -136,6 +186,27 @@ impl<'a> Cluster<'a> {
         matches!(self.usage[node], Usage::Freed | Usage::Held)
     }
 
+    /// What the placeholders that share the node have of it.
+    pub fn parts_on(&self, node: NodeId) -> Capacity {
+        self.parts.get(&node).copied().unwrap_or_default()
+    }
+
+    /// What no job has of the node, not even a placeholder.
+    pub fn rest(&self, node: NodeId) -> Capacity {
+        let Node { capacity, used, .. } = self.snapshot.nodes[node];
+        match self.is_ours(node) {
+            true => {
+                self.parts.get(&node).map(|&own| capacity.less(used).less(own)).unwrap_or_default()
+            }
+            false => capacity.less(used),
+        }
+    }
+
+    /// Whether placeholders may take a part of it.
+    pub fn is_shareable(&self, node: NodeId) -> bool {
+        self.snapshot.partitions.iter().any(|it| it.parts.is_some() && self.admits(it, node))
+    }
+
     /// Whether placeholders may go there.
     pub fn is_usable(&self, node: NodeId) -> bool {
         self.snapshot.partitions.iter().any(|partition| self.admits(partition, node))
@@ -147,7 +218,8 @@ impl<'a> Cluster<'a> {
 
     /// Whether a job with this time limit would end before the node's maintenance or reservation.
     pub fn stays_open(&self, node: NodeId, limit: Duration) -> bool {
-        self.snapshot.nodes[node].closes_in.is_none_or(|closes| limit <= closes)
+        !self.has_closings
+            || self.snapshot.nodes[node].closes_in.is_none_or(|closes| limit <= closes)
     }
 
     pub fn name(&self, node: NodeId) -> &'a str {

@@ -8,7 +8,7 @@ use gleaner_protocol::cluster::Demand;
 use crate::claims::Claims;
 use crate::cluster::{Cluster, Usage};
 use crate::headroom::Headroom;
-use crate::placeholder::{Phase, TrackedPlaceholder};
+use crate::placeholder::{Known, Phase, TrackedPlaceholder};
 use crate::snapshot::{NodeId, Placeholder, PlaceholderState, Remark};
 use crate::state::{ARRIVAL_TIME, PolicyState};
 use crate::{Action, ActionKind, Settings};
@@ -16,20 +16,21 @@ use crate::{Action, ActionKind, Settings};
 /// The placeholders to end, by tag, each with its reason.
 type Reasons<'a> = BTreeMap<&'a str, String>;
 
-/// `limit` is the most nodes that may be held now.
+/// `known` goes with the snapshot's placeholders, and `limit` is the most nodes that may be held now.
 pub fn actions(
     (cluster, claims): (&Cluster, &Claims),
-    limit: usize,
+    (known, limit): (&[Known], usize),
     demand: Option<&Demand>,
     settings: &Settings,
     state: &mut PolicyState,
 ) -> Vec<Action> {
-    let placeholders = cluster.snapshot.placeholders.iter();
+    let placeholders = cluster.snapshot.placeholders.iter().zip(known);
     let mut reasons = Reasons::new();
-    for placeholder in placeholders.filter(|own| own.state != PlaceholderState::Leaving) {
+    for (placeholder, own) in placeholders.filter(|(it, _)| it.state != PlaceholderState::Leaving) {
         let reason = (settings.off.clone())
-            .or_else(|| useless(placeholder, demand, state))
-            .or_else(|| in_the_way(placeholder, cluster, claims));
+            .or_else(|| useless(placeholder, own, demand, state))
+            .or_else(|| in_the_way(placeholder, cluster, claims))
+            .or_else(|| too_late(placeholder, cluster, state));
         reasons.extend(reason.map(|reason| (placeholder.tag.as_str(), reason)));
     }
     keep_within_limits((cluster, claims), limit, settings, state, &mut reasons);
@@ -86,32 +87,55 @@ fn in_the_way(placeholder: &Placeholder, cluster: &Cluster, claims: &Claims) -> 
         None if !cluster.stays_open(node, placeholder.time_left) => {
             Some("it would run into a reservation or maintenance".into())
         }
-        None => (placeholder.state == PlaceholderState::Waiting
-            && matches!(cluster.usage[node], Usage::Owned | Usage::Held))
-        .then(|| "another job has got the node".into()),
+        None => None,
     })
 }
 
+/// For one that waits for what another job has got meanwhile.
+fn too_late(
+    placeholder: &Placeholder,
+    cluster: &Cluster,
+    state: &mut PolicyState,
+) -> Option<String> {
+    let is_gone = |&&node: &&NodeId| match placeholder.part {
+        Some(part) => !cluster.rest(node).covers(part),
+        None => matches!(cluster.usage[node], Usage::Full | Usage::Owned | Usage::Held),
+    };
+    let is_waiting = placeholder.state == PlaceholderState::Waiting;
+    let node = *is_waiting.then_some(&placeholder.nodes)?.iter().find(is_gone)?;
+    if placeholder.part.is_some() {
+        // The site may have enlarged the request, and would do so at every poll.
+        state.back_off_from(&[cluster.name(node).to_owned()], false, state.clock());
+    }
+    Some("another job has got the node".into())
+}
+
 fn useless(
-    Placeholder { tag, remark, .. }: &Placeholder,
+    placeholder @ Placeholder { tag, remark, .. }: &Placeholder,
+    own: &Known,
     demand: Option<&Demand>,
     state: &mut PolicyState,
 ) -> Option<String> {
-    let (own, now) = (state.placeholders.get(tag)?, state.clock());
+    let (is_waiting, now) = (placeholder.state == PlaceholderState::Waiting, state.clock());
     let nothing_waits = demand.is_some_and(|demand| !demand.has_work(own.payload));
     let never_arrived = own.work.is_some_and(|work| !work.arrived) && !own.worked;
     Some(if own.given_back {
         "it was given back and is still there".into()
     } else if nothing_waits && own.work.is_some_and(|work| work.units == 0) {
         "there is no work for it".into()
-    } else if own.phase == Phase::Waiting && now >= own.since + state.waiting_time {
-        state.back_off_from(&own.nodes.clone(), false, now);
+    } else if is_waiting && now >= own.since + state.waiting_time {
+        state.back_off_from(&state.placeholders.get(tag)?.nodes.clone(), false, now);
         match remark {
             Some(Remark::Waits(reason)) => format!("the scheduler has not started it ({reason})"),
             _ => "the scheduler has not started it".into(),
         }
     } else if never_arrived && now >= own.since + ARRIVAL_TIME {
-        state.came_to_nothing(tag, &own.clone(), "never reached the server", now);
+        state.came_to_nothing(
+            tag,
+            &state.placeholders.get(tag)?.clone(),
+            "never reached the server",
+            now,
+        );
         "its worker has not reached the server".into()
     } else {
         return None;
@@ -136,19 +160,21 @@ fn keep_within_limits<'a>(
         let has_started = own.state == PlaceholderState::Running;
         own.nodes.iter().filter(move |&&node| has_started || cluster.usage[node] == Usage::Wanted)
     });
-    let free = cluster.spare.iter().filter(unheld).chain(freed);
+    let is_unowned = |&&node: &&NodeId| cluster.snapshot.nodes[node].used.cores == 0;
+    let free = cluster.unheld_and_held().0.iter().filter(unheld).chain(freed).filter(is_unowned);
     let free = free.filter(|&&node| cluster.is_usable(node) && !claims.is_for_a_job(node));
     let mut free = free.take(settings.keep_free as usize).count();
     let (mut jobs, mut nodes) = (kept.len(), kept.iter().map(|own| own.nodes.len()).sum::<usize>());
     let mut headroom = Headroom::beside(&cluster.snapshot.limits, kept.iter().copied());
     for placeholder in kept {
+        let frees = || placeholder.nodes.iter().filter(is_unowned).count();
         let reason = if state.spending.core_seconds_left(settings.budget) <= 0.0 {
             "the budget is spent".to_owned()
         } else if nodes > limit {
             format!("the limit is now {limit} nodes")
         } else if jobs > settings.max_jobs as usize {
             format!("`max_jobs` is {}", settings.max_jobs)
-        } else if free < settings.keep_free as usize {
+        } else if free < settings.keep_free as usize && frees() > 0 {
             format!("`keep_free` is {}", settings.keep_free)
         } else if let Some(limit) = headroom.exceeded_by(placeholder) {
             format!("others need room under {}", limit.name)
@@ -157,7 +183,6 @@ fn keep_within_limits<'a>(
         };
         headroom.give_back(placeholder);
         reasons.insert(&placeholder.tag, reason);
-        (jobs, nodes, free) =
-            (jobs - 1, nodes - placeholder.nodes.len(), free + placeholder.nodes.len());
+        (jobs, nodes, free) = (jobs - 1, nodes - placeholder.nodes.len(), free + frees());
     }
 }

@@ -37,7 +37,7 @@ use std::time::Duration;
 use chrono::NaiveDateTime;
 use gleaner_protocol::cluster::Demand;
 
-pub use self::action::{Action, ActionKind, Hindrance};
+pub use self::action::{Action, ActionKind, Hindrance, Unused};
 pub use self::budget::{Budget, Period};
 use self::claims::{Claims, Moment};
 use self::cluster::Cluster;
@@ -64,6 +64,7 @@ pub struct Decision {
     /// In the order in which to carry them out: withdrawals, yields, releases, submissions.
     pub actions: Vec<Action>,
     pub hindrance: Option<Hindrance>,
+    pub unused: Unused,
     /// The owner jobs that placeholders hold up.
     pub holds: Vec<Hold>,
     /// The owner jobs that have just failed to start on free nodes.
@@ -108,16 +109,17 @@ pub fn decide(
     if let Queue::Unknown(cause) = &snapshot.queue {
         return blind(cause, settings, state, now);
     }
-    state.observe(snapshot, demand, settings, now.clock);
+    let known = state.observe(snapshot, demand, settings, now.clock);
 
-    let cluster = Cluster::new(snapshot, &state.placeholders);
-    let length = usual_length(&cluster, demand, settings);
-    let moment = Moment { settings, length, now: now.clock };
+    let cluster = Cluster::new(snapshot, &known);
+    let (shortest, length) = lengths(&cluster, demand, settings);
+    let moment = Moment { settings, shortest, length, now: now.clock };
     let mut claims = Claims::new(&cluster, moment, &mut state.forecast);
     let (holds, declined) =
         (std::mem::take(&mut claims.holds), std::mem::take(&mut claims.declined));
     let (limit, is_urgent) = (settings.node_limit(now.local), claims.is_urgent);
-    let mut actions = give_back::actions((&cluster, &claims), limit, demand, settings, &mut state);
+    let mut actions =
+        give_back::actions((&cluster, &claims), (&known, limit), demand, settings, &mut state);
     actions.extend(take::releases(&cluster, &state));
     let taken = take::actions((&cluster, claims), limit, demand, settings, &mut state);
     actions.extend(taken.actions);
@@ -127,7 +129,8 @@ pub fn decide(
         now.clock + MINUTE - Duration::from_secs(chrono::Timelike::second(&now.local).into())
     });
     let next = state.alarms().chain(next_minute).filter(|&alarm| alarm > now.clock).min();
-    Decision { actions, hindrance: taken.hindrance, holds, declined, is_urgent, state, next }
+    let take::Taken { hindrance, unused, .. } = taken;
+    Decision { actions, hindrance, unused, holds, declined, is_urgent, state, next }
 }
 
 /// When it cannot see, it takes nothing, and soon gives back what it holds.
@@ -141,6 +144,7 @@ fn blind(cause: &str, settings: &Settings, mut state: PolicyState, now: Now) -> 
     Decision {
         actions,
         hindrance: Some(reason),
+        unused: Unused::default(),
         holds: Vec::new(),
         declined: Vec::new(),
         is_urgent: false,
@@ -149,14 +153,23 @@ fn blind(cause: &str, settings: &Settings, mut state: PolicyState, now: Now) -> 
     }
 }
 
-/// The longest placeholder that is running or wanted.
-fn usual_length(cluster: &Cluster, demand: Option<&Demand>, settings: &Settings) -> Duration {
+/// The shortest placeholder that is of use to any waiting units, and the longest that is running or
+/// wanted.
+fn lengths(
+    cluster: &Cluster,
+    demand: Option<&Demand>,
+    settings: &Settings,
+) -> (Duration, Duration) {
     let units = demand.into_iter().flat_map(|demand| &demand.waiting);
     let longest = whole_minutes(settings.max_placeholder_time);
     let wanted = units.map(|units| take::time_for(units, longest, settings));
-    let running = cluster.held.iter().map(|held| whole_minutes(held.time_left + MINUTE / 2));
-    let lengths = wanted.filter(|&time| time <= longest).chain(running);
-    lengths.fold(whole_minutes(settings.placeholder_time), Duration::max)
+    let wanted = wanted.filter(|&time| time <= longest);
+    let running = cluster.held.iter().map(|held| held.time_left).max();
+    let all = wanted.clone().chain(running.map(|left| whole_minutes(left + MINUTE / 2)));
+    (
+        wanted.min().unwrap_or_default(),
+        all.fold(whole_minutes(settings.placeholder_time), Duration::max),
+    )
 }
 
 /// Batch systems round a time limit up to minutes, which could overrun a hole.

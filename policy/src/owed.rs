@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::DEFAULT_CAUTION;
 use crate::claimant::Claimant;
 use crate::claims::{Claims, Moment};
 use crate::cluster::Cluster;
@@ -93,19 +94,29 @@ impl Offers {
     pub fn serve_hidden<'a>(
         &mut self,
         cluster: &Cluster<'a>,
-        (waiting, may_be_held): (u32, bool),
+        count @ (waiting, may_be_held, arrivals): (u32, bool, Option<i64>),
         moment: Moment,
         claims: &mut Claims<'a>,
     ) {
         let earlier = std::mem::take(&mut self.0).remove(&HIDDEN_KIND);
         if waiting > 0 {
-            let (room, queue) = (cluster.room(), Some(digest((waiting, may_be_held))));
+            let room = cluster.room();
+            // Less room may mean that the job has started, and that the one which waits is another.
+            let queue = Some(digest((count, (!may_be_held).then_some(room))));
             let seen =
                 Circumstances { prospect: Prospect::Possible, is_planned: false, room, queue };
-            let hidden = Claimant { is_excusable: may_be_held, ..Claimant::new(HIDDEN_KIND, seen) };
+            let is_excusable =
+                may_be_held || (arrivals.is_some() && waiting <= few(moment.settings.caution));
+            let hidden = Claimant { is_excusable, ..Claimant::new(HIDDEN_KIND, seen) };
             self.0.insert(HIDDEN_KIND, hidden.serve(earlier, cluster, moment, claims));
         }
     }
+}
+
+/// Nothing guards hidden jobs against overtaking, so nodes are taken again only while at most this many
+/// wait. A job that waits alone has nobody behind it.
+fn few(caution: u8) -> u32 {
+    DEFAULT_CAUTION.checked_sub(caution).map_or(0, |steps| 1 << steps)
 }
 
 /// Of a job that the forecast does not start, if it fits.

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::profile::resources;
 use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
 
+/// How long a doubtful submission is looked for, and the least that a placeholder may wait.
+pub const WAITING_TIME: Duration = Duration::from_secs(60);
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TrackedPlaceholder {
     /// Absent until a poll has shown it.
@@ -33,9 +36,6 @@ pub struct TrackedPlaceholder {
     /// What the server says of it at this poll.
     #[serde(skip)]
     pub work: Option<PlaceholderWork>,
-    /// This poll shows it.
-    #[serde(skip)]
-    pub shown: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +46,17 @@ pub enum Phase {
     Running,
     Leaving,
     Gone,
+}
+
+/// What is known of a placeholder that a poll shows, beside what the poll says.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Known {
+    pub payload: Payload,
+    /// When it entered its phase.
+    pub since: Duration,
+    pub given_back: bool,
+    pub worked: bool,
+    pub work: Option<PlaceholderWork>,
 }
 
 impl TrackedPlaceholder {
@@ -65,7 +76,6 @@ impl TrackedPlaceholder {
             cancel_at: None,
             worked: false,
             work: None,
-            shown: false,
         }
     }
 
@@ -79,12 +89,15 @@ impl TrackedPlaceholder {
         let had_started = matches!(self.phase, Phase::Running | Phase::Leaving);
         // Not every system gives a job the nodes that it asked for.
         if let Some(first) = nodes.peek().filter(|_| !had_started || self.nodes.is_empty()) {
-            self.each = resources(first.capacity);
-            self.nodes = nodes.map(|node| node.name.clone()).collect();
+            self.each = resources(placeholder.part.unwrap_or(first.capacity));
+            let names = nodes.map(|node| &node.name);
+            if !names.clone().eq(&self.nodes) {
+                self.nodes = names.cloned().collect();
+            }
         }
         let unseen = self.time_left.saturating_sub(placeholder.time_left).as_secs_f64();
         self.job.get_or_insert_default().clone_from(&placeholder.id);
-        (self.time_left, self.in_doubt, self.shown) = (placeholder.time_left, false, true);
+        (self.time_left, self.in_doubt) = (placeholder.time_left, false);
         let phase = match placeholder.state {
             PlaceholderState::Waiting => Phase::Waiting,
             PlaceholderState::Running => Phase::Running,
@@ -94,10 +107,32 @@ impl TrackedPlaceholder {
         if had_started { 0.0 } else { unseen * self.cores() }
     }
 
-    pub fn enter(&mut self, phase: Phase, now: Duration) {
+    /// The same for a poll that does not show it.
+    pub fn miss(&mut self, is_off: bool, now: Duration) -> f64 {
+        if self.in_doubt && now < self.since + WAITING_TIME {
+            return 0.0;
+        }
+        // It may have run from start to end between two polls.
+        let may_have_run = self.is_unstarted() && !self.given_back && !self.in_doubt;
+        let unseen = self.time_left.min(now.saturating_sub(self.since)).as_secs_f64();
+        self.given_back |= is_off;
+        self.enter(Phase::Gone, now);
+        if may_have_run { unseen * self.cores() } else { 0.0 }
+    }
+
+    pub fn known(&self) -> Known {
+        let Self { payload, since, given_back, worked, work, .. } = *self;
+        Known { payload, since, given_back, worked, work }
+    }
+
+    fn enter(&mut self, phase: Phase, now: Duration) {
         if self.phase != phase {
             (self.phase, self.since) = (phase, now);
         }
+    }
+
+    pub fn is_unstarted(&self) -> bool {
+        matches!(self.phase, Phase::Submitted | Phase::Waiting)
     }
 
     /// It may yet turn out to have died at its start. BOINC has its own way with those.

@@ -106,7 +106,7 @@ impl Scene {
                     self.snapshot.placeholders.retain(|placeholder| placeholder.id != job);
                 }
                 ActionKind::Release { .. } => {}
-                ActionKind::Submit { tag, nodes, time, .. } => {
+                ActionKind::Submit { tag, nodes, each, is_part, time, .. } => {
                     self.state.submitted(&tag);
                     let work = PlaceholderWork {
                         arrived: true,
@@ -123,6 +123,7 @@ impl Scene {
                         tag,
                         state,
                         nodes,
+                        part: is_part.then_some(each),
                         time_left,
                         remark: None,
                     });

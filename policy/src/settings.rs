@@ -18,6 +18,8 @@ pub struct Settings {
     pub tag_prefix: String,
     /// Why the scavenger must hold no nodes, if so.
     pub off: Option<String>,
+    /// The time between polls while it holds nodes.
+    pub poll: Duration,
     pub placeholder_time: Duration,
     pub max_placeholder_time: Duration,
     /// How long a placeholder takes to get its first unit going.
@@ -50,6 +52,7 @@ impl Default for Settings {
         Self {
             tag_prefix: String::new(),
             off: None,
+            poll: Duration::from_secs(5),
             placeholder_time: 30 * MINUTE,
             max_placeholder_time: 240 * MINUTE,
             start_up: Duration::from_secs(15),

@@ -123,6 +123,15 @@ impl Capacity {
         }
     }
 
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            cores: self.cores.saturating_add(other.cores),
+            memory_mib: self.memory_mib.saturating_add(other.memory_mib),
+            gpus: self.gpus.saturating_add(other.gpus),
+        }
+    }
+
     pub fn covers(self, other: Self) -> bool {
         other.less(self) == Self::default()
     }
@@ -175,8 +184,32 @@ pub struct Partition {
     pub max_node_memory_mib: Option<u64>,
     pub max_core_memory_mib: Option<u64>,
     pub bars: Vec<Bar>,
+    /// Absent if placeholders take only whole nodes.
+    pub parts: Option<Parts>,
     /// It starts no jobs for now.
     pub is_down: bool,
+}
+
+/// The terms on which placeholders take the rest of partly used nodes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Parts {
+    /// What the site demands that each job ask for.
+    pub least: Capacity,
+    /// Every job has asked for its memory, so the rest of it is really free.
+    pub counts_memory: bool,
+}
+
+impl Parts {
+    /// What a placeholder may have of what is `free` on a node, unless that is too little.
+    pub fn grant(self, free: Capacity, node: Capacity) -> Option<Capacity> {
+        let by_cores =
+            node.memory_mib.saturating_mul(free.cores.into()) / u64::from(node.cores.max(1));
+        let memory_mib =
+            if self.counts_memory { free.memory_mib } else { free.memory_mib.min(by_cores) };
+        // To ask for no memory at all would mean all of it.
+        let has_memory = memory_mib > 0 || node.memory_mib == 0;
+        Some(Capacity { memory_mib, ..free }).filter(|part| has_memory && part.covers(self.least))
+    }
 }
 
 /// Nodes that placeholders must keep off, although they are up.
@@ -224,6 +257,8 @@ pub struct Placeholder {
     pub state: PlaceholderState,
     /// Those it has, or else those it asks for.
     pub nodes: Vec<NodeId>,
+    /// What it has of each, if other jobs may share them.
+    pub part: Option<Capacity>,
     pub time_left: Duration,
     pub remark: Option<Remark>,
 }
@@ -255,6 +290,8 @@ pub enum Queue {
         waiting: u32,
         /// The count includes held and dependent jobs, and nothing shows that any wants nodes.
         may_be_held: bool,
+        /// It changes when a job joins the queue, even if another leaves. Absent if nothing tells.
+        arrivals: Option<i64>,
     },
     /// The cause, in words.
     Unknown(String),
@@ -263,7 +300,7 @@ pub enum Queue {
 impl Queue {
     /// Hidden jobs that do want nodes.
     pub fn counted(waiting: u32) -> Self {
-        Self::Counted { waiting, may_be_held: false }
+        Self::Counted { waiting, may_be_held: false, arrivals: None }
     }
 
     /// Whether some owner job is known to wait for nodes.

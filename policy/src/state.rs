@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use gleaner_protocol::cluster::{Demand, Payload, PlaceholderPhase};
 use gleaner_workunits::Resources;
+use itertools::{EitherOrBoth, Itertools};
 use serde::{Deserialize, Serialize};
 
 use crate::backoff::{Backoff, LONGEST_BACKOFF};
 use crate::budget::Spending;
 use crate::claims::ForecastState;
-use crate::placeholder::{Phase, TrackedPlaceholder};
+use crate::placeholder::{Known, Phase, TrackedPlaceholder, WAITING_TIME};
 use crate::shares::Shares;
 use crate::snapshot::{Placeholder, PlaceholderState, Snapshot};
 use crate::{Now, Settings};
 
-/// How long a doubtful submission is looked for, and the least that a placeholder may wait.
-const WAITING_TIME: Duration = Duration::from_secs(60);
 /// How long a placeholder may run before its worker reaches the server.
 pub const ARRIVAL_TIME: Duration = Duration::from_secs(300);
 /// How long an ended placeholder is kept for a server that does not answer.
@@ -126,7 +125,15 @@ impl PolicyState {
             let state =
                 if has_started { PlaceholderState::Running } else { PlaceholderState::Waiting };
             let (nodes, time_left) = (Vec::new(), own.time_left);
-            Some(Placeholder { id: own.job?, tag, state, nodes, time_left, remark: None })
+            Some(Placeholder {
+                id: own.job?,
+                tag,
+                state,
+                nodes,
+                part: None,
+                time_left,
+                remark: None,
+            })
         });
         held.collect()
     }
@@ -180,44 +187,18 @@ impl PolicyState {
         self.spending.charge(core_seconds);
     }
 
+    /// Gives what is known of each of the snapshot's placeholders.
     pub(crate) fn observe(
         &mut self,
         snapshot: &Snapshot,
         demand: Option<&Demand>,
         settings: &Settings,
         now: Duration,
-    ) {
+    ) -> Vec<Known> {
         self.failed_polls = 0;
         self.waiting_time = WAITING_TIME.max(snapshot.passes.full * 3 / 2);
-        for placeholder in &snapshot.placeholders {
-            let own = match self.placeholders.get_mut(&placeholder.tag) {
-                Some(own) => own,
-                None => {
-                    let found = TrackedPlaceholder::new(
-                        Vec::new(),
-                        Resources::default(),
-                        placeholder.time_left,
-                        now,
-                    );
-                    self.placeholders.entry(placeholder.tag.clone()).or_insert(found)
-                }
-            };
-            self.spending.charge(own.see(placeholder, snapshot, now));
-        }
-        for own in self.placeholders.values_mut() {
-            if !std::mem::take(&mut own.shown) && (!own.in_doubt || now >= own.since + WAITING_TIME)
-            {
-                let is_unstarted = matches!(own.phase, Phase::Submitted | Phase::Waiting);
-                if is_unstarted && !own.given_back && !own.in_doubt {
-                    // It may have run from start to end with no poll there to see it.
-                    let unseen = own.time_left.min(now.saturating_sub(own.since));
-                    self.spending.charge(unseen.as_secs_f64() * own.cores());
-                }
-                own.given_back |= settings.off.is_some();
-                own.enter(Phase::Gone, now);
-            }
-        }
         self.hear_of_work(demand);
+        let known = self.follow(snapshot, settings.off.is_some(), now);
         self.settle(demand, now);
 
         // Placeholders that waited in vain may only have waited behind owner jobs.
@@ -226,12 +207,47 @@ impl PolicyState {
         self.node_backoffs.retain(|_, backoff| {
             now < backoff.until + 2 * LONGEST_BACKOFF && (backoff.is_fault || !queue_emptied)
         });
+        known
+    }
+
+    /// Both lists are gone through once, in the order of their tags.
+    fn follow(&mut self, snapshot: &Snapshot, is_off: bool, now: Duration) -> Vec<Known> {
+        let (mut known, mut unseen_use) =
+            (vec![Known::default(); snapshot.placeholders.len()], 0.0);
+        let shown = snapshot.placeholders.iter().zip(&mut known).sorted_by_key(|(it, _)| &it.tag);
+        let mut strays = Vec::new();
+        let mut see = |own: &mut TrackedPlaceholder, shown: Option<(&Placeholder, &mut Known)>| {
+            let Some((placeholder, known)) = shown else {
+                return unseen_use += own.miss(is_off, now);
+            };
+            unseen_use += own.see(placeholder, snapshot, now);
+            *known = own.known();
+        };
+        for pair in self.placeholders.iter_mut().merge_join_by(shown, |a, b| a.0.cmp(&b.0.tag)) {
+            match pair.left_and_right() {
+                (Some((_, own)), shown) => see(own, shown),
+                (None, stray) => strays.extend(stray),
+            }
+        }
+        for (stray, known) in strays {
+            let found =
+                TrackedPlaceholder::new(Vec::new(), Resources::default(), stray.time_left, now);
+            see(self.placeholders.entry(stray.tag.clone()).or_insert(found), Some((stray, known)));
+        }
+        self.spending.charge(unseen_use);
+        known
     }
 
     /// A placeholder that gets work ends every doubt about its nodes and about the cluster.
     fn hear_of_work(&mut self, demand: Option<&Demand>) {
-        for (tag, own) in &mut self.placeholders {
-            own.work = demand.and_then(|demand| demand.placeholders.get(tag.as_str())).copied();
+        let works = demand.into_iter().flat_map(|demand| &demand.placeholders);
+        let by_tag = self
+            .placeholders
+            .iter_mut()
+            .merge_join_by(works, |a, b| a.0.as_str().cmp(b.0.as_str()));
+        for (own, work) in by_tag.map(EitherOrBoth::left_and_right) {
+            let Some((_, own)) = own else { continue };
+            own.work = work.map(|(_, work)| *work);
             if !own.worked && own.work.is_some_and(|work| work.worked) {
                 own.worked = true;
                 for node in &own.nodes {

@@ -350,13 +350,21 @@ fn a_job_that_the_forecast_passes_over_gets_one_offer_at_once() {
 }
 
 #[test]
-fn hidden_jobs_climb_the_ladder_and_stay_at_its_top_unless_they_may_be_held() {
-    for (may_be_held, last) in [(false, (8, 0)), (true, (49, 16))] {
+fn hidden_jobs_climb_the_ladder_and_stay_at_its_top_unless_they_may_be_held_or_one_waits_alone() {
+    let (stays, is_excused) = ((8, 0), (49, 16));
+    for (waiting, may_be_held, arrivals, last) in [
+        (1, false, None, stays),
+        (2, false, Some(7), stays),
+        (1, false, Some(7), is_excused),
+        (2, true, None, is_excused),
+    ] {
         let mut scene = full(16);
-        scene.snapshot.queue = Queue::Counted { waiting: 1, may_be_held };
+        scene.snapshot.queue = Queue::Counted { waiting, may_be_held, arrivals };
         let seen = changes(&mut scene, 100);
         assert_eq!((&seen[..3], seen.last()), (&[(0, 14), (4, 12), (8, 0)][..], Some(&last)));
-        scene.snapshot.queue = Queue::Counted { waiting: 2, may_be_held };
+        let waiting = waiting + u32::from(arrivals.is_none());
+        scene.snapshot.queue =
+            Queue::Counted { waiting, may_be_held, arrivals: arrivals.map(|it| it + 1) };
         changes(&mut scene, 9);
         assert!(scene.held().is_empty());
         scene.snapshot.queue = Queue::counted(0);

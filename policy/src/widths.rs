@@ -2,6 +2,15 @@
 
 use std::cmp::Reverse;
 
+/// Placeholders need be no narrower than one part in this many of all that is held.
+const FINEST: usize = 64;
+
+/// More placeholders than this for so many new `nodes` would only load the scheduler.
+pub fn enough_jobs(nodes: usize, held: usize) -> usize {
+    let width = (held / FINEST).max(1);
+    nodes.div_ceil(width) + width.ilog2() as usize
+}
+
 /// Splits `nodes` into at most `jobs` placeholders. The widths grow as 1, 2, 4 … until they can be
 /// equal, so that some of them add up to any number of nodes that an owner may need.
 pub fn mix(mut nodes: usize, jobs: usize) -> Vec<usize> {

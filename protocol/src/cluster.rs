@@ -148,6 +148,11 @@ impl WaitingUnits {
             avoid: Vec::new(),
         }
     }
+
+    /// The time that one needs in one piece, as far as that is known.
+    pub fn unbroken_time(&self) -> Span {
+        self.expected_time.max(self.wanted_time)
+    }
 }
 
 impl Demand {

@@ -73,6 +73,8 @@ pub struct TimeOffer {
     pub left: Span,
     /// The working time of the longest placeholder on this cluster.
     pub longest: Span,
+    /// That of a usual one. A longer one was made for units that need it.
+    pub usual: Span,
 }
 
 impl TimeOffer {

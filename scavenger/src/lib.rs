@@ -59,6 +59,7 @@ fn adapter_settings(config: &Config, folder: &StateFolder) -> Settings {
         commands: config.commands(),
         risk_preemption: config.risk_preemption,
         keep_awake: config.keep_awake,
+        share_nodes: config.share_nodes,
         cache: None,
     }
 }

@@ -42,6 +42,7 @@ pub struct PlaceholderSpec<'a> {
     pub tag: &'a str,
     pub nodes: &'a [String],
     pub each: Capacity,
+    pub is_part: bool,
     pub partition: &'a str,
     pub time: Duration,
 }
@@ -54,7 +55,7 @@ impl PlaceholderSpec<'_> {
         config: &Config,
         folder: &StateFolder,
     ) -> Result<Submission, Error> {
-        let Self { tag, nodes, each, partition, time } = *self;
+        let Self { tag, nodes, each, is_part, partition, time } = *self;
         let log = quote(text_of(&folder.placeholder_log(tag))?)?;
         // A login shell has `module`. The prologue's output is cut short, and its failure is fatal.
         let environment = match &config.environment {
@@ -80,7 +81,7 @@ impl PlaceholderSpec<'_> {
         // Overwriting it later needs no room on the disk, and NFS shows that sooner than a new file.
         fs::write(&stop, "work").map_err(about(stop))?;
         let (tag, nodes, partition) = (tag.to_owned(), nodes.to_vec(), partition.to_owned());
-        Ok(Submission { tag, nodes, each, partition, time, script })
+        Ok(Submission { tag, nodes, each, is_part, partition, time, script })
     }
 }
 
@@ -129,6 +130,11 @@ impl Template<'_> {
             ("grace", config.grace.to_string()),
             ("work-for", Span::from(spec.time.saturating_sub(config.margin())).to_string()),
             ("longest", longest.to_string()),
+            (
+                "usual",
+                Span::from(config.placeholder_time.duration().saturating_sub(config.margin()))
+                    .to_string(),
+            ),
             ("heartbeat-timeout", config.heartbeat_timeout.to_string()),
         ];
         options.extend(boinc_folders.iter().map(|number| ("boinc", number.to_string())));
@@ -178,6 +184,7 @@ impl Template<'_> {
                 &format!("{PROLOGUE_VARIABLE}={} ", quote(&config.submit.prologue)?),
             );
         }
+        command += if spec.is_part { " --has-neighbours" } else { "" };
         command += if config.confine { " --confine" } else { "" };
         command += if config.plain_http { " --plain-http" } else { "" };
         for (name, value) in options {

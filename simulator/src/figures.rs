@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gleaner_policy::Unused;
 use serde::Serialize;
 
 use crate::Seconds;
@@ -21,6 +22,51 @@ pub struct Level {
     pub waiting: u64,
 }
 
+/// The idle time that was not kept, by the cause.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Rest<Amount> {
+    pub partly_used_nodes: Amount,
+    pub guard: Amount,
+    pub offers_to_owners: Amount,
+    pub short_gaps: Amount,
+    pub start_up_and_leaving: Amount,
+    pub lost_work: Amount,
+    pub limits: Amount,
+    /// Free until the next poll, or until the scheduler started a placeholder there.
+    pub not_yet_taken: Amount,
+}
+
+impl Rest<u64> {
+    fn map(self, convert: impl Fn(u64) -> f64) -> Rest<f64> {
+        Rest {
+            partly_used_nodes: convert(self.partly_used_nodes),
+            guard: convert(self.guard),
+            offers_to_owners: convert(self.offers_to_owners),
+            short_gaps: convert(self.short_gaps),
+            start_up_and_leaving: convert(self.start_up_and_leaving),
+            lost_work: convert(self.lost_work),
+            limits: convert(self.limits),
+            not_yet_taken: convert(self.not_yet_taken),
+        }
+    }
+}
+
+impl Rest<f64> {
+    /// Each with its words.
+    pub fn causes(self) -> [(&'static str, f64); 8] {
+        [
+            ("partly used nodes", self.partly_used_nodes),
+            ("the guard", self.guard),
+            ("offers to owners", self.offers_to_owners),
+            ("gaps too short for a unit", self.short_gaps),
+            ("start-up and leaving", self.start_up_and_leaving),
+            ("lost work", self.lost_work),
+            ("limits", self.limits),
+            ("not yet taken", self.not_yet_taken),
+        ]
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Tally {
     /// What lies outside it is not counted: the final drain only shows where the log was cut.
@@ -29,8 +75,9 @@ pub struct Tally {
     pub starts: Vec<Seconds>,
     /// By job: when it would first have started but for placeholders.
     chances: Vec<Seconds>,
-    /// In processor-seconds.
+    /// These two are in processor-seconds.
     kept: u64,
+    rest: Rest<u64>,
     submits: u64,
     /// For each stretch of the window.
     pub load: Vec<Level>,
@@ -43,7 +90,7 @@ impl Tally {
         let stretch = (window.end - window.start).div_ceil(STRETCHES).max(1);
         let load = vec![Level::default(); (window.end - window.start).div_ceil(stretch) as usize];
         let (starts, chances) = (vec![0; jobs], vec![Seconds::MAX; jobs]);
-        Self { window, starts, chances, kept: 0, submits: 0, load, stretch }
+        Self { window, starts, chances, kept: 0, rest: Rest::default(), submits: 0, load, stretch }
     }
 
     fn within_the_window(&self, time: Range<Seconds>) -> Range<Seconds> {
@@ -67,9 +114,37 @@ impl Tally {
         self.chances[job] = self.chances[job].min(now);
     }
 
-    pub(crate) fn keep(&mut self, work: Range<Seconds>, width: u32) {
-        let work = self.within_the_window(work);
-        self.kept += work.end.saturating_sub(work.start) * u64::from(width);
+    fn counted(&self, time: Range<Seconds>) -> Seconds {
+        let time = self.within_the_window(time);
+        time.end.saturating_sub(time.start)
+    }
+
+    /// A placeholder's whole time, and the parts of it whose work was kept and lost.
+    pub(crate) fn hold(
+        &mut self,
+        time: Range<Seconds>,
+        (kept, lost): (Range<Seconds>, Range<Seconds>),
+        width: u32,
+    ) {
+        let [all, kept, lost] = [time, kept, lost].map(|it| self.counted(it) * u64::from(width));
+        self.kept += kept;
+        self.rest.lost_work += lost;
+        self.rest.start_up_and_leaving += all - kept - lost;
+    }
+
+    pub(crate) fn leave_free(&mut self, time: Range<Seconds>, free: u32, unused: Unused) {
+        let (seconds, mut free, rest) = (self.counted(time), u64::from(free), &mut self.rest);
+        for (sum, cores) in [
+            (&mut rest.partly_used_nodes, unused.partly_used),
+            (&mut rest.guard, unused.guard),
+            (&mut rest.short_gaps, unused.short_gaps),
+            (&mut rest.limits, unused.limits),
+            (&mut rest.offers_to_owners, unused.offers),
+            (&mut rest.not_yet_taken, u64::MAX),
+        ] {
+            let cores = cores.min(free);
+            (*sum, free) = (*sum + cores * seconds, free - cores);
+        }
     }
 
     pub(crate) fn submitted(&mut self, now: Seconds) {
@@ -93,6 +168,8 @@ pub struct Figures {
     pub idle_core_hours: f64,
     pub kept_core_hours: f64,
     pub harvest_pct: f64,
+    /// With the harvest they make 100, unless the scavenger has moved jobs past the end of the log.
+    pub rest_pct: Rest<f64>,
     pub held_mean_s: f64,
     pub held_p99_s: Seconds,
     pub held_max_s: Seconds,
@@ -110,6 +187,7 @@ impl Figures {
         let mut held: Vec<Seconds> = held.map(|(start, at)| start.saturating_sub(*at)).collect();
         held.sort_unstable();
         let per_job = |sum: u64| sum as f64 / jobs as f64;
+        let percent = |time: u64| 100.0 * time as f64 / idle.max(1) as f64;
         Self {
             jobs,
             days: span as f64 / (24.0 * HOUR),
@@ -118,7 +196,8 @@ impl Figures {
             base_mean_wait_s: per_job(base.total_wait(workload)),
             idle_core_hours: idle as f64 / HOUR,
             kept_core_hours: tally.kept as f64 / HOUR,
-            harvest_pct: 100.0 * tally.kept as f64 / idle.max(1) as f64,
+            harvest_pct: percent(tally.kept),
+            rest_pct: tally.rest.map(percent),
             held_mean_s: per_job(held.iter().sum()),
             held_p99_s: held[(jobs * 99).div_ceil(100) - 1],
             held_max_s: held[jobs - 1],

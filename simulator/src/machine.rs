@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
-use gleaner_policy::snapshot::NodeId;
+use gleaner_policy::Unused;
 use itertools::{Either, merge};
 
 use crate::Seconds;
@@ -29,6 +29,8 @@ pub struct PlaceholderSpec {
     pub runs: Seconds,
     /// The time at its start and at its end in which it does no work.
     pub overhead: (Seconds, Seconds),
+    /// The length of its units, if they cannot checkpoint.
+    pub unit: Option<Seconds>,
     pub is_low_priority: bool,
 }
 
@@ -36,8 +38,8 @@ pub struct PlaceholderSpec {
 #[derive(Debug, Clone)]
 pub struct ModelPlaceholder {
     pub spec: PlaceholderSpec,
-    /// The nodes that it asks for. With none, any one idle node will do.
-    named: Vec<NodeId>,
+    /// What it asks of which nodes. With none, any one idle node will do.
+    pub named: Shares,
     /// From when to when it runs. Absent while it waits.
     pub run: Option<(Seconds, Seconds)>,
     pub is_leaving: bool,
@@ -51,7 +53,7 @@ pub struct Machine<'a> {
     /// Absent where jobs have no place, and only their widths count.
     nodes: Option<Nodes>,
     shares: HashMap<Who, Shares>,
-    arrived: usize,
+    pub arrived: usize,
     /// In order of arrival.
     queue: VecDeque<(Who, Ask)>,
     low_queue: VecDeque<(Who, Ask)>,
@@ -67,6 +69,8 @@ pub struct Machine<'a> {
     /// Some job would have started at the last pass but for placeholders.
     holds_up: bool,
     level: Level,
+    /// Why processors are free, as the scavenger's last poll saw it.
+    pub unused: Unused,
     pub tally: Tally,
 }
 
@@ -95,6 +99,7 @@ impl<'a> Machine<'a> {
             next_pass: None,
             holds_up: false,
             level: Level::default(),
+            unused: Unused::default(),
             tally: Tally::new(workload),
         }
     }
@@ -110,6 +115,7 @@ impl<'a> Machine<'a> {
     /// Goes to an instant no later than the next event. Says whether a poll would show any change.
     pub fn advance(&mut self, now: Seconds) -> bool {
         self.tally.pass_time(self.now..now, self.level);
+        self.tally.leave_free(self.now..now, self.free, self.unused);
         self.now = now;
         let mut changed = false;
         while let Some(&(_, who)) = self.endings.first().filter(|(end, _)| *end == now) {
@@ -156,13 +162,13 @@ impl<'a> Machine<'a> {
         scheduler::pass(self.scheduler.backfill, self.now, self.free, running, queue)
     }
 
-    /// An owner job can start on any processors, but a placeholder only on idle nodes.
+    /// An owner job can start on any processors, but a placeholder only on those that it asks for.
     fn has_its_nodes(&self, who: Who) -> bool {
         let (Who::Placeholder(id), Some(nodes)) = (who, &self.nodes) else { return true };
         let ModelPlaceholder { named, spec, .. } = &self.placeholders[&id];
         match named.is_empty() {
             true => nodes.idle(spec.ask.width).next().is_some(),
-            false => named.iter().all(|&node| nodes.is_idle(node)),
+            false => nodes.has_room(named),
         }
     }
 
@@ -248,9 +254,8 @@ impl<'a> Machine<'a> {
                     nodes.place(spec.ask.width)
                 }
                 ModelPlaceholder { named, .. } => {
-                    let shares = Vec::from_iter(named.iter().map(|&it| (it, nodes.size(it))));
-                    nodes.take(&shares);
-                    shares
+                    nodes.take(named);
+                    named.clone()
                 }
             },
         };
@@ -271,7 +276,7 @@ impl<'a> Machine<'a> {
             }
             Who::Placeholder(id) => {
                 let Some(model) = self.placeholders.remove(&id) else { return };
-                let (Some((began, ends)), PlaceholderSpec { ask, overhead, .. }) =
+                let (Some((began, ends)), PlaceholderSpec { ask, overhead, unit, .. }) =
                     (model.run, model.spec)
                 else {
                     return self.dequeue(who, model.spec.is_low_priority);
@@ -279,12 +284,17 @@ impl<'a> Machine<'a> {
                 self.free += ask.width;
                 self.level.gleaned -= u64::from(ask.width);
                 self.placeholder_limits.remove(&(began + ask.limit, id));
-                self.tally.keep(began + overhead.0..ends.saturating_sub(overhead.1), ask.width);
+                let first = began + overhead.0;
+                let last = ends.saturating_sub(overhead.1).max(first);
+                let saved = last - unit.map_or(0, |unit| (last - first) % unit);
+                // By itself it starts no unit that there is no time for.
+                let lost = saved..if model.is_leaving { last } else { saved };
+                self.tally.hold(began..ends, (first..saved, lost), ask.width);
             }
         }
     }
 
-    pub fn submit(&mut self, spec: PlaceholderSpec, named: Vec<NodeId>) -> PlaceholderId {
+    pub fn submit(&mut self, spec: PlaceholderSpec, named: Shares) -> PlaceholderId {
         self.serial += 1;
         self.placeholders
             .insert(self.serial, ModelPlaceholder { spec, named, run: None, is_leaving: false });

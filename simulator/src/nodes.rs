@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use fixedbitset::FixedBitSet;
 use gleaner_policy::snapshot::NodeId;
 
 /// A job's processors on each of its nodes.
@@ -15,7 +16,7 @@ pub fn sizes(processors: u32, node_size: u32) -> impl Iterator<Item = u32> {
 pub struct Nodes {
     sizes: Vec<u32>,
     free: Vec<u32>,
-    idle: BTreeSet<NodeId>,
+    idle: FixedBitSet,
     /// With their free processors, so that the fullest comes first.
     partly_used: BTreeSet<(u32, NodeId)>,
 }
@@ -27,17 +28,13 @@ impl Nodes {
         Self { sizes, free, idle, partly_used: BTreeSet::new() }
     }
 
-    pub fn size(&self, node: NodeId) -> u32 {
-        self.sizes[node]
-    }
-
-    pub fn is_idle(&self, node: NodeId) -> bool {
-        self.free[node] == self.sizes[node]
+    pub fn has_room(&self, shares: &[(NodeId, u32)]) -> bool {
+        shares.iter().all(|&(node, share)| share <= self.free[node])
     }
 
     /// The idle nodes that have this many processors.
     pub fn idle(&self, size: u32) -> impl Iterator<Item = NodeId> {
-        self.idle.iter().copied().filter(move |&node| self.sizes[node] == size)
+        self.idle.ones().filter(move |&node| self.sizes[node] == size)
     }
 
     /// Packs a job as tightly as the free processors allow, of which there must be enough: whole
@@ -45,7 +42,7 @@ impl Nodes {
     pub fn place(&mut self, mut width: u32) -> Shares {
         let mut shares = Shares::new();
         while width > 0 {
-            let idle = self.idle.first().copied();
+            let idle = self.idle.minimum();
             let whole = idle.filter(|&node| self.sizes[node] <= width);
             let tightest = || Some(self.partly_used.range((width, 0)..).next()?.1);
             let roomiest = || Some(self.partly_used.last()?.1);
@@ -67,11 +64,9 @@ impl Nodes {
     }
 
     fn set_free(&mut self, node: NodeId, free: u32) {
-        self.idle.remove(&node);
         self.partly_used.remove(&(std::mem::replace(&mut self.free[node], free), node));
-        if self.is_idle(node) {
-            self.idle.insert(node);
-        } else if free > 0 {
+        self.idle.set(node, free == self.sizes[node]);
+        if (1..self.sizes[node]).contains(&free) {
             self.partly_used.insert((free, node));
         }
     }

@@ -15,6 +15,7 @@ use crate::workload::Workload;
 const MAX_NODES: u32 = 200_000;
 /// A scavenger that starves a job is removed this long after the log would have ended.
 const OVERTIME: Seconds = 30 * 24 * 3600;
+const MAX_UNIT_TIME: Seconds = 7 * 24 * 3600;
 const JITTER: Seconds = 60;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -60,6 +61,9 @@ pub struct Conditions {
     pub leave: Seconds,
     /// Whole minutes.
     pub placeholder_time: Seconds,
+    /// The length of each unit, if units cannot checkpoint.
+    pub unit_time: Option<Seconds>,
+    pub share_nodes: bool,
     pub caution: u8,
     pub max_jobs: Option<u32>,
     pub max_nodes: Option<u32>,
@@ -81,6 +85,8 @@ impl Conditions {
             start_up: 5,
             leave: 5,
             placeholder_time: 1800,
+            unit_time: None,
+            share_nodes: false,
             caution: gleaner_policy::DEFAULT_CAUTION,
             max_jobs: None,
             max_nodes: None,
@@ -98,6 +104,10 @@ impl Conditions {
             Err(invalid!("the time between polls must be at least 1s"))
         } else if self.placeholder_time <= self.start_up + self.leave {
             Err(invalid!("a placeholder of whole minutes must outlast its start-up and leaving"))
+        } else if self.share_nodes && self.policy != Policy::Gleaner {
+            Err(invalid!("only the policy gleaner can share nodes"))
+        } else if self.unit_time.is_some_and(|time| !(1..=MAX_UNIT_TIME).contains(&time)) {
+            Err(invalid!("a unit must take from 1s to 7 days"))
         } else {
             Ok(())
         }
@@ -127,7 +137,7 @@ pub fn replay(
     let scavenger: Option<Box<dyn Scavenger>> = match conditions.policy {
         Policy::None => None,
         Policy::Naive => Some(Box::new(Naive(conditions))),
-        Policy::Cluborun => Some(Box::new(Cluborun { node_size: conditions.node_size })),
+        Policy::Cluborun => Some(Box::new(Cluborun(conditions))),
         Policy::Gleaner => Some(Box::new(Gleaner::new(workload.processors, conditions))),
     };
     let removal = base.starts.iter().max().unwrap_or(&0) + OVERTIME;

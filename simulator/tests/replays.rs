@@ -50,7 +50,10 @@ fn every_cluster() -> Vec<Conditions> {
     ];
     let listed = schedulers.map(|scheduler| Conditions { scheduler, ..Conditions::standard(2) });
     let counted = Conditions { visibility: QueueVisibility::Counted, ..Conditions::standard(2) };
-    listed.into_iter().chain([counted]).collect()
+    let shared = Conditions { share_nodes: true, ..Conditions::standard(8) };
+    let packed = Conditions { placement: Placement::Ideal, ..shared.clone() };
+    let unsaved = Conditions { unit_time: Some(600), ..shared.clone() };
+    listed.into_iter().chain([counted, shared, packed, unsaved]).collect()
 }
 
 #[test]
@@ -71,19 +74,58 @@ fn each_baseline_gives_a_node_back_in_its_own_time() {
 }
 
 #[test]
-fn what_an_ended_job_leaves_of_a_node_is_lost_unless_jobs_can_move() {
+fn what_an_ended_job_leaves_of_a_node_is_lost_unless_jobs_move_or_nodes_are_shared() {
     // From 100 s on, each of the two nodes has one job on one of its two processors.
     let jobs = [(0, 1, 9000, 9000), (0, 1, 100, 100), (0, 1, 9000, 9000), (8000, 4, 1, 1)];
-    let harvest = |placement| {
-        run(&workload(4, &jobs), &Conditions { placement, ..Conditions::standard(2) }).figures
+    let figures = |placement, share_nodes| {
+        let conditions = Conditions { placement, share_nodes, ..Conditions::standard(2) };
+        run(&workload(4, &jobs), &conditions).figures
     };
-    assert_eq!(harvest(Placement::Fixed).harvest_pct, 0.0);
-    assert!(harvest(Placement::Ideal).harvest_pct > 98.0);
+    let Figures { harvest_pct, rest_pct, .. } = figures(Placement::Fixed, false);
+    assert_eq!((harvest_pct, rest_pct.partly_used_nodes), (0.0, 100.0));
+    assert!(figures(Placement::Ideal, false).harvest_pct > 98.0);
+    assert!(figures(Placement::Fixed, true).harvest_pct > 98.0);
+}
+
+#[test]
+fn a_unit_that_cannot_checkpoint_is_kept_whole_or_not_at_all() {
+    // Two units end at 1,205 s, and the third has had 295 s when the second job needs its node.
+    let workload = workload(2, &[(0, 1, 5000, 5000), (1500, 1, 5000, 5000)]);
+    let conditions =
+        Conditions { unit_time: Some(600), placeholder_time: 3600, ..with(Policy::Gleaner) };
+    let Figures { harvest_pct, rest_pct, .. } = run(&workload, &conditions).figures;
+    let seconds = [harvest_pct, rest_pct.lost_work, rest_pct.start_up_and_leaving];
+    assert_eq!(seconds.map(|percent| (percent * 15.0).round()), [1200.0, 295.0, 5.0]);
+}
+
+#[test]
+fn the_harvest_and_the_rest_make_up_what_owners_leave() {
+    let workload = random_workload(3, 500);
+    let limited = Conditions { max_nodes: Some(2), ..Conditions::standard(2) };
+    assert!(run(&workload, &limited).figures.rest_pct.limits > 20.0);
+    for conditions in every_cluster().into_iter().chain([limited, with(Policy::Cluborun)]) {
+        let Replay { figures, tally } = run(&workload, &conditions);
+        let owned: u64 = tally.load.iter().map(|level| level.owned).sum();
+        let left = (32 * (tally.window.end - tally.window.start) - owned) as f64 / 3600.0;
+        let rest: f64 = figures.rest_pct.causes().iter().map(|(_, percent)| percent).sum();
+        let explained = (figures.harvest_pct + rest) / 100.0 * figures.idle_core_hours;
+        assert!((explained - left).abs() < 1e-6, "{explained} of {left}: {conditions:?}");
+    }
+}
+
+#[test]
+fn a_scheduler_that_puts_wide_jobs_first_is_found_out() {
+    let scheduler = Scheduler { priority: Priority::Size, ..Scheduler::default() };
+    let workload = random_workload(4, 4000);
+    let by_arrival = run(&workload, &with(Policy::Gleaner)).figures;
+    let by_size = run(&workload, &Conditions { scheduler, ..with(Policy::Gleaner) }).figures;
+    assert!(by_size.rest_pct.offers_to_owners < 0.2, "{by_size:?}");
+    assert!(by_size.harvest_pct > by_arrival.harvest_pct - 1.0, "{by_size:?} {by_arrival:?}");
 }
 
 #[test]
 fn skipping_polls_changes_nothing() {
-    for (seed, conditions) in (0..21).zip(every_cluster().into_iter().cycle()) {
+    for (seed, conditions) in (0..30).zip(every_cluster().into_iter().cycle()) {
         let workload = random_workload(seed, 200);
         let every_poll = Conditions { skips_polls: false, ..conditions.clone() };
         let [skipping, full] = [&conditions, &every_poll].map(|way| run(&workload, way).figures);
@@ -161,19 +203,23 @@ fn with_no_scavenger_real_logs_give_the_reference_schedules() {
     }
 }
 
-/// Theta takes minutes, and is left to the benchmark.
+/// Theta takes longest, and is left to the benchmark.
 #[test]
 #[ignore = "needs GLEANER_SAMPLES"]
 fn on_real_logs_it_takes_nearly_all_idle_nodes_and_owners_barely_wait() {
     let traces = traces();
-    for (log, node_size, least) in [
-        ("KTH-SP2-1996-2", 1, 97.0),
-        ("COARE-Saliksik-2020-cln", 72, 81.5),
-        ("RICC-2010-2", 8, 95.5),
+    let shared = |node_size| Conditions { share_nodes: true, ..Conditions::standard(node_size) };
+    for (log, conditions, least) in [
+        ("KTH-SP2-1996-2", Conditions::standard(1), 97.0),
+        ("KTH-SP2-1996-2", Conditions { unit_time: Some(3600), ..Conditions::standard(1) }, 82.0),
+        ("COARE-Saliksik-2020-cln", Conditions::standard(72), 81.5),
+        ("COARE-Saliksik-2020-cln", shared(72), 98.0),
+        ("RICC-2010-2", Conditions::standard(8), 95.5),
+        ("RICC-2010-2", shared(8), 97.5),
     ] {
         let mut workload = Workload::open(&traces.join(format!("{log}.swf.gz")), None).unwrap();
         workload.jobs.truncate(40_000);
-        let figures = run(&workload, &Conditions::standard(node_size)).figures;
+        let figures = run(&workload, &conditions).figures;
         let is_polite = figures.held_p99_s <= 10
             && figures.held_mean_s <= 8.0
             && figures.held_over_60s_pct <= 0.1;

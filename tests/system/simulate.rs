@@ -24,6 +24,25 @@ fn a_log_gives_a_report_and_a_chart_and_says_what_was_dropped() {
 }
 
 #[test]
+fn the_report_says_for_which_work_it_holds_and_where_the_rest_went() {
+    let home = Home::new();
+    home.write("log", LOG);
+    let text = home.gleaner("simulate log --node-size 4 --unit-time 20min").text();
+    for words in [
+        "units of 20min that cannot checkpoint, on whole nodes",
+        "%: partly used nodes",
+        "%: lost work",
+    ] {
+        assert!(text.contains(words), "{text}");
+    }
+    let report = home.gleaner("simulate log --node-size 4 --share-nodes --json").json();
+    assert!(
+        report["rest_pct"]["partly_used_nodes"] == 0.0
+            && report["harvest_pct"].as_f64() > Some(97.0)
+    );
+}
+
+#[test]
 fn what_cannot_be_replayed_is_refused() {
     let home = Home::new();
     home.write("log", LOG.replace("3 x\n", ""));
@@ -33,6 +52,8 @@ fn what_cannot_be_replayed_is_refused() {
     home.gleaner("simulate log --node-size 9").is_refused("8 processors");
     home.gleaner("simulate log --poll 0s").is_refused("at least 1s");
     home.gleaner("simulate log --placeholder-time 50s").is_refused("whole minutes");
+    home.gleaner("simulate log --unit-time 0s").is_refused("from 1s to 7 days");
+    home.gleaner("simulate log --policy naive --share-nodes").is_refused("only the policy gleaner");
     home.gleaner("simulate log --html log").is_refused("is the log itself");
     home.gleaner("simulate log --html no/folder").is_refused("cannot write no/folder");
 }

@@ -6,13 +6,49 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gleaner_workunits::Size;
+use gleaner_workunits::job::Needs;
+use gleaner_workunits::lifecycle::Ending;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
+use crate::allocation::Allocation;
 use crate::keeper::ProcessTree;
 use crate::lock;
 
 pub const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Copy)]
+pub enum Limit {
+    Declared(Size),
+    /// On a shared node, for a unit that declares none. It may use more than the `share` of its cores
+    /// while all units together keep within the `whole` of the placeholder's memory.
+    Shared {
+        share: Size,
+        whole: Size,
+    },
+}
+
+impl Limit {
+    pub fn new(needs: &Needs, allocation: &Allocation) -> Self {
+        let (whole, cores) = (allocation.memory, u64::from(allocation.cores.max(1)));
+        let share = Size((whole.0 / cores).saturating_mul(needs.cores.into()));
+        needs.memory.map_or(Self::Shared { share, whole }, Self::Declared)
+    }
+
+    pub fn ending(self, Size(used): Size) -> Ending {
+        let used = Size::mebibytes(used.div_ceil(1 << 20));
+        match self {
+            Self::Declared(limit) => Ending::Failed {
+                reason: format!("it used {used} of memory, over its `needs.memory` of {limit}"),
+            },
+            Self::Shared { whole, .. } => Ending::NodeFault {
+                reason: format!(
+                    "it used {used} of memory, and all units have only {whole} of this shared node; set `needs.memory`"
+                ),
+            },
+        }
+    }
+}
 
 /// One scan of `/proc` serves every slot.
 #[derive(Debug, Default)]
@@ -20,8 +56,12 @@ pub struct MemoryMonitor(Mutex<Option<(ProcessTree, Instant)>>);
 
 impl MemoryMonitor {
     /// What the processes below `keeper` use, if that is over `limit`. It blocks.
-    pub fn excess(&self, keeper: Pid, limit: Size) -> Option<Size> {
-        over(&self.below(keeper), limit)
+    pub fn excess(&self, keeper: Pid, limit: Limit) -> Option<Size> {
+        match limit {
+            Limit::Declared(limit) => over(&self.below(keeper), limit),
+            Limit::Shared { share, whole } => over(&self.below(keeper), share)
+                .filter(|_| over(&self.below(Pid::this()), whole).is_some()),
+        }
     }
 
     /// The same, if several processes together use clearly more than `peak`. The kernel keeps the

@@ -36,7 +36,7 @@ impl SharedFolder<'_> {
 /// How the scavenger starts a worker. These are internal.
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    #[arg(long, hide = true, requires_all = ["state_dir", "work_for", "longest"])]
+    #[arg(long, hide = true, requires_all = ["state_dir", "work_for", "longest", "usual"])]
     pub placeholder: Option<Name>,
     #[arg(long, hide = true)]
     pub node: Option<String>,
@@ -53,6 +53,10 @@ pub struct Options {
     work_for: Option<Span>,
     #[arg(long, hide = true)]
     longest: Option<Span>,
+    #[arg(long, hide = true)]
+    usual: Option<Span>,
+    #[arg(long, hide = true)]
+    has_neighbours: bool,
     #[arg(long, hide = true, default_value = "3min")]
     heartbeat_timeout: Span,
     /// The folders of BOINC clients, one of which is run in place of units.
@@ -79,7 +83,11 @@ pub struct Placeholder {
     /// When the worker must begin to leave.
     pub deadline: Instant,
     /// The working time of the cluster's longest placeholder.
-    pub longest: Duration,
+    pub longest: Span,
+    /// That of a usual one.
+    pub usual: Span,
+    /// Other people's jobs run on the same node.
+    pub has_neighbours: bool,
     pub spool: Spool,
     /// The file with the scavenger's counter.
     pub heartbeat: PathBuf,
@@ -91,7 +99,7 @@ pub struct Placeholder {
 impl Placeholder {
     pub fn time_offer(&self) -> TimeOffer {
         let left = self.deadline.saturating_duration_since(Instant::now());
-        TimeOffer { left: left.into(), longest: self.longest.into() }
+        TimeOffer { left: left.into(), longest: self.longest, usual: self.usual }
     }
 }
 
@@ -102,7 +110,9 @@ impl Options {
             tag: self.placeholder.clone()?,
             deadline: Instant::now()
                 + self.work_for?.duration().saturating_sub(self.late.duration()),
-            longest: self.longest?.duration(),
+            longest: self.longest?,
+            usual: self.usual?,
+            has_neighbours: self.has_neighbours,
             spool: folder.spool(),
             heartbeat: folder.heartbeat(),
             heartbeat_timeout: self.heartbeat_timeout.duration(),

@@ -161,6 +161,7 @@ impl<'a> Machine<'a> {
         let nodes = self.shares(job.cpus("Cpus")).into_keys().collect();
         Placeholder {
             id,
+            part: None,
             tag: tag.to_owned(),
             state,
             nodes,

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Bar, Capacity, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState, PoolId, Queue,
-    Remark, Request, RunningJob, Snapshot, WaitingJob, digest,
+    Bar, Capacity, Node, NodeId, Obstacle, Partition, Parts, Placeholder, PlaceholderState, PoolId,
+    Queue, Remark, Request, RunningJob, Snapshot, WaitingJob, digest,
 };
 
 use super::Dialect;
@@ -56,14 +56,18 @@ impl Observed<'_> {
         let mut shares = BTreeMap::<&str, Vec<(NodeId, u32)>>::new();
         let mut nodes = Vec::new();
         for (id, host) in self.hosts.iter().enumerate() {
-            let mut used = Capacity::default();
+            let (mut used, mut parts) = (Capacity::default(), Capacity::default());
             for (job, &cores) in &host.jobs {
                 let cores = cores.max(1).min(host.capacity.cores - used.cores);
                 shares.entry(job).or_default().push((id, cores));
-                used.cores += if index.own.contains(job.as_str()) { 0 } else { cores };
+                match index.own.get(job.as_str()) {
+                    Some(own) => parts = parts.plus(index.jobs[own].part().unwrap_or_default()),
+                    None => used.cores += cores,
+                }
             }
             if used.cores > 0 {
-                (used.memory_mib, used.gpus) = (host.assigned_memory_mib, host.assigned_gpus);
+                used.memory_mib = host.assigned_memory_mib.saturating_sub(parts.memory_mib);
+                used.gpus = host.assigned_gpus.saturating_sub(parts.gpus);
             }
             let (condition, closes_in) = (host.condition, self.closes_in(host));
             nodes.push(Node {
@@ -130,6 +134,9 @@ impl Observed<'_> {
             let holder = Holder { name, record, jobs, placeholders: own.len() as u64, submitter };
             holder.apply(partition, (pool, nodes), limits);
         }
+        // Jobs need not ask for their memory here.
+        partition.parts =
+            (self.settings.share_nodes && self.dialect == Dialect::Pro).then(Parts::default);
         let is_express = queue.number("Priority") >= Some(EXPRESS) && self.dialect == Dialect::Pro;
         if is_express
             && !self.settings.risk_preemption
@@ -223,7 +230,8 @@ impl Observed<'_> {
         let time_left = job.time_left(self.now).unwrap_or_default();
         let comment = job.0.get("comment").filter(|_| state == PlaceholderState::Waiting);
         let remark = comment.map(|comment| Remark::Waits(comment.to_owned()));
-        Some(Placeholder { id: job.id().to_owned(), tag, state, nodes, time_left, remark })
+        let (id, part) = (job.id().to_owned(), job.part());
+        Some(Placeholder { id, tag, state, nodes, part, time_left, remark })
     }
 
     fn running(

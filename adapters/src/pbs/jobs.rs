@@ -175,6 +175,12 @@ impl<'a> Job<'a> {
         Request { min_nodes, max_nodes, cores, each, exclusive }
     }
 
+    /// What a placeholder has of each node, if other jobs may share them.
+    pub fn part(self) -> Option<Capacity> {
+        let place = self.select().and(self.0.get("Resource_List.place"))?;
+        self.chunks().first().map(|chunk| chunk.each).filter(|_| !place.contains("excl"))
+    }
+
     /// Torque accepts a `select` too, and ignores it.
     fn select(self) -> Option<&'a str> {
         self.0.get("Resource_List.select").filter(|_| self.0.get("substate").is_some())

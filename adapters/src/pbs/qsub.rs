@@ -55,8 +55,9 @@ pub fn placeholder(
         return Ok((args, format!("#!/bin/bash\nexec {launcher}/bin/bash {}\n", quote(script))));
     }
     let select = format!("select={}", chunks.join("+"));
+    let place = if submission.is_part { "place=scatter" } else { "place=scatter:exclhost" };
     // A program, unlike a script, runs under no login shell, whose death PBS is slow to notice.
-    args.extend(words(["-l", &select, "-l", "place=scatter:exclhost", "--"]));
+    args.extend(words(["-l", &select, "-l", place, "--"]));
     args.extend(pbsdsh.iter().flat_map(|path| words([&path.to_string_lossy(), "--"])));
     args.extend(words(["/bin/bash", &script.to_string_lossy()]));
     Ok((args, String::new()))
@@ -89,12 +90,26 @@ pub fn submitted_id(output: &str) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_part_leaves_room_for_other_jobs() {
+        let args = |is_part| {
+            let (tag, partition, time, script) = Default::default();
+            let (nodes, each) =
+                (vec!["n1".into()], Capacity { cores: 3, memory_mib: 900, gpus: 1 });
+            let submission = Submission { tag, nodes, each, is_part, partition, time, script };
+            placeholder(Dialect::Pro, &submission, &Settings::default()).unwrap().0.join(" ")
+        };
+        assert!(
+            args(true).contains("ncpus=3:mpiprocs=1:host=n1:mem=900mb:ngpus=1 -l place=scatter --")
+        );
+        assert!(args(false).contains("place=scatter:exclhost"));
+    }
+
     #[test]
     fn an_id_is_found_within_a_banner() {
         let ids = ["== 2 ==\n41.head\n3 jobs wait.\n", "7[].pbs-1.example\n", "welcome\n"];
-        assert_eq!(
-            ids.map(super::submitted_id),
-            [Some("41.head"), Some("7[].pbs-1.example"), None]
-        );
+        assert_eq!(ids.map(submitted_id), [Some("41.head"), Some("7[].pbs-1.example"), None]);
     }
 }

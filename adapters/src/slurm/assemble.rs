@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Condition, Limit, Node, NodeId, Obstacle, Partition, Placeholder, PlaceholderState,
-    Queue, Remark, RunningJob, Snapshot, WaitingJob,
+    Bar, Capacity, Condition, Limit, Node, NodeId, Obstacle, Partition, Parts, Placeholder,
+    PlaceholderState, PoolId, Queue, Remark, RunningJob, Snapshot, WaitingJob,
 };
 
-use super::jobs::{JobRow, JobState};
+use super::jobs::{JobRow, JobState, Sharing};
 use super::limits::{Standing, share};
 use super::machine::Machine;
 use super::nodes::NodeRow;
@@ -31,8 +31,8 @@ pub struct Observed {
     pub site: Site,
     pub nodes: Vec<NodeRow>,
     pub jobs: Vec<JobRow>,
-    /// How many jobs wait, where they are hidden.
-    pub hidden: Option<u32>,
+    /// Where jobs are hidden: how many wait, and a number that changes when one more does.
+    pub hidden: Option<(u32, i64)>,
     /// The nodes that each waiting job excludes, which only a second `squeue` can tell.
     pub exclusions: HashMap<String, String>,
     pub reservations: Vec<Reservation>,
@@ -67,13 +67,14 @@ impl<'a> View<'a> {
 
         let (mut partitions, limits) = self.usable(&placeholders)?;
         let waiting = self.waiting(&partitions);
+        self.bar_unshared(&mut partitions)?;
         if !self.settings.risk_preemption {
             self.spare_strangers(&mut partitions, &mut placeholders, &nodes)?;
         }
         // Slurm marks the idle nodes that it keeps for a job.
         let may_be_held = !self.machine.rows.iter().any(|row| row.is_planned);
         let queue = match self.observed.hidden {
-            Some(waiting) => Queue::Counted { waiting, may_be_held },
+            Some((waiting, it)) => Queue::Counted { waiting, may_be_held, arrivals: Some(it) },
             None => Queue::Listed { running, waiting },
         };
         let mut all_partitions = all_partitions(self.machine.offered());
@@ -126,6 +127,7 @@ impl<'a> View<'a> {
         let sleepers = self.machine.sleepers(&self.observed.site);
         for partition in &mut partitions {
             let standing = self.standing(&self.machine.partitions[partition.pool].name);
+            partition.parts = self.parts(partition.pool);
             standing.apply(partition, &self.machine, &mut limits);
             let reason =
                 "idle nodes power down here, or are rented; `keep_awake` takes them anyway";
@@ -133,6 +135,32 @@ impl<'a> View<'a> {
             bar(partition, sleepers, reason.into());
         }
         Ok((partitions, limits.into_iter().map(|limit| share(limit, own)).collect()))
+    }
+
+    /// Absent unless jobs of several users can have cores of their own on one node.
+    fn parts(&self, pool: PoolId) -> Option<Parts> {
+        let (site, row) = (&self.observed.site, self.machine.partitions[pool]);
+        let is_possible = !(site.config.whole_nodes
+            || row.exclusive
+            || row.shares_cores
+            || site.partition(&row.name).parts_users);
+        let parts = Parts { counts_memory: site.config.counts_memory, ..Parts::default() };
+        (self.settings.share_nodes && is_possible).then_some(parts)
+    }
+
+    /// A job that shares its nodes only with some others leaves cores that look free.
+    fn bar_unshared(&self, partitions: &mut [Partition]) -> Result<(), Error> {
+        let mut nodes = Vec::new();
+        for job in self.others.iter().filter(|job| job.size.sharing == Sharing::Unknown) {
+            nodes.extend(self.machine.find(&job.nodes)?);
+        }
+        nodes.sort_unstable();
+        for partition in partitions.iter_mut().filter(|it| it.parts.is_some() && !nodes.is_empty())
+        {
+            let reason = "a job there does not share it with other users".into();
+            partition.bars.push(Bar { nodes: nodes.clone(), reason, is_lasting: false });
+        }
+        Ok(())
     }
 
     /// Bars the nodes whose use could get another job preempted, and sends placeholders off them.
@@ -202,6 +230,7 @@ impl<'a> View<'a> {
             tag: job.name.strip_prefix(NAME_PREFIX).unwrap_or(&job.name).to_owned(),
             state,
             nodes: self.machine.find(nodes)?,
+            part: job.part(),
             time_left: job.time_left.unwrap_or(Duration::ZERO),
             remark,
         })
@@ -223,13 +252,22 @@ impl<'a> View<'a> {
         for &(node, cores) in running.iter().flat_map(|job| &job.shares) {
             listed_use[node] = Some(cores.saturating_add(listed_use[node].unwrap_or(0)));
         }
-        let started = placeholders.iter().filter(|own| own.state != PlaceholderState::Waiting);
-        let ours: HashSet<NodeId> = started.flat_map(|own| own.nodes.clone()).collect();
+        let mut ours = HashMap::<NodeId, Capacity>::new();
+        for own in placeholders.iter().filter(|own| own.state != PlaceholderState::Waiting) {
+            for &node in &own.nodes {
+                let sum = ours.entry(node).or_default();
+                *sum = sum.plus(own.part.unwrap_or(self.machine.rows[node].capacity));
+            }
+        }
         let closings = reservations::closings(&self.observed.reservations, now);
         let rows = self.machine.rows.iter().zip(listed_use).enumerate();
         let nodes = rows.map(|(id, (row, cores))| Node {
             closes_in: closings.get(row.name.as_str()).copied(),
-            ..node(row, cores, self.observed.hidden.is_some() && !ours.contains(&id))
+            ..node(
+                row,
+                (cores, ours.get(&id).copied().unwrap_or_default()),
+                self.observed.hidden.is_some(),
+            )
         });
         nodes.collect()
     }
@@ -290,15 +328,17 @@ fn fit_shares(running: &mut [RunningJob], nodes: &[Node]) {
     }
 }
 
-/// `listed_cores` is what the listed owner jobs take of the node, if any is on it.
-fn node(row: &NodeRow, listed_cores: Option<u32>, may_hide_jobs: bool) -> Node {
-    let allocated = row.allocated.cores > 0;
+/// `listed_cores` is what the listed owner jobs take of the node, if any is on it, and `ours` is what
+/// placeholders have.
+fn node(row: &NodeRow, (listed_cores, ours): (Option<u32>, Capacity), hides_jobs: bool) -> Node {
+    let theirs = row.allocated.less(ours);
+    let allocated = theirs.cores > 0;
     let (used, condition) = match listed_cores {
-        Some(_) if allocated => (row.allocated, row.condition),
+        Some(_) if allocated => (theirs, row.condition),
         // The job started between the two commands.
         Some(cores) => (Capacity::cores(cores.max(1)), row.condition),
-        None if allocated && may_hide_jobs => (row.allocated, row.condition),
-        // A placeholder has it, or its job ended between the two commands.
+        None if allocated && hides_jobs => (theirs, row.condition),
+        // Its job ended between the two commands.
         None if allocated && row.condition == Condition::Up => {
             (Capacity::default(), Condition::Clearing)
         }

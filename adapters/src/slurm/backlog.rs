@@ -84,6 +84,11 @@ impl Backlog {
         (self.counted + unstarted - self.base).clamp(0, u32::MAX.into()) as u32
     }
 
+    /// As in [`Queue::Counted`](gleaner_policy::snapshot::Queue::Counted).
+    pub fn arrivals(self) -> i64 {
+        self.latest
+    }
+
     /// Placeholders that were withdrawn have been submitted, and will never start.
     pub fn withdrawn(&mut self, count: usize) {
         self.base += count as i64;

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use gleaner_policy::snapshot::digest;
+use gleaner_policy::snapshot::{Capacity, digest};
 
 use super::config::Config;
 use super::text;
@@ -181,6 +181,18 @@ impl JobRow {
         self.user == user
             && self.in_folder
             && settings.own_tag(&settings.user, &self.name).is_some()
+    }
+
+    /// What a placeholder has of each node, if other jobs may share them.
+    pub fn part(&self) -> Option<Capacity> {
+        let JobSize { nodes, cores, memory_mib, gpus, sharing, .. } = self.size;
+        let asked = self.gres.as_deref().and_then(text::gpus_asked).map_or(0, |(_, count)| count);
+        let each = Capacity {
+            cores: cores / nodes,
+            memory_mib: memory_mib / u64::from(nodes),
+            gpus: asked.max(gpus / nodes),
+        };
+        (sharing != Sharing::Never).then_some(each)
     }
 
     /// Of any Gleaner. A job that only copies the name keeps its priority, and is an owner's.

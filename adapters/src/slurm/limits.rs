@@ -5,7 +5,9 @@
 
 use std::time::Duration;
 
-use gleaner_policy::snapshot::{Limit, Measure, NodeId, Partition, Placeholder, PlaceholderState};
+use gleaner_policy::snapshot::{
+    Limit, Measure, NodeId, Partition, Parts, Placeholder, PlaceholderState,
+};
 
 use super::accounts::{Account, Association, Figures};
 use super::machine::Machine;
@@ -134,7 +136,7 @@ impl<'a> Standing<'a> {
             }
             let by_node = machine.amounts(partition, &settings, resource);
             let Some((stake, measure)) = counted(kind, holder.kind, &by_node) else {
-                fit(partition, (nodes, &by_node), (kind, limit), &name);
+                fit(partition, (nodes, &by_node), (kind, resource, limit), &name);
                 continue;
             };
             let used = holder.used.iter().find_map(|used| used.get(key)).copied().unwrap_or(0);
@@ -182,7 +184,7 @@ fn counted(kind: &str, holder: HolderKind, by_node: &[u64]) -> Option<(Stake, Me
 fn fit(
     partition: &mut Partition,
     (nodes, by_node): (&[NodeId], &[u64]),
-    (kind, limit): (&str, u64),
+    (kind, resource, limit): (&str, &str, u64),
     name: &str,
 ) {
     let minutes = |count: u64| Duration::from_secs(count.saturating_mul(60));
@@ -196,6 +198,16 @@ fn fit(
             bar(partition, barred(u64::gt), format!("a whole node is more than {name} allows"))
         }
         "MinTRESPJ" => {
+            let count = limit.try_into().unwrap_or(u32::MAX);
+            match (&mut partition.parts, resource) {
+                (Some(Parts { least, .. }), "cpu") => least.cores = least.cores.max(count),
+                (Some(Parts { least, .. }), "mem") => {
+                    least.memory_mib = least.memory_mib.max(limit)
+                }
+                (Some(Parts { least, .. }), "gres/gpu") => least.gpus = least.gpus.max(count),
+                (_, "node") => {}
+                (parts, _) => *parts = None,
+            }
             bar(partition, barred(u64::lt), format!("one node is less than {name} asks for"))
         }
         "MaxTRESMinsPJ" => {

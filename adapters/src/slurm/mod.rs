@@ -40,6 +40,8 @@ use crate::{
 const PLAIN_OUTPUT: &[(&str, &str)] = &[("SLURM_BITSTR_LEN", "0"), ("SLURM_TIME_FORMAT", "%s")];
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
+/// How the options start that say how much of a node a job has.
+const SIZES: [&str; 4] = ["--mem=", "--mem-per-", "--gres=gpu", "--gpus"];
 
 #[derive(Debug)]
 pub struct Slurm {
@@ -74,10 +76,13 @@ impl Slurm {
 
     fn sbatch_args(&self, submission: &Submission, asks_for_memory: bool) -> Vec<String> {
         let Settings { folder, account, qos, args, .. } = &self.settings;
-        let Submission { tag, nodes, each, partition, time, .. } = submission;
+        let Submission { tag, nodes, each, is_part, partition, time, .. } = submission;
         let mut all = Vec::new();
         all.extend(account.iter().map(|account| format!("--account={account}")));
         all.extend(qos.iter().map(|qos| format!("--qos={qos}")));
+        let is_a_size = |arg: &&String| SIZES.iter().any(|option| arg.starts_with(option));
+        // A part must be just what was found free.
+        let args = Vec::from_iter(args.iter().filter(|arg| !(*is_part && is_a_size(arg))).cloned());
         let is_given = |option: &str| args.iter().any(|arg| arg.starts_with(option));
         if asks_for_memory && !is_given("--mem") {
             // Zero means all, which no partition with a cap on memory allows.
@@ -94,7 +99,7 @@ impl Slurm {
             // A preemptible job may have come since the poll, so the next one looks first.
             all.push("--hold".into());
         }
-        all.extend(args.iter().cloned());
+        all.extend(args);
         // Last, so that no argument of the user's can undo what the scavenger relies on.
         all.extend([
             format!("--job-name={}", submission.name()),
@@ -105,10 +110,12 @@ impl Slurm {
             format!("--nodes={}", nodes.len()),
             format!("--time={}", minutes(*time)),
         ]);
-        all.extend(
-            ["--exclusive", "--no-requeue", "--open-mode=append", LOWEST_PRIORITY]
-                .map(String::from),
-        );
+        match is_part {
+            true => all
+                .extend(["--ntasks-per-node=1".into(), format!("--cpus-per-task={}", each.cores)]),
+            false => all.push("--exclusive".into()),
+        }
+        all.extend(["--no-requeue", "--open-mode=append", LOWEST_PRIORITY].map(String::from));
         all
     }
 }

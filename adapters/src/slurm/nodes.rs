@@ -33,6 +33,8 @@ pub struct PartitionRow {
     pub is_up: bool,
     /// Every job in it gets whole nodes.
     pub exclusive: bool,
+    /// Jobs in it are put on cores that others have, without being asked.
+    pub shares_cores: bool,
     pub max_time: Option<Duration>,
 }
 
@@ -90,6 +92,7 @@ fn row(line: &str) -> Option<NodeRow> {
             is_default: partition.ends_with('*'),
             is_up: available == "up",
             exclusive: sharing == "EXCLUSIVE",
+            shares_cores: sharing.starts_with("FORCE") && sharing != "FORCE:1",
             max_time: text::time(time),
         },
     })

@@ -21,6 +21,9 @@ pub struct PartitionSettings {
     pub powers_down: Option<bool>,
     /// By resource, in lower case; for memory, of a mebibyte. With none, each core counts one.
     pub billing: BTreeMap<String, f64>,
+    /// No node has jobs of two users.
+    #[serde(default)]
+    pub parts_users: bool,
     /// Only root, or a job with a reservation, may use it.
     is_special: bool,
     pub is_for_some_groups: bool,
@@ -82,6 +85,8 @@ fn row(line: &str) -> Option<(String, PartitionSettings)> {
         memory: MemoryCaps::read(value),
         powers_down: text::value(line, "SuspendTime").filter(|&it| it != "GLOBAL").map(is_a_time),
         billing: value("TRESBillingWeights").split(',').filter_map(weight).collect(),
+        parts_users: value("ExclusiveUser") == "YES"
+            || ["USER", "TOPO"].contains(&value("Exclusive")),
         is_special: value("RootOnly") == "YES" || value("ReqResv") == "YES",
         is_for_some_groups: !["", "ALL"].contains(&value("AllowGroups")),
         accounts: Access::new(value("AllowAccounts"), value("DenyAccounts")),

@@ -69,7 +69,7 @@ impl Scene {
                 &self.outputs[SQUEUE],
                 Layout::new(FOLDER, &site.config),
             )?,
-            hidden: site.config.hides_jobs.then_some(2),
+            hidden: site.config.hides_jobs.then_some((2, 9)),
             exclusions: HashMap::from([("9".into(), "c3".into())]),
             reservations: Vec::new(),
             site,
@@ -121,6 +121,7 @@ impl Scene {
             partition: partition.into(),
             time: Duration::from_secs(120),
             each: snapshot.partitions[0].grant(snapshot.nodes[node].capacity),
+            is_part: false,
             script: Default::default(),
         };
         self.slurm().unwrap().sbatch_args(&submission, true)
@@ -155,6 +156,27 @@ fn nodes_show_what_owners_use() {
     assert_eq!(snapshot.nodes[4].capacity, Capacity { cores: 16, memory_mib: 64_000, gpus: 2 });
     assert_eq!(snapshot.nodes[5].condition, Condition::Closed);
     assert_eq!(snapshot.partitions.iter().map(|p| p.name.as_str()).collect::<Vec<_>>(), ["batch"]);
+}
+
+#[test]
+fn parts_are_taken_only_where_each_user_gets_cores_of_their_own() {
+    let sharing = || Scene {
+        settings: Settings { share_nodes: true, ..Scene::new().settings },
+        ..Scene::new()
+    };
+    let has_parts = |scene: Scene| scene.snapshot().partitions[0].parts.is_some();
+    assert!(has_parts(sharing()) && has_parts(sharing().with(SINFO, r"\|NO\|", "|FORCE:1|")));
+    assert!(!has_parts(Scene::new()));
+    for (output, pattern, text) in [
+        (SINFO, r"\|NO\|", "|EXCLUSIVE|"),
+        (SINFO, r"\|NO\|", "|FORCE:4|"),
+        (PARTITIONS, "ExclusiveUser=NO", "ExclusiveUser=YES"),
+        (CONFIG, "select/cons_tres", "select/linear"),
+    ] {
+        assert!(!has_parts(sharing().with(output, pattern, text)), "{text}");
+    }
+    let alone = sharing().with(SQUEUE, r"(\|4\|N/A\|1003\|RUNNING\|.*?\|)OK\|", "${1}USER|");
+    assert_eq!((sharing().barred("share it"), alone.barred("share it")), (vec![], vec![3]));
 }
 
 #[test]
@@ -390,11 +412,11 @@ fn the_survey_finds_the_free_qos_and_names_the_risks_without_it() {
 fn hidden_jobs_are_counted_and_their_nodes_are_owners() {
     let scene = Scene::new().with(CONFIG, "= none", "= jobs,usage").with(SQUEUE, "(?s-u).+", "");
     let snapshot = scene.snapshot();
-    assert_eq!(snapshot.queue, Queue::Counted { waiting: 2, may_be_held: true });
+    assert_eq!(snapshot.queue, Queue::Counted { waiting: 2, may_be_held: true, arrivals: Some(9) });
     assert_eq!(snapshot.nodes[6].used.cores, 16);
     assert_eq!(
         scene.with(SINFO, r"\|idle\|", "|idle+planned|").snapshot().queue,
-        Queue::counted(2)
+        Queue::Counted { waiting: 2, may_be_held: false, arrivals: Some(9) }
     );
 }
 

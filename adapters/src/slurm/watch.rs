@@ -106,7 +106,8 @@ impl Slurm {
         let own = self.observed.jobs.iter().filter(|job| job.is_own(&self.settings, self.user));
         let before = self.watch.hidden.map_or_else(|| Backlog::load(&file), |(it, ..)| it);
         let mut backlog = before;
-        self.observed.hidden = Some(backlog.update(sdiag, &Vec::from_iter(own)));
+        let waiting = backlog.update(sdiag, &Vec::from_iter(own));
+        self.observed.hidden = Some((waiting, backlog.arrivals()));
         if backlog != before {
             backlog.save(&file);
         }

@@ -65,6 +65,7 @@ impl Observed<'_> {
                 .take(if state == PlaceholderState::Running { width } else { 0 })
                 .collect();
             placeholders.push(Placeholder {
+                part: None,
                 id: id.clone(),
                 tag: tag.to_owned(),
                 state,

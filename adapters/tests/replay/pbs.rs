@@ -49,6 +49,27 @@ fn state(system: System, name: &str) -> Recording {
 }
 
 #[test]
+fn a_part_of_a_node_is_told_from_its_neighbours() {
+    let recording = state(System::Pbs, "03")
+        .replacing(
+            "qstat -f",
+            "place = exclhost\n    Resource_List.select = 1:ncpus=4:host=node02",
+            "place = scatter\n    Resource_List.select = 1:ncpus=3:host=node02:mem=1024mb",
+        )
+        .replacing("pbsnodes -av", "5.head/3", "99.head/3")
+        .replacing("pbsnodes -av", "assigned.mem = 0kb", "assigned.mem = 3gb");
+    let folder = tempfile::tempdir().unwrap();
+    let mut pbs =
+        System::Pbs.open(Settings { share_nodes: true, ..recording.settings(folder.path()) });
+    let snapshot = wait(pbs.poll()).unwrap();
+    let each = Capacity { cores: 3, memory_mib: 1024, gpus: 0 };
+    assert_eq!(snapshot.placeholders[0].part, Some(each));
+    assert_eq!(snapshot.nodes[1].used, Capacity { cores: 1, memory_mib: 2048, gpus: 0 });
+    assert!(snapshot.partitions[0].parts.is_some_and(|parts| !parts.counts_memory));
+    assert_eq!(state(System::Pbs, "03").poll().unwrap().placeholders[0].part, None);
+}
+
+#[test]
 fn every_captured_state_gives_its_truth() {
     for (system, folder) in [(System::Pbs, "openpbs"), (System::Torque, "torque")] {
         for (name, truth) in truths(folder) {

@@ -87,7 +87,7 @@ struct Planner<'a, 'c> {
 impl<'a> Forecast<'a> {
     pub fn new(
         cluster: &Cluster<'a>,
-        (running, waiting): (&'a [RunningJob], &'a [WaitingJob]),
+        (running, waiting): (&'a [RunningJob], &[&'a WaitingJob]),
         stalled_kinds: &BTreeSet<u64>,
     ) -> Self {
         let forecast = Self {
@@ -103,7 +103,7 @@ impl<'a> Forecast<'a> {
         let vacancies = cluster.snapshot.pools.iter().map(|_| None).collect();
         let (no_room, never, effort) = Default::default();
         let mut planner = Planner { cluster, forecast, vacancies, no_room, never, effort };
-        for job in waiting.iter().filter(|job| job.obstacle != Obstacle::Other) {
+        for &job in waiting.iter().filter(|job| job.obstacle != Obstacle::Other) {
             if !stalled_kinds.is_empty() && stalled_kinds.contains(&job.kind()) {
                 planner.forecast.stalled.push(job);
             } else {

@@ -22,7 +22,8 @@ pub struct Reservation<'a> {
 /// A node as the reserved job will find it.
 #[derive(Debug, Clone, Copy)]
 struct ReservedNode {
-    free: u32,
+    /// Below zero if more was lent than there is.
+    free: i64,
     /// With fewer free cores than this, the node is no use to the job.
     least: u32,
     required: bool,
@@ -36,11 +37,17 @@ struct Sum {
     required: i64,
 }
 
+impl ReservedNode {
+    fn is_of_use(self) -> bool {
+        self.free >= self.least.into()
+    }
+}
+
 impl Sum {
     fn count(&mut self, reserved: ReservedNode, sign: i64) {
-        if reserved.free >= reserved.least {
+        if reserved.is_of_use() {
             self.nodes += sign;
-            self.cores += sign * i64::from(reserved.free);
+            self.cores += sign * reserved.free;
             self.required += sign * i64::from(reserved.required);
         }
     }
@@ -65,7 +72,7 @@ impl<'a> Reservation<'a> {
                 && cluster.stays_open(node, limit_of(job));
             let least = if request.exclusive { least.max(capacity.cores) } else { least };
             ReservedNode {
-                free: free.cores,
+                free: free.cores.into(),
                 least: if suits { least } else { u32::MAX },
                 required: false,
             }
@@ -81,18 +88,18 @@ impl<'a> Reservation<'a> {
                 break;
             }
             reservation.after = ends_in(ending);
-            for &(node, cores) in &ending.shares {
-                reservation
-                    .set_free(node, reservation.reserved_nodes[node].free.saturating_add(cores));
-            }
+            reservation.add(&ending.shares, 1);
         }
         reservation.is_met().then_some(reservation)
     }
 
-    fn set_free(&mut self, node: NodeId, free: u32) {
-        self.sum.count(self.reserved_nodes[node], -1);
-        self.reserved_nodes[node].free = free;
-        self.sum.count(self.reserved_nodes[node], 1);
+    fn add(&mut self, shares: &[(NodeId, u32)], sign: i64) {
+        for &(node, cores) in shares {
+            let reserved = &mut self.reserved_nodes[node];
+            self.sum.count(*reserved, -1);
+            reserved.free += sign * i64::from(cores);
+            self.sum.count(*reserved, 1);
+        }
     }
 
     fn is_met(&self) -> bool {
@@ -104,7 +111,7 @@ impl<'a> Reservation<'a> {
 
     /// Whether the job counts on the node at all.
     pub fn counts_on(&self, node: NodeId) -> bool {
-        self.reserved_nodes[node].free >= self.reserved_nodes[node].least
+        self.reserved_nodes[node].is_of_use()
     }
 
     /// No more than this many of the cores that the job counts on can be taken from it.
@@ -115,23 +122,13 @@ impl<'a> Reservation<'a> {
     }
 
     /// Takes cores for longer than `after`, unless that would delay the job.
-    pub fn lend(&mut self, shares: &[(NodeId, u32)]) -> bool {
-        let before: Vec<u32> =
-            shares.iter().map(|&(node, _)| self.reserved_nodes[node].free).collect();
-        for &(node, cores) in shares {
-            self.set_free(node, self.reserved_nodes[node].free.saturating_sub(cores));
+    fn lend(&mut self, shares: &[(NodeId, u32)]) -> bool {
+        self.add(shares, -1);
+        let is_lent = self.is_met();
+        if !is_lent {
+            self.add(shares, 1);
         }
-        let lent = self.is_met();
-        if !lent {
-            shares.iter().zip(before).for_each(|(&(node, _), free)| self.set_free(node, free));
-        }
-        lent
-    }
-
-    fn take_back(&mut self, shares: &[(NodeId, u32)]) {
-        for &(node, cores) in shares {
-            self.set_free(node, self.reserved_nodes[node].free.saturating_add(cores));
-        }
+        is_lent
     }
 }
 
@@ -144,7 +141,7 @@ pub fn book(
     let refusal = reservations.iter_mut().position(|due| time > due.after && !due.lend(shares));
     let Some(refusal) = refusal else { return Ok(()) };
     for due in reservations[..refusal].iter_mut().filter(|due| time > due.after) {
-        due.take_back(shares);
+        due.add(shares, 1);
     }
     Err(refusal)
 }

@@ -25,10 +25,9 @@ const MAX_LENGTHS: usize = 4;
 
 /// Added to each lost turn, in seconds, since even a short one is noticed.
 const NUISANCE: u64 = 1800;
-/// The seconds from an ending to the nodes' return: a poll, and the workers' leaving.
-const REACTION: u64 = 10;
-/// What a job loses by waiting for that, counting the chance that the queue changes meanwhile.
-const HICCUP: u64 = 30;
+/// A job that waits for the nodes' return loses so many times that wait, counting the chance that the
+/// queue changes meanwhile.
+const HICCUP: u64 = 3;
 /// No job is expected to wait longer for a second chance, in seconds.
 const LONGEST_DELAY: u64 = 24 * 3600;
 const SOONEST_REVIEW: u64 = 10;
@@ -36,8 +35,8 @@ const LATEST_REVIEW: u64 = 600;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Guard {
-    /// How many nodes to leave free.
-    pub keep: usize,
+    /// How many cores to leave free.
+    pub keep: u64,
     /// How long placeholders may be, if they must be shorter than usual.
     pub longest: Option<Duration>,
     /// For how long this holds, if no job comes or goes.
@@ -47,12 +46,16 @@ pub struct Guard {
 /// What is at stake in one pool, beside its [`PoolModel`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Stakes {
-    /// The nodes that placeholders could have.
-    pub nodes: usize,
-    pub node_cores: u64,
+    /// The cores that placeholders could have, and how many of them go together.
+    pub cores: u64,
+    pub grain: u64,
+    /// No waiting unit has any use for a shorter placeholder.
+    pub shortest: Duration,
     /// A placeholder's usual length, and the part of it that is lost to starting and leaving.
     pub length: Duration,
     pub overhead: Duration,
+    /// The seconds from an ending to the nodes' return: a poll, and the workers' leaving.
+    pub reaction: u64,
     pub caution: u8,
     /// The scheduler has been seen to start jobs that delay an earlier one.
     pub is_distrusted: bool,
@@ -80,21 +83,21 @@ pub fn choose(model: &PoolModel, stakes: Stakes) -> Guard {
     let queue_orders = queue_orders(model, stakes);
     let risks = risks(model, &queue_orders, stakes);
     let pool_cores = model.room + model.running.iter().map(|job| job.hold.cores).sum::<u64>();
-    let node_price = stakes.node_cores as f64 / pool_cores as f64 / weight(stakes.caution);
+    let core_price = 1.0 / pool_cores as f64 / weight(stakes.caution);
 
     let (mut best, mut least, mut steady_for) = (Guard::default(), f64::INFINITY, LATEST_REVIEW);
     let choices = choices(model, &risks, stakes);
     for length in lengths(model, stakes) {
         let waste = stakes.overhead.div_duration_f64(length);
         for &keep in &choices {
-            let taken = stakes.nodes - keep;
-            let mut cost = node_price * (keep as f64 + taken as f64 * waste);
+            let taken = stakes.cores - keep;
+            let mut cost = core_price * (keep as f64 + taken as f64 * waste);
             if cost >= least {
                 break;
             }
             let placeholders = placeholders(model, taken, length, stakes);
             for risk in &risks {
-                let delay = risk.delay(model, &placeholders);
+                let delay = risk.delay(model, &placeholders, stakes.reaction);
                 cost += risk.rate * delay as f64;
                 if delay >= NUISANCE {
                     steady_for = steady_for.min(risk.steady_for);
@@ -162,54 +165,55 @@ fn risks<'a>(model: &PoolModel, queue_orders: &'a [QueueOrder], stakes: Stakes) 
     risks
 }
 
-/// The numbers of nodes worth leaving free, from the fewest.
-fn choices(model: &PoolModel, risks: &[Risk], stakes: Stakes) -> Vec<usize> {
+/// The numbers of cores worth leaving free, from the fewest.
+fn choices(model: &PoolModel, risks: &[Risk], stakes: Stakes) -> Vec<u64> {
     let shortfalls = risks.iter().flat_map(|risk| risk.shortfalls(model, stakes));
-    let mut choices: Vec<usize> = shortfalls.chain([0]).collect();
+    let mut choices: Vec<u64> = shortfalls.chain([0]).collect();
     choices.sort_unstable();
     choices.dedup();
     let step = choices.len().div_ceil(MAX_CHOICES);
-    choices.into_iter().step_by(step).chain([stakes.nodes]).collect()
+    choices.into_iter().step_by(step).chain([stakes.cores]).collect()
 }
 
 /// The usual length, and those that just keep the shortest waiting jobs out.
 fn lengths(model: &PoolModel, stakes: Stakes) -> Vec<Duration> {
     let below = |kind: &Kind| whole_minutes(Duration::from_secs(kind.limit.saturating_sub(1)));
     let mut lengths: Vec<Duration> = model.waiting.iter().map(below).collect();
-    lengths.retain(|&length| length > 2 * stakes.overhead && length < stakes.length);
+    lengths.retain(|&length| {
+        length > 2 * stakes.overhead && (stakes.shortest..stakes.length).contains(&length)
+    });
     lengths.sort_unstable();
     lengths.dedup();
     lengths.into_iter().take(MAX_LENGTHS).chain([stakes.length]).rev().collect()
 }
 
 /// As the policy makes them: they end in time for the reserved job, unless it can spare them.
-fn placeholders(model: &PoolModel, nodes: usize, length: Duration, stakes: Stakes) -> Vec<Hold> {
+fn placeholders(model: &PoolModel, cores: u64, length: Duration, stakes: Stakes) -> Vec<Hold> {
     let (now, needed) = (model.as_it_is(), model.waiting.first().map_or(0, |head| head.cores));
     let (due, length) = (now.wait_for(needed), length.as_secs());
-    let spare_nodes = now.free_after(due).saturating_sub(needed) / stakes.node_cores;
-    let spared = spare_nodes.min(nodes as u64);
+    let spare = now.free_after(due).saturating_sub(needed);
+    let spared = (spare - spare % stakes.grain).min(cores);
     vec![
-        Hold { cores: spared * stakes.node_cores, left: length },
-        Hold { cores: (nodes as u64 - spared) * stakes.node_cores, left: length.min(due) },
+        Hold { cores: spared, left: length },
+        Hold { cores: cores - spared, left: length.min(due) },
     ]
 }
 
 impl Risk<'_> {
-    /// For each job that is due: the nodes that must be free for it and those before it to start.
-    fn shortfalls(&self, model: &PoolModel, stakes: Stakes) -> impl Iterator<Item = usize> {
-        let never_ours = model.room.saturating_sub(stakes.nodes as u64 * stakes.node_cores);
+    /// For each job that is due: the cores that must be free for it and those before it to start.
+    fn shortfalls(&self, model: &PoolModel, stakes: Stakes) -> impl Iterator<Item = u64> {
+        let never_ours = model.room.saturating_sub(stakes.cores);
         let due = self.order.queue.iter().zip(&self.due).filter(|(_, due)| **due > 0);
         let needs = due.scan(0, move |sum, (kind, due)| {
             *sum += kind.cores * due;
             Some(sum.saturating_sub(self.ended.cores + never_ours))
         });
-        let nodes =
-            needs.filter(|&cores| cores > 0).map(move |cores| cores.div_ceil(stakes.node_cores));
-        nodes.map(move |nodes| stakes.nodes.min(nodes as usize))
+        let needs = needs.filter(|&cores| cores > 0);
+        needs.map(move |cores| cores.next_multiple_of(stakes.grain).min(stakes.cores))
     }
 
     /// The seconds that jobs would lose in all, if this ending found these placeholders.
-    fn delay(&self, model: &PoolModel, placeholders: &[Hold]) -> u64 {
+    fn delay(&self, model: &PoolModel, placeholders: &[Hold], reaction: u64) -> u64 {
         let mut moment = Moment { model, ended: self.ended, others: placeholders.to_vec() };
         let QueueOrder { queue, reserves } = self.order;
         let started = moment.pass(queue, *reserves);
@@ -221,7 +225,7 @@ impl Risk<'_> {
         moment.others.drain(..placeholders.len());
         let rest = |(kind, started): (&Kind, &u64)| Kind {
             copies: kind.copies - started,
-            limit: kind.limit.saturating_add(REACTION),
+            limit: kind.limit.saturating_add(reaction),
             ..*kind
         };
         let waiting: Vec<Kind> = queue.iter().zip(&started).map(rest).collect();
@@ -230,7 +234,7 @@ impl Risk<'_> {
         let mut delay = if is_overtaken { NUISANCE } else { 0 };
         for (place, kind) in waiting.iter().enumerate() {
             let held = self.due[place].saturating_sub(started[place]);
-            delay += held * HICCUP;
+            delay += held * HICCUP * reaction;
             if held > later[place] {
                 let wait = moment.wait_for(kind.cores).min(LONGEST_DELAY);
                 delay += (held - later[place]) * (NUISANCE + wait / 2);

@@ -179,7 +179,7 @@ impl World {
     pub fn submit(&mut self, tag: &str, nodes: Vec<NodeId>, time_left: Duration, delay: Duration) {
         let (id, state) = (format!("job-{tag}"), PlaceholderState::Waiting);
         let placeholder =
-            Placeholder { id, tag: tag.into(), state, nodes, time_left, remark: None };
+            Placeholder { id, tag: tag.into(), state, nodes, part: None, time_left, remark: None };
         self.placeholders.push((placeholder, self.clock + delay));
         self.tags.push(tag.into());
     }

@@ -69,6 +69,8 @@ pub struct Config {
     #[serde(default)]
     pub keep_free: u32,
     #[serde(default)]
+    pub share_nodes: bool,
+    #[serde(default)]
     pub risk_preemption: bool,
     #[serde(default)]
     pub keep_awake: bool,
@@ -243,6 +245,7 @@ impl Config {
         self.poll = self.poll.max(site.min_poll);
         self.max_nodes = self.max_nodes.into_iter().chain(site.max_nodes).min();
         self.heartbeat_timeout = self.heartbeat_timeout.max((site.min_poll.duration() * 3).into());
+        self.share_nodes &= site.share_nodes != Some(false);
         self.site = site;
         self
     }
@@ -259,6 +262,8 @@ impl Config {
             Err(invalid!("commands: `{name}` is not one of: {}", known.join(", ")))
         } else if self.caution > gleaner_policy::MAX_CAUTION {
             Err(invalid!("`caution` goes from 0 to {}", gleaner_policy::MAX_CAUTION))
+        } else if self.share_nodes && ![System::Slurm, System::Pbs].contains(&self.scheduler) {
+            Err(invalid!("`share_nodes` works only with the schedulers \"slurm\" and \"pbs\""))
         } else if poll < Span::from_millis(200) {
             Err(invalid!("`poll` must be at least 200ms"))
         } else if heartbeat_timeout.duration() < poll.duration() * 3 {
@@ -379,6 +384,7 @@ impl Config {
             tag_prefix: folder.tag_prefix(),
             notice: self.notice(abilities, false),
             off: self.off(folder),
+            poll: self.poll.duration(),
             placeholder_time: self.placeholder_time.duration(),
             max_placeholder_time: self.max_placeholder_time().duration(),
             margin: self.margin(),
@@ -436,9 +442,13 @@ mod tests {
 
     #[test]
     fn the_site_has_the_last_word() {
-        let site = "enabled = false\nmin_poll = '30s'\nmax_nodes = 4";
-        let config =
-            config("budget = { core_hours = 5, per = 'month' }\nmax_nodes = 64", site).unwrap();
+        let site = "enabled = false\nmin_poll = '30s'\nmax_nodes = 4\nshare_nodes = false";
+        let config = config(
+            "budget = { core_hours = 5, per = 'month' }\nmax_nodes = 64\nshare_nodes = true",
+            site,
+        )
+        .unwrap();
+        assert!(!config.share_nodes);
         assert_eq!((config.poll, config.max_nodes), (Span::from_secs(30), Some(4)));
         let folder = StateFolder::at(Path::new("/nowhere"));
         let abilities = crate::batch_system(&config, &folder).abilities();

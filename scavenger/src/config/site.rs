@@ -14,6 +14,7 @@ pub struct Site {
     pub enabled: Option<bool>,
     pub min_poll: Span,
     pub max_nodes: Option<u32>,
+    pub share_nodes: Option<bool>,
     pub partitions: Option<Vec<String>>,
     /// These go before the user's.
     pub commands: BTreeMap<String, PathBuf>,

@@ -293,7 +293,8 @@ impl<'a> PollLoop<'a> {
         let mut going = self.save();
         let (mut submitted, mut boinc_folders) = (0, None);
         for action in actions {
-            let ActionKind::Submit { tag, nodes, each, partition, time, payload } = &action.kind
+            let ActionKind::Submit { tag, nodes, each, is_part, partition, time, payload } =
+                &action.kind
             else {
                 continue;
             };
@@ -304,8 +305,8 @@ impl<'a> PollLoop<'a> {
                 continue;
             }
             submitted += 1;
-            let spec =
-                PlaceholderSpec { tag, nodes, each: *each, partition, time: time.duration() };
+            let (each, is_part, time) = (*each, *is_part, time.duration());
+            let spec = PlaceholderSpec { tag, nodes, each, is_part, partition, time };
             let folders = match self.lend_folders(&spec, *payload, &mut boinc_folders) {
                 Ok(folders) => folders,
                 Err(error) => {

@@ -75,6 +75,7 @@ budget = {FIRST_BUDGET}
 # link = "spool"                      # if compute nodes have no route to the server
 # state_dir = "/scratch/me/gleaner"   # a folder that the compute nodes share
 # confine = true                      # units can write only their own folder
+# share_nodes = true                  # also take the free cores and GPUs of partly used nodes
 # max_nodes = 64
 # keep_free = 2
 # windows = [{{ when = "* 8-20 * * 1-5", max_nodes = 8 }}]

@@ -92,10 +92,12 @@ async fn submit(
         now,
     );
     for action in &decision.actions {
-        let ActionKind::Submit { tag, nodes, each, partition, time, .. } = &action.kind else {
+        let ActionKind::Submit { tag, nodes, each, is_part, partition, time, .. } = &action.kind
+        else {
             continue;
         };
-        let spec = PlaceholderSpec { tag, nodes, each: *each, partition, time: time.duration() };
+        let (each, is_part, time) = (*each, *is_part, time.duration());
+        let spec = PlaceholderSpec { tag, nodes, each, is_part, partition, time };
         batch.submit(&spec.prepare(&script(config, binary, tries_route)?, config, folder)?).await?;
         return Ok(Ok(tag.clone()));
     }

@@ -3,7 +3,7 @@
 //! Both are read outside the writer, but as of one instant. A unit that was leased between them would
 //! count in neither, and its placeholder would be given back as idle.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use gleaner_protocol::cluster::{
@@ -17,7 +17,7 @@ use super::Service;
 use super::leases::places_to_avoid;
 use super::transaction::{Departure, LeaseTransaction};
 use crate::error::Result;
-use crate::model::{Account, now, span};
+use crate::model::{Account, Job, now, span};
 use crate::rules::rights::Rank;
 use crate::store::{Crew, Db, JobRank};
 
@@ -156,7 +156,17 @@ async fn waiting_for(
         let limit = if fits || profile.node_kinds.is_empty() { COUNTED_JOBS } else { 1 };
         jobs.extend(db.jobs_that_want_workers(class, JobRank::BEFORE_ALL, limit).await?);
     }
-    jobs.sort_by_key(JobRank::of);
+    let (mut shares, tick, now) = (BTreeMap::new(), db.clock().await?.0, now());
+    for project in BTreeSet::from_iter(classes.iter().map(|class| &class.project)) {
+        shares.insert(project, db.share(project).await?);
+    }
+    // In the order in which workers would get them.
+    let standing = |job: &Job| {
+        shares.get(&job.spec.project).map_or(0.0, |it| it.core_seconds(now, tick) / it.weight)
+    };
+    jobs.sort_by(|a, b| {
+        standing(a).total_cmp(&standing(b)).then(JobRank::of(a).cmp(&JobRank::of(b)))
+    });
     let (mut waiting, mut weights) = (Vec::new(), BTreeMap::new());
     for job in jobs {
         if !can_run(&job.spec.project, &job.spec.needs) || job.spec.runs_once() {
@@ -166,10 +176,7 @@ async fn waiting_for(
             continue;
         };
         *has_helpers_to_spare |= job.spec.needs_its_helpers_spared();
-        if !weights.contains_key(&job.spec.project) {
-            let weight = db.share(&job.spec.project).await?.weight;
-            weights.insert(job.spec.project.clone(), weight);
-        }
+        weights.extend(shares.get_key_value(&job.spec.project).map(|(name, it)| (name, it.weight)));
         let mut groups = match job.progress.requeued() {
             0 => Vec::new(),
             _ => db.overlong_units(job.id).await?,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use gleaner_protocol::work::{Batch, Lease, LeaseRequest};
+use gleaner_protocol::work::{Batch, Lease, LeaseRequest, Offer};
 use gleaner_workunits::split::cubes::{self, CUBE};
 use gleaner_workunits::{Name, Span, cnf};
 
@@ -59,13 +59,14 @@ impl JobGrant {
     }
 }
 
-fn claim(job: &Job) -> Claim {
+fn claim(job: &Job, offer: &Offer) -> Claim {
     Claim {
         job: job.id,
         need: job.spec.needs.resources(),
         deposit: share::deposit(job),
         // One that waits would count as running, and after a crash as half done.
         may_queue: job.spec.max_running.is_none() && !job.spec.runs_once(),
+        is_choosy: allocator::is_choosy(job, offer),
     }
 }
 
@@ -113,7 +114,11 @@ impl LeaseTransaction<'_> {
                 lines[place].classes.retain(|class| allocator.heeds(class.needs.resources()));
                 let (mut jobs, has_more) = lines[place].next_page(self.db, self.tick).await?;
                 jobs.retain(|job| allocator::suits(job, offer, &worker.machine, &cluster));
-                allocator.fill_up(place, jobs.iter().map(claim).collect(), has_more);
+                allocator.fill_up(
+                    place,
+                    jobs.iter().map(|job| claim(job, offer)).collect(),
+                    has_more,
+                );
                 unseen.extend(jobs.into_iter().map(|job| (job.id, job)));
             }
             let Some(claim) = allocator.next_claim() else { break };

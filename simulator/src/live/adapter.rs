@@ -25,7 +25,15 @@ fn placeholder(job: &Job) -> Placeholder {
         true => (PlaceholderState::Running, &job.nodes),
     };
     let (id, tag) = (job.id.to_string(), job.request.name.clone());
-    Placeholder { id, tag, state, nodes: nodes.clone(), time_left: job.time_left(), remark: None }
+    Placeholder {
+        id,
+        tag,
+        state,
+        nodes: nodes.clone(),
+        part: None,
+        time_left: job.time_left(),
+        remark: None,
+    }
 }
 
 #[async_trait]

@@ -30,6 +30,7 @@ impl Scavenger for Naive<'_> {
             ask,
             runs: limit,
             overhead: (start_up, leave),
+            unit: self.0.unit_time,
             is_low_priority: true,
         };
         for _ in machine.pass(idle).into_iter().filter(|&who| who == new) {
@@ -40,11 +41,9 @@ impl Scavenger for Naive<'_> {
 }
 
 /// CluBORun's script for PBS, without the defects of the published one.
-pub struct Cluborun {
-    pub node_size: u32,
-}
+pub struct Cluborun<'a>(pub &'a Conditions);
 
-impl Cluborun {
+impl Cluborun<'_> {
     const POLL: Seconds = 300;
     const WORKS: Seconds = 3600;
     const LIMIT: Seconds = 4200;
@@ -54,15 +53,15 @@ impl Cluborun {
     const START_UP: Seconds = 5;
 }
 
-impl Scavenger for Cluborun {
+impl Scavenger for Cluborun<'_> {
     fn first_poll_from(&self, change: Seconds) -> Seconds {
         change.next_multiple_of(Self::POLL)
     }
 
     fn poll(&mut self, machine: &mut Machine) -> Option<Seconds> {
-        let (now, free) = (machine.now, machine.idle_nodes(self.node_size));
+        let (now, free) = (machine.now, machine.idle_nodes(self.0.node_size));
         let first = machine.waiting().next().map_or(0, |(_, ask)| ask.width);
-        let lacking = first.saturating_sub(machine.free).div_ceil(self.node_size) as usize;
+        let lacking = first.saturating_sub(machine.free).div_ceil(self.0.node_size) as usize;
         let running =
             machine.placeholders.iter().filter_map(|(&id, model)| Some((id, model.run?.0)));
         let released: Vec<_> = running.take(lacking).collect();
@@ -73,9 +72,10 @@ impl Scavenger for Cluborun {
             }
         } else if !has_waiting_placeholder(machine) {
             let spec = PlaceholderSpec {
-                ask: Ask { width: self.node_size, limit: Self::LIMIT },
+                ask: Ask { width: self.0.node_size, limit: Self::LIMIT },
                 runs: Self::WORKS + Self::LEAVE,
                 overhead: (Self::START_UP, Self::LEAVE),
+                unit: self.0.unit_time,
                 is_low_priority: false,
             };
             for _ in 0..free {

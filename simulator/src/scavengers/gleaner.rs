@@ -10,9 +10,14 @@ use gleaner_workunits::Span;
 use super::Scavenger;
 use super::view::View;
 use crate::Seconds;
-use crate::machine::{Machine, PlaceholderSpec};
+use crate::machine::{Machine, ModelPlaceholder, PlaceholderSpec};
 use crate::replay::Conditions;
 use crate::scheduler::Ask;
+
+/// A worker that gets no unit leaves after this long.
+const IDLE_TIME: Seconds = 15;
+/// From here on all tags are equally long, so every list of placeholders has the same order.
+const FIRST_TAG: u32 = 0x1000_0000;
 
 pub struct Gleaner<'a> {
     conditions: &'a Conditions,
@@ -27,10 +32,11 @@ pub struct Gleaner<'a> {
 
 impl<'a> Gleaner<'a> {
     pub fn new(processors: u32, conditions: &'a Conditions) -> Self {
-        let Conditions { caution, max_nodes, keep_free, poll, .. } = *conditions;
+        let Conditions { caution, max_nodes, keep_free, poll, unit_time, .. } = *conditions;
         let settings = Settings {
+            poll: Duration::from_secs(poll),
             placeholder_time: Duration::from_secs(conditions.placeholder_time),
-            max_placeholder_time: Duration::from_secs(conditions.placeholder_time),
+            max_placeholder_time: Duration::MAX,
             start_up: Duration::from_secs(conditions.start_up),
             margin: Duration::from_secs(conditions.leave),
             caution,
@@ -39,47 +45,59 @@ impl<'a> Gleaner<'a> {
             keep_free,
             ..Settings::default()
         };
-        let (state, view) = (PolicyState::default(), View::new(processors, conditions));
-        let demand = Demand::plenty(Payload::Units);
+        let (state, view) = (PolicyState::new(FIRST_TAG), View::new(processors, conditions));
+        let mut demand = Demand::plenty(Payload::Units);
+        demand.waiting[0].expected_time = Span::from_secs(unit_time.unwrap_or(0));
         Self { conditions, settings, state, view, demand, last_poll: 0, pace: poll }
     }
 
     /// Every placeholder that has started is at work, and the server has heard of each end.
     fn ask_server(&mut self, machine: &Machine) {
-        let at_work = PlaceholderWork { arrived: true, worked: true, ..PlaceholderWork::default() };
-        let running = self.view.placeholders(machine).filter_map(|(placeholder, model)| {
-            let units = model.spec.ask.width;
-            let unsaved = Span::from_secs((machine.now - model.run?.0) * u64::from(units));
-            Some((placeholder.tag.as_str(), PlaceholderWork { units, unsaved, ..at_work }))
+        let (mut phases, mut shown) =
+            (self.state.phases(), self.view.placeholders(machine).peekable());
+        self.demand.placeholders.retain(|tag, work| {
+            if let Some((_, model)) = shown.next_if(|(it, _)| it.tag == tag.as_str()) {
+                *work = work_of(model, machine.now);
+            }
+            let is_known = !work.settled;
+            work.settled =
+                is_known && phases.next().is_some_and(|(_, it)| it != PlaceholderPhase::Live);
+            is_known
         });
-        let ended =
-            ended(&self.state).map(|tag| (tag, PlaceholderWork { settled: true, ..at_work }));
-        let works = running.chain(ended).filter_map(|(tag, work)| Some((tag.parse().ok()?, work)));
-        self.demand.placeholders = works.collect();
     }
 
     fn carry_out(&mut self, kind: ActionKind, machine: &mut Machine) {
-        let Conditions { start_up, leave, .. } = *self.conditions;
+        let Conditions { start_up, leave, unit_time: unit, .. } = *self.conditions;
         match kind {
             ActionKind::Withdraw { job, .. } | ActionKind::Yield { job, .. } => {
                 job.parse().into_iter().for_each(|id| machine.stop(id, machine.now + leave));
             }
             ActionKind::Release { .. } => {}
-            ActionKind::Submit { tag, nodes, time, .. } => {
-                let (nodes, limit) = (self.view.nodes_named(&nodes), time.duration().as_secs());
-                let cores = nodes.iter().map(|&node| self.view.snapshot.nodes[node].capacity.cores);
-                let (ask, overhead) = (Ask { width: cores.sum(), limit }, (start_up, leave));
-                let spec = PlaceholderSpec { ask, runs: limit, overhead, is_low_priority: true };
-                let id = machine.submit(spec, nodes.clone());
+            ActionKind::Submit { tag, nodes, each, is_part, time, .. } => {
+                let (nodes, limit) = (View::nodes_named(&nodes), time.duration().as_secs());
+                let ask = Ask { width: each.cores * nodes.len() as u32, limit };
+                let unusable = unit.map_or(0, |unit| (limit - start_up - leave) % unit);
+                let (runs, overhead) =
+                    (limit - unusable.saturating_sub(IDLE_TIME), (start_up, leave));
+                let spec = PlaceholderSpec { ask, runs, overhead, unit, is_low_priority: true };
+                let id = machine.submit(spec, nodes.iter().map(|&it| (it, each.cores)).collect());
                 self.state.submitted(&tag);
-                self.view.add(id, tag, nodes);
+                self.demand
+                    .placeholders
+                    .extend(tag.parse().map(|tag| (tag, PlaceholderWork::default())));
+                self.view.add(id, tag, (nodes, is_part.then_some(each)));
             }
         }
     }
 }
 
-fn ended(state: &PolicyState) -> impl Iterator<Item = &str> {
-    state.phases().filter(|(_, phase)| *phase != PlaceholderPhase::Live).map(|(tag, _)| tag)
+fn work_of(model: &ModelPlaceholder, now: Seconds) -> PlaceholderWork {
+    let PlaceholderSpec { ask: Ask { width: units, .. }, overhead: (start_up, _), unit, .. } =
+        model.spec;
+    let Some((began, _)) = model.run else { return PlaceholderWork::default() };
+    let worked = (now - began).saturating_sub(start_up);
+    let unsaved = Span::from_secs(unit.map_or(worked, |unit| worked % unit) * u64::from(units));
+    PlaceholderWork { arrived: true, worked: true, units, unsaved, ..PlaceholderWork::default() }
 }
 
 impl Scavenger for Gleaner<'_> {
@@ -98,8 +116,9 @@ impl Scavenger for Gleaner<'_> {
 
         (self.last_poll, self.pace) =
             (machine.now, decision.pace(Duration::from_secs(poll)).as_secs());
-        self.state = decision.state;
-        let expects_news = !decision.actions.is_empty() || ended(&self.state).next().is_some();
+        (self.state, machine.unused) = (decision.state, decision.unused);
+        let expects_news = !decision.actions.is_empty()
+            || self.state.phases().any(|(_, phase)| phase != PlaceholderPhase::Live);
         decision.actions.into_iter().for_each(|action| self.carry_out(action.kind, machine));
         let alarm = decision.next.map(|next| next.as_secs().next_multiple_of(poll));
         let regular = expects_news || !self.conditions.skips_polls;

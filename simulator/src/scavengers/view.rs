@@ -1,53 +1,61 @@
 //! The model cluster as a poll would show it.
 //!
-//! The policy thinks in nodes. Where jobs have no place, each placeholder keeps the nodes that it
-//! asked for, and at each poll the owners' jobs are poured into the others.
+//! The policy thinks in nodes. Where jobs have no place, each placeholder keeps what it asked for,
+//! and at each poll the owners' jobs are poured into the rest.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use gleaner_policy::snapshot::{
-    Capacity, Node, NodeId, Partition, Passes, Placeholder, PlaceholderState, Queue, Request,
-    RunningJob, Snapshot, WaitingJob,
+    Capacity, Node, NodeId, Partition, Parts, Passes, Placeholder, PlaceholderState, Queue,
+    Request, RunningJob, Snapshot, WaitingJob,
 };
 
 use crate::machine::{Machine, ModelPlaceholder, PlaceholderId, Who};
-use crate::nodes;
+use crate::nodes::{self, Shares};
 use crate::replay::{Conditions, QueueVisibility};
 
 pub struct View {
     pub snapshot: Snapshot,
     visibility: QueueVisibility,
-    by_name: HashMap<String, NodeId>,
+
     /// Of each of the snapshot's placeholders.
     ids: Vec<PlaceholderId>,
 }
 
 impl View {
     pub fn new(processors: u32, conditions: &Conditions) -> Self {
-        let Conditions { node_size, visibility, scheduler, .. } = *conditions;
+        let Conditions { node_size, visibility, scheduler, share_nodes, .. } = *conditions;
         let cycle = Duration::from_secs(scheduler.cycle);
-        let node = |(id, size)| Node::idle(format!("n{id}"), Capacity::cores(size));
+        let node = |(id, size)| Node::idle(format!("{id}"), Capacity::cores(size));
         let nodes = Vec::from_iter(nodes::sizes(processors, node_size).enumerate().map(node));
-        let by_name = nodes.iter().enumerate().map(|(id, node)| (node.name.clone(), id)).collect();
+
         let snapshot = Snapshot {
             pools: vec![(0..nodes.len()).collect()],
-            partitions: vec![Partition::new("model", 0)],
+            partitions: vec![Partition {
+                parts: share_nodes.then(Parts::default),
+                ..Partition::new("model", 0)
+            }],
             nodes,
             passes: Passes { quick: cycle, full: cycle },
             ..Snapshot::unknown(String::new())
         };
-        Self { snapshot, visibility, by_name, ids: Vec::new() }
+        Self { snapshot, visibility, ids: Vec::new() }
     }
 
-    pub fn nodes_named(&self, names: &[String]) -> Vec<NodeId> {
-        names.iter().filter_map(|name| self.by_name.get(name).copied()).collect()
+    pub fn nodes_named(names: &[String]) -> Vec<NodeId> {
+        names.iter().filter_map(|name| name.parse().ok()).collect()
     }
 
-    pub fn add(&mut self, id: PlaceholderId, tag: String, nodes: Vec<NodeId>) {
+    pub fn add(
+        &mut self,
+        id: PlaceholderId,
+        tag: String,
+        (nodes, part): (Vec<NodeId>, Option<Capacity>),
+    ) {
         let (state, time_left) = (PlaceholderState::Waiting, Duration::ZERO);
         let placeholder =
-            Placeholder { id: id.to_string(), tag, state, nodes, time_left, remark: None };
+            Placeholder { id: id.to_string(), tag, state, nodes, part, time_left, remark: None };
         self.snapshot.placeholders.push(placeholder);
         self.ids.push(id);
     }
@@ -71,7 +79,11 @@ impl View {
         });
         self.snapshot.queue = match self.visibility {
             QueueVisibility::Listed => Queue::Listed { running, waiting: waiting.collect() },
-            QueueVisibility::Counted => Queue::counted(machine.waiting().count() as u32),
+            QueueVisibility::Counted => Queue::Counted {
+                waiting: machine.waiting().count() as u32,
+                may_be_held: false,
+                arrivals: Some(machine.arrived as i64),
+            },
         };
     }
 
@@ -95,33 +107,45 @@ impl View {
         self.ids.extend(machine.placeholders.keys());
     }
 
-    /// Jobs with no place fill first the nodes that no placeholder names, and then those that one
-    /// waits for.
     fn place_owners(&mut self, machine: &Machine) -> Vec<RunningJob> {
-        let Snapshot { nodes, placeholders, .. } = &mut self.snapshot;
+        let (nodes, mut rest) = (&mut self.snapshot.nodes, None);
         nodes.iter_mut().for_each(|node| node.used.cores = 0);
-        let (mut is_named, mut wanted) = (vec![false; nodes.len()], Vec::new());
-        for placeholder in placeholders.iter() {
-            placeholder.nodes.iter().for_each(|&node| is_named[node] = true);
-            if placeholder.state == PlaceholderState::Waiting {
-                wanted.extend(&placeholder.nodes);
-            }
-        }
-        let mut order = (0..nodes.len()).filter(|&node| !is_named[node]).chain(wanted).peekable();
         let running = machine.running().map(|(ends, job, place)| {
-            let (mut shares, mut lacking) = place.map_or((vec![], job.width), |it| (it.clone(), 0));
+            let shares = place.cloned().unwrap_or_else(|| {
+                pour(job.width, rest.get_or_insert_with(|| beside_placeholders(nodes, machine)))
+            });
             shares.iter().for_each(|&(node, cores)| nodes[node].used.cores += cores);
-            while let Some(&id) = order.peek().filter(|_| lacking > 0) {
-                let Node { capacity, used, .. } = &mut nodes[id];
-                let cores = lacking.min(capacity.cores - used.cores);
-                shares.push((id, cores));
-                (used.cores, lacking) = (used.cores + cores, lacking - cores);
-                order.next_if(|_| used.cores == capacity.cores);
-            }
             let left = ends - machine.now;
             let elapsed = Duration::from_secs(job.limit - left);
             RunningJob { shares, elapsed, time_left: Some(Duration::from_secs(left)) }
         });
         running.collect()
     }
+}
+
+/// What jobs with no place can have, with what a placeholder waits for last.
+fn beside_placeholders(nodes: &[Node], machine: &Machine) -> VecDeque<(NodeId, u32)> {
+    let mut rest = VecDeque::from_iter(nodes.iter().map(|node| node.capacity.cores).enumerate());
+    for model in machine.placeholders.values().filter(|model| model.run.is_some()) {
+        model.named.iter().for_each(|&(node, cores)| rest[node].1 -= cores);
+    }
+    let waiting = machine.placeholders.values().filter(|model| model.run.is_none());
+    for &(node, cores) in waiting.flat_map(|model| &model.named) {
+        let cores = cores.min(rest[node].1);
+        rest[node].1 -= cores;
+        rest.push_back((node, cores));
+    }
+    rest.retain(|&(_, cores)| cores > 0);
+    rest
+}
+
+fn pour(mut width: u32, rest: &mut VecDeque<(NodeId, u32)>) -> Shares {
+    let mut shares = Shares::new();
+    while let Some((node, free)) = rest.front_mut().filter(|_| width > 0) {
+        let cores = width.min(*free);
+        shares.push((*node, cores));
+        (*free, width) = (*free - cores, width - cores);
+        rest.pop_front_if(|(_, free)| *free == 0);
+    }
+    shares
 }

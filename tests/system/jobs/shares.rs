@@ -82,7 +82,11 @@ async fn jobs_beyond_the_first_few_keep_their_order_and_their_projects_turn() {
     grid.submit_copies(100, &job(r#""needs": {"expected_time": "8min"}"#));
     grid.submit_copies(1, &job(r#""needs": {"expected_time": "5min"}"#));
     grid.submit("1-999", "true", "project = 'other'");
-    let left = Some(TimeOffer { left: Span::from_secs(400), longest: Span::from_secs(9999) });
+    let left = Some(TimeOffer {
+        left: Span::from_secs(400),
+        longest: Span::from_secs(9999),
+        usual: Span::from_secs(1800),
+    });
     let mut worker = FakeWorker::new(&grid, "a").await;
     let jobs = |leases: Vec<(JobId, Lease)>| Vec::from_iter(leases.iter().map(|it| it.0.0));
     assert!(jobs(worker.next_leases(2, left).await).contains(&101), "those before it are too long");
@@ -117,7 +121,11 @@ async fn a_unit_that_cannot_checkpoint_goes_only_where_its_measured_time_is_left
     grid.submit("1-9", "true", "needs.time_limit = '15min'");
     let mut worker = FakeWorker::new(&grid, "a").await;
     let left = |minutes: u64| {
-        Some(TimeOffer { left: Span::from_secs(60 * minutes), longest: Span::from_secs(9999) })
+        Some(TimeOffer {
+            left: Span::from_secs(60 * minutes),
+            longest: Span::from_secs(9999),
+            usual: Span::from_secs(1800),
+        })
     };
     let leases = worker.next_leases(2, left(5)).await;
     worker
@@ -128,6 +136,18 @@ async fn a_unit_that_cannot_checkpoint_goes_only_where_its_measured_time_is_left
     // What the yield lost is not taken off its limit.
     let (_, again) = &worker.next_leases(8, left(11)).await[7];
     assert_eq!((again.index, again.time_left), (leases[1].1.index, Some(Span::from_secs(900))));
+}
+
+#[tokio::test]
+async fn a_placeholder_that_was_made_for_long_units_gets_them_first() {
+    let grid = Grid::new();
+    for time in ["1min", "20min", "1h"] {
+        grid.submit("1-2", "true", &format!("needs.expected_time = '{time}'"));
+    }
+    let mut worker = FakeWorker::new(&grid, "a").await;
+    let [left, longest, usual] = [3660, 9999, 1800].map(Span::from_secs);
+    let leases = worker.next_leases(5, Some(TimeOffer { left, longest, usual })).await;
+    assert_eq!(Vec::from_iter(leases.iter().map(|it| it.0.0)), [3, 3, 1, 1, 2]);
 }
 
 #[tokio::test]

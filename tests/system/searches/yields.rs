@@ -71,7 +71,11 @@ async fn a_unit_that_lost_its_work_goes_to_a_place_that_lasts() {
         (FakeWorker::new(&grid, "a").await, FakeWorker::at(&grid.url(), &grid.token()).await);
     node.sender.placeholder = Some("p1".parse().unwrap());
     let minutes = |left: u64| {
-        Some(TimeOffer { left: Span::from_secs(60 * left), longest: Span::from_secs(7200) })
+        Some(TimeOffer {
+            left: Span::from_secs(60 * left),
+            longest: Span::from_secs(7200),
+            usual: Span::from_secs(1800),
+        })
     };
     grid.submit("1", "true", "");
     run_one(&mut node, Ending::Yielded, 1800).await;

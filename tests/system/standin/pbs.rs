@@ -97,7 +97,8 @@ fn record(job: &Job, is_pro: bool) -> String {
         ("Resource_List.walltime", clock(*limit)),
     ];
     if is_pro {
-        lines.extend([("Resource_List.place", "scatter".into()), ("substate", "10".into())]);
+        let place = if *is_low_priority { "scatter:exclhost" } else { "scatter" };
+        lines.extend([("Resource_List.place", place.into()), ("substate", "10".into())]);
     }
     let start = (Utc::now() - job.elapsed).format("%a %b %e %T %Y").to_string();
     lines.extend(job.has_started().then_some((if is_pro { "stime" } else { "start_time" }, start)));

@@ -40,7 +40,11 @@ impl Testbed {
     }
 
     pub fn with_slurm_conf(nodes: u16, settings: &str, conf: &str) -> Self {
-        let arguments = [nodes.to_string(), CORES.to_string()];
+        Self::of_size((nodes, CORES), settings, conf)
+    }
+
+    pub fn of_size((nodes, cores): (u16, u32), settings: &str, conf: &str) -> Self {
+        let arguments = [nodes.to_string(), cores.to_string()];
         let port = free_ports(nodes + 1).to_string();
         Self::start(
             SCRIPT,

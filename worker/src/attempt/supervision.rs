@@ -16,10 +16,10 @@ use super::Attempt;
 use super::saving::Occasion;
 use super::stragglers::{self, Stragglers};
 use crate::boinc::app::App;
-use crate::fence::Fence;
+use crate::fence::{self, Fence};
 use crate::keeper::{Keeper, KeeperCommand, Launch, Notice, ProcessTree, Termination};
+use crate::memory::{self, Limit};
 use crate::when_idle::{self, ExtraGrace, RunMode};
-use crate::{fence, memory};
 
 /// A unit that ends sooner reports its start with its end.
 const FIRST_PEEK: Duration = Duration::from_millis(200);
@@ -135,7 +135,10 @@ impl<'a, 'b> Supervision<'a, 'b> {
         }
         let Attempt { worker, spec, lease, .. } = *self.attempt;
         let cancellation = self.attempt.cancellation.clone();
-        let next_memory_check = || spec.needs.memory.map(|_| Instant::now() + memory::LOOK_EVERY);
+        let has_neighbours =
+            worker.settings.placeholder.as_ref().is_some_and(|it| it.has_neighbours);
+        let is_limited = spec.needs.memory.is_some() || has_neighbours;
+        let next_memory_check = || is_limited.then(|| Instant::now() + memory::LOOK_EVERY);
         let mut memory_check_at = next_memory_check();
         let copy_every = spec.checkpointing().map(|it| it.copy_every.duration());
         let mut copy_at = copy_every.map(|period| Instant::now() + period);
@@ -322,14 +325,12 @@ impl<'a, 'b> Supervision<'a, 'b> {
     }
 
     async fn check_memory(&mut self) -> io::Result<()> {
-        let (memory_monitor, keeper) =
-            (self.attempt.worker.memory_monitor.clone(), self.keeper.pid);
-        let limit = self.attempt.spec.needs.memory.unwrap_or_default();
-        if let Some(used) = blocking(move || Ok(memory_monitor.excess(keeper, limit))).await? {
+        let Attempt { worker, spec, .. } = *self.attempt;
+        let (monitor, keeper) = (worker.memory_monitor.clone(), self.keeper.pid);
+        let limit = Limit::new(&spec.needs, &worker.settings.allocation);
+        if let Some(used) = blocking(move || Ok(monitor.excess(keeper, limit))).await? {
             self.peak_memory = self.peak_memory.max(used);
-            let used = Size::mebibytes(used.0.div_ceil(1 << 20));
-            let reason = format!("it used {used} of memory, over its `needs.memory` of {limit}");
-            self.kill(Ending::Failed { reason });
+            self.kill(limit.ending(used));
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ mod volunteers;
 use serde::{Deserialize, Serialize};
 
 pub use self::ending::Ending;
-pub use self::states::{JobState, UnitState};
+pub use self::states::{ExitKind, JobState, UnitState};
 pub use self::volunteers::Finding;
 use self::volunteers::Volunteering;
 use crate::checkpoint::Contents;

@@ -37,11 +37,18 @@ pub fn time_on_offer(offer: &Offer) -> Span {
     offer.time.filter(|time| !time.is_about_longest(time.left)).map_or(Span::MAX, |time| time.left)
 }
 
+/// Whether the job needs what few workers have, and this one does: GPUs, or a placeholder that is
+/// longer than usual. Other jobs can run anywhere, and would leave that unused.
+pub fn is_choosy(job: &Job, offer: &Offer) -> bool {
+    let unbroken = job.spec.unbroken_time().max(job.measured_time());
+    job.spec.needs.gpus > 0 || offer.time.is_some_and(|time| unbroken > time.usual)
+}
+
 pub struct ProjectQueue {
     /// What it has had, with the deposits of this request.
     pub core_seconds: f64,
     pub weight: f64,
-    /// In order of rank.
+    /// The choosy ones, and then the others, each in order of rank.
     pub claims: VecDeque<Claim>,
     /// Claims that have not been read may follow.
     pub has_more: bool,
@@ -54,6 +61,7 @@ pub struct Claim {
     pub deposit: Span,
     /// Its units may wait at a worker for a slot.
     pub may_queue: bool,
+    pub is_choosy: bool,
 }
 
 pub struct Allocator {
@@ -103,7 +111,10 @@ impl Allocator {
     fn queue(&mut self) -> Option<&mut ProjectQueue> {
         let standing = |queue: &ProjectQueue| queue.core_seconds / queue.weight;
         let queues = self.queues.iter_mut().filter(|queue| !queue.claims.is_empty());
-        queues.min_by(|a, b| standing(a).total_cmp(&standing(b)))
+        queues.min_by(|a, b| {
+            let by_need = b.claims[0].is_choosy.cmp(&a.claims[0].is_choosy);
+            by_need.then(standing(a).total_cmp(&standing(b)))
+        })
     }
 
     fn goes_on(&self) -> bool {
@@ -122,11 +133,13 @@ impl Allocator {
         self.queues.iter().position(is_drained).filter(|_| self.goes_on())
     }
 
-    pub fn fill_up(&mut self, place: usize, claims: VecDeque<Claim>, has_more: bool) {
+    pub fn fill_up(&mut self, place: usize, mut claims: VecDeque<Claim>, has_more: bool) {
+        claims.make_contiguous().sort_by_key(|claim| !claim.is_choosy);
         (self.queues[place].claims, self.queues[place].has_more) = (claims, has_more);
     }
 
-    /// Whose turn it is: the first job of the project that has had least for its weight.
+    /// Whose turn it is: the first job of the project that has had least for its weight, but
+    /// choosy jobs before all others.
     pub fn next_claim(&mut self) -> Option<Claim> {
         let goes_on = self.goes_on();
         self.queue().filter(|_| goes_on)?.claims.front().copied()
@@ -135,7 +148,7 @@ impl Allocator {
     /// Says whether the job gets a unit. One that does not gets no further turn.
     pub fn allocate(
         &mut self,
-        Claim { job, need, deposit, may_queue }: Claim,
+        Claim { job, need, deposit, may_queue, .. }: Claim,
         has_unit: bool,
     ) -> bool {
         let place = self.loads.iter().position(|load| load.job == job).unwrap_or_else(|| {

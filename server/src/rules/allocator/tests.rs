@@ -15,6 +15,7 @@ fn claim(job: usize, width: u32, seconds: u64) -> Claim {
         need: cores(width),
         deposit: Span::from_secs(seconds),
         may_queue: true,
+        is_choosy: false,
     }
 }
 
@@ -47,6 +48,26 @@ fn later_jobs_fill_what_earlier_ones_leave() {
 }
 
 #[test]
+fn idle_gpus_go_to_units_that_need_them_whoever_is_first_in_line() {
+    let room = Resources { gpus: 2, ..cores(4) };
+    let offer = Offer { capacity: room, free: room, ..Offer::default() };
+    let gpu = Claim { need: Resources { gpus: 1, ..cores(1) }, is_choosy: true, ..claim(2, 1, 1) };
+    let queue = |core_seconds| ProjectQueue {
+        core_seconds,
+        weight: 1.0,
+        claims: [].into(),
+        has_more: true,
+    };
+    let mut allocator = Allocator::new(&offer, vec![queue(0.0), queue(99.0)]);
+    allocator.fill_up(0, [claim(0, 1, 1)].into(), false);
+    allocator.fill_up(1, [claim(1, 1, 1), gpu].into(), false);
+    let turns = std::iter::from_fn(|| {
+        allocator.next_claim().map(|it| (it.job.0, allocator.allocate(it, true)))
+    });
+    assert_eq!(Vec::from_iter(turns.filter(|it| it.1).map(|it| it.0)), [2, 2, 0, 0]);
+}
+
+#[test]
 fn narrow_units_drain_to_let_a_wide_one_in() {
     assert_eq!(grants(2, &[(1, 2, 0)], &[3, 1]), [0, 0]);
     assert_eq!(grants(3, &[(1, 1, 0)], &[3, 1]), [1, 0]);
@@ -62,7 +83,11 @@ fn short_units_are_leased_ahead_within_bounds_and_give_way_to_an_earlier_job() {
 #[test]
 fn the_longest_placeholder_takes_units_of_any_length() {
     let on_offer = |left| {
-        let time = TimeOffer { left: Span::from_secs(left), longest: Span::from_secs(100) };
+        let time = TimeOffer {
+            left: Span::from_secs(left),
+            longest: Span::from_secs(100),
+            usual: Span::from_secs(1800),
+        };
         time_on_offer(&Offer { time: Some(time), ..Offer::default() })
     };
     assert_eq!((on_offer(50), on_offer(90)), (Span::from_secs(50), Span::MAX));

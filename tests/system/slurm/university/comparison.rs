@@ -1,6 +1,7 @@
 //! Sends the same random requests to two like sites, of which one has a scavenger.
 //!
-//! `GLEANER_COMPARISON=100..120` chooses other seeds. Each seed prints a line for each request.
+//! `GLEANER_COMPARISON=100..120` chooses other seeds. Each seed prints a line for each request. With odd
+//! seeds the scavenger shares nodes.
 
 use std::time::{Duration, Instant};
 
@@ -96,6 +97,7 @@ struct Setting {
     /// What the colleague has in the queue from the start.
     background: Vec<&'static str>,
     has_stranger: bool,
+    shares_nodes: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -106,7 +108,7 @@ enum Outcome {
 }
 
 impl Setting {
-    fn draw(random: &mut Random) -> Self {
+    fn draw(random: &mut Random, shares_nodes: bool) -> Self {
         let jobs = [
             "-n2 -w c1",
             "-w c4 --exclusive",
@@ -114,7 +116,9 @@ impl Setting {
             "-n4 -w m1 --mem=100G",
             "-N5 --exclusive --qos=high",
         ];
-        let mut background = Vec::from_iter(jobs.into_iter().filter(|_| random.random_bool(0.35)));
+        let chance = if shares_nodes { 0.7 } else { 0.35 };
+        let mut background =
+            Vec::from_iter(jobs.into_iter().filter(|_| random.random_bool(chance)));
         // The wide job should wait, and not fill the site.
         if !background.iter().any(|job| job.contains("-w")) {
             background.retain(|job| !job.contains("-N5"));
@@ -127,6 +131,7 @@ impl Setting {
             has_job_limits: random.random_bool(0.3),
             background,
             has_stranger: random.random_bool(0.25),
+            shares_nodes,
         }
     }
 
@@ -149,7 +154,8 @@ impl Setting {
             (true, _) => "submit = { partitions = ['batch', 'gpu'], qos = 'scavenge' }",
             (false, _) => "submit.partitions = ['batch', 'gpu']",
         };
-        let bed = Testbed::site(&variables, settings);
+        let bed =
+            Testbed::site(&variables, &format!("share_nodes = {}\n{settings}", self.shares_nodes));
         if let Some(limit) = self.cpu_limit {
             bed.manage(&format!("account science set GrpTRES=cpu={limit}"));
         }
@@ -174,8 +180,8 @@ impl Setting {
         Some(bed.run("colleague", &format!("{way} -w c3 -n2 -t 30")))
     }
 
-    /// How many nodes placeholders hold, and how many they could: those that no other job is on, less
-    /// those that strangers and limits keep free.
+    /// How many nodes placeholders hold, and how many they could: those that no other job is on, or
+    /// with `share_nodes` has to itself, less those that strangers and limits keep free.
     fn harvest(&self, bed: &Testbed) -> (usize, usize) {
         let held = bed.held();
         let others = bed.slurm("squeue --noheader --user=colleague --states=R --format=%N,%C");
@@ -184,7 +190,9 @@ impl Setting {
         let mut room = self.cpu_limit.map_or(u64::MAX, |limit| limit.saturating_sub(used) * 3 / 4);
         let is_barred = |node: &str| self.has_stranger && !self.gives_way && !node.starts_with('g');
         let nodes = ["c1", "c2", "c3", "c4", "m1", "g1", "g2"].into_iter();
-        let idle = nodes.filter(|node| !is_barred(node) && others.iter().all(|it| it.0 != *node));
+        let leaves_room = |cores: &str| self.shares_nodes && cores != "8";
+        let has_room = |node: &str| others.iter().all(|it| it.0 != node || leaves_room(it.1));
+        let idle = nodes.filter(|node| !is_barred(node) && has_room(node));
         let mut idle = Vec::from_iter(idle);
         idle.sort_by_key(|&node| !held.contains(node));
         let fits = |node: &&str| {
@@ -232,7 +240,7 @@ fn holds(bed: &Testbed) -> (u64, u64) {
 /// Gives what went wrong.
 fn compare(seed: u64) -> Vec<String> {
     let random = &mut Random::seed_from_u64(seed);
-    let setting = Setting::draw(random);
+    let setting = Setting::draw(random, seed % 2 == 1);
     println!("seed {seed}: {setting:?}");
     let beds @ [plain, scavenged] = &[(); 2].map(|()| setting.site());
     let mut strangers = beds.each_ref().map(|bed| setting.stranger(bed, None));

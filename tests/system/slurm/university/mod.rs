@@ -3,6 +3,7 @@
 
 mod comparison;
 mod limits;
+mod parts;
 mod preemption;
 mod requests;
 mod scripts;
