@@ -58,11 +58,14 @@ fn token_from_environment(url: Option<&ServerUrl>) -> Result<Option<Token>> {
     text.map(|text| Token::new(&text).context(TOKEN_VARIABLE)).transpose()
 }
 
+pub fn knows_a_server() -> Result<bool> {
+    let names_one = [URL_VARIABLE, TOKEN_VARIABLE].into_iter().any(|it| variable(it).is_some());
+    Ok(names_one || login_file()?.exists())
+}
+
 /// It serves where no server is known.
 pub fn own_queue() -> Result<Option<AccountQueue>> {
-    let names_a_server =
-        [URL_VARIABLE, TOKEN_VARIABLE].into_iter().any(|it| variable(it).is_some());
-    Ok(if names_a_server || login_file()?.exists() { None } else { AccountQueue::find()? })
+    Ok(if knows_a_server()? { None } else { AccountQueue::find()? })
 }
 
 /// For commands about jobs.

@@ -2,6 +2,7 @@
 
 mod account;
 mod admin;
+mod bridge;
 mod control;
 mod demo;
 mod events;
@@ -105,6 +106,9 @@ enum Command {
     Simulate(simulate::Arguments),
     #[command(flatten)]
     Manual(manual::Command),
+    /// Serves the Python package.
+    #[command(hide = true)]
+    Bridge(bridge::Arguments),
     /// Tries a server from a compute node, for `scavenger check`.
     #[command(hide = true)]
     Reach(account::LoginArguments),
@@ -195,6 +199,7 @@ async fn execute(command: Command, printer: Printer) -> anyhow::Result<Outcome> 
         Command::Migrate(arguments) => return server::migrate(arguments, printer).await,
         Command::Worker(arguments) => worker::run(*arguments).await?,
         Command::Scavenger(arguments) => return scavenger::run(arguments, printer).await,
+        Command::Bridge(arguments) => bridge::run(arguments).await?,
         Command::Reach(arguments) => account::reach(arguments).await?,
         Command::TryConfinement if confinement::is_available() => {}
         Command::TryConfinement => return Ok(Outcome::WorkFailed),

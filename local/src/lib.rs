@@ -6,6 +6,7 @@ pub mod account;
 pub mod demo;
 mod folder;
 mod layout;
+pub mod machine;
 mod queue;
 pub mod run;
 mod scavenge;

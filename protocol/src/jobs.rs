@@ -85,6 +85,9 @@ pub struct NewUnit {
     #[serde(default)]
     #[schema(value_type = Object)]
     pub params: Object,
+    /// Uploaded blobs that this unit alone finds in its folder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<StoredFile>,
 }
 
 /// The new units have the indices from `first` on, in the order sent.

@@ -16,12 +16,13 @@ use gleaner_transport::client::{Client, UpdateOptions};
 use gleaner_worker::{Cause, Limits, Settings, Shutdown};
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::packing::JobSource;
-use gleaner_workunits::platform::{Platform, Provision};
+use gleaner_workunits::platform::Provision;
 use gleaner_workunits::{JobId, Span};
 use tokio_util::sync::CancellationToken;
 
 use self::version::Reading;
 use crate::folder::ADVICE;
+use crate::machine::check_fit;
 use crate::queue::{Queue, Stay};
 use crate::scavenge::Scavenging;
 use crate::{Console, RunFolder};
@@ -60,20 +61,11 @@ enum Engine {
 impl Run<'_> {
     pub async fn on_this_machine(&self, limits: &Limits) -> Result<Ending> {
         let ((reading, spec), mut settings) = (self.read()?, limits.settings());
-        let (needs, program) = (&spec.needs, spec.program());
-        let (need, here) = (needs.resources(), settings.allocation.resources());
-        ensure!(
-            here.fits(need) > 0,
-            "a unit needs {need}, but only {here} can be used here; ask for less, or run it on a cluster"
-        );
-        if let Some(lack) = Platform::here(needs.provides.clone()).lack(needs) {
-            bail!("this machine cannot run the job: {lack}");
-        }
-        ensure!(!spec.program_is_absent(), "the program {program:?} is not installed here");
+        check_fit(&spec, &settings)?;
         // Whoever runs it here has set up what it needs.
         settings
             .provides
-            .extend(needs.provides.iter().map(|it| (it.clone(), Provision::default())));
+            .extend(spec.needs.provides.iter().map(|it| (it.clone(), Provision::default())));
         let is_open = lock::holder(&self.folder.turns()).is_some_and(|holder| holder.is_here());
         let out = self.folder.0.display();
         ensure!(!is_open || self.update.is_some(), "cannot use {out}: another Gleaner has it open");

@@ -1,11 +1,12 @@
 //! The columns of a job's results, which grow as units are added and as results come.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use gleaner_protocol::jobs::{Columns, NewUnit};
 use gleaner_workunits::output::Output;
 use gleaner_workunits::params::{self, Object};
-use gleaner_workunits::{Invalid, JobSpec, invalid};
+use gleaner_workunits::{Invalid, JobSpec, StoredFile, invalid};
 use serde_json::value::RawValue;
 
 use crate::model::{Cells, ListedUnit};
@@ -35,6 +36,18 @@ pub fn note_fields(Columns { fields: known, .. }: &mut Columns, stdout: &Output)
     }
 }
 
+fn check_files(spec: &JobSpec, files: &[StoredFile]) -> Result<(), Invalid> {
+    if spec.in_place && !files.is_empty() {
+        return Err(invalid!("the job runs in place, so its units get no files"));
+    }
+    let mut paths = Vec::from_iter(files.iter().map(|file| Path::new(file.path.as_str())));
+    paths.sort_unstable();
+    match paths.windows(2).find(|pair| pair[1].starts_with(pair[0])) {
+        Some(pair) => Err(invalid!("two of its files collide at {:?}", pair[0])),
+        None => Ok(()),
+    }
+}
+
 /// The rows for an open job's new units, and warnings about names that are new.
 pub fn rows(
     spec: &JobSpec,
@@ -43,7 +56,7 @@ pub fn rows(
 ) -> Result<(Vec<ListedUnit>, Vec<String>), Invalid> {
     let (in_use, mut rows, mut warnings) = (spec.names_in_use(), Vec::new(), Vec::new());
     let mut places: HashMap<String, usize> = names.iter().cloned().zip(0..).collect();
-    for (place, NewUnit { params }) in units.iter().enumerate() {
+    for (place, NewUnit { params, files }) in units.iter().enumerate() {
         let at = |error: Invalid| error.within(format!("units[{place}]"));
         let (known, mut values) = (names.len(), BTreeMap::new());
         for (name, value) in params {
@@ -62,6 +75,7 @@ pub fn rows(
             return Err(at(invalid!("the job uses {{{name}}}, so all its units must have it")));
         }
         params::check_values(values.values()).map_err(at)?;
+        check_files(spec, files).map_err(at)?;
         rows.push(ListedUnit { values: Cells::at_places(values), file: None });
     }
     Ok((rows, warnings))

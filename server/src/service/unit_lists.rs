@@ -188,8 +188,12 @@ impl Service {
 
     pub async fn add_units(&self, author: Author, id: JobId, new: NewUnits) -> Result<Added> {
         job_for(&mut self.store.read().await?, &author.account, Right::Work, id).await?;
-        if new.units.len() > MAX_ADDED {
-            return Err(invalid!("one request may add at most {MAX_ADDED} units").into());
+        let files: usize = new.units.iter().map(|unit| unit.files.len()).sum();
+        if new.units.len().max(files) > MAX_ADDED {
+            return Err(invalid!(
+                "one request may add at most {MAX_ADDED} units, and as many files"
+            )
+            .into());
         }
         let request = Digest::of(serde_json::to_vec(&new).unwrap_or_default());
         let added = self.store.write(move |db| {
@@ -214,7 +218,24 @@ impl Service {
                 if job.progress.total > MAX_LISTED {
                     return Err(invalid!("an open job may have at most {MAX_LISTED} units").into());
                 }
-                let bytes = rows.iter().map(|row| row.bytes() as i64).sum();
+                let mut bytes = rows.iter().map(|row| row.bytes() as i64).sum();
+                for (index, unit) in (first..).map(UnitIndex).zip(&new.units) {
+                    for file in &unit.files {
+                        let StoredFile { sha256: blob, size, .. } = *file;
+                        if db.uploaded_size(author.account.id, blob).await? != Some(size) {
+                            return Err(invalid!(
+                                "the blob {blob} of {size} bytes has not been uploaded"
+                            )
+                            .into());
+                        }
+                        bytes += if db.list_has(unit_list, blob).await? {
+                            0
+                        } else {
+                            size.cast_signed()
+                        };
+                        db.add_own_file(unit_list, index, file).await?;
+                    }
+                }
                 job.metadata.bytes += bytes;
                 check_room(db, &job.spec.project, bytes).await?;
                 db.add_rows(unit_list, first, &rows).await?;

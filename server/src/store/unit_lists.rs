@@ -3,6 +3,7 @@
 
 use gleaner_protocol::jobs::Added;
 use gleaner_workunits::files::Manifest;
+use gleaner_workunits::split::Split;
 use gleaner_workunits::{Digest, JobId, StoredFile, UnitIndex};
 
 use super::columns::{Columns, json};
@@ -71,22 +72,64 @@ impl Db {
         before: i64,
         files: &[StoredFile],
     ) -> Result<()> {
-        for file in files {
+        self.add_files(
+            list,
+            before,
+            Vec::from_iter(files.iter().map(|file| (file.path.to_string(), file))),
+        )
+        .await
+    }
+
+    /// For a unit of an open job. It is listed under the unit's index.
+    pub async fn add_own_file(
+        &mut self,
+        list: UnitListId,
+        unit: UnitIndex,
+        file: &StoredFile,
+    ) -> Result<()> {
+        let select = "SELECT position FROM sheet_rows WHERE sheet_id = $1 AND position < 0 ORDER BY position LIMIT 1";
+        let last = self.fetch_optional(select, params![list]).await?;
+        let before = last.map_or(Ok(0), |row| row.integer("position"))?;
+        self.add_files(list, -before, vec![(format!("{unit}/{}", file.path), file)]).await
+    }
+
+    /// Each with the path under which it is looked up.
+    async fn add_files(
+        &mut self,
+        list: UnitListId,
+        before: i64,
+        files: Vec<(String, &StoredFile)>,
+    ) -> Result<()> {
+        let mut values = Vec::new();
+        for (number, (path, file)) in (before..).zip(files) {
             self.refuse_if_doomed(file.sha256).await?;
-        }
-        let values = |(number, file): (i64, &StoredFile)| {
-            let (blob, path) = (file.sha256.to_string(), Vec::from(file.path.as_str()));
-            Ok([
+            values.push(Ok([
                 list.0.into(),
                 (-1 - number).into(),
                 "[]".into(),
                 json(file)?.into(),
-                blob.into(),
-                path.into(),
-            ])
-        };
-        let values = Vec::from_iter((before..).zip(files).map(values));
+                file.sha256.to_string().into(),
+                path.into_bytes().into(),
+            ]));
+        }
         ADD_FILES.execute(values.into_iter(), &mut self.connection).await
+    }
+
+    pub async fn list_has(&mut self, list: UnitListId, blob: Digest) -> Result<bool> {
+        let select = "SELECT 1 FROM sheet_rows WHERE sha256 = $2 AND sheet_id = $1 LIMIT 1";
+        Ok(self.fetch_optional(select, params![list, blob]).await?.is_some())
+    }
+
+    /// Those that are listed under a path from `start` and before `end`.
+    async fn files_between(
+        &mut self,
+        list: UnitListId,
+        start: Vec<u8>,
+        end: Vec<u8>,
+    ) -> Result<Manifest> {
+        let select = "SELECT file FROM sheet_rows WHERE sheet_id = $1 AND path >= $2 AND path < $3 ORDER BY path";
+        let rows = self.connection.fetch_all(select, params![list, start, end]).await?;
+        rows.iter().map(|row| row.json("file")).collect()
     }
 
     /// Those that it alone gets.
@@ -96,6 +139,10 @@ impl Db {
         unit: &UnitRecord,
         row: Option<&ListedUnit>,
     ) -> Result<Manifest> {
+        if let (Split::Open, Some(list)) = (&job.spec.split, job.metadata.unit_list) {
+            let [start, end] = ['/', '0'].map(|last| format!("{}{last}", unit.index).into_bytes());
+            return self.files_between(list, start, end).await;
+        }
         let mut files = Manifest::from_iter(row.and_then(|row| row.file.clone()));
         let Some(list) = job.metadata.unit_list.filter(|_| job.spec.unit_bundle.is_some()) else {
             return Ok(files);
@@ -111,13 +158,8 @@ impl Db {
                 if pattern.has_wildcard() || start.is_empty() { b"\xff" } else { b"0" },
             ]
             .concat();
-            let select =
-                "SELECT file FROM sheet_rows WHERE sheet_id = $1 AND path >= $2 AND path < $3";
-            for row in
-                self.connection.fetch_all(select, params![list, Vec::from(start), end]).await?
-            {
-                files.extend(Some(row.json::<StoredFile>("file")?).filter(|it| selects(&it.path)));
-            }
+            let found = self.files_between(list, start.as_bytes().into(), end).await?;
+            files.extend(found.into_iter().filter(|it| selects(&it.path)));
         }
         files.sort_by(|a, b| a.path.cmp(&b.path));
         files.dedup();

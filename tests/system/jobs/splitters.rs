@@ -1,7 +1,7 @@
 //! Each splitter, from its files to the table of results.
 
 use gleaner_workunits::Digest;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{blobs, column, submit};
 use crate::standin::Standin;
@@ -185,4 +185,38 @@ fn a_unit_that_lacks_some_of_an_open_jobs_columns_keeps_its_own() {
     let units = Vec::from_iter(params.as_array().unwrap().iter().map(|it| json!({"params": it})));
     assert!(grid.api("POST", "jobs/1/units", json!({"units": units}).to_string()).0 < 300);
     assert_eq!(column(&grid.finish(job), "params"), params);
+}
+
+#[test]
+fn a_unit_of_an_open_job_can_bring_files_of_its_own() {
+    let grid = Grid::new();
+    let _worker = grid.worker(2);
+    grid.write("job.toml", "command = ['sh', '-c', 'cat in/*']\nsplit.open = true");
+    grid.ask("submit job.toml");
+    let file = |path: &str, text: &str| json!({ "path": path, "sha256": Digest::of(text), "size": text.len(), "executable": false });
+    let add = |units: &[Vec<Value>]| {
+        let units = Vec::from_iter(units.iter().map(|files| json!({ "files": files })));
+        grid.api("POST", "jobs/1/units", json!({ "units": units }).to_string())
+    };
+    for text in ["a", "b"] {
+        grid.api("PUT", &format!("blobs/{}", Digest::of(text)), text.to_owned());
+    }
+    for (files, words) in [
+        (vec![file("in/1", "a"), file("in/2", "c")], "has not been uploaded"),
+        (vec![file("in", "a"), file("in.txt", "a"), file("in/2", "b")], "collide"),
+    ] {
+        let (status, answer) = add(&[files]);
+        assert!(status >= 400 && answer.to_string().contains(words), "{answer}");
+    }
+    // The index 1 begins the index 10.
+    let mut units = vec![vec![file("in/1", "a")]; 11];
+    units[10] = vec![file("in/2", "b"), file("in/3", "a")];
+    assert!(add(&units[..4]).0 < 300 && add(&units[4..]).0 < 300);
+    grid.ask("close 1");
+    let printed =
+        |job| String::from_iter(grid.finish(job).iter().filter_map(|row| row["stdout"].as_str()));
+    assert_eq!(printed(1), "aaaaaaaaaaba");
+    grid.ask("rerun 1");
+    grid.ask("delete 1");
+    assert_eq!(printed(2), "aaaaaaaaaaba");
 }

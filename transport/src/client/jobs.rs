@@ -13,6 +13,7 @@ use gleaner_protocol::update::{UpdateRequest, Updated};
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex, random_hex};
 use reqwest::{Method, RequestBuilder};
+use serde_json::value::RawValue;
 
 use super::{BlobSource, Client, Error, PATIENCE, retry};
 
@@ -80,6 +81,22 @@ impl Client {
             retry(PATIENCE, || self.upload(&source)).await?;
         }
         Ok(())
+    }
+
+    /// Any route of the API.
+    pub async fn get(&self, route: &str) -> Result<Box<RawValue>, Error> {
+        self.json(self.long_call(Method::GET, route)).await
+    }
+
+    /// The same. Repeating a call with the same `key` adds nothing twice.
+    pub async fn post(
+        &self,
+        route: &str,
+        body: &RawValue,
+        key: &str,
+    ) -> Result<Box<RawValue>, Error> {
+        self.json(self.long_call(Method::POST, route).json(body).header(IDEMPOTENCY_HEADER, key))
+            .await
     }
 
     pub async fn rerun(&self, job: JobId, key: &str) -> Result<Submitted, Error> {

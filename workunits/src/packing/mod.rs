@@ -17,7 +17,7 @@ use tempfile::NamedTempFile;
 
 use self::inputs::Inputs;
 use self::named_files::Neighbours;
-pub use self::source::{JobSource, Written};
+pub use self::source::{JobSource, Written, job_of};
 use self::unit_files::UnitFiles;
 use crate::files::{InnerPath, MAX_BLOB};
 use crate::job::{Invocation, JobFile, Place};

@@ -35,6 +35,18 @@ fn is_a_script(path: &Path, text: &str) -> bool {
         && (text.starts_with("#!") || BatchScript::has_directives(text))
 }
 
+/// What a job file's text says. `requeue` is given beside it.
+pub fn job_of(text: &str, requeue: bool) -> Result<JobFile> {
+    let mut job = JobFile::parse(text)?.of_units()?;
+    job.requeue |= requeue;
+    // A failed attempt has half done its work too.
+    if job.runs_once() && !text.parse().is_ok_and(|keys: toml::Table| keys.contains_key("retries"))
+    {
+        job.retries = 0;
+    }
+    Ok(job)
+}
+
 impl JobSource {
     pub fn new(path: PathBuf) -> Self {
         Self { path, ..Self::default() }
@@ -60,14 +72,7 @@ impl JobSource {
                 "arguments, --array, --file, --project and --in-place cannot be used with a job file, which has keys for them"
             ));
         }
-        let mut job = JobFile::parse(text)?.of_units()?;
-        job.requeue |= self.requeue;
-        // A failed attempt has half done its work too.
-        if job.runs_once()
-            && !text.parse().is_ok_and(|keys: toml::Table| keys.contains_key("retries"))
-        {
-            job.retries = 0;
-        }
+        let job = job_of(text, self.requeue)?;
         let path = std::path::absolute(&self.path).map_err(|error| invalid!("{error}"))?;
         Ok(Written { job, folder: path.with_file_name(""), remarks: Vec::new() })
     }
