@@ -161,7 +161,7 @@ impl<'a> Claims<'a> {
         };
         let stalled = state.offers.stalled_kinds();
         let forecast = Forecast::new(cluster, (running, &waiting), &stalled);
-        let distrust = state.distrust.observe(&forecast, moment.now);
+        let distrust = state.distrust.observe(cluster, &forecast, moment.now);
         let listing = Listing { cluster, forecast: &forecast, queue: distrust };
         state.offers.serve_listed(listing, moment, &mut claims);
 

@@ -149,6 +149,11 @@ impl<'a> Cluster<'a> {
         })
     }
 
+    /// Whether the pools have an open node in common.
+    pub fn overlap(&self, one: PoolId, other: PoolId) -> bool {
+        one == other || self.snapshot.pools[one].iter().any(|&node| self.members(other)[node])
+    }
+
     /// Cheapest first.
     pub fn spare_in(&self, pool: PoolId) -> impl Iterator<Item = NodeId> + Clone {
         let members = self.members(pool);

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::Cluster;
 use crate::forecast::{Forecast, NEVER};
 use crate::snapshot::{WaitingJob, digest};
 
@@ -23,9 +24,9 @@ const PROOF: u8 = 3;
 #[serde(default)]
 pub struct Distrust {
     pub until: Duration,
-    /// From the last poll: some of the jobs that wait on, each with its cores, and each reserved
-    /// job with its time.
-    behind: Vec<(String, u32)>,
+    /// From the last poll: some of the jobs that wait on, each with its cores and the reserved job
+    /// that it is behind; and each reserved job with its time.
+    behind: Vec<(String, u32, String)>,
     reserved: Vec<(String, Duration)>,
     /// How often in a row the job that went first was the wider one.
     wider: u8,
@@ -42,17 +43,26 @@ impl Distrust {
     }
 
     /// While it lasts, gives a value that changes with the queue.
-    pub fn observe(&mut self, forecast: &Forecast, now: Duration) -> Option<u64> {
+    pub fn observe(
+        &mut self,
+        cluster: &Cluster,
+        forecast: &Forecast,
+        now: Duration,
+    ) -> Option<u64> {
         if let Some((overtaken, overtaker)) = self.overtaking(forecast, now) {
             self.until = now + MEMORY;
             self.wider = if overtaker > overtaken { self.wider.saturating_add(1) } else { 0 };
         }
-        let others = forecast.left.iter().map(|&(job, _)| job).take(WATCHED);
-        let behind = forecast.passed_over.iter().copied().take(WATCHED).chain(others);
-        self.behind.resize(behind.clone().count(), Default::default());
-        for ((id, cores), job) in self.behind.iter_mut().zip(behind) {
-            id.clone_from(&job.id);
-            *cores = job.request.cores;
+        self.behind.clear();
+        for due in &forecast.reservations {
+            let is_rival =
+                |job: &&WaitingJob| job.pools.iter().any(|&it| cluster.overlap(it, due.pool));
+            let later =
+                forecast.left.iter().map(|&(job, _)| job).skip_while(|job| job.id != due.job.id);
+            let passed_over = forecast.passed_over.iter().copied().take(WATCHED);
+            let rivals = later.skip(1).take(WATCHED).chain(passed_over).filter(is_rival);
+            self.behind
+                .extend(rivals.map(|job| (job.id.clone(), job.request.cores, due.job.id.clone())));
         }
         let reserved = forecast.reservations.iter().filter(|due| due.after != NEVER);
         self.reserved = reserved.map(|due| (due.job.id.clone(), now + due.after)).collect();
@@ -69,11 +79,12 @@ impl Distrust {
                     .iter()
                     .any(|(job, was_due)| *job == due.job.id && now + due.after > *was_due + SLIP)
             })?;
-        let has_left = |(id, _): &&(String, u32)| {
+        let has_left = |(id, ..): &&(String, u32, String)| {
             let mut waiting = forecast.starts.iter().map(|it| it.job).chain(forecast.unstarted());
             waiting.all(|job| job.id != *id)
         };
-        let widest = self.behind.iter().filter(has_left).map(|&(_, cores)| cores).max()?;
+        let behind = self.behind.iter().filter(|(.., first)| *first == slipped.job.id);
+        let widest = behind.filter(has_left).map(|&(_, cores, _)| cores).max()?;
         Some((slipped.job.request.cores, widest))
     }
 }

@@ -100,9 +100,7 @@ impl Offers {
     ) {
         let earlier = std::mem::take(&mut self.0).remove(&HIDDEN_KIND);
         if waiting > 0 {
-            let room = cluster.room();
-            // Less room may mean that the job has started, and that the one which waits is another.
-            let queue = Some(digest((count, (!may_be_held).then_some(room))));
+            let (room, queue) = (cluster.room(), Some(digest(count)));
             let seen =
                 Circumstances { prospect: Prospect::Possible, is_planned: false, room, queue };
             let is_excusable =

@@ -199,6 +199,9 @@ pub struct Parts {
     pub counts_memory: bool,
 }
 
+/// A core is of no use with less memory than this, unless its node has no more for any.
+const LEAST_CORE_MIB: u64 = 256;
+
 impl Parts {
     /// What a placeholder may have of what is `free` on a node, unless that is too little.
     pub fn grant(self, free: Capacity, node: Capacity) -> Option<Capacity> {
@@ -206,9 +209,10 @@ impl Parts {
             node.memory_mib.saturating_mul(free.cores.into()) / u64::from(node.cores.max(1));
         let memory_mib =
             if self.counts_memory { free.memory_mib } else { free.memory_mib.min(by_cores) };
-        // To ask for no memory at all would mean all of it.
-        let has_memory = memory_mib > 0 || node.memory_mib == 0;
-        Some(Capacity { memory_mib, ..free }).filter(|part| has_memory && part.covers(self.least))
+        let each_core = LEAST_CORE_MIB.min(node.memory_mib / u64::from(node.cores.max(1)));
+        let most = memory_mib.checked_div(each_core).and_then(|it| it.try_into().ok());
+        let part = Capacity { cores: free.cores.min(most.unwrap_or(u32::MAX)), memory_mib, ..free };
+        (part.cores > 0 && part.covers(self.least)).then_some(part)
     }
 }
 

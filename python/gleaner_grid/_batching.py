@@ -28,10 +28,12 @@ class Measure:
 
     seconds: float
     result_bytes: float
+    has_files: bool
+    """It wrote some, and so needs a folder to itself."""
 
 
 def batch_size(pending: int, measure: Measure | None, pace: Pace) -> int:
-    if measure is None:
+    if measure is None or measure.has_files:
         return 1
     seconds = max(measure.seconds, 1e-6)
     for_all_slots = max(pending / (2 * pace.slots), SHORTEST / seconds)

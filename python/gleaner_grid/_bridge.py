@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,11 @@ def _given(keys: Json) -> Json:
     }
 
 
+def keys_in(folder: str | Path, job: Json, skip: Path | None = None) -> Json:
+    """A job whose paths start in `folder`. Nothing in `skip` is among its files."""
+    return {"keys": {"job": _given(job), "folder": str(folder), "skip": skip and str(skip)}}
+
+
 class Bridge:
     """One `gleaner bridge`, which answers a line of JSON with another, and ends with its input."""
 
@@ -58,6 +64,7 @@ class Bridge:
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
+        _all.add(self)
         greeting = self._exchange(None)
         self.place: str = greeting["place"]
         """`server`, `queue` or `here`."""
@@ -79,13 +86,8 @@ class Bridge:
     def post(self, route: str, body: object = None) -> Any:
         return self.ask("post", route=route, body=body)
 
-    def submit(self, job: str | Json, folder: str = "") -> int:
-        """Takes the path of a job file, or its keys and the folder in which their paths start."""
-        source = (
-            {"file": job}
-            if isinstance(job, str)
-            else {"keys": {"job": _given(job), "folder": folder}}
-        )
+    def submit(self, source: Json) -> int:
+        """Takes `{"file": PATH}`, or what `keys_in` gives."""
         submitted = self.ask("submit", **source)
         for warning in submitted.get("warnings", []):
             log.warning("warning: %s", warning)
@@ -124,3 +126,15 @@ class Bridge:
             self.close()
             assert self._process.stdout
             self._process.stdout.close()
+
+
+def _disown() -> None:
+    """A forked child would keep their input open, so that they could not end."""
+    for bridge in _all:
+        if bridge._process.stdin and not bridge._process.stdin.closed:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), bridge._process.stdin.fileno(), inheritable=False)
+
+
+_all: weakref.WeakSet[Bridge] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from . import _runner
-from ._modules import BROUGHT, Modules, files_in, zipped
+from ._modules import BROUGHT, Module, Modules, files_in, settings_of, zipped
 from ._pickling import Pickle, TooLarge, digest, key_of, pickled
 from ._runner import FOLDER, Classes, Source
 
@@ -50,8 +51,28 @@ class Piece:
     codes: list[CodeType]
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What a call gets of the modules that it needs."""
+
+    archives: list[str]
+    settings: Piece
+    key: str
+
+
+@dataclass(frozen=True)
+class Function:
+    """As it was at `submit`, or at the start of `map`."""
+
+    kind: Kind
+    piece: Piece
+    surroundings: dict[frozenset[str], Surroundings] = field(default_factory=dict)
+
+
 @dataclass(eq=False)
 class Call:
+    number: int
+    """In the order of submission."""
     kind: Kind
     key: str
     """The same in the next run of the script, unless its result could be another."""
@@ -65,16 +86,12 @@ class Call:
 
     @property
     def files(self) -> set[str]:
-        function, arguments, large = self.pieces
-        return {
-            it
-            for it in (function, arguments, *large.values(), *self.modules)
-            if isinstance(it, str)
-        }
+        *whole, large = self.pieces
+        return {it for it in (*whole, *large.values(), *self.modules) if isinstance(it, str)}
 
     @property
     def size(self) -> int:
-        return len(self.pieces[1])
+        return sum(map(len, self.pieces[:-1]))
 
 
 class Packer:
@@ -85,7 +102,8 @@ class Packer:
         self._modules = Modules()
         self._lock = threading.RLock()
         self._keys: dict[str, str] = {}
-        self._archives: dict[str, str] = {}
+        self._archives: dict[Module, str] = {}
+        self._numbers = itertools.count()
         self._seen: collections.Counter[str] = collections.Counter()
         (spool / FOLDER).mkdir()
         packages = [Path(str(sys.modules[name].__file__)).parent for name in BROUGHT]
@@ -119,10 +137,26 @@ class Packer:
             key = self._keys[name] = self._keys.get(name) or key_of(value)
         return Piece(source, key, pickle.modules, pickle.classes, pickle.codes)
 
+    def function(self, function: Callable[..., object]) -> Function:
+        piece, checkpoints = self.piece(function), _runner.steps_of(function) is not None
+        while isinstance(function, functools.partial):
+            function = function.func
+        name = str(getattr(function, "__name__", type(function).__name__))
+        return Function(Kind(name[:60], checkpoints), piece)
+
+    def _surroundings(self, names: frozenset[str]) -> Surroundings:
+        modules = self._modules.needed_by(names).values()
+        for module in modules:
+            if module.archive and module not in self._archives:
+                self._archives[module] = self.file(module.archive)
+        archives = [self._archives[it] for it in modules if it.archive]
+        settings = self.piece(settings_of(modules))
+        keys = (it.key for it in modules if self._context is not None)
+        return Surroundings(archives, settings, digest(settings.key, *keys))
+
     def call(
         self,
-        kind: Kind,
-        function: Piece,
+        function: Function,
         args: Iterable[object],
         kwargs: Mapping[str, object],
         known: dict[int, Piece],
@@ -140,32 +174,30 @@ class Packer:
                     large[place] = known[id(value)] = piece
                     rest[isinstance(place, str)][place] = None
             arguments = self.piece(rest)
-        pieces = [function, arguments, *large.values()]
-        files = {place: str(piece.source) for place, piece in large.items()}
+        pieces = [function.piece, arguments, *large.values()]
+        names, key = frozenset(name for piece in pieces for name in piece.modules), ""
         with self._lock:
-            modules = self._modules.needed_by(name for piece in pieces for name in piece.modules)
-            for name, module in modules.items():
-                if module.archive and name not in self._archives:
-                    self._archives[name] = self.file(module.archive)
-            key = ""
+            if names not in function.surroundings:
+                function.surroundings[names] = self._surroundings(names)
+            around = function.surroundings[names]
             if self._context is not None:
-                parts = [
-                    *(it.key for it in pieces),
-                    repr(list(large)),
-                    *(it.key for it in modules.values()),
-                ]
-                key = digest(self._context, *parts)
+                key = digest(
+                    self._context, around.key, repr(list(large)), *(it.key for it in pieces)
+                )
                 # Like calls are as many samples, each with its own result.
                 self._seen[key] += 1
                 key = f"{key}-{self._seen[key]}"
-        archives = [self._archives[name] for name in modules if name in self._archives]
-        classes = {name: it for piece in pieces for name, it in piece.classes.items()}
-        codes = [it for piece in pieces for it in piece.codes]
-        return Call(kind, key, (function.source, arguments.source, files), archives, classes, codes)
-
-
-def kind_of(function: Callable[..., object]) -> Kind:
-    checkpoints = _runner.steps_of(function) is not None
-    while isinstance(function, functools.partial):
-        function = function.func
-    return Kind(str(getattr(function, "__name__", type(function).__name__))[:60], checkpoints)
+        files = {place: str(piece.source) for place, piece in large.items()}
+        return Call(
+            number=next(self._numbers),
+            kind=function.kind,
+            key=key,
+            pieces=(around.settings.source, function.piece.source, arguments.source, files),
+            modules=around.archives,
+            classes={
+                name: it
+                for piece in [*pieces, around.settings]
+                for name, it in piece.classes.items()
+            },
+            codes=[it for piece in pieces for it in piece.codes],
+        )

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._bridge import Bridge, GleanerError, Json, binary, log
+from ._bridge import Bridge, GleanerError, Json, binary, keys_in, log
 from ._feed import ENDED, Feed, is_idle
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ class Client:
         """Takes a job file, or a dict of its keys, whose paths start in the current folder."""
         if isinstance(job, Mapping):
             keys = json.loads(json.dumps(dict(job), default=_plain))
-            return self.job(self._bridge.submit(keys, os.getcwd()))
-        return self.job(self._bridge.submit(os.path.abspath(job)))
+            return self.job(self._bridge.submit(keys_in(os.getcwd(), keys)))
+        return self.job(self._bridge.submit({"file": os.path.abspath(job)}))
 
     def job(self, id: int) -> Job:
         """A job that was submitted earlier."""

@@ -70,7 +70,7 @@ def settle(call: Call, data: bytes, trace: str | None = None) -> None:
     except Exception as error:  # noqa: BLE001
         if trace is None:
             return fail(call, error)
-        value = GleanerError(trace.strip().splitlines()[-1])
+        value = GleanerError(f"the call's exception cannot be unpickled:\n{trace}")
     if trace is not None:
         value.__cause__ = RemoteTraceback(with_sources(trace, call.codes))
         return fail(call, value)
@@ -194,12 +194,14 @@ class Dispatcher:
     def _cancel_the_unwanted(self, job: Job) -> None:
         """An earlier run's unit is unwanted if its function's calls are now others."""
         is_settled = self._is_closing or time.monotonic() - self._asked_at > SETTLED
-        replaced = {it.kind.name for it in self._jobs.values() if it.kind and is_settled}
+        replaced = {
+            self._units.purpose(it.kind) for it in self._jobs.values() if it.kind and is_settled
+        }
         unwanted = [
             unit
             for unit in job.units.values()
             if all(call.future.cancelled() for call in unit.calls.values())
-            and (unit.calls or unit.sent.kind in replaced)
+            and (unit.calls or unit.sent.purpose in replaced)
         ][:10_000]
         if unwanted:
             # They may have ended meanwhile.
@@ -233,13 +235,16 @@ class Dispatcher:
 
     def _receive(self, job: Job, unit: Unit, row: Json) -> None:
         outcomes: list[Outcome] = []
-        failure = None
+        failure, has_files = None, False
         try:
             if row["state"] != "done":
                 raise GleanerError(
                     f"the call has failed: {tell_of_failure(self._bridge, job.feed.job, row)}"
                 )
-            outcomes = self._units.fetch(unit.sent, row)
+            outcomes = self._units.fetch(row)
+            last = unit.calls.get(len(outcomes) - 1)
+            name = f"call-{last.number}-{unit.sent.name}" if last else unit.sent.name
+            has_files = self._units.keep_files(row, name)
         except GleanerError as error:
             if not self._bridge.is_open:
                 raise
@@ -250,7 +255,9 @@ class Dispatcher:
         self._forget(job, unit, results)
         if outcomes and job.kind:
             seconds, size = sum(it[2] for it in outcomes), sum(len(it[0]) for it in outcomes)
-            self._lines[job.kind].measure = Measure(seconds / len(outcomes), size / len(outcomes))
+            self._lines[job.kind].measure = Measure(
+                seconds / len(outcomes), size / len(outcomes), has_files
+            )
         for place, call in unit.calls.items():
             if place < len(outcomes):
                 settle(call, *outcomes[place][:2])
@@ -273,7 +280,9 @@ def _next_batch(calls: collections.deque[Call], size: int) -> list[Call]:
     files: set[str] = set()
     taken = 0
     while calls and len(batch) < size and taken < MOST_BYTES and len(files) < FILES_OF_A_UNIT:
-        if batch and (batch[0].is_suspect or calls[0].is_suspect):
+        if batch and (
+            batch[0].is_suspect or calls[0].is_suspect or calls[0].modules != batch[0].modules
+        ):
             break
         call = calls.popleft()
         if not call.future.cancelled():

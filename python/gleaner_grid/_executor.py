@@ -12,17 +12,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._batching import Pace
-from ._bridge import Bridge
-from ._calls import Call, Packer, Piece, kind_of
+from ._bridge import Bridge, GleanerError
+from ._calls import Call, Piece
 from ._dispatcher import Dispatcher, fail
 from ._folder import Folder
-from ._modules import files_in
-from ._pickling import digest
 from ._units import Settings, Units, literal, literal_path
 
 if TYPE_CHECKING:
@@ -33,6 +32,9 @@ T = TypeVar("T")
 
 ON_A_CLUSTER = Pace(seconds=20, slots=32)
 SECONDS_HERE = 2
+
+# The bridges of this process's Executors, by their folders.
+_made: dict[Path, list[Bridge]] = collections.defaultdict(list)
 
 
 class Executor(concurrent.futures.Executor):
@@ -76,35 +78,30 @@ class Executor(concurrent.futures.Executor):
         keys = {
             "needs": needs | times,
             "files": [literal_path(os.fspath(it)) for it in _listed(files)],
-            "env": {name: literal(value) for name, value in (env or {}).items()},
+            "env": {name: literal(str(value)) for name, value in (env or {}).items()},
             "priority": priority,
             "project": project,
             "max_running": max_workers,
         }
-        home = None if folder is None else Path(folder).absolute()
-        kept = Folder(home) if home else None
-        settings = Settings(
-            keys,
-            Path.cwd(),
-            python,
-            home / "files" if home else Path.cwd() / "gleaner-files",
-            bool(home),
-        )
-        self._outlives = settings.outlives
-        context = _context(_listed(files), env or {}, python) if home else None
+        home = None if folder is None else Path(folder).resolve()
+        earlier = _made[home] if home else []
+        if any(it.place == "here" and it.is_open for it in earlier):
+            raise GleanerError(
+                f"another Executor runs calls in {home}; call its `shutdown()` first"
+            )
+        kept, self._outlives = Folder(home) if home else None, home is not None
         self._bridge = Bridge(
             f"--here={home / 'queue'}" if home else "--here", *["--local"] * local
         )
-        self._packer = Packer(self._bridge.spool, context)
-        is_here = self._bridge.place == "here"
-        pace = (
-            Pace(SECONDS_HERE, max(1, self._bridge.cores // max(cores, 1)))
-            if is_here
-            else ON_A_CLUSTER
-        )
-        self._dispatcher = Dispatcher(
-            self._bridge, Units(self._bridge, self._packer, settings), kept, pace
-        )
+        try:
+            units = Units(self._bridge, Settings(keys, python, home, stage=len(earlier)))
+        except BaseException:
+            self._bridge.close()
+            raise
+        earlier.append(self._bridge)
+        here = Pace(SECONDS_HERE, max(1, self._bridge.cores // cores))
+        pace = here if self._bridge.place == "here" else ON_A_CLUSTER
+        self._packer, self._dispatcher = units.packer, Dispatcher(self._bridge, units, kept, pace)
         self._lock = threading.Lock()
         self._open: dict[Call, None] = {}
         self._refusal: RuntimeError | None = None
@@ -114,7 +111,7 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Sends the function and its arguments as they are now. `cancel` also stops a call that runs."""
-        return self._submit(fn, None, args, kwargs, {})
+        return self._submit(lambda: self._packer.call(self._packer.function(fn), args, kwargs, {}))
 
     def map(
         self,
@@ -125,12 +122,16 @@ class Executor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """`chunksize` is ignored, since calls are batched by the time that they take."""
         end = None if timeout is None else time.monotonic() + timeout
-        function, futures = self._packer.piece(fn), collections.deque[Future[T]]()
+        function, futures = self._packer.function(fn), collections.deque[Future[T]]()
         # A generator could change an argument between two calls.
         is_inert = all(type(it) in (list, tuple, range, itertools.repeat) for it in iterables)
         known: dict[int, Piece] = {}
         for args in zip(*iterables):
-            futures.append(self._submit(fn, function, args, {}, known if is_inert else {}))
+            futures.append(
+                self._submit(
+                    partial(self._packer.call, function, args, {}, known if is_inert else {})
+                )
+            )
 
         def results() -> Iterator[T]:
             try:
@@ -174,21 +175,12 @@ class Executor(concurrent.futures.Executor):
         has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         self.__exit__(Exception if has_failed else None, None, None)
 
-    def _submit(
-        self,
-        fn: Callable[..., T],
-        function: Piece | None,
-        args: Iterable[object],
-        kwargs: Mapping[str, object],
-        known: dict[int, Piece],
-    ) -> Future[T]:
+    def _submit(self, pack: Callable[[], Call]) -> Future[Any]:
         self._check()
         try:
-            call = self._packer.call(
-                kind_of(fn), function or self._packer.piece(fn), args, kwargs, known
-            )
+            call = pack()
         except Exception as error:  # noqa: BLE001
-            failed: Future[T] = Future()
+            failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
         with self._lock:
@@ -228,11 +220,3 @@ class Executor(concurrent.futures.Executor):
 
 def _listed(paths: Sequence[str | os.PathLike[str]]) -> Sequence[str | os.PathLike[str]]:
     return [paths] if isinstance(paths, (str, os.PathLike)) else paths
-
-
-def _context(
-    files: Iterable[str | os.PathLike[str]], env: Mapping[str, str], python: str | None
-) -> str:
-    """All that results depend on, beside their calls."""
-    contents = (digest(str(it), it.read_bytes()) for path in files for it in files_in(Path(path)))
-    return digest(repr((sys.version_info[:2], python, sorted(env.items()))), *contents)

@@ -24,7 +24,7 @@ class Sent:
     installation: str
     job: int
     index: int
-    kind: str
+    purpose: str
     keys: list[str]
 
 

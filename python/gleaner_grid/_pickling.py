@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType, ModuleType
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import cloudpickle
 
@@ -129,6 +129,8 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
             return obj.encode(errors="surrogatepass")
         if kind is set or kind is frozenset:
             return [kind.__name__, *sorted(map(key_of, obj))]
+        if kind is TypeVar:
+            return ("TypeVar", obj.__name__)
         if kind is CodeType:
             return tuple(getattr(obj, name, None) for name in MEANING)
         return None

@@ -6,6 +6,7 @@ All that it reads and writes lies in `FOLDER`. Any other file in the unit's fold
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import io
 import os
@@ -13,6 +14,7 @@ import pickle
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import zipfile
@@ -24,14 +26,16 @@ import cloudpickle
 
 FOLDER = "_gleaner"
 BATCH, RESULTS, STATE = (f"{FOLDER}/{name}" for name in ("batch", "results", "state"))
+# The seconds for which threads that calls have left may go on.
+LINGER = 2.0
 # It saves at most once a second, and for at most a twentieth of the time.
 SAVE_EVERY, SAVING_SHARE = 1.0, 0.05
 
 Classes = dict[str, type]
 Source = Union[bytes, str]
 """A pickle, or the name of a file with one."""
-Call = tuple[Source, Source, dict[Union[int, str], str]]
-"""The function; its arguments; and by position or keyword, those that are files of their own."""
+Call = tuple[Source, Source, Source, dict[Union[int, str], str]]
+"""The variables of modules; the function; its arguments; and those that are files of their own."""
 Outcome = tuple[bytes, Union[str, None], float]
 """The pickle of a result or an exception; the latter's traceback; and the seconds."""
 
@@ -107,22 +111,35 @@ def _apply(
     return _step_through(steps(*call.args, **call.kwargs), file, classes)
 
 
+def _configure(settings: dict[str, dict[str, object]], home: str) -> None:
+    """A path that a module makes of its own place must lead to its copy in `home`."""
+    for module, values in settings.items():
+        variables = vars(importlib.import_module(module))
+        variables.update(
+            {name: it for name, it in values.items() if home not in str(variables.get(name))}
+        )
+
+
 def _explain(error: BaseException) -> None:
     if isinstance(error, ModuleNotFoundError):
         where = f"{sys.executable} on {socket.gethostname()}"
-        error.msg = (
-            f"{error.msg} for {where}; install it there, or give the Executor another `python`"
-        )
+        advice = "install it there, list it in the Executor's `files`, or choose another `python`"
+        error.msg = f"{error.msg} for {where}; {advice}"
         error.args = (error.msg,)
+    elif isinstance(error, (AttributeError, pickle.PicklingError)) and "__main__" in str(error):
+        error.args = (
+            f"{error}; the script does not run here, so move that into a module beside it",
+        )
 
 
-def _run(call: Call, state: Path) -> Outcome:
+def _run(call: Call, state: Path, modules: str) -> Outcome:
     began = time.monotonic()
     classes: Classes = {}
     try:
         # Each call gets its own copies, so that none depends on what it is batched with.
-        function, (args, kwargs) = _receive(call[0], classes), _receive(call[1], classes)
-        for place, file in call[2].items():
+        _configure(_receive(call[0], classes), modules)
+        function, (args, kwargs) = _receive(call[1], classes), _receive(call[2], classes)
+        for place, file in call[3].items():
             (args if isinstance(place, int) else kwargs)[place] = _receive(file, classes)
         result = _apply(function, args, kwargs, state, classes)
         return dumps(result, classes), None, time.monotonic() - began
@@ -135,28 +152,38 @@ def _run(call: Call, state: Path) -> Outcome:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
-        return (
-            data,
-            "".join(traceback.format_exception(type(error), error, frames)),
-            time.monotonic() - began,
-        )
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+        return data, trace, time.monotonic() - began
+
+
+def _users_files() -> list[tuple[str, int]]:
+    found = []
+    for folder, inner, names in os.walk("."):
+        inner[:] = [it for it in inner if it != FOLDER]
+        paths = (os.path.join(folder, it) for it in inner + names)
+        found += [(it, os.lstat(it).st_ctime_ns) for it in paths]
+    return found
 
 
 def main() -> None:
-    home = Path.cwd()
-    seconds, modules, calls = pickle.loads((home / BATCH).read_bytes())
-    sys.path[1:1] = [tempfile.mkdtemp(), str(home)]
+    home, modules = Path.cwd(), tempfile.mkdtemp()
+    seconds, archives, calls = pickle.loads((home / BATCH).read_bytes())
+    sys.path[1:1] = [modules, str(home)]
     sys.dont_write_bytecode = True
-    for archive in modules:
+    for archive in archives:
         with zipfile.ZipFile(archive) as file:
-            file.extractall(sys.path[1])
+            file.extractall(modules)
     outcomes: list[Outcome] = []
-    end = time.monotonic() + seconds
+    end, given = time.monotonic() + seconds, _users_files()
     for call in calls:
-        outcomes.append(_run(call, home / STATE))
+        outcomes.append(_run(call, home / STATE, modules))
         os.chdir(home)
-        # They are slower than was thought. The rest is sent again, in smaller batches.
-        if time.monotonic() > end:
+        # The rest is sent again: calls are slower than was thought, or the folder is no longer fresh.
+        if time.monotonic() > end or _users_files() != given:
             break
     (home / RESULTS).write_bytes(pickle.dumps(outcomes))
     (home / STATE).unlink(missing_ok=True)
+    sys.stdout.flush()
+    last = threading.Timer(LINGER, os._exit, [0])
+    last.daemon = True
+    last.start()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import threading
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.settings import CommonSettings
 
-from gleaner_grid._bridge import Bridge, GleanerError, Json
+from gleaner_grid._bridge import Bridge, GleanerError, Json, keys_in
 from gleaner_grid._feed import ENDED, Feed, is_idle, tell_of_failure
 from gleaner_grid._units import literal
 
@@ -83,7 +82,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     def _job_for(self, keys: Json) -> Job:
         name = json.dumps(keys, sort_keys=True)
         if name not in self._jobs:
-            id = self._bridge.submit(keys, os.getcwd())
+            id = self._bridge.submit(keys_in(self.workflow.workdir_init, keys))
             # If Snakemake is killed, nobody would notice what its jobs write.
             self._bridge.ask("at_end", job=id, actions=["cancel"])
             self._jobs[name] = Job(Feed(id), {})

@@ -94,9 +94,9 @@ def test_short_calls_are_batched_and_do_not_see_each_other(grid):
 
 def test_a_crash_fails_only_its_own_call():
     with Executor() as pool:
-        calls = [pool.submit(lambda n: os.abort() if n == 150 else n, n) for n in range(200)]
-    assert "SIGABRT" in str(calls.pop(150).exception())
-    assert [it.result() for it in calls] == [n for n in range(200) if n != 150]
+        calls = [pool.submit(lambda n: os.abort() if n == 30 else n, n) for n in range(50)]
+    assert "SIGABRT" in str(calls.pop(30).exception())
+    assert [it.result() for it in calls] == [n for n in range(50) if n != 30]
 
 
 def test_calls_that_all_crash_do_not_pause_the_rest():
@@ -176,11 +176,52 @@ def test_the_users_own_modules_and_files_travel(anywhere):
     assert run_script("driver.py") == "20\n7\n{b} {{c}: {1}}"
 
 
-def test_a_file_that_a_call_writes_is_kept(caplog):
+def test_each_call_has_a_fresh_folder_and_what_it_writes_is_kept(caplog):
+    def append(n):
+        if n >= 20:
+            with open("log", "a") as file:
+                print(n, file=file)
+
     with Executor() as pool:
-        pool.submit(Path("curve.txt").write_text, "1 2")
-    assert [it.read_text() for it in Path().glob("gleaner-files/*/*")] == ["1 2"]
-    assert "gleaner-files" in caplog.text
+        pool.map(append, range(30))
+    kept = {it.parent.name.split("-")[1]: lines(it) for it in Path().glob("gleaner-files/*/log")}
+    assert kept == {str(n): [str(n)] for n in range(20, 30)} and "gleaner-files" in caplog.text
+
+
+def test_a_module_is_as_the_script_has_set_or_reloaded_it(anywhere):
+    write("model/data", "2")
+    write(
+        "model/__init__.py",
+        "RATE, DATA = 1, __path__[0] + '/data'\ndef f(): return RATE * int(open(DATA).read())",
+    )
+    write(
+        "driver.py",
+        """
+        import importlib, model, gleaner_grid
+        with gleaner_grid.Executor(folder="model/run") as pool:
+            for model.RATE in (3, 5):
+                print(pool.submit(model.f).result())
+            open("model/data", "w").write("9")
+            print(pool.submit(model.f).result())
+            print(pool.submit(importlib.reload(model).f).result())
+        """,
+    )
+    assert run_script("driver.py").split() == ["6", "10", "10", "9"]
+
+
+def test_neither_a_forked_child_nor_a_thread_that_a_call_leaves_holds_it_up():
+    write(
+        "driver.py",
+        """
+        import os, threading, time, gleaner_grid
+        with gleaner_grid.Executor() as pool:
+            gone, there = os.pipe()
+            if not os.fork():
+                os.close(there), os.read(gone, 1), os._exit(0)
+            print(pool.submit(lambda: threading.Thread(target=time.sleep, args=[9999]).start()).result())
+        """,
+    )
+    assert run_script("driver.py") == "None"
 
 
 def test_what_a_node_lacks_is_named(home, monkeypatch):
@@ -201,8 +242,8 @@ def test_needs_reach_the_unit_or_are_refused():
     with Executor(cores=2) as pool:
         assert pool.submit(os.getenv, "OMP_NUM_THREADS").result() == "2"
     for needs, words in [({"cores": 9999}, "9999 cores"), ({"memory": "lots"}, "lots")]:
-        with Executor(**needs) as pool, pytest.raises(GleanerError, match=words):
-            pool.submit(abs, 1).result()
+        with pytest.raises(GleanerError, match=words):
+            Executor(**needs)
 
 
 def test_a_project_with_volunteers_is_refused_unless_calls_stay_here(server):

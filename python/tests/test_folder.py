@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 from support import gleaner, lines, run_script, wait_for, write
 
+from gleaner_grid import Executor, GleanerError
 from gleaner_grid._pickling import key_of
 
 SCRIPT = """
 import os, sys
 from dataclasses import dataclass
+from typing import TypeVar
 import helper
 from gleaner_grid import Executor
 
@@ -23,7 +25,7 @@ LOG, SCALE = os.path.abspath("log"), 2
 class Point:
     x: int
 
-def f(point, names, data):
+def f(point: TypeVar("T"), names, data):
     with open(LOG, "a") as log:
         print(point.x, file=log)
     assert point.x < 9 or os.path.exists(LOG + ".ok")
@@ -109,6 +111,19 @@ def test_a_reinstalled_package_is_a_changed_function(monkeypatch):
         assert run_script("script.py") == value
 
 
+def test_all_that_files_sends_counts_but_not_the_folder_itself():
+    def read():
+        with Executor(folder="run", files=["."]) as pool:
+            with pytest.raises(GleanerError, match="shutdown"):
+                Executor(folder="run")
+            return pool.submit(lambda: (Path("data/.hidden").read_text(), os.urandom(8))).result()
+
+    write("data/.hidden", "1")
+    assert read() == read()
+    write("data/.hidden", "2")
+    assert read()[0] == "2"
+
+
 def test_values_that_differ_have_keys_that_differ():
     values = [
         1,
@@ -148,6 +163,21 @@ def test_the_units_of_a_function_that_has_changed_are_cancelled(grid, processes)
     write("walk.py", WALK.replace("while not", "while"))
     assert run_script("walk.py") == "[2, 4]"
     assert gleaner("status", 1)["units"]["cancelled"] == 2
+
+
+def test_a_changed_stage_leaves_the_next_executors_calls_alone(grid, processes):
+    stage = "with Executor(folder='run') as pool:\n    pool.submit(lambda: FIRST)\n"
+    last = "with Executor(folder='run') as pool:\n    print(pool.submit(lambda: walk(1)).result())"
+    script = WALK.split("with Executor")[0] + stage + last
+    write("walk.py", script.replace("FIRST", "1"))
+    driver = processes.start(sys.executable, "walk.py")
+    wait_for(lambda: lines("starts") and list(Path("run").glob("*/*.sent")))
+    driver.kill()
+    write("walk.py", script.replace("FIRST", "2"))
+    again = processes.start(sys.executable, "walk.py")
+    wait_for(lambda: [it["state"] for it in gleaner("status")][2:3] == ["done"])
+    write("go", "")
+    assert again.wait() == 0 and len(lines("starts")) == 1
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

@@ -53,10 +53,10 @@ def test_threads_and_resources_become_needs():
 
 
 def test_a_workflow_runs_and_a_failing_rule_says_why(grid):
-    write("Snakefile", WORKFLOW)
-    write("go", "")
+    write("Snakefile", f"workdir: 'inner'\n{WORKFLOW}")
+    write("inner/go", "")
     subprocess.run(SNAKEMAKE, check=True, timeout=PATIENCE)
-    assert lines("sum.txt") == ["1 {a} 2", "2 {a} 2"]
+    assert lines("inner/sum.txt") == ["1 {a} 2", "2 {a} 2"]
     assert [(it["name"], it["state"]) for it in gleaner("status")] == [
         ("part", "done"),
         ("sum", "done"),

@@ -32,6 +32,8 @@ pub enum Request {
         body: Box<RawValue>,
     },
     Submit(Source),
+    /// Gives the digests of the job's files, and sends nothing.
+    Check(Source),
     Upload {
         path: PathBuf,
     },
@@ -50,7 +52,7 @@ pub enum Request {
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     File(PathBuf),
-    Keys { job: toml::Table, folder: PathBuf },
+    Keys { job: toml::Table, folder: PathBuf, skip: Option<PathBuf> },
 }
 
 pub struct Session<'a> {
@@ -73,6 +75,7 @@ impl<'a> Session<'a> {
                 retry(DOWNTIME, || client.post(&route, &body, &key)).await?
             }
             Request::Submit(source) => to_raw_value(&self.submit(source, &key).await?)?,
+            Request::Check(source) => to_raw_value(&self.pack(source).await?.spec.files)?,
             Request::Upload { path } => {
                 let file =
                     File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -92,12 +95,18 @@ impl<'a> Session<'a> {
         })
     }
 
-    async fn submit(&self, source: Source, key: &str) -> Result<Submitted> {
+    async fn pack(&self, source: Source) -> Result<Packed> {
         let is_for_a_server = matches!(self.place, Place::Server);
         let mut packed = spawn_blocking(move || source.pack(is_for_a_server)).await??;
         let adopted = self.place.adopt(&mut packed)?;
+        packed.remarks.extend(adopted);
+        Ok(packed)
+    }
+
+    async fn submit(&self, source: Source, key: &str) -> Result<Submitted> {
+        let packed = self.pack(source).await?;
         let mut submitted = retry(DOWNTIME, || self.client.send_job(&packed, None, key)).await?;
-        submitted.warnings.extend(packed.remarks.into_iter().chain(adopted));
+        submitted.warnings.extend(packed.remarks);
         Ok(submitted)
     }
 
@@ -125,9 +134,13 @@ impl Source {
             Self::File(path) => {
                 Ok(Packed::read(&JobSource { is_for_a_server, ..JobSource::new(path) }, None)?)
             }
-            Self::Keys { job, folder } => {
+            Self::Keys { job, folder, skip } => {
                 let text = toml::to_string(&job)?;
-                Ok(Packed::new(job_of(&text, false).map_err(without_its_line)?, &folder, None)?)
+                Ok(Packed::new(
+                    job_of(&text, false).map_err(without_its_line)?,
+                    &folder,
+                    skip.as_deref(),
+                )?)
             }
         }
     }

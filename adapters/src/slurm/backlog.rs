@@ -13,6 +13,7 @@ use crate::Error;
 pub struct Sdiag {
     /// When the counters were last reset.
     since: i64,
+    submitted: i64,
     /// Submissions less starts.
     unstarted: i64,
     /// Every submission, start and end.
@@ -40,10 +41,18 @@ impl Sdiag {
         };
         let parsed = || {
             let (since, counted_at) = (value("Data since")?, value("Job states ts:")?);
-            let unstarted = value("Jobs submitted:")? - value("Jobs started:")?;
+            let submitted = value("Jobs submitted:")?;
+            let unstarted = submitted - value("Jobs started:")?;
             let kinds = ["submitted", "started", "completed", "canceled", "failed"];
             let events = kinds.iter().filter_map(|kind| value(&format!("Jobs {kind}:"))).sum();
-            Some(Self { since, unstarted, events, counted_at, pending: value("Jobs pending:")? })
+            Some(Self {
+                since,
+                submitted,
+                unstarted,
+                events,
+                counted_at,
+                pending: value("Jobs pending:")?,
+            })
         };
         parsed().ok_or(Error::cut_off("sdiag"))
     }
@@ -58,6 +67,8 @@ pub struct Backlog {
     base: i64,
     /// The other jobs that waited at the count.
     counted: i64,
+    /// How many placeholders have been submitted.
+    own: i64,
 }
 
 impl Backlog {
@@ -84,9 +95,13 @@ impl Backlog {
         (self.counted + unstarted - self.base).clamp(0, u32::MAX.into()) as u32
     }
 
-    /// As in [`Queue::Counted`](gleaner_policy::snapshot::Queue::Counted).
-    pub fn arrivals(self) -> i64 {
-        self.latest
+    /// It changes with each submission but those of placeholders.
+    pub fn arrivals(self, sdiag: Sdiag) -> i64 {
+        sdiag.submitted - self.own
+    }
+
+    pub fn submitted(&mut self) {
+        self.own += 1;
     }
 
     /// Placeholders that were withdrawn have been submitted, and will never start.
@@ -102,17 +117,18 @@ impl Backlog {
             .split(' ')
             .filter_map(|word| word.parse::<i64>().ok().filter(|it| it.abs_diff(0) < 1 << 40));
         match numbers.collect::<Vec<_>>()[..] {
-            [since, counted_at, latest, base, counted] => {
-                Self { since, counted_at, latest, base, counted }
+            [since, counted_at, latest, base, counted, ref own @ ..] => {
+                Self { since, counted_at, latest, base, counted, own: own.iter().take(1).sum() }
             }
             _ => Self::default(),
         }
     }
 
     pub fn save(&self, file: &Path) {
-        let Self { since, counted_at, latest, base, counted } = self;
+        let Self { since, counted_at, latest, base, counted, own } = self;
         // Without it, the next run is blind to new jobs for one count at most.
-        let _ = std::fs::write(file, format!("{since} {counted_at} {latest} {base} {counted}"));
+        let _ =
+            std::fs::write(file, format!("{since} {counted_at} {latest} {base} {counted} {own}"));
     }
 }
 
@@ -121,10 +137,30 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_other_jobs_arrive_even_as_one_starts() {
+        let sdiag = |submitted| Sdiag {
+            since: 1,
+            submitted,
+            unstarted: 1,
+            events: 0,
+            counted_at: 0,
+            pending: 1,
+        };
+        let mut backlog = Backlog::default();
+        let before = backlog.arrivals(sdiag(5));
+        backlog.submitted();
+        backlog.withdrawn(1);
+        assert_eq!([6, 7].map(|it| backlog.arrivals(sdiag(it)) == before), [true, false]);
+    }
+
+    #[test]
     fn a_job_counts_from_its_submission_to_its_start() {
         let mut backlog = Backlog::default();
         let mut poll = |counted_at, unstarted, pending| {
-            backlog.update(Sdiag { since: 1, events: 0, unstarted, counted_at, pending }, &[])
+            backlog.update(
+                Sdiag { since: 1, submitted: 0, events: 0, unstarted, counted_at, pending },
+                &[],
+            )
         };
         // Seven were cancelled long ago. One comes, is counted, and starts; another comes.
         let polls = [(30, 7, 0), (30, 8, 0), (60, 8, 1), (60, 7, 1), (90, 8, 0), (120, 8, 1)];

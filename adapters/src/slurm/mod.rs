@@ -40,9 +40,6 @@ use crate::{
 const PLAIN_OUTPUT: &[(&str, &str)] = &[("SLURM_BITSTR_LEN", "0"), ("SLURM_TIME_FORMAT", "%s")];
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
-/// How the options start that say how much of a node a job has.
-const SIZES: [&str; 4] = ["--mem=", "--mem-per-", "--gres=gpu", "--gpus"];
-
 #[derive(Debug)]
 pub struct Slurm {
     settings: Settings,
@@ -80,9 +77,8 @@ impl Slurm {
         let mut all = Vec::new();
         all.extend(account.iter().map(|account| format!("--account={account}")));
         all.extend(qos.iter().map(|qos| format!("--qos={qos}")));
-        let is_a_size = |arg: &&String| SIZES.iter().any(|option| arg.starts_with(option));
         // A part must be just what was found free.
-        let args = Vec::from_iter(args.iter().filter(|arg| !(*is_part && is_a_size(arg))).cloned());
+        let args = if *is_part { without_sizes(args) } else { args.clone() };
         let is_given = |option: &str| args.iter().any(|arg| arg.starts_with(option));
         if asks_for_memory && !is_given("--mem") {
             // Zero means all, which no partition with a cap on memory allows.
@@ -118,6 +114,17 @@ impl Slurm {
         all.extend(["--no-requeue", "--open-mode=append", LOWEST_PRIORITY].map(String::from));
         all
     }
+}
+
+/// Less the options that say how much of a node a job has.
+fn without_sizes(args: &[String]) -> Vec<String> {
+    let is_a_size = |option: &[String]| {
+        let starts = |all: &[&str]| all.iter().any(|start| option[0].starts_with(start));
+        (starts(&["--mem", "--gpus", "-G", "--exclusive"]) && !starts(&["--mem-bind"]))
+            || (starts(&["--gres"]) && option.concat().contains("gpu"))
+    };
+    let options = args.chunk_by(|_, next| !next.starts_with('-'));
+    options.filter(|option| !is_a_size(option)).flatten().cloned().collect()
 }
 
 #[async_trait]
@@ -157,10 +164,11 @@ impl BatchSystem for Slurm {
             Err(error) if !self.forbids_memory && text::refuses_memory(&error.to_string()) => {
                 sbatch(false).await.map_err(|_| error)?;
                 self.forbids_memory = true;
-                Ok(())
             }
-            outcome => outcome.map(drop),
+            outcome => drop(outcome?),
         }
+        self.count_submission();
+        Ok(())
     }
 
     async fn release(&mut self, ids: &[String]) -> Result<(), Error> {

@@ -180,6 +180,15 @@ fn parts_are_taken_only_where_each_user_gets_cores_of_their_own() {
 }
 
 #[test]
+fn a_part_has_its_own_size_whatever_the_users_arguments_say() {
+    let words = |text: &str| Vec::from_iter(text.split(' ').map(String::from));
+    let all = words(
+        "--mem 9G -C ib --gpus=1 --exclusive --gres gpu:2 --gres=tmp:1 -G 1 --mem-bind=local",
+    );
+    assert_eq!(without_sizes(&all), words("-C ib --gres=tmp:1 --mem-bind=local"));
+}
+
+#[test]
 fn a_higher_tier_goes_before_a_higher_priority() {
     assert_eq!(Scene::new().ids(|_| true)[..3], ["22", "6", "14"]);
 }

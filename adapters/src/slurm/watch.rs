@@ -4,6 +4,7 @@
 //! changed, or when it is half a minute old.
 
 use std::cmp::Reverse;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use gleaner_policy::snapshot::{Condition, digest};
@@ -101,13 +102,26 @@ impl Slurm {
         self.read_usage().await
     }
 
+    fn backlog_file(&self) -> PathBuf {
+        self.settings.folder.join("backlog")
+    }
+
+    /// So that a placeholder is not taken for a hidden job that has just come.
+    pub(super) fn count_submission(&mut self) {
+        let file = self.backlog_file();
+        if let Some((backlog, ..)) = &mut self.watch.hidden {
+            backlog.submitted();
+            backlog.save(&file);
+        }
+    }
+
     fn count_hidden(&mut self, sdiag: Sdiag) {
-        let file = self.settings.folder.join("backlog");
+        let file = self.backlog_file();
         let own = self.observed.jobs.iter().filter(|job| job.is_own(&self.settings, self.user));
         let before = self.watch.hidden.map_or_else(|| Backlog::load(&file), |(it, ..)| it);
         let mut backlog = before;
         let waiting = backlog.update(sdiag, &Vec::from_iter(own));
-        self.observed.hidden = Some((waiting, backlog.arrivals()));
+        self.observed.hidden = Some((waiting, backlog.arrivals(sdiag)));
         if backlog != before {
             backlog.save(&file);
         }

@@ -65,11 +65,9 @@ impl PoolModel {
 
         let mut overlaps = vec![None; cluster.snapshot.pools.len()];
         let mut competes = |job: &WaitingJob| {
-            let shares_nodes =
-                |other: PoolId| cluster.snapshot.pools[other].iter().any(|&n| members[n]);
             job.pools
                 .iter()
-                .any(|&other| *overlaps[other].get_or_insert_with(|| shares_nodes(other)))
+                .any(|&other| *overlaps[other].get_or_insert_with(|| cluster.overlap(other, pool)))
         };
         let reach = room + running.iter().map(|job| job.hold.cores).max().unwrap_or(0);
         let (mut waiting, mut blocked) = (Vec::<Kind>::new(), false);

@@ -77,16 +77,16 @@ fn a_part_has_gpus_only_if_units_need_them_or_the_site_demands_them() {
 }
 
 #[test]
-fn a_part_has_no_memory_that_neighbours_may_be_using() {
+fn a_part_has_no_memory_that_neighbours_may_be_using_and_no_core_without_some() {
     let memory = |counts_memory, used| {
         let mut scene = sharing(1);
         neighbour(&mut scene, 0, 600);
         scene.snapshot.nodes[0].used.memory_mib = used;
         scene.snapshot.partitions[0].parts = Some(Parts { counts_memory, ..Parts::default() });
-        asked(&mut scene).first().map(|each| each.memory_mib)
+        asked(&mut scene).first().map(|each| (each.cores, each.memory_mib))
     };
-    let seen = [memory(true, 400), memory(false, 0), memory(false, 2000), memory(true, 4000)];
-    assert_eq!(seen, [Some(3600), Some(3000), Some(2000), None]);
+    let seen = [memory(true, 400), memory(false, 0), memory(false, 3400), memory(true, 3800)];
+    assert_eq!(seen, [Some((3, 3600)), Some((3, 3000)), Some((2, 600)), None]);
 }
 
 #[test]

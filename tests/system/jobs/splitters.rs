@@ -199,7 +199,7 @@ fn a_unit_of_an_open_job_can_bring_files_of_its_own() {
         grid.api("POST", "jobs/1/units", json!({ "units": units }).to_string())
     };
     for text in ["a", "b"] {
-        grid.api("PUT", &format!("blobs/{}", Digest::of(text)), text.to_owned());
+        grid.api("PUT", &format!("blobs/{}", Digest::of(text)), text);
     }
     for (files, words) in [
         (vec![file("in/1", "a"), file("in/2", "c")], "has not been uploaded"),

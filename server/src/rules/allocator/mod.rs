@@ -41,7 +41,7 @@ pub fn time_on_offer(offer: &Offer) -> Span {
 /// longer than usual. Other jobs can run anywhere, and would leave that unused.
 pub fn is_choosy(job: &Job, offer: &Offer) -> bool {
     let unbroken = job.spec.unbroken_time().max(job.measured_time());
-    job.spec.needs.gpus > 0 || offer.time.is_some_and(|time| unbroken > time.usual)
+    job.spec.needs.gpus > 0 || offer.time.is_some_and(|time| unbroken.min(time.left) > time.usual)
 }
 
 pub struct ProjectQueue {
@@ -111,10 +111,7 @@ impl Allocator {
     fn queue(&mut self) -> Option<&mut ProjectQueue> {
         let standing = |queue: &ProjectQueue| queue.core_seconds / queue.weight;
         let queues = self.queues.iter_mut().filter(|queue| !queue.claims.is_empty());
-        queues.min_by(|a, b| {
-            let by_need = b.claims[0].is_choosy.cmp(&a.claims[0].is_choosy);
-            by_need.then(standing(a).total_cmp(&standing(b)))
-        })
+        queues.min_by(|a, b| standing(a).total_cmp(&standing(b)))
     }
 
     fn goes_on(&self) -> bool {
@@ -138,8 +135,7 @@ impl Allocator {
         (self.queues[place].claims, self.queues[place].has_more) = (claims, has_more);
     }
 
-    /// Whose turn it is: the first job of the project that has had least for its weight, but
-    /// choosy jobs before all others.
+    /// Whose turn it is: the first job of the project that has had least for its weight.
     pub fn next_claim(&mut self) -> Option<Claim> {
         let goes_on = self.goes_on();
         self.queue().filter(|_| goes_on)?.claims.front().copied()

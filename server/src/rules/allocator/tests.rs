@@ -48,7 +48,7 @@ fn later_jobs_fill_what_earlier_ones_leave() {
 }
 
 #[test]
-fn idle_gpus_go_to_units_that_need_them_whoever_is_first_in_line() {
+fn idle_gpus_go_to_the_job_that_needs_them_though_another_of_its_project_is_first() {
     let room = Resources { gpus: 2, ..cores(4) };
     let offer = Offer { capacity: room, free: room, ..Offer::default() };
     let gpu = Claim { need: Resources { gpus: 1, ..cores(1) }, is_choosy: true, ..claim(2, 1, 1) };
@@ -58,13 +58,13 @@ fn idle_gpus_go_to_units_that_need_them_whoever_is_first_in_line() {
         claims: [].into(),
         has_more: true,
     };
-    let mut allocator = Allocator::new(&offer, vec![queue(0.0), queue(99.0)]);
+    let mut allocator = Allocator::new(&offer, vec![queue(99.0), queue(0.0)]);
     allocator.fill_up(0, [claim(0, 1, 1)].into(), false);
     allocator.fill_up(1, [claim(1, 1, 1), gpu].into(), false);
     let turns = std::iter::from_fn(|| {
         allocator.next_claim().map(|it| (it.job.0, allocator.allocate(it, true)))
     });
-    assert_eq!(Vec::from_iter(turns.filter(|it| it.1).map(|it| it.0)), [2, 2, 0, 0]);
+    assert_eq!(Vec::from_iter(turns.filter(|it| it.1).map(|it| it.0)), [2, 2, 1, 1]);
 }
 
 #[test]

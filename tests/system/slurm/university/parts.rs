@@ -68,14 +68,14 @@ fn idle_gpus_go_to_the_units_that_need_them_also_in_a_wide_placeholder() {
 #[ignore = "needs Slurm and root: use tests/run"]
 fn a_unit_that_declares_no_memory_cannot_take_the_neighbours() {
     let bed = Testbed::site(&[], &format!("{SHARES}\nsubmit.partitions = ['bigmem']"));
-    bed.run("colleague", "-p bigmem -n2 --mem=127800");
+    bed.run("colleague", "-p bigmem -n2 --mem=127400");
     let fills = |mebibytes| {
         format!("python3 -c 'import time; a = b\"x\" * ({mebibytes} << 20); time.sleep(2)'")
     };
     let _scavenger = bed.start_scavenger();
-    let within = bed.submit("1", &fills(100), "");
+    let within = bed.submit("1", &fills(400), "");
     assert_eq!(bed.finish(within).len(), 1);
-    let beyond = bed.submit("1", &fills(300), "");
+    let beyond = bed.submit("1", &fills(700), "");
     let status = wait_for("the unit to be stopped", || {
         Some(bed.gleaner(&format!("status {beyond}")).text())
             .filter(|it| it.contains("shared node"))
