@@ -350,6 +350,36 @@ fn a_job_that_the_forecast_passes_over_gets_one_offer_at_once() {
 }
 
 #[test]
+fn the_guard_allows_for_jobs_that_reach_their_limits_together() {
+    for (second_ends_in, held) in [(2, vec![]), (30, vec![7])] {
+        let mut scene = Scene::new(8);
+        for (nodes, minutes_left) in [(0..2, 2), (2..4, second_ends_in), (4..7, 600)] {
+            scene.runs(nodes, minutes_left);
+        }
+        for (id, nodes) in [("first", 8), ("wide", 5), ("narrow", 4)] {
+            scene.waits(id, nodes, 60);
+        }
+        scene.poll();
+        assert_eq!(scene.held(), held);
+    }
+}
+
+#[test]
+fn a_long_placeholder_leaves_what_a_reservation_spares_to_the_next_job() {
+    let mut scene = Scene::new(8);
+    scene.demand.waiting[0].expected_time = minutes(200).into();
+    scene.runs(0..2, 2);
+    scene.runs(2..7, 100);
+    for (id, nodes, limit) in [("first", 6, 60), ("long", 2, 600), ("short", 2, 30)] {
+        scene.waits(id, nodes, limit);
+    }
+    assert_eq!(scene.poll(), []);
+    scene.jobs().1.remove(1);
+    scene.poll();
+    assert_eq!(scene.held(), [7]);
+}
+
+#[test]
 fn hidden_jobs_climb_the_ladder_and_stay_at_its_top_unless_they_may_be_held_or_one_waits_alone() {
     let (stays, is_excused) = ((8, 0), (49, 16));
     for (waiting, may_be_held, arrivals, last) in [

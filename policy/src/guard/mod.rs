@@ -149,6 +149,12 @@ fn risks<'a>(model: &PoolModel, queue_orders: &'a [QueueOrder], stakes: Stakes) 
         *steady_for = (*steady_for).min(hold.left / 2).min(elapsed + 60);
     }
     let mut endings: Vec<_> = alike.into_values().collect();
+    let together = model.running.chunk_by(|a, b| a.hold.left == b.hold.left);
+    for jobs in together.filter(|jobs| jobs.len() > 1) {
+        // Jobs that began together and run to their limits free all their nodes at once.
+        let (cores, left) = (jobs.iter().map(|job| job.hold.cores).sum(), jobs[0].hold.left);
+        endings.push((Hold { cores, left }, 0.5 / left as f64, left / 2));
+    }
     endings.sort_by(|a, b| b.1.total_cmp(&a.1));
     endings.truncate(MAX_ENDINGS);
 
@@ -157,7 +163,8 @@ fn risks<'a>(model: &PoolModel, queue_orders: &'a [QueueOrder], stakes: Stakes) 
         for order @ QueueOrder { queue, reserves } in queue_orders {
             let due = Moment { model, ended, others: Vec::new() }.pass(queue, *reserves);
             let risk = Risk { ended, rate, steady_for, order, due };
-            if stakes.is_distrusted || risk.shortfalls(model, stakes).next().is_some() {
+            // Even with room enough, placeholders can move the reservation that a job must pass.
+            if stakes.is_distrusted || risk.due.iter().any(|&due| due > 0) {
                 risks.push(risk);
             }
         }

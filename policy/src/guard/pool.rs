@@ -69,7 +69,9 @@ impl PoolModel {
                 .iter()
                 .any(|&other| *overlaps[other].get_or_insert_with(|| cluster.overlap(other, pool)))
         };
-        let reach = room + running.iter().map(|job| job.hold.cores).max().unwrap_or(0);
+        let together = running.chunk_by(|a, b| a.hold.left == b.hold.left);
+        let reach = room
+            + together.map(|jobs| jobs.iter().map(|job| job.hold.cores).sum()).max().unwrap_or(0);
         let (mut waiting, mut blocked) = (Vec::<Kind>::new(), false);
         for &(job, copies) in forecast.left.iter().filter(|(job, _)| competes(job)) {
             let (cores, limit) = (job.request.cores_taken(node_cores), limit_of(job).as_secs());
