@@ -74,6 +74,7 @@ pub struct TimeOffer {
     /// The working time of the longest placeholder on this cluster.
     pub longest: Span,
     /// That of a usual one. A longer one was made for units that need it.
+    #[serde(default)]
     pub usual: Span,
 }
 
