@@ -9,7 +9,7 @@ from dataclasses import dataclass
 SHORTEST = 1.0
 MOST_CALLS = 10_000
 MOST_BYTES = 16 << 20
-# Until a call has ended, the number of units doubles in so many seconds.
+# Until a call has ended, the number of units doubles in so many seconds of running.
 DOUBLING = 5.0
 MOST_UNMEASURED = 10_000
 
@@ -28,12 +28,15 @@ class Measure:
 
     seconds: float
     result_bytes: float
-    has_files: bool
-    """It wrote some, and so needs a folder to itself."""
+    is_alone: bool
+    """It writes files or checkpoints, and so needs a folder to itself."""
+
+
+ALONE = Measure(0, 0, is_alone=True)
 
 
 def batch_size(pending: int, measure: Measure | None, pace: Pace) -> int:
-    if measure is None or measure.has_files:
+    if measure is None or measure.is_alone:
         return 1
     seconds = max(measure.seconds, 1e-6)
     for_all_slots = max(pending / (2 * pace.slots), SHORTEST / seconds)
@@ -41,8 +44,8 @@ def batch_size(pending: int, measure: Measure | None, pace: Pace) -> int:
     return max(1, int(min(for_all_slots, most)))
 
 
-def most_units(measure: Measure | None, waited: float, pace: Pace) -> float:
-    """Unmeasured calls go singly. They are likely to be long if none has ended for a while."""
+def most_units(measure: Measure | None, busy_for: float, pace: Pace) -> float:
+    """Unmeasured calls go singly. They are likely to be long if they run for a while, and none ends."""
     if measure is not None:
         return math.inf
-    return min(2 * pace.slots * 2 ** min(waited // DOUBLING, 20), MOST_UNMEASURED)
+    return min(2 * pace.slots * 2 ** min(busy_for // DOUBLING, 20), MOST_UNMEASURED)

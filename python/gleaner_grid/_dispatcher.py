@@ -9,7 +9,7 @@ import time
 from concurrent.futures import InvalidStateError
 from dataclasses import dataclass, field
 
-from ._batching import MOST_BYTES, Measure, Pace, batch_size, most_units
+from ._batching import ALONE, MOST_BYTES, Measure, Pace, batch_size, most_units
 from ._bridge import Bridge, GleanerError, Json
 from ._calls import Call, Kind
 from ._feed import ENDED, Feed, is_idle, tell_of_failure
@@ -56,7 +56,14 @@ class Line:
     calls: collections.deque[Call] = field(default_factory=collections.deque)
     job: Job | None = None
     measure: Measure | None = None
-    since: float = field(default_factory=time.monotonic)
+    busy_since: float | None = None
+    busy_for: float = 0.0
+    """For how long its units were seen to run. A wait for nodes says nothing of a call's length."""
+
+    def see(self, running: int) -> None:
+        now = time.monotonic()
+        self.busy_since = (self.busy_since or now) if running else None
+        self.busy_for = max(self.busy_for, now - (self.busy_since or now))
 
 
 def fail(call: Call, error: BaseException) -> None:
@@ -105,15 +112,15 @@ class Dispatcher:
                 raise GleanerError("it was left before its calls had ended")
             for kind, line in self._lines.items():
                 self._send(kind, line)
+            self._cancel_the_unwanted()
             for job in list(self._jobs.values()):
-                self._cancel_the_unwanted(job)
                 if any(unit.calls for unit in job.units.values()):
                     has_news |= self._collect(job)
             if self._is_closing and not self._has_work():
                 break
             pause = QUICKEST_LOOKS if has_news else min(2 * pause, slowest_looks)
-        for id, job in self._jobs.items():
-            self._cancel_the_unwanted(job)
+        self._cancel_the_unwanted()
+        for id in self._jobs:
             self._units.leave(id, outlives=True)
 
     def _has_work(self) -> bool:
@@ -149,17 +156,10 @@ class Dispatcher:
 
     def _send(self, kind: Kind, line: Line) -> None:
         while line.calls:
-            waited, under_way = (
-                time.monotonic() - line.since,
-                len(line.job.units) if line.job else 0,
-            )
-            # One that checkpoints is long, and has a state of its own.
-            room = (
-                UNITS_AT_ONCE
-                if kind.checkpoints
-                else most_units(line.measure, waited, self._pace) - under_way
-            )
-            size = 1 if kind.checkpoints else batch_size(len(line.calls), line.measure, self._pace)
+            measure = ALONE if kind.checkpoints else line.measure
+            under_way = len(line.job.units) if line.job else 0
+            room = most_units(measure, line.busy_for, self._pace) - under_way
+            size = batch_size(len(line.calls), measure, self._pace)
             batches: list[list[Call]] = []
             while len(batches) < min(room, UNITS_AT_ONCE) and (
                 batch := _next_batch(line.calls, size)
@@ -191,12 +191,16 @@ class Dispatcher:
                     self._folder.note(sent)
         return None
 
-    def _cancel_the_unwanted(self, job: Job) -> None:
+    def _cancel_the_unwanted(self) -> None:
         """An earlier run's unit is unwanted if its function's calls are now others."""
         is_settled = self._is_closing or time.monotonic() - self._asked_at > SETTLED
         replaced = {
             self._units.purpose(it.kind) for it in self._jobs.values() if it.kind and is_settled
         }
+        for job in self._jobs.values():
+            self._cancel_in(job, replaced)
+
+    def _cancel_in(self, job: Job, replaced: set[str]) -> None:
         unwanted = [
             unit
             for unit in job.units.values()
@@ -220,6 +224,8 @@ class Dispatcher:
             if error.status != 404:
                 raise
             status = None
+        if status and job.kind:
+            self._lines[job.kind].see(status["units"]["running"])
         for row in job.feed.rows(self._bridge) if status else []:
             if unit := job.units.get(row["index"]):
                 self._receive(job, unit, row)
@@ -256,7 +262,7 @@ class Dispatcher:
         if outcomes and job.kind:
             seconds, size = sum(it[2] for it in outcomes), sum(len(it[0]) for it in outcomes)
             self._lines[job.kind].measure = Measure(
-                seconds / len(outcomes), size / len(outcomes), has_files
+                seconds / len(outcomes), size / len(outcomes), is_alone=has_files
             )
         for place, call in unit.calls.items():
             if place < len(outcomes):

@@ -92,6 +92,15 @@ def test_short_calls_are_batched_and_do_not_see_each_other(grid):
     assert status["units"]["total"] < 500 and (status["name"], status["state"]) == ("count", "done")
 
 
+def test_a_wait_for_a_worker_does_not_make_calls_go_singly(server, monkeypatch, caplog):
+    monkeypatch.setattr("gleaner_grid._batching.DOUBLING", 0.01)
+    with Executor() as pool:
+        pool.map(abs, range(300))
+        wait_for(lambda: "is waiting" in caplog.text)
+        pool.shutdown(cancel_futures=True)
+    assert gleaner("status", 1)["units"]["total"] == 64
+
+
 def test_a_crash_fails_only_its_own_call():
     with Executor() as pool:
         calls = [pool.submit(lambda n: os.abort() if n == 30 else n, n) for n in range(50)]
