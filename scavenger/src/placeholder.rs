@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use gleaner_adapters::{Abilities, BatchSystem, Launch, NAME_PREFIX, Submission};
 use gleaner_policy::snapshot::Capacity;
+use gleaner_policy::{Action, ActionKind};
+use gleaner_protocol::cluster::Payload;
 use gleaner_worker::placeholder::{LOG_VARIABLE, PROLOGUE_VARIABLE, PROVIDES_VARIABLE};
 use gleaner_workunits::{InstallationId, Invalid, Size, Span, invalid};
 
@@ -47,7 +49,18 @@ pub struct PlaceholderSpec<'a> {
     pub time: Duration,
 }
 
-impl PlaceholderSpec<'_> {
+impl<'a> PlaceholderSpec<'a> {
+    /// With what it is to run. Absent unless the action submits a placeholder.
+    pub fn of(action: &'a Action) -> Option<(Self, Payload)> {
+        let ActionKind::Submit { tag, nodes, each, is_part, partition, time, payload } =
+            &action.kind
+        else {
+            return None;
+        };
+        let (each, is_part, time) = (*each, *is_part, time.duration());
+        Some((Self { tag, nodes, each, is_part, partition, time }, *payload))
+    }
+
     /// Writes its files. The script runs `command` after the user's prologue.
     pub fn prepare(
         &self,

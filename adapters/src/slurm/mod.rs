@@ -40,6 +40,7 @@ use crate::{
 const PLAIN_OUTPUT: &[(&str, &str)] = &[("SLURM_BITSTR_LEN", "0"), ("SLURM_TIME_FORMAT", "%s")];
 /// The most that Slurm accepts. Otherwise an old waiting placeholder would go before owners' jobs.
 const LOWEST_PRIORITY: &str = "--nice=2147483645";
+
 #[derive(Debug)]
 pub struct Slurm {
     settings: Settings,

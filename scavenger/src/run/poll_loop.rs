@@ -293,8 +293,7 @@ impl<'a> PollLoop<'a> {
         let mut going = self.save();
         let (mut submitted, mut boinc_folders) = (0, None);
         for action in actions {
-            let ActionKind::Submit { tag, nodes, each, is_part, partition, time, payload } =
-                &action.kind
+            let Some((spec @ PlaceholderSpec { tag, .. }, payload)) = PlaceholderSpec::of(action)
             else {
                 continue;
             };
@@ -305,9 +304,7 @@ impl<'a> PollLoop<'a> {
                 continue;
             }
             submitted += 1;
-            let (each, is_part, time) = (*each, *is_part, time.duration());
-            let spec = PlaceholderSpec { tag, nodes, each, is_part, partition, time };
-            let folders = match self.lend_folders(&spec, *payload, &mut boinc_folders) {
+            let folders = match self.lend_folders(&spec, payload, &mut boinc_folders) {
                 Ok(folders) => folders,
                 Err(error) => {
                     self.saved.policy.boinc_failed(tag, error.to_string());

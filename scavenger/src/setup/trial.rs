@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gleaner_adapters::BatchSystem;
 use gleaner_policy::snapshot::{Placeholder, PlaceholderState, Remark, Snapshot};
-use gleaner_policy::{ActionKind, Hindrance, PolicyState, Settings};
+use gleaner_policy::{Hindrance, PolicyState, Settings};
 use gleaner_protocol::cluster::{Demand, Payload};
 use tokio::time::{Instant, sleep};
 
@@ -91,15 +91,9 @@ async fn submit(
         policy,
         now,
     );
-    for action in &decision.actions {
-        let ActionKind::Submit { tag, nodes, each, is_part, partition, time, .. } = &action.kind
-        else {
-            continue;
-        };
-        let (each, is_part, time) = (*each, *is_part, time.duration());
-        let spec = PlaceholderSpec { tag, nodes, each, is_part, partition, time };
+    if let Some((spec, _)) = decision.actions.iter().find_map(PlaceholderSpec::of) {
         batch.submit(&spec.prepare(&script(config, binary, tries_route)?, config, folder)?).await?;
-        return Ok(Ok(tag.clone()));
+        return Ok(Ok(spec.tag.to_owned()));
     }
     Ok(Err(decision.hindrance.unwrap_or(Hindrance::NoIdleNode { boinc_holds_some: false })))
 }

@@ -156,14 +156,13 @@ async fn waiting_for(
         let limit = if fits || profile.node_kinds.is_empty() { COUNTED_JOBS } else { 1 };
         jobs.extend(db.jobs_that_want_workers(class, JobRank::BEFORE_ALL, limit).await?);
     }
-    let (mut shares, tick, now) = (BTreeMap::new(), db.clock().await?.0, now());
+    let (mut standings, tick, now) = (BTreeMap::new(), db.clock().await?.0, now());
     for project in BTreeSet::from_iter(classes.iter().map(|class| &class.project)) {
-        shares.insert(project, db.share(project).await?);
+        let share = db.share(project).await?;
+        standings.insert(project, (share.core_seconds(now, tick) / share.weight, share.weight));
     }
     // In the order in which workers would get them.
-    let standing = |job: &Job| {
-        shares.get(&job.spec.project).map_or(0.0, |it| it.core_seconds(now, tick) / it.weight)
-    };
+    let standing = |job: &Job| standings.get(&job.spec.project).map_or(0.0, |&(used, _)| used);
     jobs.sort_by(|a, b| {
         standing(a).total_cmp(&standing(b)).then(JobRank::of(a).cmp(&JobRank::of(b)))
     });
@@ -176,7 +175,8 @@ async fn waiting_for(
             continue;
         };
         *has_helpers_to_spare |= job.spec.needs_its_helpers_spared();
-        weights.extend(shares.get_key_value(&job.spec.project).map(|(name, it)| (name, it.weight)));
+        weights
+            .extend(standings.get_key_value(&job.spec.project).map(|(name, &(_, it))| (name, it)));
         let mut groups = match job.progress.requeued() {
             0 => Vec::new(),
             _ => db.overlong_units(job.id).await?,

@@ -1,5 +1,6 @@
 use std::process::Command;
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::support::{Run, Site, Testbed, wait_until};
@@ -49,9 +50,16 @@ fn a_preemptible_job_that_comes_between_a_poll_and_a_submission_is_spared() {
 #[ignore = "needs Slurm and root: use tests/run"]
 fn a_placeholder_that_is_preempted_does_not_stay_for_its_grace_time() {
     let bed = Testbed::site(&[("SITE_GRACE", "900")], "submit.partitions = ['scavenge']");
-    let _scavenger = bed.scavenge();
+    let scavenger = bed.scavenge();
     bed.wait_to_hold(7);
-    bed.run("owner", "-N1 -n2 --sockets-per-node=2");
+    // Or it might yield before Slurm has seen the owner's job.
+    scavenger.signal(Signal::SIGSTOP);
+    let owner = bed.queue("owner", "-N1 -n2 --sockets-per-node=2");
+    wait_until("Slurm to preempt", || {
+        bed.slurm("squeue --noheader --user=grid --Format=PreemptTime").contains(':')
+    });
+    scavenger.signal(Signal::SIGCONT);
+    wait_until("the owner's job", || bed.state_of(&owner) == "RUNNING");
     assert!(bed.read("scavenger.log").contains("it is being preempted"));
 }
 
