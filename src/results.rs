@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use gleaner_protocol::jobs::{FAILED_FOLDER, JobStatus, UnitResult};
 use gleaner_protocol::table::{Condition, Table, TableQuery};
+use gleaner_server::ResultsFile;
 use gleaner_transport::client::{Client, Downloads};
 use gleaner_workunits::JobId;
 
@@ -54,6 +55,8 @@ pub enum Format {
     #[default]
     Csv,
     Jsonl,
+    /// One page with the table and its plots
+    Html,
     #[value(skip)]
     Json,
 }
@@ -93,8 +96,10 @@ async fn check_flat(client: &Client, job: JobId, query: &TableQuery) -> Result<(
 pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     let ((client, job), query) = (arguments.job.open().await?, arguments.query()?);
     let format = if printer.json { Format::Json } else { arguments.format };
+    let status = client.status(job, None).await?;
+    let mut page = (format == Format::Html).then(|| ResultsFile::new(&status)).transpose()?;
     let JobStatus { state, columns, submitted_at, waiting_reasons, replaces, replaced_by, .. } =
-        client.status(job, None).await?;
+        status;
     let (whole, named) = (Table::whole(&columns), query.conditions.iter().map(|it| &it.column));
     named.chain(&query.sort).try_for_each(|name| whole.column(name).map(drop))?;
     let columns =
@@ -131,6 +136,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
             match format {
                 Format::Csv => columns.write_row(row, &mut text)?,
                 Format::Jsonl => text.extend((serde_json::to_string(row)? + "\n").bytes()),
+                Format::Html => page.iter_mut().for_each(|page| page.offer(row)),
                 Format::Json => array.item(row, &mut text)?,
             }
             if let Some(downloads) = &mut downloads {
@@ -141,6 +147,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<()> {
     };
     client.each_row(job, &query, print_page).await?;
     terminal::print(if format == Format::Json { array.end() } else { b"" })?;
+    page.into_iter().try_for_each(|page| terminal::print(page.to_string().as_bytes()))?;
     if let Some(update) = replaced_by {
         say!("these are the results of job {job}; job {update} has taken its place");
     } else if !state.is_over() {

@@ -23,6 +23,9 @@ pub struct Arguments {
     /// [default: results]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Also write the table and its plots as one page, results.html
+    #[arg(long)]
+    html: bool,
     /// Run its failed units again
     #[arg(long, conflicts_with = "duration")]
     retry: bool,
@@ -68,6 +71,7 @@ pub async fn run(arguments: Arguments, printer: Printer) -> Result<Outcome> {
         job,
         folder,
         retry,
+        with_page: arguments.html,
         update: arguments.update.then_some(arguments.keep_done),
         sample,
         duration,

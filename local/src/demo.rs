@@ -14,6 +14,8 @@ use gleaner_simulator::live::{LiveCluster, OwnerJob, Tally};
 use gleaner_transport::client::{Client, read_token};
 use gleaner_workunits::job::Checkpointing;
 use gleaner_workunits::lifecycle::JobState;
+use gleaner_workunits::range::Range;
+use gleaner_workunits::split::{Grid, Split};
 use gleaner_workunits::{JobId, JobSpec, Span, durable};
 use serde::Serialize;
 use serde_json::Value;
@@ -49,10 +51,12 @@ pub struct Summary {
     pub held_max_s: f64,
 }
 
-/// `None` if the user interrupted it.
+/// `None` if the user interrupted it. All stays up until `conclude` returns, which is given the
+/// summary and a link to the job's page.
 pub async fn run(
     is_headless: bool,
     console: &dyn Console,
+    conclude: impl AsyncFnOnce(&Summary, &str) -> Result<()>,
     quit: CancellationToken,
 ) -> Result<Option<Summary>> {
     let folder = tempfile::Builder::new().prefix("gleaner-demo-").tempdir();
@@ -67,7 +71,7 @@ pub async fn run(
         ));
         console.say(&format!("Watch it at {}\n", client.login_link().await?));
     }
-    let summary = play(&client, &binary, folder.path(), console, quit).await;
+    let summary = play(&client, &binary, folder.path(), console, conclude, quit).await;
     // Waiting closes its input, at which it ends.
     server.wait().await?;
 
@@ -92,6 +96,7 @@ async fn play(
     binary: &Path,
     root: &Path,
     console: &dyn Console,
+    conclude: impl AsyncFnOnce(&Summary, &str) -> Result<()>,
     quit: CancellationToken,
 ) -> Result<Option<Summary>> {
     let config = scavenger_file(client, root).await?;
@@ -115,17 +120,21 @@ async fn play(
             ))
             .await;
         console.log_warnings_only();
-        (waited, cluster.tally())
+        let (Some(waited), tally) = (waited, cluster.tally()) else { return Ok(None) };
+        let status =
+            waited.map_err(|_| anyhow!("the job took over {}", Span::from(TIME_LIMIT)))??;
+        ensure!(status.state == JobState::Done, "{} units failed", status.units.failed);
+        let summary = summarise(client, job, tally).await?;
+        let link = format!("{}&next=jobs/{job}", client.login_link().await?);
+        quit.run_until_cancelled(conclude(&summary, &link)).await.transpose()?;
+        Ok(Some(summary))
     };
-    let (scavenged, (waited, tally)) = tokio::select! {
+    let (scavenged, summary) = tokio::select! {
         both = async { tokio::join!(scavenger.run(None, quit.clone()), follow) } => both,
         error = cluster.run() => bail!("cannot start a placeholder with /bin/bash: {error}"),
     };
     scavenged?;
-    let Some(waited) = waited else { return Ok(None) };
-    let status = waited.map_err(|_| anyhow!("the job took over {}", Span::from(TIME_LIMIT)))??;
-    ensure!(status.state == JobState::Done, "{} units failed", status.units.failed);
-    summarise(client, job, tally).await.map(Some)
+    summary
 }
 
 async fn scavenger_file(client: &Client, root: &Path) -> Result<Config> {
@@ -145,13 +154,14 @@ async fn scavenger_file(client: &Client, root: &Path) -> Result<Config> {
 
 fn job(binary: &Path) -> Result<JobSpec> {
     let binary = binary.to_str().context("the path of this program is not UTF-8")?;
-    let part = ["--order", "7", "--cells", "3", "--index", "{index}", "--rate", STEPS_PER_SECOND];
+    let part = ["--order", "7", "--start", "{a},{b},{c}", "--field", "--rate", STEPS_PER_SECOND];
     let command = [binary, PROGRAM].into_iter().chain(part).map(String::from).collect();
     let checkpoint = Checkpointing { files: vec!["state".parse()?], ..Checkpointing::default() };
     Ok(JobSpec {
         name: Some("latin-squares-7".into()),
         checkpoint: Some(checkpoint),
-        ..JobSpec::new(command, "0-342".parse()?)
+        split: Split::Grid(Grid::parse("a = '0-6'\nb = '0-6'\nc = '0-6'")?),
+        ..JobSpec::new(command, Range::single())
     })
 }
 
@@ -172,7 +182,12 @@ async fn summarise(client: &Client, job: JobId, tally: Tally) -> Result<Summary>
     client
         .each_result(job, async |rows| {
             for row in rows {
-                summary.answer += row.stdout.trim().parse::<u64>()?;
+                summary.answer += row
+                    .fields
+                    .get("squares")
+                    .context("a unit has no count")?
+                    .get()
+                    .parse::<u64>()?;
                 summary.units += 1;
                 summary.resumes += row.resumes;
             }

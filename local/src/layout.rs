@@ -12,6 +12,7 @@ use gleaner_protocol::jobs::{
 };
 use gleaner_protocol::table::Table;
 use gleaner_protocol::transcript::Transcript;
+use gleaner_server::ResultsFile;
 use gleaner_transport::client::{Client, Downloads};
 use gleaner_workunits::lifecycle::UnitState;
 use gleaner_workunits::{Digest, JobId, digest, durable};
@@ -35,11 +36,17 @@ impl RunFolder {
         self.0.join("failed.log")
     }
 
-    /// Writes the table, the output files, and the attempts of the units that failed.
+    fn page(&self) -> PathBuf {
+        self.0.join("results.html")
+    }
+
+    /// Writes the table, the output files, and the attempts of the units that failed. A page that an
+    /// earlier run has written is kept up to date.
     pub(crate) async fn write_results(
         &self,
         client: &Client,
         status: &JobStatus,
+        with_page: bool,
         console: &dyn Console,
     ) -> Result<()> {
         let mut shown = client.status(self.notes()?.shown.unwrap_or(FIRST_JOB), None).await?;
@@ -58,11 +65,14 @@ impl RunFolder {
         let (mut table, mut failed) = (durable::draft(&self.table())?, Vec::new());
         let (columns, mut obstacle) = (Table::new(&status.columns), None);
         columns.write_header(&mut table)?;
+        let with_page = with_page || downloads.is_replaceable(&self.page());
+        let mut page = with_page.then(|| ResultsFile::new(status)).transpose()?;
         let write_page = async |rows: Vec<UnitResult>| {
             let mut text = Vec::new();
             downloads.fetch_ahead(client, &rows).await?;
             for row in rows {
                 columns.write_row(&row, &mut text)?;
+                page.iter_mut().for_each(|page| page.offer(&row));
                 // A file that is in the way holds up no other.
                 let saved = downloads.save(client, &row).await;
                 obstacle = obstacle.take().or(saved.err());
@@ -72,6 +82,12 @@ impl RunFolder {
         };
         client.each_result(status.id, write_page).await?;
         self.publish(table, &self.table(), &mut downloads, console)?;
+        if let Some(page) = page {
+            let mut draft = durable::draft(&self.page())?;
+            draft.write_all(page.to_string().as_bytes())?;
+            self.publish(draft, &self.page(), &mut downloads, console)?;
+            console.say(&format!("the table and its plots are in {}", self.page().display()));
+        }
         if let Some(error) = obstacle {
             bail!("{error}. The table is written, and the same command fetches what is missing");
         }

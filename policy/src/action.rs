@@ -104,6 +104,8 @@ pub enum Hindrance {
     NoIdleNode {
         boinc_holds_some: bool,
     },
+    /// The idle nodes are for placeholders that wait, or are not for it to take.
+    NoneLeft,
     /// The claim on the idle nodes.
     LeftFree(String),
     /// The batch system's limit, by its name.
@@ -127,6 +129,7 @@ impl fmt::Display for Hindrance {
             Self::BackingOff(cause) => &format!("backing off: {cause}"),
             Self::NoIdleNode { boinc_holds_some: false } => "no node is idle",
             Self::NoIdleNode { boinc_holds_some: true } => "no node is idle, and BOINC holds some",
+            Self::NoneLeft => "it has asked for all the idle nodes that it may have",
             Self::LeftFree(claim) => &format!("the idle nodes are left free: {claim}"),
             Self::SiteLimit(name) => &format!("placeholders have their share of {name}"),
             Self::NodeLimit(n) => &format!("the limit of {} is reached", counted(*n, "node")),

@@ -57,6 +57,13 @@ pub struct NewCluster {
     pub name: Name,
 }
 
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterChange {
+    /// A retired cluster's tokens do not work, and nobody is told that it is silent.
+    pub retired: bool,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewUser {
@@ -75,6 +82,8 @@ pub struct UserChange {
     pub projects: Option<Vec<Name>>,
     /// A disabled user's password and tokens do not work.
     pub disabled: Option<bool>,
+    /// Nor do a retired user's, who is also set apart in lists.
+    pub retired: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -83,6 +92,7 @@ pub struct User {
     pub role: Role,
     pub projects: Vec<Name>,
     pub disabled: bool,
+    pub retired: bool,
     pub has_password: bool,
 }
 

@@ -148,12 +148,13 @@ states!(ClusterState {
     BackingOff = "backing_off",
     Harvesting = "harvesting",
     Watching = "watching",
+    Retired = "retired",
 });
 
 impl ClusterState {
     /// Whether what its scavenger last said still holds.
     pub fn is_heard(self) -> bool {
-        !matches!(self, Self::New | Self::Silent)
+        !matches!(self, Self::New | Self::Silent | Self::Retired)
     }
 }
 
@@ -164,6 +165,9 @@ pub struct PastLoad {
     pub at: i64,
     pub until: i64,
     pub owner: f64,
+    /// The cores that Gleaner's running MPI jobs asked for. They are among `owner`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mpi: f64,
     pub placeholder: f64,
     pub idle: f64,
     pub unavailable: f64,

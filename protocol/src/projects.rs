@@ -45,6 +45,8 @@ pub struct ProjectChange {
     pub quota: Option<Quota>,
     pub public: Option<bool>,
     pub volunteers: Option<bool>,
+    /// A retired project's jobs can be read and deleted, but it runs no more.
+    pub retired: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -59,4 +61,5 @@ pub struct ProjectStatus {
     pub public: bool,
     /// Volunteers may run its units, and so read their files.
     pub volunteers: bool,
+    pub retired: bool,
 }

@@ -26,8 +26,9 @@ const OUTCOME_CELLS: [Cell; OUTCOME.len()] = [
     |row| Vec::from_iter(row.clusters.iter().map(Name::as_str)).join(" "),
     |row| row.cpu_seconds.to_string(),
 ];
+pub const RUN_TIME: &str = "wall_seconds";
 const USAGE: [(&str, Cell); 3] = [
-    ("wall_seconds", |row| row.usage.wall_seconds.to_string()),
+    (RUN_TIME, |row| row.usage.wall_seconds.to_string()),
     ("peak_memory_bytes", |row| or_empty(row.usage.peak_memory_bytes)),
     ("node", |row| or_empty(row.usage.node.as_ref())),
 ];
@@ -90,6 +91,10 @@ impl Table {
             name.insert_str(0, origin);
         }
         self.0.push((name, column));
+    }
+
+    pub fn columns(&self) -> &[(String, Column)] {
+        &self.0
     }
 
     pub fn column(&self, name: &str) -> Result<Column, Invalid> {

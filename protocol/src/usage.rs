@@ -16,6 +16,9 @@ states!(Grouping {
     Project = "project",
     User = "user",
     Cluster = "cluster",
+    ProjectAndUser = "project,user",
+    ProjectAndCluster = "project,cluster",
+    UserAndCluster = "user,cluster",
 });
 
 /// Days are in UTC, and both ends count.
@@ -45,7 +48,7 @@ impl Grouping {
     pub fn headings(self) -> Vec<&'static str> {
         match self {
             Self::All => vec!["project", "user", "cluster"],
-            one => vec![one.as_str()],
+            some => some.as_str().split(',').collect(),
         }
     }
 }

@@ -1,14 +1,20 @@
-// Keeps live pages fresh, shows times in the reader's zone, and keeps a form's chosen files
-// when it comes back with errors.
+// Keeps live pages fresh, shows times in the reader's zone, and sends forms so that nothing is
+// typed or chosen twice.
 
 const REFRESH_MS = 1500;
-const DOUBLE_CLICK_MS = 2000;
+const LOGIN_CHECK_MS = 500;
+const ACCOUNT = new URL("../account", import.meta.url);
 const PATIENCE_MS = 30_000;
+const SILENCE = "The server does not answer, so this page may be out of date.";
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { day: "numeric", month: "short" };
 
 const main = document.querySelector("main");
-let sentAt = -Infinity;
+// A form is on its way, or the page waits for a login.
+let isBusy = false;
+
+/** @type {(milliseconds: number) => Promise<void>} */
+const pause = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 
 /** @param {ParentNode} root */
 function localise(root) {
@@ -67,17 +73,22 @@ function dropped(node) {
   return next;
 }
 
-/** @param {Response} response */
-async function read(response) {
+/**
+ * @param {string | URL} url
+ * @param {RequestInit} options
+ * @returns {Promise<{response: Response, page: Document}>}
+ */
+async function load(url, options = { signal: AbortSignal.timeout(PATIENCE_MS) }) {
+  const response = await fetch(url, options);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   localise(page);
-  return page;
-}
-
-/** @param {Document} page */
-function show(page) {
-  morph(main, page.querySelector("main"));
-  document.title = page.title;
+  // Its links are relative to its own address.
+  if (new URL(response.url).pathname !== location.pathname) {
+    for (const name of ["href", "action"]) {
+      for (const it of page.querySelectorAll(`[${name}]`)) it.setAttribute(name, new URL(it.getAttribute(name), response.url));
+    }
+  }
+  return { response, page };
 }
 
 /** @param {string} text */
@@ -86,55 +97,126 @@ function report(text) {
   if (trouble.textContent !== text) Object.assign(trouble, { textContent: text, hidden: !text });
 }
 
+/**
+ * If the login has ended, the page is put aside, with all that is typed in it, until there is another.
+ * @returns {Promise<boolean>} Whether the same user was still logged in.
+ */
+async function keepLoggedIn() {
+  let { response, page } = await load(ACCOUNT);
+  const hasEnded = response.status === 401;
+  if (hasEnded) {
+    const kept = [...main.childNodes];
+    main.replaceChildren(...page.querySelector("main").childNodes);
+    main.querySelector("#name").focus();
+    report("Your login has ended. Log in here or in another tab, and the page comes back as you left it.");
+    while (!response.ok) {
+      await pause(LOGIN_CHECK_MS);
+      if (!document.hidden) ({ response, page } = await load(ACCOUNT).catch(() => ({ response, page })));
+    }
+    main.replaceChildren(...kept);
+    report("");
+  }
+  const [shown, actual] = [document, page].map((it) => it.querySelector(".who a"));
+  const isTheSame = shown.textContent === actual.textContent;
+  shown.textContent = actual.textContent;
+  for (const field of document.getElementsByName("csrf")) field.value = page.querySelector("[name=csrf]").value;
+  return isTheSame && !hasEnded;
+}
+
 async function keepFresh() {
+  const isWanted = () => main.hasAttribute("data-live") && !isBusy;
   while (main.hasAttribute("data-live")) {
-    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
-    if (document.hidden) continue;
+    await pause(REFRESH_MS);
+    if (document.hidden || !isWanted()) continue;
     try {
-      const response = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
+      const { response, page } = await load(location.href);
       if (response.status >= 500) throw new Error(response.statusText);
-      show(await read(response));
-      report("");
+      if (!isWanted()) continue;
+      if (response.status === 401 && document.querySelector(".who")) {
+        isBusy = true;
+        await keepLoggedIn().finally(() => (isBusy = false));
+        continue;
+      }
+      morph(main, page.querySelector("main"));
+      document.title = page.title;
+      if (document.getElementById("trouble").textContent === SILENCE) report("");
     } catch {
-      report("The server does not answer, so this page may be out of date.");
+      report(SILENCE);
     }
   }
 }
 
-/** @param {HTMLFormElement} form */
-async function upload(form) {
-  const button = form.querySelector("#send");
-  Object.assign(button, { disabled: true, textContent: "Sending…" });
+/**
+ * Shows the answer to a form. No page can hold files or passwords, so those are carried over.
+ * @param {Document} page
+ * @param {boolean} isRefusal
+ */
+function answer(page, isRefusal) {
+  const old = main.querySelectorAll(isRefusal ? "[type=file], [type=password]" : "[type=file]");
+  main.replaceChildren(...page.querySelector("main").childNodes);
+  main.removeAttribute("data-live");
+  document.title = page.title;
+  for (const { id, type, files, value } of old) {
+    Object.assign(document.getElementById(id) ?? {}, type === "file" ? { files } : { value });
+  }
+  scrollTo(0, 0);
+  main.querySelector("[aria-invalid], #preview")?.focus();
+}
+
+/**
+ * @param {HTMLFormElement} form
+ * @param {HTMLButtonElement | null} button
+ */
+function post(form, button) {
+  const fields = new FormData(form, button);
+  // The preview has brought the files already.
+  if (button?.id === "start") form.querySelectorAll("[type=file]").forEach((it) => fields.delete(it.name));
+  const body = form.enctype === "multipart/form-data" ? fields : new URLSearchParams(fields);
+  return load(button?.getAttribute("formaction") ?? form.action, { method: "POST", body });
+}
+
+/**
+ * @param {HTMLFormElement} form
+ * @param {HTMLButtonElement | null} button
+ * @returns {Promise<boolean>} Whether the browser goes on to another page.
+ */
+async function send(form, button) {
+  if (!(await keepLoggedIn())) {
+    report("You have logged in anew. The form has not been sent yet.");
+    return false;
+  }
+  report("");
+  form.ariaBusy = true;
+  const { response, page } = await post(form, button).finally(() => (form.ariaBusy = null));
+  if (response.redirected) location.assign(response.url);
+  else if (response.ok || page.querySelector("main form:not(#login)")) answer(page, !response.ok);
+  else report(page.querySelector("main p").textContent);
+  return response.redirected;
+}
+
+main.addEventListener("submit", async (event) => {
+  const { target: form, submitter: button } = event;
+  const isLogin = form.id === "login";
+  if (form.method !== "post" || (isLogin && !isBusy)) return;
+  event.preventDefault();
   try {
-    const response = await fetch(location.href, { method: "POST", body: new FormData(form) });
-    if (response.redirected) return location.assign(response.url);
-    const page = await read(response);
-    if (response.ok || page.querySelector("#submit")) {
-      show(page);
-      report("");
-      scrollTo(0, 0);
-      main.querySelector("[aria-invalid]")?.focus();
-    } else {
-      report(response.status === 401 ? "Log in again in another tab." : page.querySelector("main p").textContent);
+    if (isLogin) {
+      const { response, page } = await post(form, button);
+      if (!response.redirected) answer(page, false);
+    } else if (!isBusy && (!button?.dataset.confirm || confirm(button.dataset.confirm))) {
+      isBusy = true;
+      isBusy = await send(form, button);
     }
   } catch {
+    isBusy = isLogin;
     report("The form did not get through. It can be sent again.");
-  } finally {
-    Object.assign(button, { disabled: false, textContent: "Submit" });
-  }
-}
-
-document.addEventListener("submit", (event) => {
-  const question = event.submitter?.dataset.confirm;
-  if (event.timeStamp < sentAt + DOUBLE_CLICK_MS || (question && !confirm(question))) {
-    event.preventDefault();
-  } else if (event.target.matches("#submit")) {
-    event.preventDefault();
-    upload(event.target);
-  } else if (event.target.method === "post") {
-    sentAt = event.timeStamp;
   }
 });
+
+// The second click of two may land on the next page.
+main.addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && event.preventDefault());
+main.addEventListener("input", () => document.getElementById("preview")?.remove());
+addEventListener("pageshow", (event) => event.persisted && (isBusy = false));
 
 // A reload must not send a form again.
 history.replaceState(null, "");

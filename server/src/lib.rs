@@ -11,6 +11,7 @@ mod error;
 mod migration;
 mod model;
 mod personal;
+mod plots;
 mod room;
 mod rules;
 mod service;
@@ -47,6 +48,7 @@ use crate::service::Service;
 use crate::store::Store;
 use crate::tls::Acceptor;
 pub use crate::tls::{Encryption, TlsFiles};
+pub use crate::web::ResultsFile;
 
 pub const DEFAULT_LEASE_TIME: Span = Span::from_secs(60);
 /// The user that the first start makes.

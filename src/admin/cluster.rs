@@ -1,12 +1,13 @@
 //! `gleaner cluster`.
 
 use anyhow::Result;
+use gleaner_protocol::accounts::ClusterChange;
 use gleaner_protocol::cluster::{ByState, Restraint};
 use gleaner_protocol::outlook::ClusterStatus;
 use gleaner_transport::client::Client;
 use gleaner_workunits::Name;
 
-use super::hand_over;
+use super::{Retirement, hand_over};
 use crate::terminal::{self, Printer};
 
 #[derive(Debug, clap::Subcommand)]
@@ -25,6 +26,8 @@ pub enum Command {
         /// Without it, the limit is lifted
         nodes: Option<u32>,
     },
+    /// Take a cluster out of use; its history is kept
+    Retire(Retirement),
 }
 
 fn table(clusters: &[ClusterStatus]) -> String {
@@ -57,6 +60,12 @@ pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<
             let clusters = client.clusters().await?;
             return Ok(printer.result(&clusters, table(&clusters))?);
         }
+        Command::Retire(Retirement { name, undo }) => {
+            return show(
+                client.change_cluster(&name, ClusterChange { retired: !undo }).await?,
+                printer,
+            );
+        }
         Command::Pause { name } => (name, Some(true), None),
         Command::Resume { name } => (name, Some(false), None),
         Command::Limit { name, nodes } => (name, None, Some(nodes)),
@@ -66,6 +75,10 @@ pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<
         paused: paused.unwrap_or(old.paused),
         max_nodes: max_nodes.unwrap_or(old.max_nodes),
     };
-    let cluster = ClusterStatus { outlook: None, ..client.restrain(&name, new).await? };
+    show(client.restrain(&name, new).await?, printer)
+}
+
+fn show(cluster: ClusterStatus, printer: Printer) -> Result<()> {
+    let cluster = ClusterStatus { outlook: None, ..cluster };
     Ok(printer.result(&cluster, table(std::slice::from_ref(&cluster)))?)
 }

@@ -32,6 +32,14 @@ pub enum Command {
     Volunteer(volunteer::Command),
 }
 
+#[derive(Debug, clap::Args)]
+pub struct Retirement {
+    name: Name,
+    /// Take it back into use
+    #[arg(long)]
+    undo: bool,
+}
+
 pub async fn run(command: Command, printer: Printer) -> Result<()> {
     let client = account::server()?;
     match command {

@@ -5,7 +5,7 @@ use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota
 use gleaner_transport::client::Client;
 use gleaner_workunits::{Name, Size};
 
-use super::yes_or_no;
+use super::{Retirement, yes_or_no};
 use crate::terminal::{self, Printer, say};
 
 #[derive(Debug, clap::Subcommand)]
@@ -14,6 +14,8 @@ pub enum Command {
     Add(ProjectArguments),
     /// Change a project
     Set(ProjectArguments),
+    /// Have a project run no more jobs; those that it had are kept
+    Retire(Retirement),
     /// List the projects, with what each has had lately
     List,
 }
@@ -46,7 +48,7 @@ impl ProjectArguments {
         let Self { weight, quota, public, private, volunteers, no_volunteers, .. } = *self;
         let either = |yes: bool, no: bool| (yes || no).then_some(yes);
         let (public, volunteers) = (either(public, private), either(volunteers, no_volunteers));
-        ProjectChange { weight, quota, public, volunteers }
+        ProjectChange { weight, quota, public, volunteers, retired: None }
     }
 }
 
@@ -67,23 +69,36 @@ fn table(projects: &[ProjectStatus]) -> String {
             it.quota.to_string(),
             yes_or_no(it.public),
             yes_or_no(it.volunteers),
+            yes_or_no(it.retired),
         ]
     };
-    let heading =
-        ["PROJECT", "WEIGHT", "RECENT CORE-HOURS", "STORED", "QUOTA", "PUBLIC", "VOLUNTEERS"];
+    let heading = [
+        "PROJECT",
+        "WEIGHT",
+        "RECENT CORE-HOURS",
+        "STORED",
+        "QUOTA",
+        "PUBLIC",
+        "VOLUNTEERS",
+        "RETIRED",
+    ];
     terminal::headed(heading, projects.iter().map(row))
 }
 
 pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<()> {
     let project = match command {
         Command::Add(given) => {
-            let ProjectChange { weight, quota, public, volunteers } = given.change();
+            let ProjectChange { weight, quota, public, volunteers, .. } = given.change();
             let new = NewProject { name: given.name, weight, quota, public, volunteers };
             let project = client.add_project(&new).await?;
             say!("a cluster runs its units once its scavenger's `projects` names it");
             project
         }
         Command::Set(given) => client.change_project(&given.name, &given.change()).await?,
+        Command::Retire(Retirement { name, undo }) => {
+            let change = ProjectChange { retired: Some(!undo), ..ProjectChange::default() };
+            client.change_project(&name, &change).await?
+        }
         Command::List => {
             let projects = client.projects().await?;
             return Ok(printer.result(&projects, table(&projects))?);

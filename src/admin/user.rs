@@ -7,7 +7,7 @@ use gleaner_transport::client::Client;
 use gleaner_workunits::Name;
 use serde_json::json;
 
-use super::{hand_over, listed, yes_or_no};
+use super::{Retirement, hand_over, listed, yes_or_no};
 use crate::terminal::{self, Printer};
 
 #[derive(Debug, clap::Subcommand)]
@@ -25,6 +25,8 @@ pub enum Command {
     Disable { name: Name },
     /// Let a disabled user in again
     Enable { name: Name },
+    /// Shut out a user who has left; their jobs and their history are kept
+    Retire(Retirement),
     /// List the users
     List,
 }
@@ -57,6 +59,7 @@ impl UserArguments {
 fn table(users: &[User]) -> String {
     let row = |user: &User| {
         let [password, disabled] = [user.has_password, user.disabled].map(yes_or_no);
+        let disabled = if user.retired { "retired".to_owned() } else { disabled };
         [user.name.to_string(), user.role.to_string(), password, disabled, listed(&user.projects)]
     };
     terminal::headed(["USER", "ROLE", "PASSWORD", "DISABLED", "PROJECTS"], users.iter().map(row))
@@ -84,8 +87,12 @@ pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<
             return Ok(printer.result(&users, table(&users))?);
         }
         Command::Set(user) => {
-            let change = UserChange { role: user.role, projects: user.projects(), disabled: None };
+            let change =
+                UserChange { role: user.role, projects: user.projects(), ..UserChange::default() };
             (user.name, change)
+        }
+        Command::Retire(Retirement { name, undo }) => {
+            (name, UserChange { retired: Some(!undo), ..UserChange::default() })
         }
         Command::Disable { name } => (name, disabled(true)),
         Command::Enable { name } => (name, disabled(false)),

@@ -32,6 +32,12 @@ pub struct Arguments {
     /// The part to count: its digits in base ORDER are the values of the first cells
     #[arg(long, default_value_t = 0)]
     index: u64,
+    /// The values of the first cells, in place of --cells and --index
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["cells", "index"])]
+    start: Vec<u8>,
+    /// Print the count as the field `squares` of a JSON object
+    #[arg(long)]
+    field: bool,
     /// The checkpoint file
     #[arg(long, default_value = "state")]
     state: PathBuf,
@@ -43,7 +49,10 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> ExitCode {
     match count(arguments) {
         Ok(Some(count)) => {
-            println!("{count}");
+            match arguments.field {
+                true => println!("{{\"squares\": {count}}}"),
+                false => println!("{count}"),
+            }
             ExitCode::SUCCESS
         }
         Ok(None) => ExitCode::from(RUN_AGAIN),
@@ -54,12 +63,21 @@ pub fn main(arguments: &Arguments) -> ExitCode {
     }
 }
 
+fn part(Arguments { order, cells, index, start, .. }: &Arguments) -> Result<Search, String> {
+    let add = |index: u64, &digit: &u8| {
+        index.checked_mul((*order).into())?.checked_add(digit.into()).filter(|_| digit < *order)
+    };
+    let index =
+        start.iter().rev().try_fold(*index, add).ok_or("the start is no part of such a square")?;
+    Search::new(*order, cells + start.len(), index)
+}
+
 /// `None` if it was asked to stop, and has saved.
-fn count(Arguments { order, cells, index, state, rate }: &Arguments) -> io::Result<Option<u64>> {
+fn count(arguments @ Arguments { state, rate, .. }: &Arguments) -> io::Result<Option<u64>> {
     let stop = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(signal_hook::consts::SIGTERM, stop.clone())?;
 
-    let mut search = Search::new(*order, *cells, *index).map_err(io::Error::other)?;
+    let mut search = part(arguments).map_err(io::Error::other)?;
     match fs::read_to_string(state) {
         Ok(saved) => search.restore(&saved).map_err(io::Error::other)?,
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}

@@ -32,6 +32,8 @@ pub struct Run<'a> {
     pub folder: RunFolder,
     /// Its failed units run again.
     pub retry: bool,
+    /// Its results are also written as a page.
+    pub with_page: bool,
     /// A changed job takes the place of the folder's. Says whether all done units are kept.
     pub update: Option<bool>,
     /// Only so many units run, drawn at random.
@@ -190,7 +192,7 @@ impl Run<'_> {
         }
         self.warn(&Vec::from_iter(fault.map(|fault| format!("{fault:#}"))));
         if !is_stuck(&status) || has_work_to_keep(client, &status).await? {
-            self.folder.write_results(client, &status, self.console).await?;
+            self.folder.write_results(client, &status, self.with_page, self.console).await?;
         }
         if status.units.failed > 0 {
             let (log, files) = (self.folder.failed_log(), self.folder.0.join(FAILED_FOLDER));

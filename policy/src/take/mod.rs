@@ -160,18 +160,21 @@ fn why_none_is_idle(
     demand: &Demand,
     state: &PolicyState,
 ) -> Hindrance {
-    let idle =
+    let mut idle =
         cluster.unheld_and_held().0.iter().filter(|&&node| cluster.usage[node] == Usage::Idle);
     let why = |&node: &NodeId| {
         let mut bars = cluster.snapshot.partitions.iter().flat_map(|it| it.bars_on(node));
         let claim = claims.now[node].filter(|_| cluster.is_usable(node));
         claim.map(|claim| claim.to_string()).or_else(|| Some(bars.next()?.reason.clone()))
     };
-    if let Some(reason) = idle.filter(|&&node| !claims.is_for_a_job(node)).find_map(why) {
+    if let Some(reason) = idle.clone().filter(|&&node| !claims.is_for_a_job(node)).find_map(why) {
         return Hindrance::LeftFree(reason);
     }
-    let has_boinc = state.phases_of(Payload::Boinc).next().is_some();
-    Hindrance::NoIdleNode { boinc_holds_some: has_boinc && demand.weight > 0.0 }
+    let boinc_holds_some = state.phases_of(Payload::Boinc).next().is_some() && demand.weight > 0.0;
+    match !boinc_holds_some && (idle.next().is_some() || cluster.waiting().next().is_some()) {
+        true => Hindrance::NoneLeft,
+        false => Hindrance::NoIdleNode { boinc_holds_some },
+    }
 }
 
 /// `too_few`: a partition for whose narrowest job there were not enough nodes.

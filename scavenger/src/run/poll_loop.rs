@@ -225,7 +225,7 @@ impl<'a> PollLoop<'a> {
             (.., Some(words)) => format!("{hindrance} ({words})"),
         };
         let is_news = self.saved.profile.hindrance.as_ref() != Some(&text);
-        if is_news && !matches!(hindrance, Hindrance::NoIdleNode { .. }) {
+        if is_news && !matches!(hindrance, Hindrance::NoIdleNode { .. } | Hindrance::NoneLeft) {
             tracing::info!("taking no nodes: {text}");
         }
         Some(text)

@@ -67,7 +67,7 @@ async fn change_user(
     Path(name): Path<Name>,
     Body(change): Body<UserChange>,
 ) -> Result<Json<User>> {
-    app.change_user(caller.0, name, change).await.map(Json)
+    app.change_user(caller.0, name, change, None).await.map(Json)
 }
 
 /// Set your password, or as an administrator anybody's; that user's browsers are logged out

@@ -1,7 +1,7 @@
 //! Projects, clusters, workers, volunteers, reports and the event log.
 
 use axum::Json;
-use gleaner_protocol::accounts::{Credentials, NewCluster};
+use gleaner_protocol::accounts::{ClusterChange, Credentials, NewCluster};
 use gleaner_protocol::cluster::Restraint;
 use gleaner_protocol::events::{EventsQuery, JobEvent};
 use gleaner_protocol::jobs::{Page, PageQuery};
@@ -22,7 +22,7 @@ pub fn routes() -> Routes {
         routes!(projects, add_project),
         routes!(change_project),
         routes!(clusters, add_cluster),
-        routes!(cluster),
+        routes!(cluster, change_cluster),
         routes!(restrain),
         routes!(loads),
         routes!(volunteers, add_volunteer),
@@ -92,6 +92,18 @@ async fn add_cluster(
 #[utoipa::path(get, path = "/clusters/{name}", responses((status = 200, body = ClusterStatus)))]
 async fn cluster(app: App, caller: Caller, Path(name): Path<Name>) -> Result<Json<ClusterStatus>> {
     app.cluster_status(&caller, &name).await.map(Json)
+}
+
+/// Retire a cluster, or take it back into use (administrators)
+#[utoipa::path(patch, path = "/clusters/{name}", request_body = ClusterChange,
+    responses((status = 200, body = ClusterStatus)))]
+async fn change_cluster(
+    app: App,
+    caller: Caller,
+    Path(name): Path<Name>,
+    Body(change): Body<ClusterChange>,
+) -> Result<Json<ClusterStatus>> {
+    app.change_cluster(&caller, &name, change).await.map(Json)
 }
 
 /// Pause a cluster or limit its nodes; an empty object lifts both (operators)

@@ -371,6 +371,15 @@ impl Progress {
         UnitCounts { total, waiting, running, done, failed, cancelled }
     }
 
+    /// As people see them: an MPI job in a cluster's queue is leased, but still waits.
+    pub fn shown(&self) -> (JobState, UnitCounts) {
+        let (state, units) = (self.state(), self.counts());
+        match self.mpi.as_ref().is_some_and(|place| !place.started) && units.running > 0 {
+            true => (JobState::Waiting, UnitCounts { waiting: 1, running: 0, ..units }),
+            false => (state, units),
+        }
+    }
+
     pub fn state(&self) -> JobState {
         match self.counts() {
             _ if self.cancelled => JobState::Cancelled,

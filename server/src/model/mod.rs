@@ -364,6 +364,7 @@ pub struct Cluster {
     pub restraint: Restraint,
     /// The core time that went into results and checkpoints.
     pub kept: i64,
+    pub retired: bool,
 }
 
 impl Cluster {
@@ -373,6 +374,7 @@ impl Cluster {
 
     pub fn state(&self) -> ClusterState {
         match self.silence {
+            _ if self.retired => ClusterState::Retired,
             None => ClusterState::New,
             _ if self.is_silent() => ClusterState::Silent,
             _ if self.restraint.paused => ClusterState::Paused,

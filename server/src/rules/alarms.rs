@@ -161,7 +161,7 @@ mod tests {
         profile.nodes.placeholder = placeholders;
         let (name, silence) = ("alpha".parse().unwrap(), Some(Span::from_secs(silence)));
         let (projects, restraint) = Default::default();
-        Cluster { id: 1, name, projects, profile, silence, restraint, kept: 0 }
+        Cluster { id: 1, name, projects, profile, silence, restraint, kept: 0, retired: false }
     }
 
     #[test]

@@ -241,6 +241,7 @@ mod tests {
             cluster: Cluster {
                 restraint: Default::default(),
                 kept: 0,
+                retired: false,
                 id: 0,
                 name: name.parse().unwrap(),
                 projects: Vec::new(),

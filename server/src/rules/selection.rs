@@ -88,16 +88,19 @@ impl Selection {
         })
     }
 
-    pub fn offer(&mut self, row: &UnitResult) {
+    /// Says whether it meets the conditions.
+    pub fn offer(&mut self, row: &UnitResult) -> bool {
         let is_met = |(column, comparison, value): &(Column, Comparison, Value)| {
             holds(*comparison, Value::of(&column.of(row), usize::MAX).compare(value))
         };
-        if self.conditions.iter().all(is_met) {
+        let is_picked = self.conditions.iter().all(is_met);
+        if is_picked {
             self.rows.push((Value::of(&self.sort.of(row), SORTED_BYTES), row.index));
         }
         if self.rows.len() / 2 > self.limit {
             self.keep_the_first();
         }
+        is_picked
     }
 
     fn keep_the_first(&mut self) {

@@ -192,6 +192,7 @@ mod tests {
             silence: Some(Span::ZERO),
             restraint: Default::default(),
             kept: 0,
+            retired: false,
         };
         let grid = Grid {
             clusters: vec![cluster],

@@ -1,11 +1,11 @@
 //! Clusters: what their scavengers see, and what operators ask of them.
 
-use gleaner_protocol::accounts::{Credentials, Role};
+use gleaner_protocol::accounts::{ClusterChange, Credentials, Role};
 use gleaner_protocol::cluster::Restraint;
 use gleaner_protocol::events::EventKind;
 use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_protocol::outlook::{ClusterStatus, Outlook, PastLoad};
-use gleaner_workunits::{Name, counted, invalid};
+use gleaner_workunits::{Name, WorkerId, counted, invalid};
 
 use super::{Service, page_of, tokens};
 use crate::error::{Error, Result};
@@ -34,8 +34,38 @@ fn describe(cluster: Cluster, outlook: Option<Outlook>) -> ClusterStatus {
 
 async fn cluster_for(db: &mut Db, caller: &Account, name: &Name) -> Result<Cluster> {
     caller.require(Rank::User)?;
-    let named = db.clusters(now()).await?.into_iter().find(|cluster| cluster.name == *name);
+    let named = db.all_clusters(now()).await?.into_iter().find(|cluster| cluster.name == *name);
     named.ok_or_else(|| Error::NotFound(format!("cluster {name}")))
+}
+
+async fn mpi_cores(db: &mut Db, cluster: i64) -> Result<f64> {
+    let mut cores = 0.0;
+    for (attempt, _) in db.attempts_held_by(WorkerId::of_cluster(cluster)).await? {
+        let job = db.job_if_there(attempt.job).await?.filter(|_| attempt.started);
+        cores += job.and_then(|job| Some(job.spec.mpi.as_ref()?.cores() as f64)).unwrap_or(0.0);
+    }
+    Ok(cores)
+}
+
+/// An MPI job's start or end may be heard of after the load that shows it.
+pub async fn recount_mpi_cores(db: &mut Db, cluster: i64) -> Result<()> {
+    let (mpi, at) = (mpi_cores(db, cluster).await?, now() / 1000);
+    let is_wrong = |last: &PastLoad| last.mpi != mpi && at - last.until <= loads::LONGEST_GAP;
+    let Some(last) = db.last_load(cluster).await?.filter(is_wrong) else { return Ok(()) };
+    db.put_loads(cluster, &loads::follow(Some(last), PastLoad { at, until: at, mpi, ..last }), 0)
+        .await
+}
+
+/// Its work would have no way back.
+async fn check_idle(db: &mut Db, Cluster { id, name, .. }: &Cluster) -> Result<()> {
+    let mpi = db.attempts_held_by(WorkerId::of_cluster(*id)).await?.into_iter();
+    let mpi = mpi.filter(|(_, is_pointless)| !is_pointless).map(|(attempt, _)| attempt.job);
+    match db.holdings(*id).await?.into_iter().map(|it| it.job).chain(mpi).next() {
+        None => Ok(()),
+        Some(job) => Err(Error::Conflict(format!(
+            "the cluster {name} has work of job {job}; pause it, and let its MPI jobs end"
+        ))),
+    }
 }
 
 /// Says whether there may be more to do.
@@ -66,6 +96,33 @@ impl Service {
             })
         });
         added.await
+    }
+
+    pub async fn change_cluster(
+        &self,
+        caller: &Account,
+        name: &Name,
+        ClusterChange { retired }: ClusterChange,
+    ) -> Result<ClusterStatus> {
+        caller.require(Rank::Admin)?;
+        let cluster = cluster_for(&mut self.store.read().await?, caller, name).await?;
+        let actor = caller.name.clone();
+        let changed = self.store.write(move |db| {
+            Box::pin(async move {
+                if retired {
+                    check_idle(db, &cluster).await?;
+                }
+                db.retire(cluster.id, retired).await?;
+                let detail = format!(
+                    "cluster {}: {}",
+                    cluster.name,
+                    if retired { "retired" } else { "in use" }
+                );
+                db.log(None, actor.as_str(), EventKind::Changed, &detail).await
+            })
+        });
+        changed.await?;
+        self.cluster_status(caller, name).await
     }
 
     pub async fn restrain(
@@ -102,13 +159,10 @@ impl Service {
         let stored = self.store.write(move |db| {
             Box::pin(async move {
                 let at = now() - millis(outlook.age);
+                let mpi = mpi_cores(db, caller.id).await?;
+                let seen = PastLoad { mpi, ..loads::instant(outlook.load, at / 1000) };
                 let last = db.last_load(caller.id).await?;
-                db.put_loads(
-                    caller.id,
-                    &loads::follow(last, loads::instant(outlook.load, at / 1000)),
-                    0,
-                )
-                .await?;
+                db.put_loads(caller.id, &loads::follow(last, seen), 0).await?;
                 db.put_outlook(caller.id, &outlook, at).await
             })
         });
@@ -116,7 +170,7 @@ impl Service {
     }
 
     pub(super) async fn thin_loads(&self) -> Result<()> {
-        let clusters = self.store.read().await?.clusters(now()).await?;
+        let clusters = self.store.read().await?.all_clusters(now()).await?;
         for Cluster { id, .. } in clusters {
             while self.store.write(move |db| Box::pin(thin(db, id, now() / 1000))).await? {}
         }
@@ -129,7 +183,7 @@ impl Service {
         query: &PageQuery,
     ) -> Result<Page<ClusterStatus>> {
         caller.require(Rank::User)?;
-        let clusters = self.store.read().await?.clusters(now()).await?;
+        let clusters = self.store.read().await?.all_clusters(now()).await?;
         let clusters = clusters.into_iter().map(|cluster| describe(cluster, None)).collect();
         Ok(page_of(clusters, query, |cluster| cluster.name.to_string()))
     }

@@ -6,15 +6,14 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::{TryStreamExt, stream};
-use gleaner_protocol::jobs::{ResultOrder, UnitResult};
-use gleaner_protocol::table::Table;
+use gleaner_protocol::jobs::{Page, PageQuery, ResultOrder, ResultsQuery, UnitResult};
+use gleaner_protocol::table::{Table, TableQuery};
 use gleaner_workunits::digest::Hasher;
 use gleaner_workunits::lifecycle::SaveOrder;
 use gleaner_workunits::{Digest, JobId, StoredFile, UnitIndex};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::results::ROWS_PER_PAGE;
 use super::{Service, job_for};
 use crate::LONGEST_PAUSE;
 use crate::blobs::Chunks;
@@ -27,6 +26,8 @@ const TAR_BLOCK: u64 = 512;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Export {
     Csv,
+    /// With a byte-order mark, without which Excel takes the text for its region's code page.
+    CsvForExcel,
     JsonLines,
     /// The output files, each unit's in a folder of its own.
     Tar,
@@ -88,6 +89,22 @@ impl Service {
         Ok(streamed(async move |sink| sink.send_blob(chunks, blob).await))
     }
 
+    /// At least so many of its first bytes, or all.
+    pub async fn start_of_blob(
+        &self,
+        caller: &Account,
+        blob: Digest,
+        bytes: usize,
+    ) -> Result<Vec<u8>> {
+        let ((_, mut chunks), mut start) = (self.download(caller, blob, 0).await?, Vec::new());
+        while start.len() < bytes
+            && let Some(chunk) = chunks.try_next().await?
+        {
+            start.extend(chunk);
+        }
+        Ok(start)
+    }
+
     /// A large file of one of a unit's checkpoints, with its chunks joined.
     pub async fn saved_file(
         self: Arc<Self>,
@@ -110,38 +127,48 @@ impl Service {
         }))
     }
 
-    /// In index order.
     pub async fn export(
         self: Arc<Self>,
         caller: &Account,
         id: JobId,
+        query: TableQuery,
         export: Export,
     ) -> Result<Body> {
         let job = job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
-        let columns = Table::new(&job.metadata.columns);
+        let (columns, caller) = (Table::new(&job.metadata.columns), caller.clone());
+        // A wrong query is refused before the download begins.
+        let mut page = self.picked_rows(&caller, id, &query, None).await?;
         Ok(streamed(async move |sink| {
-            let (mut after, mut text) = (-1, Vec::new());
-            if export == Export::Csv {
+            let mut text = Vec::from(if export == Export::CsvForExcel { "\u{feff}" } else { "" });
+            if matches!(export, Export::Csv | Export::CsvForExcel) {
                 columns.write_header(&mut text)?;
             }
-            loop {
-                let (rows, cursor) =
-                    self.rows(id, ResultOrder::Index, after, ROWS_PER_PAGE).await?;
-                if rows.is_empty() {
-                    text.extend(vec![
-                        0;
-                        if export == Export::Tar { 2 * TAR_BLOCK as usize } else { 0 }
-                    ]);
-                    return sink.send(text).await;
-                }
+            while !page.items.is_empty() {
                 match export {
-                    Export::Tar => self.send_outputs(&sink, id, rows).await?,
-                    _ => write_rows(&columns, &rows, export, &mut text)?,
+                    Export::Tar => self.send_outputs(&sink, id, page.items).await?,
+                    _ => write_rows(&columns, &page.items, export, &mut text)?,
                 }
                 sink.send(std::mem::take(&mut text)).await?;
-                after = cursor;
+                page = self.picked_rows(&caller, id, &query, Some(page.cursor)).await?;
             }
+            text.extend(vec![0; if export == Export::Tar { 2 * TAR_BLOCK as usize } else { 0 }]);
+            sink.send(text).await
         }))
+    }
+
+    async fn picked_rows(
+        &self,
+        caller: &Account,
+        id: JobId,
+        query: &TableQuery,
+        after: Option<String>,
+    ) -> Result<Page<UnitResult>> {
+        if *query == TableQuery::default() {
+            let query =
+                ResultsQuery { after, order: ResultOrder::Index, ..ResultsQuery::default() };
+            return self.results(caller, id, &query).await;
+        }
+        self.table(caller, id, query.clone(), &PageQuery { after }).await
     }
 
     async fn send_outputs(&self, sink: &Sink, id: JobId, rows: Vec<UnitResult>) -> Result<()> {
@@ -164,7 +191,7 @@ fn write_rows(
     to: &mut Vec<u8>,
 ) -> std::io::Result<()> {
     rows.iter().try_for_each(|row| match export {
-        Export::Csv => columns.write_row(row, &mut *to),
+        Export::Csv | Export::CsvForExcel => columns.write_row(row, &mut *to),
         _ => Ok(serde_json::to_writer(&mut *to, row).map(|()| to.push(b'\n'))?),
     })
 }

@@ -43,6 +43,7 @@ mod updates;
 mod upload_checks;
 mod usage;
 mod users;
+mod views;
 mod volunteers;
 mod wakeups;
 mod workers;
@@ -57,8 +58,10 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::downloads::Export;
 pub use self::sessions::SESSION_TIME;
-pub use self::submission::Author;
+pub use self::status::Activity;
+pub use self::submission::{Author, Preview};
 use self::upload_checks::Checks;
+pub use self::views::{Excerpt, View};
 use self::wakeups::Wakeups;
 use crate::blobs::Blobs;
 use crate::error::{Error, Result};
@@ -100,6 +103,9 @@ pub struct Service {
     room: Room,
     upload_checks: Checks,
     orders: table::Orders,
+    surveys: views::Surveys,
+    /// Held for a pass over a large job's results.
+    scanning: tokio::sync::Mutex<()>,
     handovers: dependencies::Handovers,
     /// For small submissions, and for large ones.
     labour: [Semaphore; 2],
@@ -150,6 +156,8 @@ impl Service {
             room: Room::new(&options.data, &options.data.join(BLOBS), !is_personal),
             upload_checks: Checks::default(),
             orders: table::Orders::new(table::ORDERS_KEPT),
+            surveys: views::Surveys::new(views::SURVEYS_KEPT),
+            scanning: tokio::sync::Mutex::default(),
             handovers: dependencies::Handovers::new(dependencies::HANDOVERS_KEPT),
             labour: [LABOURERS; 2].map(Semaphore::new),
             hashing: Arc::new(Semaphore::new(HASHERS)),
@@ -225,5 +233,8 @@ async fn job_for(db: &mut Db, caller: &Account, right: Right, id: JobId) -> Resu
             false => Error::Forbidden(format!("job {id} is in none of your projects").into()),
         }
     })?;
+    if right == Right::Steer {
+        projects::check_in_use(db, &job.spec.project).await?;
+    }
     Ok(job)
 }

@@ -139,7 +139,7 @@ impl Service {
                 placement::obstacles(&estimates).join("; ")
             )),
             Some(Feasibility::Never) => {
-                return Err(invalid!(Cluster: "{}", no_cluster_can_run_it(&estimates)).into());
+                return Err(invalid!("{}", no_cluster_can_run_it(&estimates)).into());
             }
             None if self.is_personal => {
                 let error = invalid!(Cluster: "your queue has not yet seen its cluster; run the scavenger once, or use --here");

@@ -54,6 +54,7 @@ impl Service {
                     transaction.take_news(&caller, &sender, attempt, news).await?;
                 }
                 transaction.move_from_silent_clusters(watch).await?;
+                super::clusters::recount_mpi_cores(transaction.db, caller.id).await?;
                 transaction.pick_up(&caller, &sender, watch).await?;
                 let assignments = transaction.assignments(&sender).await?;
                 let peeks = transaction.db.exchange_peeks(sender.worker, peeks).await?;

@@ -5,7 +5,8 @@ use gleaner_protocol::jobs::{JobFilter, Page, PageQuery};
 use gleaner_protocol::projects::{NewProject, ProjectChange, ProjectStatus, Quota};
 use gleaner_workunits::{JobId, Name, Size, invalid};
 
-use super::{Service, page_of};
+use super::status::JOBS_PER_PAGE;
+use super::{Service, page_of, parse_cursor};
 use crate::error::{Error, Result};
 use crate::model::{Account, Progress, now};
 use crate::rules::rights::{Rank, Right};
@@ -14,10 +15,9 @@ use crate::store::{Db, Project};
 
 pub const DEFAULT_WEIGHT: f64 = 1.0;
 pub const MAKE_ROOM: &str = "delete jobs, or ask an administrator for more";
-const JOBS_SHOWN: i64 = 100;
 
 fn describe(project: Project, tick: i64) -> ProjectStatus {
-    let Project { name, share, quota, stored, public, volunteers } = project;
+    let Project { name, share, quota, stored, public, volunteers, retired } = project;
     let recent_core_hours = share.core_seconds(now(), tick) / 3600.0;
     ProjectStatus {
         name,
@@ -27,6 +27,14 @@ fn describe(project: Project, tick: i64) -> ProjectStatus {
         stored_bytes: stored.unsigned_abs(),
         public,
         volunteers,
+        retired,
+    }
+}
+
+pub async fn check_in_use(db: &mut Db, name: &Name) -> Result<()> {
+    match db.project(name).await?.retired {
+        true => Err(invalid!(Project: "the project {name} is retired, and runs no more").into()),
+        false => Ok(()),
     }
 }
 
@@ -53,14 +61,22 @@ async fn put(
     project.quota = change.quota.unwrap_or(project.quota);
     project.public = change.public.unwrap_or(project.public);
     project.volunteers = change.volunteers.unwrap_or(project.volunteers);
-    let Project { name, share: Share { weight, .. }, quota, public, volunteers, .. } = &project;
+    project.retired = change.retired.unwrap_or(project.retired);
+    let Project { name, share: Share { weight, .. }, quota, public, volunteers, retired, .. } =
+        &project;
+    let under_way = JobFilter { project: Some(name.clone()), ended: Some(false) };
+    if *retired && let Some(job) = db.jobs_before(i64::MAX, &under_way, None, 1).await?.pop() {
+        let advice = "let its jobs end, or cancel them";
+        return Err(Error::Conflict(format!("job {} of {name} has not ended; {advice}", job.id)));
+    }
     if !(1e-6..=1e6).contains(weight) {
         return Err(invalid!(Weight: "weight: it must be from 0.000001 to 1000000").into());
     }
     let detail = format!(
-        "project {name}: weight {weight}, quota {quota}{}{}",
+        "project {name}: weight {weight}, quota {quota}{}{}{}",
         if *public { ", public" } else { "" },
-        if *volunteers { ", open to volunteers" } else { "" }
+        if *volunteers { ", open to volunteers" } else { "" },
+        if *retired { ", retired" } else { "" }
     );
     db.log(None, actor.as_str(), event, &detail).await?;
     db.put_project(&project).await?;
@@ -73,8 +89,11 @@ impl Service {
         let NewProject { name, weight, quota, public, volunteers } = new;
         let added = self.store.write(move |db| {
             Box::pin(async move {
-                if db.project_id(&name).await?.is_some() {
-                    return Err(Error::Exists("project", name));
+                let mut names = db.projects().await?.into_iter().map(|project| project.name);
+                if let Some(taken) =
+                    names.find(|it| it.as_str().eq_ignore_ascii_case(name.as_str()))
+                {
+                    return Err(Error::Exists("project", taken));
                 }
                 let share = Share::new(DEFAULT_WEIGHT);
                 let project = Project {
@@ -84,11 +103,12 @@ impl Service {
                     stored: 0,
                     public: false,
                     volunteers: false,
+                    retired: false,
                 };
                 put(
                     db,
                     project,
-                    ProjectChange { weight, quota, public, volunteers },
+                    ProjectChange { weight, quota, public, volunteers, retired: None },
                     (caller.name, EventKind::Added),
                 )
                 .await
@@ -135,13 +155,15 @@ impl Service {
         self.store.read().await?.public_projects().await
     }
 
-    /// The counters of a project's latest jobs and the share of each that is done, newest first.
+    /// The counters of a project's jobs and the share of each that is done, newest first.
     /// Anybody may see a public project's.
     pub async fn progress_of(
         &self,
         caller: Option<&Account>,
         name: Name,
-    ) -> Result<Vec<(JobId, Progress, f64)>> {
+        query: &PageQuery,
+    ) -> Result<Page<(JobId, Progress, f64)>> {
+        let before = query.cursor().map_or(Ok(i64::MAX), parse_cursor)?;
         let mut db = self.store.read().await?;
         if !db.public_projects().await?.contains(&name) {
             caller
@@ -150,7 +172,10 @@ impl Service {
             db.share(&name).await?;
         }
         let filter = JobFilter { project: Some(name), ended: None };
-        let jobs = db.jobs_before(i64::MAX, &filter, None, JOBS_SHOWN).await?;
-        Ok(jobs.into_iter().map(|job| (job.id, job.progress.clone(), job.fraction())).collect())
+        let jobs = db.jobs_before(before, &filter, None, JOBS_PER_PAGE).await?;
+        Ok(Page {
+            cursor: jobs.last().map_or(before, |job| job.id.0).to_string(),
+            items: jobs.iter().map(|job| (job.id, job.progress.clone(), job.fraction())).collect(),
+        })
     }
 }

@@ -44,6 +44,20 @@ async fn begin_session(db: &mut Db, owner: &Account, how: &str) -> Result<Token>
     issue(db, owner, TokenPurpose::Session, SESSION_TIME).await
 }
 
+/// Ends the user's sessions, but for the one that asks.
+pub async fn put_password(
+    db: &mut Db,
+    actor: &Name,
+    user: &Account,
+    hash: &str,
+    session: Option<&Token>,
+) -> Result<()> {
+    db.put_password(user.id, hash).await?;
+    db.end_sessions(user.id, session).await?;
+    let detail = format!("the password of {}", user.name);
+    db.log(None, actor.as_str(), EventKind::Changed, &detail).await
+}
+
 fn hash(password: &str) -> Result<String> {
     let hash = Argon2::default().hash_password(password.as_bytes());
     Ok(hash.map_err(|error| invalid!("the password cannot be hashed: {error}"))?.to_string())
@@ -78,12 +92,24 @@ impl Service {
         Ok(spawn_blocking(move || (work(), next_claim).0).await?)
     }
 
-    /// Gives a session.
-    pub async fn log_in(&self, name: &str, password: String, from: IpAddr) -> Result<Token> {
-        if self.store.read().await?.awaits_confirmation().await? {
-            return Err(restores::wait());
+    pub(super) async fn hash(&self, NewPassword { password }: NewPassword) -> Result<String> {
+        if !PASSWORD_LENGTH.contains(&password.chars().count()) {
+            let (least, most) = PASSWORD_LENGTH.into_inner();
+            return Err(
+                invalid!(Password: "password: it must have from {least} to {most} characters")
+                    .into(),
+            );
         }
-        let name = name.trim().parse::<Name>().ok();
+        self.hashing(move || hash(&password)).await?
+    }
+
+    /// Gives the user, if the password is theirs. Wrong guesses are slowed.
+    async fn try_password(
+        &self,
+        name: Option<Name>,
+        password: String,
+        from: IpAddr,
+    ) -> Result<Option<Account>> {
         let subjects = [
             Subject::Name(name.as_ref().map(Name::to_string).unwrap_or_default()),
             Subject::address(from),
@@ -100,11 +126,21 @@ impl Service {
             None => (None, None),
         };
         let is_right = self.hashing(move || verify(&password, known.as_deref())).await?;
-        let Some(user) = user.filter(|_| is_right) else {
+        if is_right {
+            self.throttle().give_back(&subjects);
+        }
+        Ok(user.filter(|_| is_right))
+    }
+
+    /// Gives a session.
+    pub async fn log_in(&self, name: &str, password: String, from: IpAddr) -> Result<Token> {
+        if self.store.read().await?.awaits_confirmation().await? {
+            return Err(restores::wait());
+        }
+        let Some(user) = self.try_password(name.trim().parse().ok(), password, from).await? else {
             tracing::warn!("a login from {from} failed");
             return Err(Error::Unauthorized("the name or the password is wrong"));
         };
-        self.throttle().give_back(&subjects);
         self.store
             .write(move |db| {
                 Box::pin(async move { begin_session(db, &user, &format!("from {from}")).await })
@@ -116,35 +152,37 @@ impl Service {
         self.store.write(move |db| Box::pin(async move { db.remove_token(&session).await })).await
     }
 
-    /// Ends the user's sessions, but for the one that asks.
+    pub async fn has_password(&self, caller: &Account) -> Result<bool> {
+        Ok(self.store.read().await?.password_of(&caller.name).await?.is_some())
+    }
+
+    /// A browser may have been left logged in, so it must show the password before it sets another.
+    pub async fn confirm_password(
+        &self,
+        caller: &Account,
+        password: &str,
+        from: IpAddr,
+    ) -> Result<()> {
+        let name = Some(caller.name.clone());
+        if self.has_password(caller).await?
+            && self.try_password(name, password.into(), from).await?.is_none()
+        {
+            return Err(invalid!(Current: "this is not your password").into());
+        }
+        Ok(())
+    }
+
     pub async fn set_password(
         &self,
         caller: &Account,
         name: &Name,
-        NewPassword { password }: NewPassword,
+        password: NewPassword,
         session: Option<Token>,
     ) -> Result<()> {
         let user = user_for(&mut self.store.read().await?, caller, name).await?;
-        if !PASSWORD_LENGTH.contains(&password.chars().count()) {
-            let (least, most) = PASSWORD_LENGTH.into_inner();
-            return Err(
-                invalid!(Password: "password: it must have from {least} to {most} characters")
-                    .into(),
-            );
-        }
-        let (hash, actor) = (self.hashing(move || hash(&password)).await??, caller.name.clone());
+        let (hash, actor) = (self.hash(password).await?, caller.name.clone());
         let set = self.store.write(move |db| {
-            Box::pin(async move {
-                db.put_password(user.id, &hash).await?;
-                db.end_sessions(user.id, session.as_ref()).await?;
-                db.log(
-                    None,
-                    actor.as_str(),
-                    EventKind::Changed,
-                    &format!("the password of {}", user.name),
-                )
-                .await
-            })
+            Box::pin(async move { put_password(db, &actor, &user, &hash, session.as_ref()).await })
         });
         set.await
     }

@@ -1,5 +1,6 @@
 //! How jobs are doing.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use gleaner_protocol::jobs::{Failure, JobFilter, JobStatus, Page, PageQuery, SetAsideNode};
@@ -17,12 +18,50 @@ use crate::rules::waiting::{self, Grid};
 use crate::rules::{causes, search, whereabouts};
 use crate::store::Db;
 
-const JOBS_PER_PAGE: i64 = 100;
+pub const JOBS_PER_PAGE: i64 = 100;
+const UNDER_WAY_SHOWN: usize = 30;
+const ENDED_SHOWN: i64 = 8;
 const SET_ASIDE_SHOWN: usize = 100;
 const FAILURES_SHOWN: i64 = 3;
 const EVENTS_SHOWN: i64 = 20;
 
+/// What goes on in the projects that somebody sees.
+#[derive(Default)]
+pub struct Activity {
+    /// These count over all the jobs that have not ended.
+    pub jobs: usize,
+    pub units_running: i64,
+    pub units_waiting: i64,
+    /// Some of those jobs, the running ones first, and then the latest that have ended.
+    pub shown: Vec<JobStatus>,
+}
+
 impl Service {
+    pub async fn activity(&self, caller: &Account) -> Result<Activity> {
+        caller.require(Rank::User)?;
+        let (mut db, mut activity) = (self.store.read().await?, Activity::default());
+        let mut ranks = Vec::new();
+        db.each_job_under_way(caller.scope(), |id, progress| {
+            let (_, units) = progress.shown();
+            activity.units_running += units.running;
+            activity.units_waiting += units.waiting;
+            ranks.push(Reverse((units.running > 0, id)));
+        })
+        .await?;
+        ranks.sort_unstable();
+        let mut jobs = Vec::new();
+        for Reverse((_, id)) in ranks.iter().take(UNDER_WAY_SHOWN) {
+            jobs.extend(db.job_if_there(*id).await?.filter(|it| !it.progress.state().is_over()));
+        }
+        let ended = JobFilter { project: None, ended: Some(true) };
+        jobs.extend(db.jobs_before(i64::MAX, &ended, caller.scope(), ENDED_SHOWN).await?);
+        let grid = self.grid(&mut db).await?;
+        for job in jobs {
+            activity.shown.push(describe(&mut db, job, &grid, self.watch()).await?);
+        }
+        Ok(Activity { jobs: ranks.len(), ..activity })
+    }
+
     /// Answers when the job ends, or after `wait`.
     pub async fn status(&self, caller: &Account, id: JobId, wait: Span) -> Result<JobStatus> {
         job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
@@ -99,7 +138,7 @@ pub async fn failures(
 }
 
 async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<JobStatus> {
-    let (mut units, mut state) = (job.progress.counts(), job.progress.state());
+    let (state, units) = job.progress.shown();
     let (mut asides, mut waiting_reasons, mut starts_in): (Vec<_>, Vec<_>, _) = Default::default();
     let Job { id, spec, metadata, progress } = job.clone();
     if (progress.wants_workers() || progress.wants_a_cluster())
@@ -109,16 +148,11 @@ async fn describe(db: &mut Db, job: Job, grid: &Grid, watch: Watch) -> Result<Jo
             .push(format!("the project {} is over its storage quota; {MAKE_ROOM}", spec.project));
     } else if grid.is_out_of_room && !state.is_over() {
         waiting_reasons.push(room::FULL.to_owned());
-    } else if let Some(place) =
-        progress.mpi.as_ref().filter(|_| progress.wants_a_cluster() || progress.running > 0)
-    {
+    } else if progress.mpi.is_some() && (progress.wants_a_cluster() || progress.running > 0) {
         let mut sites = watch.sites(db).await?;
         sites.iter_mut().for_each(|site| site.unseen.retain(|it| it.job != id));
         let wait = whereabouts::wait(&progress, &mpi::estimates(&job, &sites), &sites);
         (waiting_reasons, starts_in) = (wait.reasons, wait.starts_in);
-        if !place.started && !state.is_over() {
-            (state, units.waiting, units.running) = (JobState::Waiting, 1, 0);
-        }
     } else if progress.wants_workers() {
         asides = db.set_asides(id, now()).await?;
         waiting_reasons = waiting::reasons(&spec, &progress, grid, &asides);

@@ -5,19 +5,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use gleaner_protocol::accounts::Role;
+
 use gleaner_protocol::events::EventKind;
 use gleaner_protocol::jobs::{Columns, Submitted};
-use gleaner_workunits::job::JobFile;
+use gleaner_workunits::job::{Invocation, JobFile};
 use gleaner_workunits::mpi::Mpi;
 use gleaner_workunits::packing::Packed;
 use gleaner_workunits::split::SplitSummary;
 use gleaner_workunits::text::{GZIP, MAX_EXPANSION};
-use gleaner_workunits::{Digest, JobId, JobSpec, bundle, invalid};
+use gleaner_workunits::{Digest, JobId, JobSpec, UnitIndex, bundle, invalid};
 use tempfile::TempDir;
 use tokio::task::spawn_blocking;
 
-use super::projects::check_room;
+use super::projects::{check_in_use, check_room};
 use super::sweeping::SPARE_TIME;
 use super::{Service, dependencies, events, in_place, job_for, samples};
 use crate::error::{Error, Result};
@@ -42,6 +42,14 @@ pub struct Draft {
     pub spec: JobSpec,
     metadata: JobMetadata,
     units: i64,
+    pub warnings: Vec<String>,
+}
+
+/// A job that has passed every check, and whose files are stored, but that has not been submitted.
+pub struct Preview {
+    pub spec: JobSpec,
+    pub units: i64,
+    pub first: Vec<(UnitIndex, Invocation)>,
     pub warnings: Vec<String>,
 }
 
@@ -156,13 +164,8 @@ impl Service {
         Ok(self.blobs.draft_folder()?)
     }
 
-    /// Submits a job whose paths are in `folder`, as the command line would from there.
-    pub async fn submit_from(
-        self: &Arc<Self>,
-        author: Author,
-        job: JobFile,
-        folder: PathBuf,
-    ) -> Result<Submitted> {
+    /// Packs a job whose paths are in `folder`, as the command line would from there.
+    pub async fn preview(&self, author: Author, job: JobFile, folder: PathBuf) -> Result<Preview> {
         author.account.require_in(&job.project, Right::Work)?;
         if job.in_place {
             return Err(invalid!("{IN_PLACE}").into());
@@ -181,7 +184,15 @@ impl Service {
             self.blobs.keep_copy(path, blob).await?;
             self.record_upload(&author.account, blob, size).await?;
         }
-        self.submit(author, packed.spec, None).await
+        let Packed { mut spec, first, .. } = packed;
+        spec.mpi = spec.mpi.map(Mpi::complete).transpose()?;
+        let look = async |draft: Draft| {
+            let Draft { spec, units, mut warnings, .. } = draft;
+            let grid = self.grid(&mut self.store.read().await?).await?;
+            warnings.extend(waiting::nothing_fits(&spec, &grid).filter(|_| spec.mpi.is_none()));
+            Ok(Preview { spec, units, first, warnings })
+        };
+        self.with_draft(&author, spec, look).await
     }
 
     /// A new job with the same units. That of an open job has its units so far, and is closed.
@@ -289,12 +300,14 @@ async fn check_uploads(db: &mut Db, author: &Account, spec: &JobSpec) -> Result<
 /// Gives the project's id.
 async fn check_names(db: &mut Db, spec: &JobSpec) -> Result<i64> {
     for name in spec.needs.clusters.iter().filter(|name| !name.stands_for_no_cluster()) {
-        if db.account(name, Role::Cluster).await?.is_none() {
-            return Err(invalid!(Cluster: "there is no cluster {name}").into());
+        if !db.clusters(now()).await?.iter().any(|cluster| cluster.name == *name) {
+            return Err(invalid!(Cluster: "there is no cluster {name} in use").into());
         }
     }
     let project = db.project_id(&spec.project).await?;
-    Ok(project.ok_or_else(|| invalid!(Project: "there is no project {}", spec.project))?)
+    let project =
+        project.ok_or_else(|| invalid!(Project: "there is no project {}", spec.project))?;
+    check_in_use(db, &spec.project).await.map(|()| project)
 }
 
 /// For a job whose files its author has uploaded.

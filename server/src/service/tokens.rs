@@ -62,6 +62,11 @@ pub async fn account_named(db: &mut Db, name: &Name, role: Role) -> Result<Accou
     db.account(name, role).await?.ok_or_else(missing)
 }
 
+/// Names that differ only in letter case would be taken for each other.
+pub async fn check_name(db: &mut Db, name: &Name, role: Role) -> Result<()> {
+    db.namesake(name, role).await?.map_or(Ok(()), |taken| Err(Error::Exists(role.kind(), taken)))
+}
+
 /// Adds a cluster or a volunteer.
 pub async fn new_account(
     db: &mut Db,
@@ -69,9 +74,7 @@ pub async fn new_account(
     name: &Name,
     role: Role,
 ) -> Result<Account> {
-    if db.account(name, role).await?.is_some() {
-        return Err(Error::Exists(role.as_str(), name.clone()));
-    }
+    check_name(db, name, role).await?;
     db.log(None, caller.name.as_str(), EventKind::Added, &format!("{role} {name}")).await?;
     db.add_account(name, role).await
 }

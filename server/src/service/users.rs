@@ -1,12 +1,12 @@
 //! Users, their roles and their projects.
 
-use gleaner_protocol::accounts::{Credentials, NewUser, Role, User, UserChange};
+use gleaner_protocol::accounts::{Credentials, NewPassword, NewUser, Role, User, UserChange};
 use gleaner_protocol::events::EventKind;
 use gleaner_protocol::jobs::{Page, PageQuery};
 use gleaner_workunits::{Name, invalid};
 
 use super::events::SERVER;
-use super::{Service, page_of, tokens};
+use super::{Service, page_of, sessions, tokens};
 use crate::ADMIN;
 use crate::error::{Error, Result};
 use crate::model::Account;
@@ -29,7 +29,7 @@ async fn put(db: &mut Db, id: i64, user: &mut User) -> Result<String> {
     if !user.role.is_a_users() {
         return Err(invalid!(Role: "role: `gleaner {0} add` makes a {0}", user.role).into());
     }
-    if user.name.as_str() == ADMIN && (user.role != Role::Admin || user.disabled) {
+    if user.name.as_str() == ADMIN && (user.role != Role::Admin || user.disabled || user.retired) {
         return Err(
             invalid!(Role: "role: {ADMIN} stays an administrator, so that there always is one")
                 .into(),
@@ -43,12 +43,16 @@ async fn put(db: &mut Db, id: i64, user: &mut User) -> Result<String> {
             .ok_or_else(|| invalid!(Projects: "projects: there is no project {project}"))?;
     }
     db.put_user(id, user).await?;
+    if user.disabled || user.retired {
+        db.end_sessions(id, None).await?;
+    }
     let projects: String = user.projects.iter().map(|project| format!(", in {project}")).collect();
     Ok(format!(
-        "user {}: {}{projects}{}",
+        "user {}: {}{projects}{}{}",
         user.name,
         user.role,
-        if user.disabled { ", disabled" } else { "" }
+        if user.disabled { ", disabled" } else { "" },
+        if user.retired { ", retired" } else { "" }
     ))
 }
 
@@ -77,17 +81,17 @@ impl Service {
         }
         let added = self.store.write(move |db| {
             Box::pin(async move {
-                if db
-                    .users()
-                    .await?
-                    .iter()
-                    .any(|it| it.name.as_str().eq_ignore_ascii_case(name.as_str()))
-                {
-                    return Err(Error::Exists("user", name));
-                }
+                tokens::check_name(db, &name, Role::Member).await?;
                 let account = db.add_account(&name, Role::Member).await?;
                 let projects = projects.unwrap_or_else(|| vec![Name::default_project()]);
-                let mut user = User { name, role, projects, disabled: false, has_password: false };
+                let mut user = User {
+                    name,
+                    role,
+                    projects,
+                    disabled: false,
+                    retired: false,
+                    has_password: false,
+                };
                 let detail = put(db, account.id, &mut user).await?;
                 db.log(None, caller.name.as_str(), EventKind::Added, &detail).await?;
                 tokens::issue(db, account, "", None).await
@@ -96,24 +100,34 @@ impl Service {
         added.await
     }
 
+    /// With a password, either both take effect or neither.
     pub async fn change_user(
         &self,
         caller: Account,
         name: Name,
         change: UserChange,
+        password: Option<NewPassword>,
     ) -> Result<User> {
         caller.require(Rank::Admin)?;
+        let hash = match password {
+            Some(password) => Some(self.hash(password).await?),
+            None => None,
+        };
         let changed = self.store.write(move |db| {
             Box::pin(async move {
-                let id = user_for(db, &caller, &name).await?.id;
+                let account = user_for(db, &caller, &name).await?;
+                if let Some(hash) = hash {
+                    sessions::put_password(db, &caller.name, &account, &hash, None).await?;
+                }
                 let old = standing(db, &name).await?;
                 let mut user = User {
                     role: change.role.unwrap_or(old.role),
                     projects: change.projects.unwrap_or(old.projects),
                     disabled: change.disabled.unwrap_or(old.disabled),
+                    retired: change.retired.unwrap_or(old.retired),
                     ..old
                 };
-                let detail = put(db, id, &mut user).await?;
+                let detail = put(db, account.id, &mut user).await?;
                 db.log(None, caller.name.as_str(), EventKind::Changed, &detail).await.map(|()| user)
             })
         });

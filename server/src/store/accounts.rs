@@ -83,7 +83,8 @@ impl Db {
         let user = |row: &Row| {
             let Account { name, role, projects, .. } = account(row)?;
             let has_password = row.optional_text("password")?.is_some();
-            Ok(User { name, role, projects, disabled: row.flag("disabled")?, has_password })
+            let (disabled, retired) = (row.flag("disabled")?, row.flag("retired")?);
+            Ok(User { name, role, projects, disabled, retired, has_password })
         };
         let select = accounts!("WHERE kind = 'user'");
         self.fetch_all(select, params![]).await?.iter().map(user).collect()
@@ -92,6 +93,7 @@ impl Db {
     pub async fn put_user(&mut self, id: i64, user: &User) -> Result<()> {
         let update = "UPDATE accounts SET role = $2, disabled = $3 WHERE id = $1";
         self.execute(update, params![id, user.role.as_str(), user.disabled]).await?;
+        self.retire(id, user.retired).await?;
         self.execute("DELETE FROM memberships WHERE account_id = $1", params![id]).await?;
         for project in &user.projects {
             let insert = "INSERT INTO memberships (account_id, project_id) SELECT $1, id FROM projects WHERE name = $2";
@@ -100,10 +102,21 @@ impl Db {
         Ok(())
     }
 
+    pub async fn retire(&mut self, id: i64, retired: bool) -> Result<()> {
+        self.execute("UPDATE accounts SET retired = $2 WHERE id = $1", params![id, retired]).await
+    }
+
+    /// Of the same kind as `role`, and with this name in any letter case.
+    pub async fn namesake(&mut self, name: &Name, role: Role) -> Result<Option<Name>> {
+        let select = "SELECT name FROM accounts WHERE kind = $1 AND LOWER(name) = LOWER($2)";
+        let rows = self.fetch_all(select, params![role.kind(), name.as_str()]).await?;
+        rows.first().map(|row| row.word("name")).transpose()
+    }
+
     /// A user who may log in, with the hash of their password.
     pub async fn password_of(&mut self, name: &Name) -> Result<Option<(Account, String)>> {
         let select = accounts!(
-            "WHERE kind = 'user' AND name = $1 AND disabled = 0 AND password IS NOT NULL"
+            "WHERE kind = 'user' AND name = $1 AND disabled + retired = 0 AND password IS NOT NULL"
         );
         let row = self.fetch_optional(select, params![name.as_str()]).await?;
         row.map(|row| Ok((account(&row)?, row.word("password")?))).transpose()

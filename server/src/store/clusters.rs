@@ -25,8 +25,14 @@ impl Db {
         .await
     }
 
+    /// Those that are in use.
     pub async fn clusters(&mut self, now: i64) -> Result<Vec<Cluster>> {
-        let select = "SELECT a.id, a.name, a.kept, a.restraint, r.projects, r.profile, r.seen_at
+        Ok(self.all_clusters(now).await?.into_iter().filter(|it| !it.retired).collect())
+    }
+
+    pub async fn all_clusters(&mut self, now: i64) -> Result<Vec<Cluster>> {
+        let select =
+            "SELECT a.id, a.name, a.kept, a.restraint, a.retired, r.projects, r.profile, r.seen_at
              FROM accounts a LEFT JOIN cluster_reports r ON r.account_id = a.id
              WHERE a.kind = 'cluster' ORDER BY a.name";
         let rows = self.fetch_all(select, params![]).await?;
@@ -39,6 +45,7 @@ impl Db {
                 silence: row.optional_integer("seen_at")?.map(|seen| span(now - seen)),
                 restraint: row.json::<Option<_>>("restraint")?.unwrap_or_default(),
                 kept: row.integer("kept")?,
+                retired: row.flag("retired")?,
             })
         };
         rows.iter().map(cluster).collect()

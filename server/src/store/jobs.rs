@@ -8,7 +8,7 @@ use gleaner_workunits::{Digest, JobId, JobSpec, Name};
 use super::columns::{Columns, json};
 use super::{Db, Row, classes, params};
 use crate::error::{Error, Result};
-use crate::model::{Account, Job};
+use crate::model::{Account, Job, Progress};
 
 pub const CACHED_SPECS: usize = 1024;
 /// The most MPI jobs that compete for clusters at one time. Others follow as these are placed.
@@ -118,6 +118,22 @@ impl Db {
         let project = filter.project.as_ref().map(Name::as_str);
         let rows = self.fetch_all(select, params![id, project, member, limit]).await?;
         self.with_specs(rows).await
+    }
+
+    /// The counters of all that have not ended. With a `member`, as above.
+    pub async fn each_job_under_way(
+        &mut self,
+        member: Option<i64>,
+        mut visit: impl FnMut(JobId, Progress),
+    ) -> Result<()> {
+        let select = "SELECT id, progress FROM jobs WHERE state IN ('waiting', 'running', 'paused')
+               AND ($1 IS NULL OR project_id IN
+                    (SELECT project_id FROM memberships WHERE account_id = $1))";
+        let take = |row: Row| {
+            visit(JobId(row.integer("id")?), row.json("progress")?);
+            Ok(true)
+        };
+        self.fetch_while(select, params![member], take).await
     }
 
     /// The oldest of those that have had no result or checkpoint since `time`.

@@ -17,7 +17,7 @@ use super::sql::{Connection, either};
 use crate::error::{Error, Result};
 
 /// In order. A released one never changes, since each database holds its checksum.
-const MIGRATIONS: [(&str, &str); 8] = [
+const MIGRATIONS: [(&str, &str); 9] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("streaks", include_str!("../../migrations/0002_streaks.sql")),
     ("certificate", include_str!("../../migrations/0003_certificate.sql")),
@@ -26,6 +26,7 @@ const MIGRATIONS: [(&str, &str); 8] = [
     ("unit files", include_str!("../../migrations/0006_unit_files.sql")),
     ("classes", include_str!("../../migrations/0007_classes.sql")),
     ("growth", include_str!("../../migrations/0008_growth.sql")),
+    ("retirement", include_str!("../../migrations/0009_retirement.sql")),
 ];
 /// The migrations are written for SQLite. These are PostgreSQL's words for the same.
 const DIALECT: [(&str, &str); 3] = [

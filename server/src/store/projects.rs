@@ -16,6 +16,7 @@ pub struct Project {
     pub stored: i64,
     pub public: bool,
     pub volunteers: bool,
+    pub retired: bool,
 }
 
 fn project(row: &Row) -> Result<Project> {
@@ -26,6 +27,7 @@ fn project(row: &Row) -> Result<Project> {
         stored: row.integer("stored")?,
         public: row.flag("public")?,
         volunteers: row.flag("volunteers")?,
+        retired: row.flag("retired")?,
     })
 }
 
@@ -74,14 +76,15 @@ impl Db {
 
     pub async fn put_project(&mut self, project: &Project) -> Result<()> {
         self.put_share(&project.name, &project.share).await?;
-        let update = "UPDATE projects SET quota = $2, public = $3, volunteers = $4 WHERE name = $1";
+        let update = "UPDATE projects SET quota = $2, public = $3, volunteers = $4, retired = $5 WHERE name = $1";
         self.execute(
             update,
             params![
                 project.name.as_str(),
                 project.quota.0.map(|size| size.0.cast_signed()),
                 project.public,
-                project.volunteers
+                project.volunteers,
+                project.retired
             ],
         )
         .await

@@ -71,6 +71,7 @@ impl Db {
         let flaw = match row.optional_integer("expires_at")? {
             Some(0) => Some("it has been revoked"),
             Some(time) if time <= now() => Some("it has expired"),
+            _ if row.flag("retired")? => Some("its owner is retired"),
             _ => row.flag("disabled")?.then_some("its owner is disabled"),
         };
         let id = row.integer("token_id")?;
@@ -97,7 +98,7 @@ impl Db {
         let select = accounts!(
             "JOIN tokens t ON t.account_id = a.id
              WHERE t.sha256 = $1 AND t.purpose = $2 AND (t.expires_at IS NULL OR t.expires_at > $3)
-               AND a.disabled = 0"
+               AND a.disabled + a.retired = 0"
         );
         let row = self.fetch_optional(select, params![hash(token), word(&purpose)?, now()]).await?;
         row.as_ref().map(account).transpose()

@@ -37,9 +37,9 @@ impl Db {
         by: Grouping,
         member: Option<i64>,
     ) -> Result<Vec<Usage>> {
-        let select = "SELECT CASE WHEN $3 IN ('all', 'project') THEN project END AS project,
-                    CASE WHEN $3 IN ('all', 'user') THEN author END AS author,
-                    CASE WHEN $3 IN ('all', 'cluster') THEN cluster END AS cluster,
+        let select = "SELECT CASE WHEN $3 LIKE '%project%' THEN project END AS project,
+                    CASE WHEN $3 LIKE '%user%' THEN author END AS author,
+                    CASE WHEN $3 LIKE '%cluster%' THEN cluster END AS cluster,
                     CAST(SUM(used) AS BIGINT) AS used, CAST(SUM(kept) AS BIGINT) AS kept,
                     CAST(SUM(mpi) AS BIGINT) AS mpi
              FROM usages WHERE day_at BETWEEN $1 AND $2 AND ($4 IS NULL OR usages.project IN
@@ -55,7 +55,9 @@ impl Db {
                 mpi_core_hours: hours(row.integer("mpi")?),
             })
         };
-        let rows = self.fetch_all(select, params![days[0], days[1], by.as_str(), member]).await?;
+        let rows = self
+            .fetch_all(select, params![days[0], days[1], by.headings().concat(), member])
+            .await?;
         rows.iter().map(usage).collect()
     }
 }

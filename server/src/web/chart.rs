@@ -10,8 +10,9 @@ use crate::rules::loads;
 const COLUMNS: i64 = 240;
 const TIME_TICKS: i64 = 4;
 const DAY: i64 = 24 * 3600;
-const LAYERS: [(&str, &str); 4] = [
+const LAYERS: [(&str, &str); 5] = [
     ("owner", "Owners"),
+    ("mpi", "MPI jobs through Gleaner"),
     ("placeholder", "Gleaner"),
     ("idle", "Free"),
     ("unavailable", "Unavailable"),
@@ -101,14 +102,17 @@ impl Chart {
         let step = (until - from) / COLUMNS + 1;
         let (from, count) = (from / step * step, (until - 1) / step - from / step + 1);
         let means = loads::columns(loads, from, step, count);
-        let cores = |load: &PastLoad| [load.owner, load.placeholder, load.idle, load.unavailable];
+        let cores = |load: &PastLoad| {
+            [load.owner - load.mpi, load.mpi, load.placeholder, load.idle, load.unavailable]
+        };
         let share = |layer: usize| {
             100.0 * cores(&whole)[layer] / cores(&whole).iter().sum::<f64>().max(1.0)
         };
         let names =
             std::array::from_fn(|at| (LAYERS[at].0, format!("{} {:.0}%", LAYERS[at].1, share(at))));
         let columns = Vec::from_iter(means.iter().map(|load| load.as_ref().map(cores)));
-        let (chart, top) = Self::stacked(names, &columns, [from, from + count * step]);
+        let (mut chart, top) = Self::stacked(names, &columns, [from, from + count * step]);
+        chart.layers.retain(|layer| layer.kind != "mpi" || whole.mpi > 0.0);
 
         let is_listed = whole.waiting_cores.is_some();
         let demand =

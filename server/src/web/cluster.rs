@@ -2,7 +2,7 @@
 
 use askama::Template;
 use axum::response::Response;
-use gleaner_protocol::cluster::{NodeState, Restraint};
+use gleaner_protocol::cluster::{ByState, NodeState, Restraint};
 use gleaner_protocol::outlook::{Booking, ClusterState, ClusterStatus, Outlook};
 use gleaner_workunits::Name;
 use serde::Deserialize;
@@ -29,7 +29,7 @@ const USUAL_PERIOD: (&str, i64) = PERIODS[1];
 const NODES_DRAWN: usize = 5000;
 const BOOKINGS_LISTED: usize = 8;
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 pub struct Choice {
     period: Option<String>,
 }
@@ -42,6 +42,8 @@ struct ClusterPage {
     outlook: Outlook,
     /// Unix time.
     polled_at: i64,
+    /// Whether some of the owners' cores are those of Gleaner's MPI jobs.
+    has_mpi_jobs: bool,
     period: &'static str,
     load: Option<Chart>,
     forecast: Option<Chart>,
@@ -62,8 +64,21 @@ impl ClusterPage {
             groups.flat_map(|it| it.names.iter().map(|name| (name.as_str(), look(it.state)))),
         );
         nodes.sort_by_key(|&(name, _)| (name.trim_end_matches(char::is_numeric), name.len(), name));
-        nodes.truncate(NODES_DRAWN);
+
         nodes
+    }
+
+    /// From the same poll as the map of nodes.
+    fn counts(&self) -> ByState {
+        self.outlook.nodes.iter().map(|group| (group.state, group.names.len() as u32)).collect()
+    }
+
+    /// When an operator's word takes effect.
+    fn when(&self) -> &'static str {
+        match self.cluster.state.is_heard() {
+            true => "At its next poll",
+            false => "It has not heard of this yet. Once it does",
+        }
     }
 
     fn next_jobs(&self) -> Vec<&Booking> {
@@ -74,12 +89,16 @@ impl ClusterPage {
     }
 }
 
+fn limit(restraint: Restraint) -> Form {
+    Form::with(restraint.max_nodes.map(|most| ("max_nodes", most)))
+}
+
 async fn render(
     app: App,
     visit: Visit,
     name: Name,
     choice: Choice,
-    mut form: Form,
+    typed: Option<Form>,
 ) -> Result<Response> {
     let (user, now) = (visit.user()?, now());
     let mut cluster = app.cluster_status(user, &name).await?;
@@ -108,10 +127,21 @@ async fn render(
         .as_ref()
         .and_then(|bookings| Chart::of_schedule(bookings, usable, polled_at));
     let load = Chart::of_loads(&loads, until - length, until);
-    cluster.restraint.max_nodes.into_iter().for_each(|most| form.put("max_nodes", most));
+    let has_mpi_jobs = loads.last().is_some_and(|load| load.mpi > 0.0);
+    let form = typed.unwrap_or_else(|| limit(cluster.restraint).editing());
     visit::page(
         form.status(),
-        &ClusterPage { visit, cluster, outlook, polled_at, period, load, forecast, form },
+        &ClusterPage {
+            visit,
+            cluster,
+            outlook,
+            polled_at,
+            has_mpi_jobs,
+            period,
+            load,
+            forecast,
+            form,
+        },
     )
 }
 
@@ -121,25 +151,25 @@ pub async fn page(
     Path(name): Path<Name>,
     Query(choice): Query<Choice>,
 ) -> Result<Response> {
-    render(app, visit, name, choice, Form::default()).await
+    render(app, visit, name, choice, None).await
 }
 
 pub async fn restrain(
     app: App,
     visit: Visit,
     Path(name): Path<Name>,
+    Query(choice): Query<Choice>,
     Posted(mut form): Posted,
 ) -> Result<Response> {
     visit.user()?.require(Rank::Operator)?;
     let old = app.cluster_status(visit.user()?, &name).await?.restraint;
-    let new = match form.raw("do") {
-        "pause" => Restraint { paused: true, ..old },
-        "resume" => Restraint { paused: false, ..old },
-        _ => Restraint { max_nodes: form.count("max_nodes"), ..old },
-    };
+    // Every button also sets the limit that stands beside it.
+    form.catch_up(&limit(old), &["max_nodes"]);
+    let paused = (old.paused || form.has("do", "pause")) && !form.has("do", "resume");
+    let new = Restraint { paused, max_nodes: form.count("max_nodes", 0) };
     if !form.is_sound() {
-        return render(app, visit, name, Choice::default(), form).await;
+        return render(app, visit, name, choice, Some(form)).await;
     }
     app.restrain(visit.user()?, &name, new).await?;
-    Ok(visit.go(&format!("clusters/{name}")))
+    Ok(visit.go(&visit.here))
 }

@@ -1,8 +1,9 @@
-//! What users' programs wrote. It is only ever saved, so that none of it can act as a page.
+//! What users' programs wrote, as downloads, so that none of it can act as a page.
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use gleaner_protocol::table::TableQuery;
 use gleaner_workunits::lifecycle::SaveOrder;
 use gleaner_workunits::{Digest, JobId, UnitIndex};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -35,11 +36,16 @@ pub async fn export(
 ) -> Result<Response> {
     let export = match name.as_str() {
         "results.csv" => Export::Csv,
+        "results-excel.csv" => Export::CsvForExcel,
         "results.jsonl" => Export::JsonLines,
         "files.tar" => Export::Tar,
         _ => return Err(Error::NotFound("such download".into())),
     };
-    Ok(attachment(&format!("job-{id}-{name}"), app.0.export(visit.user()?, id, export).await?))
+    let query = TableQuery::from_pairs(visit.query().pairs())?;
+    Ok(attachment(
+        &format!("job-{id}-{name}"),
+        app.0.export(visit.user()?, id, query, export).await?,
+    ))
 }
 
 #[derive(Deserialize)]

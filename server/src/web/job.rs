@@ -1,38 +1,33 @@
 //! A job's page, and its buttons.
 
-use std::num::NonZero;
 use std::sync::Arc;
 
 use askama::Template;
-use axum::http::StatusCode;
+
 use axum::response::Response;
-use gleaner_protocol::jobs::{
-    Action, JobStatus, Page, PageQuery, ResultOrder, ResultsQuery, UnitCounts, UnitResult,
-};
+use gleaner_protocol::jobs::{Action, JobStatus, PageQuery, UnitCounts};
 use gleaner_protocol::search::{CoreHours, SatVerdict};
 use gleaner_protocol::units::{Cause, Tile};
 use gleaner_workunits::lifecycle::JobState;
-use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex, invalid, params, random_hex};
+use gleaner_workunits::{JobId, JobSpec, Span, UnitIndex, invalid, random_hex};
 use serde::Deserialize;
 
 use super::form::Posted;
+use super::paging::{Listing, one_page};
+use super::results::Results;
 use super::unit::UnitView;
 use super::visit::{self, Visit};
 use super::{show, submit};
 use crate::api::{App, Path, Query};
 use crate::error::Result;
+use crate::plots::{self, Target};
 use crate::rules::rights::Right;
 use crate::service::Author;
 
-const ROWS: usize = 15;
-/// Of parameters, and of fields. The downloads have them all.
-const COLUMNS: usize = 10;
 const CELL: usize = 80;
 
 #[derive(Deserialize)]
 pub struct Place {
-    /// The first unit of the results.
-    from: Option<i64>,
     /// The failures after this unit.
     failed_after: Option<String>,
     /// Goes to this unit's page.
@@ -46,31 +41,26 @@ struct JobPage {
     job: JobStatus,
     spec: Arc<JobSpec>,
     tiles: Vec<Tile>,
-    causes: Page<Cause>,
-    rows: Vec<UnitResult>,
-    /// The first unit of the next page of results.
-    next: Option<UnitIndex>,
-    place: Place,
+    causes: Listing<Cause>,
+    results: Results,
     /// An MPI job's only one.
     unit: Option<UnitView>,
 }
 
 impl JobPage {
-    fn command(&self) -> String {
-        shlex::try_join(self.spec.command.iter().map(String::as_str)).unwrap_or_default()
-    }
-
-    /// What it would make sense for this user to do now, with any question to ask first.
-    fn actions(&self) -> Vec<(&'static str, &'static str)> {
+    /// What it would make sense for this user to do now, with any question to ask first, and whether
+    /// it is only there to keep its place: Resume must not come to lie under a second click on Pause.
+    fn actions(&self) -> Vec<(&'static str, &'static str, bool)> {
         let JobStatus { state, units, open, mpi, project, stopped_by, .. } = &self.job;
         let is_cut_short = *state == JobState::Cancelled || stopped_by.is_some();
         let may = |right| self.visit.user().is_ok_and(|user| user.may(right, project));
         let (steers, works, is_paused) =
             (may(Right::Steer), may(Right::Work), *state == JobState::Paused);
         let is_with_a_cluster = mpi.as_ref().is_some_and(|place| place.cluster.is_some());
+        let may_pause = steers && !state.is_over() && !is_with_a_cluster;
         let all = [
-            ("pause", "", steers && !state.is_over() && !is_paused && !is_with_a_cluster),
-            ("resume", "", steers && (is_paused || stopped_by.is_some())),
+            ("pause", "", may_pause),
+            ("resume", "", may_pause || (steers && (is_paused || stopped_by.is_some()))),
             ("retry", "", steers && units.failed > 0 && !is_cut_short),
             ("close", "Take no more units?", works && *open),
             ("rerun", "Run all of it again, as a new job?", works),
@@ -81,30 +71,18 @@ impl JobPage {
                 works && state.is_over(),
             ),
         ];
-        all.into_iter().filter(|it| it.2).map(|(action, question, _)| (action, question)).collect()
+        let idle = if is_paused || state.is_over() { "pause" } else { "resume" };
+        let offered = all.into_iter().filter(|it| it.2);
+        offered.map(|(action, question, _)| (action, question, action == idle)).collect()
     }
 
-    fn params(&self) -> impl Iterator<Item = &String> {
-        self.job.columns.params.iter().take(COLUMNS)
+    /// The rows were read after the counters.
+    fn rows_so_far(&self) -> usize {
+        self.results.excerpt.rows.len().max((self.job.units.done + self.job.units.failed) as usize)
     }
 
-    fn fields(&self) -> impl Iterator<Item = &String> {
-        self.job.columns.fields.iter().take(COLUMNS)
-    }
-
-    fn param_cells(&self, row: &UnitResult) -> Vec<String> {
-        self.params()
-            .map(|name| show::cut(row.params.get(name).map_or("", String::as_str), CELL))
-            .collect()
-    }
-
-    /// Its fields where the job has any, and else its standard output.
-    fn answer_cells(&self, row: &UnitResult) -> Vec<String> {
-        let field =
-            |name| row.fields.get(name).map(|value| params::as_text(value)).unwrap_or_default();
-        let mut cells: Vec<String> = self.fields().map(field).collect();
-        cells.extend(cells.is_empty().then(|| row.stdout.clone()));
-        cells.iter().map(|cell| show::cut(cell, CELL)).collect()
+    fn link_to(&self, target: &Target) -> Option<String> {
+        Some(self.results.link_to(target))
     }
 
     fn failures_grouped(&self) -> i64 {
@@ -153,27 +131,13 @@ pub async fn page(
     }
     let (tiles, failures) =
         (app.map(user, id).await?, PageQuery { after: place.failed_after.clone() });
-    let causes = app.causes(user, id, &failures).await?;
-    let after = place.from.map(|from| from.saturating_sub(1).to_string());
-    let query = ResultsQuery {
-        after,
-        order: ResultOrder::Index,
-        wait: None,
-        limit: NonZero::new(ROWS as u32 + 1),
-    };
-    let mut rows = app.results(user, id, &query).await?.items;
-    // Large rows make a page end early, so its last row always waits for the next page.
-    let is_last =
-        rows.len() <= ROWS && rows.iter().map(|row| row.stdout.len()).sum::<usize>() < 4 << 20;
-    let next = rows.pop_if(|_| !is_last).map(|row| row.index);
+    let causes = one_page(failures, async |it| app.causes(user, id, &it).await).await?;
+    let results = Results::read(&app, &visit, &job).await?;
     let unit = match job.mpi {
         Some(_) => Some(UnitView::read(&app, user, id, UnitIndex(0), None).await?),
         None => None,
     };
-    visit::page(
-        StatusCode::OK,
-        &JobPage { visit, job, spec, tiles, causes, rows, next, place, unit },
-    )
+    visit::page(results.form.status(), &JobPage { visit, job, spec, tiles, causes, results, unit })
 }
 
 pub async fn act(
@@ -193,7 +157,7 @@ pub async fn act(
             let action = Action::ALL.into_iter().find(|action| action.as_str() == name);
             app.act(user, id, action.ok_or_else(|| invalid!("{name:?} cannot be done to a job"))?)
                 .await?;
-            Ok(visit.go(&format!("jobs/{id}")))
+            Ok(visit.go(&visit.here))
         }
     }
 }

@@ -1,14 +1,19 @@
-//! The pages. They call the same services as the API, and work without their script, which only
-//! keeps them fresh.
+//! The pages. They call the same services as the API, and work without their script, which keeps
+//! them fresh and spares people a second typing.
 
 mod admin;
 mod chart;
 mod cluster;
 mod downloads;
+mod files;
 mod form;
 mod job;
+mod job_forms;
 mod overview;
+mod paging;
 mod report;
+mod results;
+mod results_file;
 mod session;
 mod show;
 mod submit;
@@ -29,11 +34,13 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
 use axum::{Router, middleware};
 
+pub use self::results_file::ResultsFile;
 use self::visit::Visit;
 use crate::api::App;
 use crate::error::{Error, Result};
 use crate::service::Service;
 
+const STYLE: &str = include_str!("../../assets/gleaner.css");
 const MAX_FORM: usize = 64 << 10;
 const SAFEGUARDS: [(HeaderName, &str); 4] = [
     (
@@ -73,6 +80,8 @@ fn table() -> Vec<Route> {
         get("/jobs/{id}/units/{index}", unit::page),
         get("/jobs/{id}/units/{index}/attempts/{number}/{stream}", downloads::log),
         get("/jobs/{id}/units/{index}/checkpoints/{number}/{sequence}", downloads::saved_file),
+        get("/jobs/{id}/units/{index}/file", files::page),
+        get("/pictures/{sha256}", files::picture),
         get("/jobs/{id}/downloads/{name}", downloads::export),
         get("/blobs/{sha256}", downloads::blob),
         get("/clusters/{name}", cluster::page),
@@ -85,17 +94,18 @@ fn table() -> Vec<Route> {
         get("/volunteers", volunteers::page),
         post("/volunteers", volunteers::add),
         post("/volunteers/{name}", volunteers::change),
-        get("/admin/users", admin::users),
-        post("/admin/users", admin::add_user),
-        get("/admin/users/{name}", admin::user),
-        post("/admin/users/{name}", admin::change_user),
-        get("/admin/projects", admin::projects),
-        post("/admin/projects", admin::add_project),
-        get("/admin/projects/{name}", admin::project),
-        post("/admin/projects/{name}", admin::change_project),
-        get("/admin/clusters", admin::clusters),
-        post("/admin/clusters", admin::add_cluster),
-        get("/admin/events", admin::events),
+        get("/admin/users", admin::users::list),
+        post("/admin/users", admin::users::add),
+        get("/admin/users/{name}", admin::users::one),
+        post("/admin/users/{name}", admin::users::change),
+        get("/admin/projects", admin::projects::list),
+        post("/admin/projects", admin::projects::add),
+        get("/admin/projects/{name}", admin::projects::one),
+        post("/admin/projects/{name}", admin::projects::change),
+        get("/admin/clusters", admin::clusters::list),
+        post("/admin/clusters", admin::clusters::add),
+        post("/admin/clusters/{name}", admin::clusters::change),
+        get("/admin/events", admin::events::list),
         get("/tokens", tokens::page),
         post("/tokens", tokens::add),
         post("/tokens/{id}/revoke", tokens::revoke),
@@ -106,11 +116,7 @@ fn table() -> Vec<Route> {
         post("/logout", session::log_out),
         get("/healthz", async |app: App| app.check_health().await.map(|()| "ok\n")),
         get("/metrics", metrics),
-        asset(
-            "/assets/gleaner.css",
-            "text/css; charset=utf-8",
-            include_str!("../../assets/gleaner.css"),
-        ),
+        asset("/assets/gleaner.css", "text/css; charset=utf-8", STYLE),
         asset(
             "/assets/gleaner.js",
             "text/javascript; charset=utf-8",

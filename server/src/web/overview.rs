@@ -4,42 +4,40 @@ use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::cluster::ByState;
-use gleaner_protocol::jobs::{JobFilter, JobStatus, Page, PageQuery};
-use gleaner_protocol::outlook::ClusterStatus;
+use gleaner_protocol::jobs::{JobFilter, JobStatus, PageQuery};
+use gleaner_protocol::outlook::{ClusterState, ClusterStatus};
 use gleaner_protocol::projects::ProjectStatus;
 use gleaner_workunits::{JobId, Name};
 
+use super::paging::{Listing, all_pages, one_page};
 use super::show::{self, Part};
 use super::visit::{Visit, page};
 use crate::api::{App, Path, Query};
 use crate::error::Result;
 use crate::model::Progress;
-
-const ENDED_SHOWN: usize = 8;
+use crate::service::Activity;
 
 #[derive(Template)]
 #[template(path = "overview.html")]
 struct Overview {
     visit: Visit,
-    jobs: Vec<JobStatus>,
+    activity: Activity,
+    /// In core-hours, also on clusters that are retired.
+    harvested: f64,
     clusters: Vec<ClusterStatus>,
     projects: Vec<ProjectStatus>,
 }
 
 impl Overview {
-    fn harvested(&self) -> f64 {
-        self.clusters.iter().map(|cluster| cluster.harvested_core_hours).sum()
-    }
-
     fn nodes_held(&self) -> u32 {
         let heard = self.clusters.iter().filter(|cluster| cluster.state.is_heard());
         heard.fold(0, |sum, cluster| sum.saturating_add(cluster.profile.nodes.placeholder))
     }
 
-    fn units(&self) -> (i64, i64) {
-        self.jobs
-            .iter()
-            .fold((0, 0), |sums, job| (sums.0 + job.units.running, sums.1 + job.units.waiting))
+    /// The jobs that have not ended, and are not listed.
+    fn unlisted(&self) -> usize {
+        let listed = self.activity.shown.iter().filter(|job| !job.state.is_over()).count();
+        self.activity.jobs.saturating_sub(listed)
     }
 
     /// Of the core time that all have had lately.
@@ -63,7 +61,7 @@ pub fn node_parts(&ByState { owner, placeholder, idle, unavailable }: &ByState) 
 #[template(path = "jobs.html")]
 struct JobsPage {
     visit: Visit,
-    jobs: Page<JobStatus>,
+    jobs: Listing<JobStatus>,
 }
 
 #[derive(Template)]
@@ -71,27 +69,35 @@ struct JobsPage {
 struct ProjectPage {
     visit: Visit,
     name: Name,
-    jobs: Vec<(JobId, Progress, f64)>,
+    jobs: Listing<(JobId, Progress, f64)>,
 }
 
 pub async fn overview(app: App, visit: Visit) -> Result<Response> {
-    let (user, first) = (visit.user()?, PageQuery::default());
-    let that_have_ended = |ended| JobFilter { project: None, ended: Some(ended) };
-    let mut jobs = app.jobs(user, &that_have_ended(false), &first).await?.items;
-    jobs.extend(
-        app.jobs(user, &that_have_ended(true), &first).await?.items.into_iter().take(ENDED_SHOWN),
-    );
-    let (clusters, projects) =
-        (app.clusters(user, &first).await?.items, app.projects(user, &first).await?.items);
-    page(StatusCode::OK, &Overview { visit, jobs, clusters, projects })
+    let (user, activity) = (visit.user()?, app.activity(visit.user()?).await?);
+    let mut clusters = all_pages(async |it| app.clusters(user, &it).await).await?;
+    let mut projects = all_pages(async |it| app.projects(user, &it).await).await?;
+    let harvested = clusters.iter().map(|cluster| cluster.harvested_core_hours).sum();
+    clusters.retain(|cluster| cluster.state != ClusterState::Retired);
+    projects.retain(|project| !project.retired);
+    page(StatusCode::OK, &Overview { visit, activity, harvested, clusters, projects })
 }
 
 pub async fn jobs(app: App, visit: Visit, Query(query): Query<PageQuery>) -> Result<Response> {
-    let jobs = app.jobs(visit.user()?, &JobFilter::default(), &query).await?;
+    let jobs =
+        one_page(query, async |it| app.jobs(visit.user()?, &JobFilter::default(), &it).await)
+            .await?;
     page(StatusCode::OK, &JobsPage { visit, jobs })
 }
 
-pub async fn project(app: App, visit: Visit, Path(name): Path<Name>) -> Result<Response> {
-    let jobs = app.progress_of(visit.account.as_ref(), name.clone()).await?;
+pub async fn project(
+    app: App,
+    visit: Visit,
+    Path(name): Path<Name>,
+    Query(query): Query<PageQuery>,
+) -> Result<Response> {
+    let jobs = one_page(query, async |it| {
+        app.progress_of(visit.account.as_ref(), name.clone(), &it).await
+    })
+    .await?;
     page(StatusCode::OK, &ProjectPage { visit, name, jobs })
 }

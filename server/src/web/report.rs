@@ -1,18 +1,20 @@
 //! Core-hours for a period, as a page and as CSV.
 
 use askama::Template;
-use axum::extract::RawQuery;
+
 use axum::response::Response;
 use chrono::NaiveDate;
-use gleaner_protocol::jobs::PageQuery;
+
 use gleaner_protocol::usage::{self, Grouping, Usage, UsageQuery};
-use gleaner_workunits::invalid;
 
 use super::form::Form;
+use super::paging::all_pages;
 use super::visit::{self, Visit};
 use super::{downloads, show};
 use crate::api::App;
 use crate::error::Result;
+
+const HOURS: [&str; 3] = ["In units", "Of those, kept", "In MPI jobs"];
 
 #[derive(Template)]
 #[template(path = "report.html")]
@@ -34,32 +36,25 @@ fn day(form: &mut Form, name: &'static str) -> Option<NaiveDate> {
     form.check(name, day.map_err(|_| "write a day as 2027-01-31"))
 }
 
-async fn read(app: App, visit: Visit, query: Option<String>) -> Result<ReportPage> {
-    let mut form = Form::with(form_urlencoded::parse(query.unwrap_or_default().as_bytes()));
+async fn read(app: App, visit: Visit) -> Result<ReportPage> {
+    let mut form = visit.query();
     let by = form.optional("by").unwrap_or_default();
     let period = UsageQuery { from: day(&mut form, "from"), to: day(&mut form, "to"), by };
-    let (user, mut rows, mut next) = (visit.user()?, Vec::new(), PageQuery::default());
-    while form.is_sound()
-        && let Some(page) = form.blame(app.usage(user, period, &next).await)?
-        && !page.items.is_empty()
-    {
-        rows.extend(page.items);
-        next.after = Some(page.cursor);
-    }
+    let rows = all_pages(async |it| app.usage(visit.user()?, period, &it).await).await;
+    let rows = form.blame(rows)?.filter(|_| form.is_sound()).unwrap_or_default();
     Ok(ReportPage { visit, form, by, rows })
 }
 
-pub async fn page(app: App, visit: Visit, RawQuery(query): RawQuery) -> Result<Response> {
-    let report = read(app, visit, query).await?;
+pub async fn page(app: App, visit: Visit) -> Result<Response> {
+    let report = read(app, visit).await?;
     visit::page(report.form.status(), &report)
 }
 
-pub async fn csv(app: App, visit: Visit, RawQuery(query): RawQuery) -> Result<Response> {
-    let (ReportPage { form, by, rows, .. }, mut text) =
-        (read(app, visit, query).await?, Vec::new());
-    if let Some(error) = ["from", "to", "by"].iter().find_map(|name| form.error(name)) {
-        return Err(invalid!("{error}").into());
+pub async fn csv(app: App, visit: Visit) -> Result<Response> {
+    let (report, mut text) = (read(app, visit).await?, Vec::new());
+    if !report.form.is_sound() {
+        return visit::page(report.form.status(), &report);
     }
-    usage::write_csv(&rows, by, &mut text)?;
+    usage::write_csv(&report.rows, report.by, &mut text)?;
     Ok(downloads::attachment("core-hours.csv", text))
 }

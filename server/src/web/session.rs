@@ -1,7 +1,6 @@
 //! Logging in and out, and one's own account.
 
 use askama::Template;
-use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::Token;
 use gleaner_protocol::accounts::NewPassword;
@@ -30,12 +29,15 @@ struct AccountPage {
     visit: Visit,
     user: Account,
     form: Form,
+    has_password: bool,
     is_saved: bool,
 }
 
 #[derive(Deserialize)]
 pub struct Link {
     code: Option<Token>,
+    /// The page to go on to.
+    next: Option<String>,
 }
 
 pub async fn login_page(service: &Service, visit: Visit, form: Form) -> Result<Response> {
@@ -51,17 +53,22 @@ async fn enter(
     match session {
         Ok(session) => Ok(visit.go_with_cookie(form.raw("next"), session.expose(), SESSION_TIME)),
         Err(error @ (Error::Unauthorized(_) | Error::Http(..))) => {
-            form.check::<()>("", Err(&error));
+            form.refuse("", &error);
             login_page(service, visit, form.refused(error.status())).await
         }
         Err(error) => Err(error),
     }
 }
 
-pub async fn login(app: App, visit: Visit, Query(Link { code }): Query<Link>) -> Result<Response> {
+pub async fn login(
+    app: App,
+    visit: Visit,
+    Query(Link { code, next }): Query<Link>,
+) -> Result<Response> {
+    let form = Form::with(next.map(|next| ("next", next)));
     match code {
-        Some(code) => enter(&app, visit, Form::default(), app.redeem(code).await).await,
-        None => login_page(&app, visit, Form::default()).await,
+        Some(code) => enter(&app, visit, form, app.redeem(code).await).await,
+        None => login_page(&app, visit, form).await,
     }
 }
 
@@ -78,30 +85,28 @@ pub async fn log_out(app: App, visit: Visit, _: Posted) -> Result<Response> {
     Ok(visit.go_with_cookie("login", "", Span::ZERO))
 }
 
-pub async fn account(visit: Visit) -> Result<Response> {
-    page(
-        StatusCode::OK,
-        &AccountPage { user: visit.user()?.clone(), visit, form: Form::default(), is_saved: false },
-    )
+async fn account_page(app: &App, visit: Visit, form: Form) -> Result<Response> {
+    let (user, is_saved) = (visit.user()?.clone(), !visit.is_get && form.is_sound());
+    let has_password = app.has_password(&user).await?;
+    page(form.status(), &AccountPage { visit, user, form, has_password, is_saved })
+}
+
+pub async fn account(app: App, visit: Visit) -> Result<Response> {
+    account_page(&app, visit, Form::default()).await
 }
 
 pub async fn set_password(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Response> {
-    let user = visit.user()?.clone();
-    if form.raw("password") == form.raw("again") {
-        change_password(&app, &visit, &user.name, &mut form).await?;
-    } else {
-        form.check::<()>("again", Err("the two passwords differ"));
+    let (user, password) = (visit.user()?, form.raw("password").to_owned());
+    if password != form.raw("again") {
+        form.refuse("again", "the two passwords differ");
+    } else if form
+        .blame(app.confirm_password(user, form.raw("current"), visit.address).await)?
+        .is_some()
+    {
+        form.blame(
+            app.set_password(user, &user.name, NewPassword { password }, visit.session.clone())
+                .await,
+        )?;
     }
-    page(form.status(), &AccountPage { visit, user, is_saved: form.is_sound(), form })
-}
-
-pub async fn change_password(
-    service: &Service,
-    visit: &Visit,
-    name: &Name,
-    form: &mut Form,
-) -> Result<()> {
-    let new = NewPassword { password: form.raw("password").to_owned() };
-    let outcome = service.set_password(visit.user()?, name, new, visit.session.clone()).await;
-    form.blame(outcome).map(drop)
+    account_page(&app, visit, form).await
 }

@@ -83,6 +83,11 @@ pub fn plain(log: &str) -> String {
     first.to_owned() + &parts.map(after_code).collect::<String>()
 }
 
+/// As a shell would read it.
+pub fn command(words: &[impl AsRef<str>]) -> String {
+    cut(&shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default(), 2000)
+}
+
 pub fn or_dash(value: Option<&impl Display>) -> String {
     value.map_or("–".to_owned(), ToString::to_string)
 }

@@ -4,9 +4,10 @@ use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::accounts::{Credentials, NewToken, Role, TokenStatus};
-use gleaner_protocol::jobs::{Page, PageQuery};
+use gleaner_protocol::jobs::PageQuery;
 
 use super::form::{Form, Posted};
+use super::paging::{Listing, one_page};
 use super::show;
 use super::visit::{self, Visit};
 use crate::api::{App, Path, Query};
@@ -16,7 +17,7 @@ use crate::error::Result;
 #[template(path = "tokens.html")]
 struct TokensPage {
     visit: Visit,
-    tokens: Page<TokenStatus>,
+    tokens: Listing<TokenStatus>,
     form: Form,
 }
 
@@ -40,7 +41,7 @@ pub fn hand_over(
 }
 
 async fn render(app: App, visit: Visit, query: &PageQuery, form: Form) -> Result<Response> {
-    let tokens = app.tokens(visit.user()?, query).await?;
+    let tokens = one_page(query.clone(), async |it| app.tokens(visit.user()?, &it).await).await?;
     visit::page(form.status(), &TokensPage { visit, tokens, form })
 }
 
@@ -50,18 +51,22 @@ pub async fn page(app: App, visit: Visit, Query(query): Query<PageQuery>) -> Res
 
 pub async fn add(app: App, visit: Visit, Posted(mut form): Posted) -> Result<Response> {
     let new = NewToken {
-        user: form.optional("user"),
+        user: None,
         cluster: form.optional("cluster"),
-        volunteer: None,
+        volunteer: form.optional("volunteer"),
         label: form.optional("label").unwrap_or_default(),
         expires_in: form.optional("expires_in"),
         worker: form.has("worker", "on"),
     };
-    let role = if new.cluster.is_some() { Role::Cluster } else { Role::Member };
+    let (role, back) = match (&new.cluster, &new.volunteer) {
+        (Some(_), _) => (Role::Cluster, "admin/clusters"),
+        (_, Some(_)) => (Role::Volunteer, "volunteers"),
+        _ => (Role::Member, "tokens"),
+    };
     if form.is_sound()
         && let Some(added) = form.blame(app.add_token(visit.user()?.clone(), new).await)?
     {
-        return hand_over(visit, added, role, "tokens".into());
+        return hand_over(visit, added, role, back.into());
     }
     render(app, visit, &PageQuery::default(), form).await
 }

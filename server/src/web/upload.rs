@@ -3,7 +3,7 @@
 use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -31,6 +31,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(180);
 pub struct Upload {
     pub form: Form,
     pub staging: TempDir,
+    /// Where the job's paths start.
+    pub root: PathBuf,
     /// Each with the field that it came in.
     files: Vec<(String, InnerPath)>,
 }
@@ -89,8 +91,15 @@ impl Upload {
     /// The form's first field must be its `csrf`, so that nothing is stored for a forged one.
     pub async fn receive(service: &Service, visit: &Visit, mut parts: Multipart) -> Result<Self> {
         let staging = service.staging(visit.user()?)?;
-        let (mut upload, mut room) =
-            (Self { form: Form::default(), staging, files: Vec::new() }, MAX_TEXT);
+        let (mut upload, mut room) = (
+            Self {
+                form: Form::default(),
+                root: staging.path().to_owned(),
+                staging,
+                files: Vec::new(),
+            },
+            MAX_TEXT,
+        );
         for _ in 0..MAX_FILES {
             let Some(mut field) = in_time(parts.next_field()).await? else {
                 return visit.check_csrf(upload.form.raw("csrf")).map(|()| upload);
@@ -109,10 +118,9 @@ impl Upload {
             let Some(Some(path)) = path else { continue };
             match save(&mut field, &upload.staging.path().join(&path)).await? {
                 true => upload.files.push((name, path)),
-                false => drop(upload.form.check::<()>(
-                    "files",
-                    Err(format!("the name {path} is used twice, or is too long")),
-                )),
+                false => upload
+                    .form
+                    .refuse("files", format!("the name {path} is used twice, or is too long")),
             }
         }
         Err(invalid!("a form takes at most {MAX_FILES} files; use `gleaner submit`").into())
@@ -120,11 +128,15 @@ impl Upload {
 
     /// Where the server keeps the files means nothing to their sender.
     pub fn without_folder(&self, Invalid(text, field): Invalid) -> Invalid {
-        let folder = self.staging.path().display().to_string();
-        Invalid(
-            text.replace(&format!("{folder}/"), "").replace(&folder, "the uploaded files"),
-            field,
-        )
+        let hide = |text: String, folder: &Path| {
+            let folder = folder.display().to_string();
+            text.replace(&format!("{folder}/"), "").replace(&folder, "the uploaded files")
+        };
+        Invalid([&self.root, self.staging.path()].into_iter().fold(text, hide), field)
+    }
+
+    pub fn has_files(&self) -> bool {
+        !self.files.is_empty()
     }
 
     pub fn files_in<'a>(&'a self, field: &'a str) -> impl Iterator<Item = &'a InnerPath> {

@@ -143,6 +143,15 @@ impl Visit {
         all.into_iter().filter(|it| it.2).map(|(path, label, _)| (path, label)).collect()
     }
 
+    pub fn query(&self) -> Form {
+        Form::decode(self.here.split_once('?').map_or("", |(_, query)| query))
+    }
+
+    /// Whether this user is in no project, and so sees no job.
+    pub fn is_shut_out(&self) -> bool {
+        self.user().is_ok_and(|user| user.scope().is_some() && user.projects.is_empty())
+    }
+
     pub fn is_at(&self, path: &str) -> bool {
         self.here.starts_with(path)
     }

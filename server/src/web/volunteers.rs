@@ -3,11 +3,12 @@
 use askama::Template;
 use axum::response::Response;
 use gleaner_protocol::accounts::Role;
-use gleaner_protocol::jobs::{Page, PageQuery};
+use gleaner_protocol::jobs::PageQuery;
 use gleaner_protocol::volunteers::{VolunteerChange, VolunteerState, VolunteerStatus};
 use gleaner_workunits::Name;
 
 use super::form::{Form, Posted};
+use super::paging::{Listing, one_page};
 use super::visit::{self, Visit};
 use super::{show, tokens};
 use crate::api::{App, Path, Query};
@@ -18,12 +19,13 @@ use crate::rules::rights::Rank;
 #[template(path = "volunteers.html")]
 struct VolunteersPage {
     visit: Visit,
-    volunteers: Page<VolunteerStatus>,
+    volunteers: Listing<VolunteerStatus>,
     form: Form,
 }
 
 async fn render(app: App, visit: Visit, query: &PageQuery, form: Form) -> Result<Response> {
-    let volunteers = app.volunteers(visit.user()?, query).await?;
+    let volunteers =
+        one_page(query.clone(), async |it| app.volunteers(visit.user()?, &it).await).await?;
     visit::page(form.status(), &VolunteersPage { visit, volunteers, form })
 }
 

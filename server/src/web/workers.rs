@@ -3,9 +3,10 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::Response;
-use gleaner_protocol::jobs::{Page, PageQuery};
+use gleaner_protocol::jobs::PageQuery;
 use gleaner_protocol::workers::WorkerStatus;
 
+use super::paging::{Listing, one_page};
 use super::show;
 use super::visit::{self, Visit};
 use crate::api::{App, Query};
@@ -15,10 +16,10 @@ use crate::error::Result;
 #[template(path = "workers.html")]
 struct WorkersPage {
     visit: Visit,
-    workers: Page<WorkerStatus>,
+    workers: Listing<WorkerStatus>,
 }
 
 pub async fn page(app: App, visit: Visit, Query(query): Query<PageQuery>) -> Result<Response> {
-    let workers = app.workers(visit.user()?, &query).await?;
+    let workers = one_page(query, async |it| app.workers(visit.user()?, &it).await).await?;
     visit::page(StatusCode::OK, &WorkersPage { visit, workers })
 }

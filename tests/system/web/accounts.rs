@@ -63,25 +63,56 @@ fn whatever_is_taken_away_stops_working_at_once() {
     assert_eq!([&laptop, &browser, &ada].map(|it| it.status("GET /")), [401, 401, 200]);
 
     let (changer, other) = (ada.in_a_browser(), ada.in_a_browser());
-    assert!(
-        changer
-            .post("/account", &[("password", "short"), ("again", "short")])
-            .text()
-            .unwrap()
-            .contains("from 10")
-    );
-    changer.post("/account", &[("password", "another one"), ("again", "another one")]);
+    let change = |current, new| {
+        changer.post("/account", &[("current", current), ("password", new), ("again", new)])
+    };
+    assert!(change(PASSWORD, "short").text().unwrap().contains("from 10"));
+    assert_eq!((change("", "another one").status().as_u16(), other.status("GET /")), (400, 200));
+    change(PASSWORD, "another one");
     assert_eq!([&changer, &other].map(|it| it.status("GET /")), [200, 401]);
 
     grid.gleaner("user set ada --no-project").text();
     ada.gleaner(&grid, "submit --range 1 -- true").is_refused("no member of the project default");
     grid.gleaner("user disable ada").text();
     assert_eq!([&changer, &ada].map(|it| it.status("GET /")), [401, 401]);
+    grid.gleaner("user enable ada").text();
+    assert_eq!([&changer, &ada].map(|it| it.status("GET /")), [401, 200]);
     grid.gleaner("user disable admin").is_refused("stays an administrator");
     let brief = Visitor::made_by(&grid, "token add --expires-in 1s");
     wait_until("the token to expire", || brief.status("GET /") == 401);
     let log = Visitor::admin(&grid).read("/api/v1/events");
     assert!(log.contains("token 3 of ada") && log.contains("user ada: member, disabled"), "{log}");
+}
+
+#[test]
+fn what_is_retired_keeps_its_history_and_its_name_and_does_nothing_more() {
+    let grid = Grid::new();
+    let ada = Visitor::made_by(&grid, "user add ada");
+    let alpha = Visitor::made_by(&grid, "cluster add alpha");
+    grid.job("1", "exit 1", "retries = 0");
+    ada.gleaner(&grid, "submit job.toml").text();
+    grid.gleaner("project retire default").is_refused("job 1 of default has not ended");
+    let _worker = grid.worker(1);
+    let rows = grid.finish(1);
+    let retire = |undo| {
+        for it in ["user retire ada", "cluster retire alpha", "project retire default"] {
+            grid.gleaner(&format!("{it} {undo}")).text();
+        }
+        [&ada, &alpha].map(|it| it.status("GET /api/v1/identity"))
+    };
+
+    assert_eq!(retire(""), [401; 2]);
+    for line in ["submit job.toml", "retry 1", "rerun 1"] {
+        grid.gleaner(line).is_refused("default is retired");
+    }
+    for line in ["user add Ada", "cluster add ALPHA", "project add Default"] {
+        grid.gleaner(line).is_refused("exists already");
+    }
+    grid.gleaner("user retire admin").is_refused("stays an administrator");
+    assert_eq!((grid.rows(1), &grid.ask("report")[0]["user"]), (rows, &"ada".into()));
+
+    assert_eq!(retire("--undo"), [200; 2]);
+    ada.gleaner(&grid, "retry 1").text();
 }
 
 #[test]

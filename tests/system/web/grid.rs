@@ -4,7 +4,7 @@ use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::Ending;
 use serde_json::{Value, json};
 
-use super::{Visitor, header};
+use super::{Visitor, found_in, header};
 use crate::standin::Standin;
 use crate::support::{FakeWorker, Grid, Home, Run, Site, wait_until};
 
@@ -15,12 +15,11 @@ fn an_operator_limits_and_pauses_a_cluster_from_its_page() {
     let _scavenger = site.start_scavenger();
     site.submit("1-6", "exec sleep 9999", "");
     site.wait_for_sleepers(6);
-    for (fields, sleepers) in [
-        ([("do", "limit"), ("max_nodes", "1")], 2),
-        ([("do", "pause"), ("", "")], 0),
-        ([("do", "resume"), ("", "")], 2),
-    ] {
-        assert_eq!(operator.post("/clusters/alpha", &fields).status(), 303);
+    for (button, sleepers) in [("limit", 2), ("pause", 0), ("resume", 2)] {
+        assert_eq!(
+            operator.post("/clusters/alpha", &[("do", button), ("max_nodes", "1")]).status(),
+            303
+        );
         site.wait_for_sleepers(sleepers);
     }
     wait_until("the page to say why", || {
@@ -39,12 +38,36 @@ fn an_operator_limits_and_pauses_a_cluster_from_its_page() {
 
     let script =
         ["script", "a.sh", "#!/bin/sh\n#SBATCH -n 1 -t 1 --mail-type=END\necho from a form"];
-    let sent =
-        Visitor::admin(&site).upload("/submit/mpi", "", &[("project", "default")], &[script]);
-    assert!(sent.text().unwrap().contains("--mail-type=END` is left out on PBS"));
+    let preview = Visitor::admin(&site).submit("mpi", &[], &[script]);
+    assert!(preview.contains("--mail-type=END` is left out on PBS"));
     site.finish(2);
     assert!(operator.read("/jobs/2").contains("<pre>from a form"));
     assert_eq!(header(&operator.post("/jobs/1", &[("do", "cancel")]), "location"), "./../jobs/1");
+}
+
+#[test]
+fn an_mpi_job_is_told_from_owners_and_its_failure_is_no_progress() {
+    let site = Standin::pbs(3, crate::mpi::LISTED);
+    let (admin, _scavenger) = (Visitor::admin(&site), site.start_scavenger());
+    wait_until("the cluster", || site.api("GET", "clusters/alpha", "").1["outlook"].is_object());
+    let wrong = [("command", "a"), ("ranks", "1"), ("time", "1h"), ("partition", "absent")];
+    let page = admin.submit("mpi", &wrong, &[]);
+    assert!(page.contains("the partition must be"), "{page}");
+    assert!(!page.contains("aria-invalid"));
+
+    let waits = format!(
+        "#!/bin/sh\n#PBS -l walltime=0:05:00\nuntil [ -e {:?} ]; do sleep 0.1; done; exit 3",
+        site.path("go")
+    );
+    admin.submit("mpi", &[], &[["script", "a.sh", &waits]]);
+    wait_until("its cores in the load", || {
+        admin.read("/clusters/alpha").contains("MPI jobs through Gleaner")
+    });
+    site.gleaner("cluster retire alpha").is_refused("has work of job 1");
+    site.write("go", "");
+    site.finish(1);
+    assert!(!found_in(&admin.read("/"), r#"(?s)id="job-1"(.*?)</tr>"#).contains("100%"));
+    assert!(admin.read("/jobs/1").contains("<title>failed"));
 }
 
 #[tokio::test]
@@ -84,6 +107,11 @@ async fn the_report_and_the_map_count_what_workers_did() {
     let table = "project,user,cluster,core_hours,kept_core_hours,mpi_core_hours\ndefault,admin,alpha,5.000000,1.000000,0.000000\n";
     assert_eq!(grid.gleaner("report --format csv").text(), table);
     assert_eq!(grid.ask("report --by user --from 2020-01-01")[0]["core_hours"], 5.0);
+    let row = &grid.ask("report --by project,cluster")[0];
+    assert_eq!(
+        [&row["project"], &row["user"], &row["cluster"]],
+        [&json!("default"), &json!(null), &json!("alpha")]
+    );
     assert_eq!(grid.ask("report --to 2020-01-01"), json!([]));
     grid.gleaner("report --from 2021-01-01 --to 2020-01-01").is_refused("ends before it begins");
 }

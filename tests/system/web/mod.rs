@@ -35,6 +35,13 @@ pub fn found_in(text: &str, pattern: &str) -> String {
     found.unwrap_or_else(|| panic!("no {pattern} in {text}"))[1].to_owned()
 }
 
+/// The value of a page's hidden field.
+fn hidden(page: &str, name: &str) -> String {
+    let escaped = found_in(page, &format!(r#"name="{name}" value="([^"]*)""#));
+    let plain = |it: &regex::Captures| char::from(it[1].parse::<u8>().unwrap()).to_string();
+    Regex::new(r"&#(\d+);").unwrap().replace_all(&escaped, plain).into_owned()
+}
+
 impl Visitor {
     pub fn nobody(grid: &Grid) -> Self {
         Self { url: grid.url(), token: None, cookie: None }
@@ -104,6 +111,24 @@ impl Visitor {
             .form(&[&[("csrf", self.csrf().as_str())], fields].concat())
             .send()
             .unwrap()
+    }
+
+    /// Starts the job, if the form gets a preview. Gives the page with that, or with the refusal.
+    pub fn submit(&self, kind: &str, fields: &[(&str, &str)], files: &[[&str; 3]]) -> String {
+        let (path, fields) =
+            (format!("/submit/{kind}"), [fields, &[("project", "default")]].concat());
+        let page = self.upload(&path, &self.csrf(), &fields, files).text().unwrap();
+        if page.contains(r#"id="preview""#) {
+            let [spec, previewed] = ["spec", "previewed"].map(|name| hidden(&page, name));
+            let start = [("do", "start"), ("spec", &spec), ("previewed", &previewed)];
+            let changed = [&start[..], &fields, &[("cores", "2")]].concat();
+            assert_eq!(self.upload(&path, &self.csrf(), &changed, &[]).status(), 400);
+            assert_eq!(
+                self.upload(&path, &self.csrf(), &[&start[..], &fields].concat(), &[]).status(),
+                303
+            );
+        }
+        page
     }
 
     /// Each file is a field, a name and a content.

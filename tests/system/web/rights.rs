@@ -28,6 +28,8 @@ POST /jobs/{id}                                  -----moa- do=retry
 GET /jobs/{id}/units/{index}                     ----rmoa-
 GET /jobs/{id}/units/{index}/attempts/{number}/{stream} ----rmoa-
 GET /jobs/{id}/units/{index}/checkpoints/{number}/{sequence} ----rmoa-
+GET /jobs/{id}/units/{index}/file                ----rmoa-
+GET /pictures/{sha256}                           ----rmoa-
 GET /jobs/{id}/downloads/{name}                  ----rmoa-
 GET /blobs/{sha256}                              ----rmoa-
 GET /clusters/{name}                             ---srmoa-
@@ -50,10 +52,12 @@ GET /admin/projects/{name}                       -------a-
 POST /admin/projects/{name}                      -------a- weight=2
 GET /admin/clusters                              -------a-
 POST /admin/clusters                             -------a- name=new1
+POST /admin/clusters/{name}                      -------a-
 GET /admin/events                                ------oa-
 GET /tokens                                      ---srmoa-
 POST /tokens                                     ---srmoa- label=x
-POST /tokens                                     -------a- user=spare
+POST /tokens                                     -------a- cluster=alpha
+POST /tokens                                     -------a- volunteer=ann
 POST /tokens/{id}/revoke                         -------a-
 GET /account                                     ---srmoa-
 POST /account                                    ---srmoa- password=long+enough&again=long+enough
@@ -78,6 +82,7 @@ PATCH /api/v1/projects/{name}                    -------a- {"weight":2}
 GET /api/v1/clusters                             ---srmoa-
 POST /api/v1/clusters                            -------a- {"name":"new2"}
 GET /api/v1/clusters/{name}                      ---srmoa-
+PATCH /api/v1/clusters/{name}                    -------a- {"retired":false}
 GET /api/v1/clusters/{name}/loads                ---srmoa-
 PUT /api/v1/clusters/{name}/restraint            ------oa- {}
 GET /api/v1/volunteers                           -v-srmoa-
@@ -148,7 +153,11 @@ fn stage(grid: &Grid) -> [Visitor; 9] {
     grid.gleaner("token add --user spare").text();
     grid.api("PUT", "users/spare/password", r#"{"password": "long enough"}"#);
     let worker = grid.worker(1);
-    grid.finish(grid.submit("1", "printf answer >out", "project = 'ours'\noutputs = ['out']"));
+    grid.finish(grid.submit(
+        "1",
+        "printf answer >out; printf '\\xff\\xd8\\xff' >jpeg",
+        "project = 'ours'\noutputs = ['out', 'jpeg']",
+    ));
     let script = "(($GLEANER_RESUMED)) || [[ -e $TEST/saved ]] || { truncate -s 5M state; touch $TEST/saved; exit 75; }; exit 1";
     grid.finish(grid.submit("1", script, "project = 'ours'\ncheckpoint.files = ['state']"));
     drop(worker);
@@ -180,6 +189,8 @@ fn filled(route: &str) -> String {
             "{id}/units/{index}/checkpoints/{number}/{sequence}",
             "2/units/1/checkpoints/1/1?name=state",
         ),
+        ("{index}/file", "1/file?name=out"),
+        ("pictures/{sha256}", &format!("pictures/{}", Digest::of(b"\xff\xd8\xff"))),
         ("{name}", "files.tar"),
         ("{kind}", "units"),
         ("{stream}", "stdout"),

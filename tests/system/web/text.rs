@@ -36,6 +36,7 @@ fn names_parameters_logs_and_file_names_stay_text() {
     }
 
     let link = found_in(&admin.read("/jobs/1/units/0"), r#"(/blobs/[^"]*)"#);
+    assert_eq!(admin.status(&format!("GET {}", link.replace("blobs", "pictures"))), 415);
     for path in [&link, "/jobs/1/units/0/attempts/1/stdout", "/jobs/1/downloads/results.csv"] {
         let response = admin.ask(&format!("GET {path}")).send().unwrap();
         let [kind, sniffing, forged] =
@@ -87,12 +88,7 @@ fn each_form_makes_the_job_that_a_file_would_and_names_its_mistakes() {
     let grid = Grid::new();
     let (_worker, admin) = (grid.worker(2), Visitor::admin(&grid));
     let send = |kind: &str, fields: &[(&str, &str)], files: &[[&str; 3]]| {
-        admin.upload(
-            &format!("/submit/{kind}"),
-            "",
-            &[fields, &[("project", "default")]].concat(),
-            files,
-        )
+        admin.submit(kind, fields, files)
     };
     let helper = ["folder", "bin/say", "#!/bin/sh\r\necho \"$@\"\r\n"];
     let table = ["table", "my [1].csv", "\u{feff}x;y\r\n1,5;a b\r\n"];
@@ -114,7 +110,29 @@ fn each_form_makes_the_job_that_a_file_would_and_names_its_mistakes() {
     assert_eq!(answers, ["1,5 a b\n", "1.50\n", "first\n", "7\n"]);
 
     let array = ["script", "a.sh", "#!/bin/sh\n#SBATCH --array=1-3\n"];
-    let mistakes: [(_, &[_], &[_], _, _); 8] = [
+    let mistakes: [(_, &[_], &[_], _, _); 12] = [
+        (
+            "mpi",
+            &[("ranks", "0")],
+            &[["script", "a.sh", "#!/bin/sh\n#SBATCH -t 1\n"]],
+            "ranks",
+            "at least 1",
+        ),
+        (
+            "mpi",
+            &[("command", "a"), ("ranks", "1"), ("time", "1h"), ("restarts", "1001")],
+            &[],
+            "restarts",
+            "at most 1000",
+        ),
+        (
+            "file",
+            &[],
+            &[["folder", "j/a.toml", ""], ["folder", "j/b.toml", ""]],
+            "job",
+            "j/a.toml, j/b.toml",
+        ),
+        ("file", &[], &[["folder", "j/job.toml", ""], ["files", "x", ""]], "files", "whole folder"),
         (
             "units",
             &[("command", "a"), ("range", "1"), ("outputs", "*.csv, *.txt")],
@@ -143,7 +161,7 @@ fn each_form_makes_the_job_that_a_file_would_and_names_its_mistakes() {
         ("mpi", &[], &[array], "script", "cannot be carried over"),
     ];
     for (kind, fields, files, field, cause) in mistakes {
-        let page = send(kind, fields, files).text().unwrap();
+        let page = send(kind, fields, files);
         assert!(
             found_in(&page, &format!(r#"id="{field}-note"><strong class="error">([^<]*)"#))
                 .contains(cause),

@@ -1,8 +1,8 @@
 //! The calls about users, tokens, projects, clusters, workers, volunteers and the grid's log.
 
 use gleaner_protocol::accounts::{
-    Credentials, Identity, LoginLink, NewCluster, NewPassword, NewToken, NewUser, TokenStatus,
-    User, UserChange,
+    ClusterChange, Credentials, Identity, LoginLink, NewCluster, NewPassword, NewToken, NewUser,
+    TokenStatus, User, UserChange,
 };
 use gleaner_protocol::cluster::Restraint;
 use gleaner_protocol::events::{EventsQuery, JobEvent};
@@ -98,6 +98,14 @@ impl Client {
 
     pub async fn add_cluster(&self, name: Name) -> Result<Credentials, Error> {
         self.json(self.call(Method::POST, "clusters").json(&NewCluster { name })).await
+    }
+
+    pub async fn change_cluster(
+        &self,
+        name: &Name,
+        change: ClusterChange,
+    ) -> Result<ClusterStatus, Error> {
+        self.json(self.call(Method::PATCH, &format!("clusters/{name}")).json(&change)).await
     }
 
     pub async fn restrain(

@@ -61,7 +61,10 @@ impl<F> Job<F> {
             ));
         }
         if self.retries > 1000 {
-            return Err(invalid!(Retries: "`retries` may be at most 1000"));
+            return Err(match self.mpi {
+                Some(_) => invalid!(Restarts: "restarts: there may be at most 1000"),
+                None => invalid!(Retries: "retries: there may be at most 1000"),
+            });
         }
         if self.needs.cores == 0 {
             return Err(invalid!(Cores: "`needs.cores` must be at least 1"));

@@ -1,5 +1,10 @@
 //! A researcher with nothing but a real Chromium.
 
+mod demo;
+mod forms;
+mod results;
+mod truth;
+
 use std::fs::File;
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
@@ -14,7 +19,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::support::{Grid, PATIENCE, Process, Run, free_ports, wait_until};
+use crate::support::{Grid, Home, PATIENCE, Process, Run, free_ports, wait_until};
 
 const PASSWORD: &str = "correct horse";
 
@@ -31,7 +36,19 @@ impl Drop for Browser {
 }
 
 impl Browser {
-    async fn start(grid: &Grid, mut options: Value) -> Self {
+    async fn start(grid: &Grid, options: Value) -> Self {
+        Self::at(grid.url(), grid, options).await
+    }
+
+    /// Logged in, and at a page.
+    async fn of_the_admin(grid: &Grid, path: &str) -> Self {
+        give_password(grid, "admin");
+        let browser = Self::start(grid, json!({})).await;
+        browser.log_in(path, "admin").await;
+        browser
+    }
+
+    async fn at(url: String, grid: &Home, mut options: Value) -> Self {
         let (port, mut driver) = (free_ports(1), Command::new("chromedriver"));
         driver.arg(format!("--port={port}")).env("HOME", grid.root()).env("TMPDIR", grid.root());
         let driver = driver
@@ -46,6 +63,7 @@ impl Browser {
             "--disable-gpu",
             "--disable-dev-shm-usage",
             "--no-proxy-server",
+            "--window-size=1200,900",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ]);
         options["prefs"] = json!({ "download.default_directory": grid.path("downloads") });
@@ -54,7 +72,7 @@ impl Browser {
         Self {
             client: builder.connect(&format!("http://127.0.0.1:{port}")).await.unwrap(),
             driver,
-            url: grid.url(),
+            url,
         }
     }
 
@@ -77,12 +95,31 @@ impl Browser {
         }
     }
 
+    async fn press(&self, xpath: &str) {
+        self.find(xpath).await.click().await.unwrap();
+    }
+
     async fn click(&self, text: &str) {
-        self.find(&format!("(//main//*[self::a or self::button][normalize-space()='{text}'])[1]"))
-            .await
-            .click()
-            .await
-            .unwrap();
+        self.press(&format!(
+            "(//main//*[self::a or self::button][not(@disabled)][normalize-space()='{text}'])[1]"
+        ))
+        .await;
+    }
+
+    async fn choose(&self, id: &str, option: &str) {
+        self.press(&format!("//select[@id='{id}']/option[.='{option}']")).await;
+    }
+
+    /// Waits for it.
+    async fn sees(&self, text: &str) {
+        self.find(&format!("//body[contains(normalize-space(), \"{text}\")]")).await;
+    }
+
+    async fn texts(&self, selector: &str) -> Value {
+        self.run(&format!(
+            "return [...document.querySelectorAll('{selector}')].map(it => it.textContent.trim())"
+        ))
+        .await
     }
 
     async fn fill(&self, label: &str, text: &str) {
@@ -98,12 +135,14 @@ impl Browser {
     /// By keyboard alone.
     async fn log_in(&self, path: &str, name: &str) {
         self.open(path).await;
-        self.fill(
-            "Name",
-            &format!("{name}{}{PASSWORD}{}", char::from(Key::Tab), char::from(Key::Enter)),
-        )
-        .await;
+        self.type_login(name).await;
         self.find("//button[.='Log out']").await;
+    }
+
+    async fn type_login(&self, name: &str) {
+        let [tab, enter] = [Key::Tab, Key::Enter].map(char::from);
+        self.find("//form[@id='login']").await;
+        self.fill("Name", &format!("{name}{tab}{PASSWORD}{enter}")).await;
     }
 }
 
@@ -127,13 +166,14 @@ async fn a_researcher_submits_watches_reads_a_failure_and_downloads() {
     browser.fill("Command", "./square {index}").await;
     browser.fill("Files", grid.write("square", script).to_str().unwrap()).await;
     browser.fill("Range", "3-1").await;
-    browser.click("Submit").await;
+    browser.click("Preview").await;
     browser
         .find("//*[@id='range'][@aria-invalid]/following-sibling::*[contains(., 'runs backwards')]")
         .await;
     // The file is still chosen.
     browser.fill("Range", "1-3").await;
-    browser.click("Submit").await;
+    browser.click("Preview").await;
+    browser.click("Start the job").await;
 
     browser.find("//*[@id='done'][.='0']").await;
     browser.run("window.unreloaded = true").await;
@@ -177,10 +217,11 @@ async fn every_page_fits_a_phone_and_says_when_the_server_has_gone() {
                  /admin/users /admin/users/admin /admin/projects /admin/clusters /admin/events /tokens /account /";
     let look = "return [document.documentElement.scrollWidth, \
                 [...document.querySelectorAll('input:not([type=hidden]), select, textarea')].every(it => it.labels.length), \
+                [...document.querySelectorAll('.stack')].every(it => it.scrollWidth <= it.parentNode.clientWidth), \
                 performance.getEntriesByType('resource').every(it => it.name.startsWith(origin))]";
     for path in pages.split(' ') {
         browser.open(path).await;
-        assert_eq!(browser.run(look).await, json!([360, true, true]), "{path}");
+        assert_eq!(browser.run(look).await, json!([360, true, true, true]), "{path}");
     }
     grid.kill_server();
     browser.find("//*[@id='trouble'][not(@hidden)]").await;
