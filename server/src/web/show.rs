@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use chrono::DateTime;
 use gleaner_protocol::jobs::UnitCounts;
+use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::{Size, Span};
 
 /// With a comma between thousands.
@@ -29,6 +30,11 @@ pub fn figure(value: impl Borrow<f64>) -> String {
 /// Rounded down, so that only what is complete says 100%.
 pub fn percent(share: impl Borrow<f64>) -> String {
     format!("{}%", (100.0 * share.borrow() + 1e-9).floor())
+}
+
+/// Empty where a share would mislead: failed units count as ended, and an MPI job is all or nothing.
+pub fn progress(share: impl Borrow<f64>, state: impl Borrow<JobState>, is_mpi: bool) -> String {
+    if is_mpi || *state.borrow() == JobState::Failed { String::new() } else { percent(share) }
 }
 
 pub fn seconds(seconds: impl Borrow<f64>) -> String {

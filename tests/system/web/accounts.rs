@@ -89,7 +89,7 @@ fn what_is_retired_keeps_its_history_and_its_name_and_does_nothing_more() {
     let grid = Grid::new();
     let ada = Visitor::made_by(&grid, "user add ada");
     let alpha = Visitor::made_by(&grid, "cluster add alpha");
-    grid.job("1", "exit 1", "retries = 0");
+    grid.job("1", "sleep 0.1; exit 1", "retries = 0");
     ada.gleaner(&grid, "submit job.toml").text();
     grid.gleaner("project retire default").is_refused("job 1 of default has not ended");
     let _worker = grid.worker(1);

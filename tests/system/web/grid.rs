@@ -56,7 +56,7 @@ fn an_mpi_job_is_told_from_owners_and_its_failure_is_no_progress() {
     assert!(!page.contains("aria-invalid"));
 
     let waits = format!(
-        "#!/bin/sh\n#PBS -l walltime=0:05:00\nuntil [ -e {:?} ]; do sleep 0.1; done; exit 3",
+        "#!/bin/sh\n#PBS -l select=1:ncpus=2 -l walltime=0:05:00\nuntil [ -e {:?} ]; do sleep 0.1; done; exit 3",
         site.path("go")
     );
     admin.submit("mpi", &[], &[["script", "a.sh", &waits]]);

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 
 use super::Browser;
-use crate::support::{Home, Run, wait_until};
+use crate::support::{Home, wait_until};
 use crate::web::found_in;
 
 #[tokio::test]
@@ -17,7 +17,7 @@ async fn the_demo_stays_up_with_its_plots_until_enter() {
     terminal
         .args(["-qefc", concat!(env!("CARGO_BIN_EXE_gleaner"), " demo")])
         .arg(home.path("screen"));
-    let mut demo = terminal.env("TMPDIR", home.root()).stdin(reader).stdout(Stdio::null()).start();
+    let mut demo = terminal.env("TMPDIR", home.root()).stdin(reader).stdout(Stdio::null()).spawn().unwrap();
     wait_until("its end", || home.read("screen").contains("Press Enter"));
     let link = found_in(&home.read("screen"), r"plots are at (\S+)");
     let browser = Browser::at(link, &home, json!({})).await;
@@ -25,5 +25,5 @@ async fn the_demo_stays_up_with_its_plots_until_enter() {
     browser.find("//h1/*[.='done']").await;
     browser.find("//figcaption[.='mean squares over a and b']").await;
     keyboard.write_all(b"\n").unwrap();
-    assert!(demo.ended().success());
+    assert!(demo.wait().unwrap().success());
 }

@@ -28,8 +28,14 @@ impl Browser {
     }
 }
 
+/// A `Visitor` blocks, which it may not on a runtime's thread.
+fn aside<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
 fn may_log_in(grid: &Grid, name: &str, password: &str) -> bool {
-    Visitor::nobody(grid).post("/login", &[("name", name), ("password", password)]).status() == 303
+    let nobody = Visitor::nobody(grid);
+    aside(|| nobody.post("/login", &[("name", name), ("password", password)]).status()) == 303
 }
 
 #[tokio::test]
@@ -147,8 +153,9 @@ async fn a_job_s_whole_folder_is_uploaded() {
 async fn one_s_own_password_needs_the_current_one_and_ends_other_logins() {
     let grid = Grid::new();
     let browser = Browser::of_the_admin(&grid, "/account").await;
-    let other = Visitor::admin(&grid).in_a_browser();
-    assert_eq!(other.post("/admin/users/admin", &[("password", "a way round it")]).status(), 400);
+    let admin = Visitor::admin(&grid);
+    let other = aside(|| admin.in_a_browser());
+    assert_eq!(aside(|| other.post("/admin/users/admin", &[("password", "a way round it")]).status()), 400);
     for (label, text) in [
         ("Current password", "a guess"),
         ("New password", "a better one"),
@@ -161,5 +168,5 @@ async fn one_s_own_password_needs_the_current_one_and_ends_other_logins() {
     browser.fill("Current password", PASSWORD).await;
     browser.click("Set the password").await;
     browser.sees("Your password is set").await;
-    assert!(other.status("GET /") == 401 && may_log_in(&grid, "admin", "a better one"));
+    assert!(aside(|| other.status("GET /")) == 401 && may_log_in(&grid, "admin", "a better one"));
 }
