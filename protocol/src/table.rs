@@ -155,13 +155,20 @@ pub struct Condition {
     pub value: String,
 }
 
+fn unquoted(text: &str) -> Option<&str> {
+    ['"', '\''].into_iter().find_map(|it| text.strip_prefix(it)?.strip_suffix(it))
+}
+
 impl FromStr for Condition {
     type Err = Invalid;
     fn from_str(text: &str) -> Result<Self, Invalid> {
+        let is_quoted = text.trim_start().starts_with('"');
         let split = |(at, _)| {
             let (column, rest): (&str, &str) = text.split_at(at);
             let mut signs = SIGNS.into_iter();
-            signs.find_map(|(sign, it)| Some((column.trim(), it, rest.strip_prefix(sign)?.trim())))
+            // A name in quotes may have signs of its own.
+            let column = if is_quoted { unquoted(column.trim())? } else { column.trim() };
+            signs.find_map(|(sign, it)| Some((column, it, rest.strip_prefix(sign)?.trim())))
         };
         let is_whole = |&(column, comparison, value): &(&str, _, &str)| {
             let may_be_empty = matches!(comparison, Comparison::Equal | Comparison::Unequal);
@@ -176,8 +183,7 @@ impl FromStr for Condition {
                      in quotes for the shell, as in 'energy<-40'"
                 )
             })?;
-        let quoted =
-            ['"', '\''].into_iter().find_map(|it| value.strip_prefix(it)?.strip_suffix(it));
+        let quoted = unquoted(value);
         // Such as `3 and v<20` or `1MiB`, which would be compared as text.
         let is_ordered = !matches!(comparison, Comparison::Equal | Comparison::Unequal);
         let is_nearly_a_number =
@@ -199,8 +205,12 @@ impl FromStr for Condition {
 
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let sign = SIGNS.iter().find(|it| it.1 == self.comparison).map_or("", |it| it.0);
-        write!(f, "{}{sign}\"{}\"", self.column, self.value)
+        let Self { column, comparison, value } = self;
+        let sign = SIGNS.iter().rfind(|it| it.1 == *comparison).map_or("", |it| it.0);
+        let is_plain = column.trim() == column && !column.contains(['<', '>', '=', '!', '"']);
+        let [left, right] =
+            [is_plain, value.parse::<f64>().is_ok()].map(|it| if it { "" } else { "\"" });
+        write!(f, "{left}{column}{left}{sign}{right}{value}{right}")
     }
 }
 
@@ -267,6 +277,7 @@ mod tests {
             (" T (K) >= 3e2 ", ("T (K)", Comparison::AtLeast, "3e2")),
             ("name == 'a b '", ("name", Comparison::Equal, "a b ")),
             ("stdout=a=b", ("stdout", Comparison::Equal, "a=b")),
+            ("\"p<0.05\" = 1", ("p<0.05", Comparison::Equal, "1")),
             ("reason!=", ("reason", Comparison::Unequal, "")),
             ("é='>\"'", ("é", Comparison::Equal, ">\"")),
         ];

@@ -23,7 +23,7 @@ pub const SURVEYS_KEPT: usize = 16;
 const MOST_ROWS: u64 = 10_000;
 /// A pass is followed by a rest of so many times its length.
 const REST: u32 = 4;
-/// How long a page waits for a pass if it has rows to show without it.
+/// How long into a pass a page waits for it, if it has rows to show without it.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// An open page asks more often than this.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(5);
@@ -58,7 +58,7 @@ impl Stamp {
 #[derive(Default)]
 pub struct Slot {
     survey: Option<Arc<Survey>>,
-    is_reading: bool,
+    reads_since: Option<Instant>,
     rests_until: Option<Instant>,
     asked_at: Option<Instant>,
 }
@@ -85,13 +85,13 @@ impl Service {
     ) -> Result<Excerpt> {
         let job = job_for(&mut self.store.read().await?, caller, Right::See, id).await?;
         if view.query == TableQuery::default() {
-            let survey = self.survey(&job, view, PATIENCE).await?;
+            let survey = self.survey(&job, view, false).await?;
             let (rows, last) =
                 self.rows(id, ResultOrder::Index, from - 1, count.get() as i64).await?;
             let (later, _) = self.rows(id, ResultOrder::Index, last, 1).await?;
             return Ok(Excerpt { rows, next: later.first().map(|row| row.index.0), survey });
         }
-        let Some(survey) = self.survey(&job, view, LONGEST_WAIT.duration()).await? else {
+        let Some(survey) = self.survey(&job, view, true).await? else {
             return Ok(Excerpt::default());
         };
         let rest = survey.order.get(from as usize..).unwrap_or_default();
@@ -104,12 +104,12 @@ impl Service {
         })
     }
 
-    /// Waits so long for the first one, and not long for a newer.
+    /// Waits long only if the page `needs_one` for its rows, and there is none yet.
     async fn survey(
         self: &Arc<Self>,
         job: &Job,
         view: View,
-        first: Duration,
+        needs_one: bool,
     ) -> Result<Option<Arc<Survey>>> {
         let limit = Some(view.query.limit.map_or(MOST_ROWS, |limit| limit.min(MOST_ROWS)));
         let selection =
@@ -123,15 +123,21 @@ impl Service {
             let is_stale = slot.survey.as_ref().is_none_or(|it| it.stamp != Stamp::of(job));
             let may_begin = job.progress.state().is_over() || slot.rests_until <= Some(began);
             slot.asked_at = Some(began);
-            is_stale && may_begin && !std::mem::replace(&mut slot.is_reading, true)
+            let is_due = is_stale && may_begin && slot.reads_since.is_none();
+            slot.reads_since = slot.reads_since.or(is_due.then_some(began));
+            is_due
         };
         if slot.send_if_modified(is_due) {
             tokio::spawn(self.clone().pass(job.clone(), selection, sample, slot.clone()));
         }
-        let (mut news, patience) =
-            (slot.subscribe(), slot.borrow().survey.as_ref().map_or(first, |_| PATIENCE));
-        while slot.borrow().is_reading && began.elapsed() < patience {
-            let _ = timeout(PATIENCE, news.wait_for(|slot| !slot.is_reading)).await;
+        let is_worth_waiting = |slot: &Slot| {
+            let has_nothing =
+                needs_one && slot.survey.is_none() && began.elapsed() < LONGEST_WAIT.duration();
+            slot.reads_since.is_some_and(|since| has_nothing || since.elapsed() < PATIENCE)
+        };
+        let mut news = slot.subscribe();
+        while is_worth_waiting(&slot.borrow()) {
+            let _ = timeout(PATIENCE, news.wait_for(|slot| slot.reads_since.is_none())).await;
             slot.send_modify(|slot| slot.asked_at = Some(Instant::now()));
         }
         Ok(slot.borrow().survey.clone())
@@ -176,7 +182,7 @@ impl Service {
             _ => None,
         };
         slot.send_modify(|slot| {
-            slot.is_reading = false;
+            slot.reads_since = None;
             if let Some(survey) = survey {
                 slot.survey = Some(Arc::new(survey));
                 slot.rests_until = Some(Instant::now() + REST * began.elapsed());
