@@ -188,3 +188,18 @@ impl RunFolder {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gleaner_golden::{assert_reads_back, round_trip};
+
+    use super::*;
+
+    #[test]
+    fn released_run_folders_read_back_equal() {
+        assert_reads_back(
+            "run.json",
+            &[("job.json", round_trip::<JobSpec>), ("notes.json", round_trip::<Notes>)],
+        );
+    }
+}

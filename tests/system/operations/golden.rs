@@ -2,8 +2,7 @@
 
 use std::process::Command;
 
-use gleaner_golden::{assert_names_stay, assert_reads_back, files, leaves, round_trip};
-use gleaner_workunits::JobSpec;
+use gleaner_golden::{assert_names_stay, files, leaves};
 use regex::Regex;
 
 use crate::standin::Standin;
@@ -95,7 +94,6 @@ fn released_fields_columns_and_variables_stay() {
 
 #[test]
 fn a_released_run_continues_from_its_checkpoint() {
-    assert_reads_back("run.json", &[("job.json", round_trip::<JobSpec>)]);
     for archive in files("run.tar.gz") {
         let home = Home::new();
         Command::new("tar").arg("-xzf").arg(archive).current_dir(home.root()).text();

@@ -156,6 +156,12 @@ fn released_messages_read_back_equal() {
     let never_read: gleaner_golden::RoundTrip = |stored| Ok(stored.clone());
     assert_reads_back(
         "spool.json",
-        &[("parcel or request", round_trip::<parcel::Header>), ("reply", never_read)],
+        &[
+            ("parcel or request", round_trip::<parcel::Header>),
+            ("reply", never_read),
+            // The process that holds a queue may be of an earlier release than its caller.
+            ("ID.call", round_trip::<(crate::client::Call, Digest)>),
+            ("ID.answer", round_trip::<(u16, Digest)>),
+        ],
     );
 }
