@@ -52,6 +52,7 @@ async fn lease_beside(what: &str, worker: &mut FakeWorker, is_over: impl Fn() ->
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
+    let _ = gleaner_transport::client::cryptography().install_default();
     let grid = Grid::local();
     let sweep = json!({ "grid": { "a": format!("1-{}", ROWS / 1000), "b": "1-1000" } });
     grid.submit_copies(1, &json!({ "command": ["true", "{a}", "{b}"], "split": sweep }));

@@ -125,7 +125,8 @@ async fn play(
             waited.map_err(|_| anyhow!("the job took over {}", Span::from(TIME_LIMIT)))??;
         ensure!(status.state == JobState::Done, "{} units failed", status.units.failed);
         let summary = summarise(client, job, tally).await?;
-        let link = format!("{}&next=jobs/{job}%3Fsort=squares%26reverse=true", client.login_link().await?);
+        let link =
+            format!("{}&next=jobs/{job}%3Fsort=squares%26reverse=true", client.login_link().await?);
         quit.run_until_cancelled(conclude(&summary, &link)).await.transpose()?;
         Ok(Some(summary))
     };

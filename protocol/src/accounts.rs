@@ -140,6 +140,8 @@ pub struct TokenStatus {
     pub worker: bool,
     /// It came back with a backup, and works only once the restore is confirmed.
     pub unconfirmed: bool,
+    /// It does not work while its owner is disabled or retired.
+    pub suspended: bool,
 }
 
 /// A path on the server that logs a browser in, once.

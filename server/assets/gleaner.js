@@ -12,6 +12,8 @@ const DAY = { day: "numeric", month: "short" };
 const main = document.querySelector("main");
 // A form is on its way, or the page waits for a login.
 let isBusy = false;
+/** @type {WeakSet<HTMLFormElement>} */
+const editedForms = new WeakSet();
 
 /** @type {(milliseconds: number) => Promise<void>} */
 const pause = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
@@ -40,7 +42,8 @@ const keyOf = (node) => node.getAttribute?.("id") ?? undefined;
  * @param {Node} fresh
  */
 function morph(old, fresh) {
-  if (old.isEqualNode(fresh)) return;
+  // What is typed stays, and so must the record of what it was typed over.
+  if (old.isEqualNode(fresh) || (old.name === "was" && editedForms.has(old.form))) return;
   if (!(old instanceof Element)) {
     old.nodeValue = fresh.nodeValue;
     return;
@@ -169,6 +172,7 @@ function answer(page, isRefusal) {
  */
 function post(form, button) {
   const fields = new FormData(form, button);
+  if (button?.dataset.confirm) fields.set("confirmed", "on");
   // The preview has brought the files already.
   if (button?.id === "start") form.querySelectorAll("[type=file]").forEach((it) => fields.delete(it.name));
   const body = form.enctype === "multipart/form-data" ? fields : new URLSearchParams(fields);
@@ -215,7 +219,10 @@ main.addEventListener("submit", async (event) => {
 
 // The second click of two may land on the next page.
 main.addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && event.preventDefault());
-main.addEventListener("input", () => document.getElementById("preview")?.remove());
+main.addEventListener("input", ({ target }) => {
+  editedForms.add(target.form);
+  document.getElementById("preview")?.remove();
+});
 addEventListener("pageshow", (event) => event.persisted && (isBusy = false));
 
 // A reload must not send a form again.

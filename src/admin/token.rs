@@ -63,7 +63,9 @@ pub async fn run(command: Command, client: &Client, printer: Printer) -> Result<
                         .map(|time| time.map_or("never".into(), local_time));
                 let role = if token.worker { "worker" } else { token.role.as_str() };
                 let (id, owner) = (token.id.to_string(), token.owner.to_string());
-                [id, owner, role.to_owned(), made, expiry, used, token.label.clone()]
+                let role =
+                    if token.suspended { format!("{role}, shut out") } else { role.to_owned() };
+                [id, owner, role, made, expiry, used, token.label.clone()]
             };
             if let Some(last) = tokens.iter().rfind(|token| token.unconfirmed) {
                 say!(

@@ -212,6 +212,11 @@ impl Sample {
         plots
     }
 
+    pub fn is_blank(&self) -> bool {
+        let value = self.named(self.choice().value.as_ref());
+        value.is_none_or(|series| series.values().iter().all(|it| it.is_nan()))
+    }
+
     pub fn chosen_plots(&self) -> Vec<Plot> {
         self.draw(Vec::from_iter(self.named(self.choice().value.as_ref())))
     }

@@ -7,6 +7,7 @@ use super::Axis;
 use super::sample::Series;
 
 const MOST_TICKS: usize = 6;
+const LONGEST_LABEL: usize = 10;
 /// Of the span, at each end, so that no point lies on the frame.
 const MARGIN: f64 = 0.04;
 
@@ -37,7 +38,10 @@ fn some_of(series: &Series, values: &[f64], place: impl Fn(usize) -> f64) -> Vec
     } else {
         MOST_TICKS
     };
-    let tick = |(at, &value)| Tick { place: place(at), label: series.text(value) };
+    let tick = |(at, &value)| Tick {
+        place: place(at),
+        label: if series.is_numeric() { rounded(value) } else { series.text(value) },
+    };
     values.iter().enumerate().step_by(values.len().div_ceil(most)).map(tick).collect()
 }
 
@@ -69,6 +73,7 @@ impl Scale {
         let margin = match (high - low) * MARGIN {
             _ if !series.is_numeric() => 0.5,
             0.0 if is_whole => 1.0,
+            0.0 => (high.abs() / 10.0).max(1e-290),
             // Floats are too coarse for anything narrower.
             margin => margin.max(high.abs() * 1e-11).max(1e-290),
         };
@@ -108,14 +113,26 @@ impl Scale {
     }
 
     pub fn axis(&self, series: &Series) -> Axis {
-        let ticks = match &self.words[..] {
-            [] => self.ticks(),
-            words => some_of(series, words, |at| self.place(words[at])),
-        };
-        Axis {
-            label: format!("{}{}", series.name, if self.is_log { " (log scale)" } else { "" }),
-            ticks,
+        let label = series.name.clone();
+        if !self.words.is_empty() {
+            return Axis {
+                label,
+                ticks: some_of(series, &self.words, |at| self.place(self.words[at])),
+            };
         }
+        let mut ticks = self.ticks();
+        if self.is_log {
+            return Axis { label: label + " (log scale)", ticks };
+        } else if ticks.iter().all(|tick| tick.label.len() <= LONGEST_LABEL) {
+            return Axis { label, ticks };
+        }
+        // Values that differ only in their last digits are labelled by that difference.
+        let number = |tick: &Tick| tick.label.parse().unwrap_or(0.0);
+        let base: f64 = number(&ticks[0]);
+        for tick in &mut ticks {
+            tick.label = exact(format!("{:.2e}", number(tick) - base).parse().unwrap_or(0.0));
+        }
+        Axis { label: format!("{label}, minus {}", exact(base)), ticks }
     }
 }
 

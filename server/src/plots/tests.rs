@@ -70,6 +70,7 @@ fn axes_have_round_labels_at_any_magnitude_and_go_by_decades_where_values_do() {
     assert_eq!(axis(&["-2e-20", "2e-20"]), "-2e-20 -1e-20 0 1e-20 2e-20");
     assert_eq!(axis(&["1e-5", "1e-4", "1e-3", "1e-2"]), "1e-5 0.0001 0.001 0.01");
     assert_eq!(axis(&["1", "2"]), "1 2");
+    assert_eq!(axis(&["-76.40000001", "-76.40000003"]), "0 5e-9 1e-8 1.5e-8 2e-8");
 }
 
 #[test]

@@ -66,7 +66,8 @@ fn holds(comparison: Comparison, order: Option<Ordering>) -> bool {
 }
 
 pub struct Selection {
-    conditions: Vec<(Column, Comparison, Value)>,
+    /// Each says whether its value is written as a whole number. Any other is only as fine as a float.
+    conditions: Vec<(Column, Comparison, Value, bool)>,
     sort: Column,
     reverse: bool,
     limit: usize,
@@ -77,7 +78,12 @@ impl Selection {
     pub fn new(query: &TableQuery, columns: &Columns) -> Result<Self, Invalid> {
         let table = Table::whole(columns);
         let condition = |Condition { column, comparison, value }: &Condition| {
-            Ok((table.column(column)?, *comparison, Value::of(value, usize::MAX)))
+            Ok((
+                table.column(column)?,
+                *comparison,
+                Value::of(value, usize::MAX),
+                value.parse::<i128>().is_ok(),
+            ))
         };
         Ok(Self {
             conditions: query.conditions.iter().map(condition).collect::<Result<_, Invalid>>()?,
@@ -90,8 +96,12 @@ impl Selection {
 
     /// Says whether it meets the conditions.
     pub fn offer(&mut self, row: &UnitResult) -> bool {
-        let is_met = |(column, comparison, value): &(Column, Comparison, Value)| {
-            holds(*comparison, Value::of(&column.of(row), usize::MAX).compare(value))
+        let is_met = |(column, comparison, value, is_exact): &(Column, Comparison, Value, bool)| {
+            let cell = match Value::of(&column.of(row), usize::MAX) {
+                Value::Number(number, _) if !is_exact => Value::Number(number, 0),
+                cell => cell,
+            };
+            holds(*comparison, cell.compare(value))
         };
         let is_picked = self.conditions.iter().all(is_met);
         if is_picked {
@@ -164,6 +174,7 @@ mod tests {
         assert_eq!(selected("where=x=10"), ["10", "10.0"]);
         assert_eq!(selected("where=x<=10&where=index>0"), ["9", "-1e1", "10.0"]);
         assert_eq!(selected(&format!("where=x={most}")), [most]);
+        assert_eq!(selected("where=x>=1.8446744073709552e19"), [most, next]);
         assert_eq!(selected("where=x>Z"), ["abc"]);
         assert_eq!(selected("where=x!=&where=x!=10&where=index<5"), ["9", "NaN", "-1e1"]);
     }

@@ -42,6 +42,8 @@ pub struct Survey {
     pub picked: usize,
     pub plotted: usize,
     pub choice: Choice,
+    /// The chosen column cannot be drawn.
+    pub is_blank: bool,
     pub plots: Vec<Plot>,
 }
 
@@ -170,6 +172,7 @@ impl Service {
                 picked,
                 plotted,
                 choice: sample.choice(),
+                is_blank: sample.is_blank(),
                 plots: sample.chosen_plots(),
             }
         };

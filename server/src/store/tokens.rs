@@ -106,7 +106,8 @@ impl Db {
 
     /// Those for the API: all, or one account's.
     pub async fn tokens(&mut self, owner: Option<i64>) -> Result<Vec<TokenStatus>> {
-        let select = "SELECT t.*, a.name, a.role, i.confirmed_from
+        let select =
+            "SELECT t.*, a.name, a.role, a.disabled + a.retired AS suspended, i.confirmed_from
              FROM installation i, tokens t JOIN accounts a ON a.id = t.account_id
              WHERE t.purpose = 'api' AND ($1 IS NULL OR a.id = $1)
                AND (t.expires_at IS NULL OR t.expires_at > $2)";
@@ -120,6 +121,7 @@ impl Db {
                 expires_at: row.optional_integer("expires_at")?.map(|at| at / 1000),
                 last_used_at: row.optional_integer("used_at")?.map(|at| at / 1000),
                 worker: row.flag("worker")?,
+                suspended: row.flag("suspended")?,
                 unconfirmed: row.integer("id")? < row.integer("confirmed_from")?,
             })
         };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use askama::Template;
 
+use axum::http::StatusCode;
 use axum::response::Response;
 use gleaner_protocol::jobs::{Action, JobStatus, PageQuery, UnitCounts};
 use gleaner_protocol::search::{CoreHours, SatVerdict};
@@ -25,6 +26,7 @@ use crate::rules::rights::Right;
 use crate::service::Author;
 
 const CELL: usize = 80;
+const DELETE_QUESTION: &str = "Delete the job with its results and files, for good?";
 
 #[derive(Deserialize)]
 pub struct Place {
@@ -47,6 +49,14 @@ struct JobPage {
     unit: Option<UnitView>,
 }
 
+/// For a browser whose script has not asked.
+#[derive(Template)]
+#[template(path = "delete.html")]
+struct DeletePage {
+    visit: Visit,
+    id: JobId,
+}
+
 impl JobPage {
     /// What it would make sense for this user to do now, with any question to ask first, and whether
     /// it is only there to keep its place: Resume must not come to lie under a second click on Pause.
@@ -65,11 +75,7 @@ impl JobPage {
             ("close", "Take no more units?", works && *open),
             ("rerun", "Run all of it again, as a new job?", works),
             ("cancel", "Cancel the job? Its results so far are kept.", steers && !state.is_over()),
-            (
-                "delete",
-                "Delete the job with its results and files, for good?",
-                works && state.is_over(),
-            ),
+            ("delete", DELETE_QUESTION, works && state.is_over()),
         ];
         let idle = if is_paused || state.is_over() { "pause" } else { "resume" };
         let offered = all.into_iter().filter(|it| it.2);
@@ -151,6 +157,9 @@ pub async fn act(
         "rerun" => {
             let new = app.rerun(Author { account: user.clone(), key }, id).await?;
             submit::announce(visit, new)
+        }
+        "delete" if !form.has("confirmed", "on") => {
+            visit::page(StatusCode::OK, &DeletePage { visit, id })
         }
         "delete" => app.delete(user, id).await.map(|()| visit.go("")),
         name => {

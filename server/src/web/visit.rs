@@ -89,10 +89,13 @@ pub async fn receive(service: Arc<Service>, mut request: Request, next: Next) ->
     {
         None => Ok(response),
         Some(Problem { status: 401, .. }) => {
-            let form = Form::with([(
-                "next",
-                if visit.is_get { visit.here.clone() } else { String::new() },
-            )]);
+            let mut form = Form::with(visit.is_get.then_some(("next", &visit.here)));
+            if !visit.is_get {
+                form.refuse(
+                    "",
+                    "your login has ended, so nothing was done; log in, and go back to the form",
+                );
+            }
             session::login_page(&service, visit, form.refused(StatusCode::UNAUTHORIZED)).await
         }
         Some(problem) => page(response.status(), &ProblemPage { visit, problem }),

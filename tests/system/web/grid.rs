@@ -43,6 +43,9 @@ fn an_operator_limits_and_pauses_a_cluster_from_its_page() {
     site.finish(2);
     assert!(operator.read("/jobs/2").contains("<pre>from a form"));
     assert_eq!(header(&operator.post("/jobs/1", &[("do", "cancel")]), "location"), "./../jobs/1");
+    let admin = Visitor::admin(&site);
+    assert!(admin.post("/jobs/2", &[("do", "delete")]).text().unwrap().contains("for good?"));
+    assert_eq!(admin.post("/jobs/2", &[("do", "delete"), ("confirmed", "on")]).status(), 303);
 }
 
 #[test]

@@ -115,6 +115,9 @@ pub async fn change(
     if password.is_some() && admin.name == name {
         form.refuse("", "your own password is changed on your account's page");
     }
+    if form.has("do", "token") && (form.has("disabled", "on") || form.has("retired", "on")) {
+        form.refuse("", "a token would not work while its user is disabled or retired");
+    }
     let password = password.map(|password| NewPassword { password });
     if form.is_sound()
         && form

@@ -17,7 +17,8 @@ async fn the_demo_stays_up_with_its_plots_until_enter() {
     terminal
         .args(["-qefc", concat!(env!("CARGO_BIN_EXE_gleaner"), " demo")])
         .arg(home.path("screen"));
-    let mut demo = terminal.env("TMPDIR", home.root()).stdin(reader).stdout(Stdio::null()).spawn().unwrap();
+    let mut demo =
+        terminal.env("TMPDIR", home.root()).stdin(reader).stdout(Stdio::null()).spawn().unwrap();
     wait_until("its end", || home.read("screen").contains("Press Enter"));
     let link = found_in(&home.read("screen"), r"plots are at (\S+)");
     let browser = Browser::at(link, &home, json!({})).await;

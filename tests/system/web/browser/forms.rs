@@ -94,6 +94,12 @@ async fn a_double_click_acts_once_and_a_button_keeps_the_limit_beside_it() {
         grid.ask("cluster list")[0]["restraint"],
         json!({ "paused": false, "max_nodes": 1 })
     );
+
+    browser.fill("At most", "8").await;
+    grid.gleaner("cluster limit alpha 0").text();
+    browser.sees("limited it to 0 nodes").await;
+    browser.click("Set the limit").await;
+    browser.sees("somebody has just changed it to 0").await;
 }
 
 #[tokio::test]
@@ -155,7 +161,10 @@ async fn one_s_own_password_needs_the_current_one_and_ends_other_logins() {
     let browser = Browser::of_the_admin(&grid, "/account").await;
     let admin = Visitor::admin(&grid);
     let other = aside(|| admin.in_a_browser());
-    assert_eq!(aside(|| other.post("/admin/users/admin", &[("password", "a way round it")]).status()), 400);
+    assert_eq!(
+        aside(|| other.post("/admin/users/admin", &[("password", "a way round it")]).status()),
+        400
+    );
     for (label, text) in [
         ("Current password", "a guess"),
         ("New password", "a better one"),
