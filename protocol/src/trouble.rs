@@ -3,16 +3,16 @@
 use std::fmt;
 
 use gleaner_workunits::Span;
-use gleaner_workunits::pattern::Pattern;
+use gleaner_workunits::files::InnerPath;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Trouble {
     SaveTooSlow { grace: Span },
-    UnmatchedCheckpoint { pattern: Pattern },
+    UnmatchedCheckpoint { pattern: InnerPath },
     CopyFailed { reason: String },
-    UnmatchedOutput { pattern: Pattern },
+    UnmatchedOutput { pattern: InnerPath },
     BadNode { node: String, reason: String },
 }
 

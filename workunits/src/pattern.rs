@@ -82,6 +82,11 @@ impl Pattern {
         self.path.as_str()
     }
 
+    /// For a message. With a parameter's value in it, this text may not read back as a pattern.
+    pub fn into_path(self) -> InnerPath {
+        self.path
+    }
+
     pub fn has_wildcard(&self) -> bool {
         self.glob.is_some()
     }

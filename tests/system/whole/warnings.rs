@@ -37,3 +37,14 @@ fn a_name_that_matches_nothing_and_copies_that_fail_are_shown_until_a_copy_works
     grid.write("2", "");
     wait_until("no warning", || grid.ask("status 1")["warnings"] == serde_json::json!([]));
 }
+
+#[test]
+fn a_value_that_is_no_wildcard_costs_no_result_when_its_pattern_matches_nothing() {
+    let grid = Grid::new();
+    let _worker = grid.worker(1);
+    let job = "command = ['touch', 'other']\nsplit.grid.x = ['a[b']\noutputs = ['out-{x}-*']";
+    grid.write("job.toml", job);
+    grid.gleaner("submit job.toml").text();
+    assert_eq!(grid.finish(1)[0]["outputs"][0]["path"], "other");
+    wait_for_warning(&grid, "out-a[b-*");
+}

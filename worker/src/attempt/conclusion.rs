@@ -171,7 +171,9 @@ impl Attempt<'_> {
         let mut event =
             self.last_event(Ending::Finished { outputs: files }, termination, time).await;
         event.end = event.end.map(|end| End { whole_stdout, witness, ..end });
-        event.troubles.extend(unmatched.map(|pattern| Trouble::UnmatchedOutput { pattern }));
+        event
+            .troubles
+            .extend(unmatched.map(|it| Trouble::UnmatchedOutput { pattern: it.into_path() }));
         (Event { small_outputs: small, ..event }, blobs)
     }
 
@@ -243,7 +245,9 @@ impl Attempt<'_> {
                 return Vec::new();
             }
         };
-        event.troubles.extend(unmatched.map(|pattern| Trouble::UnmatchedCheckpoint { pattern }));
+        event
+            .troubles
+            .extend(unmatched.map(|it| Trouble::UnmatchedCheckpoint { pattern: it.into_path() }));
         if let Some(saved) = saved {
             if saved.contents != self.saved.contents {
                 self.saves += 1;
