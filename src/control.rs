@@ -87,7 +87,6 @@ pub async fn run(command: Command, printer: Printer) -> Result<Outcome> {
             return Ok(Outcome::Success);
         }
     };
-    progress::print(&status, printer)?;
-    target.remark_on(&status);
+    progress::print(status, &target, printer)?;
     Ok(Outcome::Success)
 }

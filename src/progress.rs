@@ -131,7 +131,11 @@ fn warnings(status: &JobStatus) -> impl Iterator<Item = String> {
     status.warnings.iter().map(|warning| format!("warning: {}", one_line(warning)))
 }
 
-pub fn print(status: &JobStatus, printer: Printer) -> Result<()> {
+pub fn print(mut status: JobStatus, target: &Target, printer: Printer) -> Result<()> {
+    if let Some(reason) = target.standstill(&status) {
+        status.waiting_reasons = vec![reason];
+    }
+    let status = &status;
     let mut lines = [vec![summary(status)], findings(status)].concat();
     let codes = status.exit_codes.iter().map(|(code, count)| format!("{code} ({count})"));
     let codes = codes.collect::<Vec<_>>().join(", ");
@@ -160,15 +164,14 @@ pub async fn list(client: &Client, printer: Printer) -> Result<()> {
 
 pub async fn status(target: &Target, printer: Printer) -> Result<()> {
     let (client, job) = target.open().await?;
-    let status = client.status(job, None).await?;
-    print(&status, printer)?;
-    target.remark_on(&status);
-    Ok(())
+    print(client.status(job, None).await?, target, printer)
 }
 
 pub async fn wait(target: &Target, printer: Printer) -> Result<Outcome> {
     let (client, job) = target.open().await?;
-    target.remark_on(&client.status(job, None).await?);
+    if let Some(reason) = target.standstill(&client.status(job, None).await?) {
+        say!("{reason}");
+    }
     follow(&client, (target, job), Goal::Job, printer).await
 }
 

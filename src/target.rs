@@ -10,7 +10,6 @@ use gleaner_transport::client::Client;
 use gleaner_workunits::JobId;
 
 use crate::account;
-use crate::terminal::say;
 
 #[derive(Debug, Clone)]
 pub enum Target {
@@ -42,13 +41,11 @@ impl Target {
         }
     }
 
-    /// Says so if nothing will happen to a run's job until its user starts it again.
-    pub fn remark_on(&self, status: &JobStatus) {
-        if let Self::Run(folder) = self
-            && !status.has_halted()
-            && !folder.is_worked_on()
-        {
-            say!("no run is at work in {self}; the same `gleaner run` as before continues it");
-        }
+    /// Why a run's job waits, if nothing will happen to it until its user starts it again.
+    pub fn standstill(&self, status: &JobStatus) -> Option<String> {
+        let is_left = matches!(self, Self::Run(folder) if !folder.is_worked_on());
+        (is_left && !status.has_halted()).then(|| {
+            format!("no run is at work in {self}; the same `gleaner run` as before continues it")
+        })
     }
 }

@@ -58,11 +58,8 @@ impl Supervision<'_> {
 
     pub fn ending(self, request: &Request, pulse: Option<Span>) -> String {
         let restarts = if let Self::Itself { restarts } = self { restarts } else { 0 };
-        let warning = request.signal.as_deref().unwrap_or("USR1");
-        // A warning that cannot be told from a stop counts as one, where a result or a restart hangs on it.
-        let is_a_stop = ["TERM", "SIGTERM", "15"].contains(&&*warning.to_uppercase())
-            && self != Self::Itself { restarts: 0 };
-        let stop = if is_a_stop { "stop; " } else { "" };
+        let warning = request.signal.as_deref().map(|signal| self.warning(signal));
+        let warning = warning.unwrap_or_default();
         format!(
             r#"# A program that is stopped has not finished, whatever its exit code.
 stop() {{ gleaner_woken=yes gleaner_stopped=yes; report stopped; }}
@@ -70,8 +67,7 @@ pass() {{ gleaner_woken=yes; kill "-$1" "$gleaner_program" 2>/dev/null; }}
 trap stop TERM INT HUP XCPU
 trap 'pass USR1' USR1
 trap 'pass USR2' USR2
-trap '{stop}pass {warning}' {warning}
-gleaner_stopped=
+{warning}gleaner_stopped=
 for ((gleaner_restarts = {restarts}; ; gleaner_restarts--)); do
     launch "$@" <&0 3>&- 4>&- &
     gleaner_program=$!
@@ -86,6 +82,14 @@ exit "$gleaner_status"
 "#,
             pulse.map(|pulse| self.pulse(pulse)).unwrap_or_default()
         )
+    }
+
+    /// Passes on the signal that the job asked for ahead of its time limit.
+    fn warning(self, signal: &str) -> String {
+        // A warning that cannot be told from a stop counts as one, where a result or a restart hangs on it.
+        let is_a_stop = ["TERM", "SIGTERM", "15"].contains(&&*signal.to_uppercase())
+            && self != Self::Itself { restarts: 0 };
+        format!("trap '{}pass {signal}' {signal}\n", if is_a_stop { "stop; " } else { "" })
     }
 
     /// Looks at the files' sizes and times only for a change, so no clocks are compared.

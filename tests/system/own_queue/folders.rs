@@ -30,7 +30,9 @@ fn a_folder_answers_while_its_run_works_and_afterwards() {
     assert!(home.gleaner("logs results 2").text().contains("began 2"));
 
     home.write("mended", "");
-    assert!(home.gleaner("retry results").ran().stderr.contains("no run is at work in results"));
+    let retried = home.gleaner("retry results").text();
+    assert!(retried.contains("waiting: no run is at work in results"), "{retried}");
+    assert!(!retried.contains("no cluster or worker"), "{retried}");
     home.gleaner("run job.toml").text();
     assert_eq!(column(ask("results results").as_array().unwrap(), "attempts"), json!([1, 2]));
 }
