@@ -1,6 +1,7 @@
 """The tests run the real `gleaner`, which must be on the PATH."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +12,12 @@ import pytest
 from support import Processes, gleaner, wait_for
 
 TESTBED = Path(__file__).parents[2] / "tests/slurm-testbed"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A shell's background job ignores SIGINT, and the scripts under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

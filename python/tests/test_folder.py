@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import gleaner, lines, run_script, wait_for, write
+from support import PATIENCE, gleaner, lines, run_script, wait_for, write
 
 from gleaner_grid import Executor, GleanerError
 from gleaner_grid._pickling import key_of
@@ -186,7 +186,7 @@ def test_on_this_machine_calls_save_when_their_script_ends(processes, how):
     driver = processes.start(sys.executable, "walk.py")
     wait_for(Path("saved-1").exists)
     driver.send_signal(how)
-    driver.wait()
+    driver.wait(PATIENCE)
     again = processes.start(sys.executable, "walk.py", stdout=subprocess.PIPE, text=True)
     wait_for(lambda: len(lines("starts")) == 2)
     write("go", "")
