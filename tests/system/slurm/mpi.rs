@@ -136,7 +136,7 @@ fn through_a_server_a_script_keeps_its_placement_log_signal_and_requeue() {
 if [[ ! -e saved ]]; then
     trap 'touch saved; scontrol requeue $SLURM_JOB_ID' USR1
     echo "$SLURM_JOB_ACCOUNT $SLURM_JOB_NAME $PBS_NP"
-    scancel --batch --signal=USR1 $SLURM_JOB_ID; sleep 99 & wait; sleep 99
+    scancel --batch --signal=USR1 $SLURM_JOB_ID; sleep 99 & wait; exec sleep 99
 fi
 srun bash -c 'echo $SLURM_PROCID $SLURMD_NODENAME' | sort | xargs
 echo "$(wc -l <logs/$SLURM_JOB_NAME.log) lines, $(grep -c '^#SBATCH' "$0") directives"
