@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use gleaner_protocol::jobs::{Failure, JobStatus, UnitCounts};
+use gleaner_protocol::jobs::{Failure, JobStatus, NOBODY, UnitCounts};
 use gleaner_protocol::mpi::MpiLocation;
 use gleaner_protocol::search::{CoreHours, UnitCost};
 use gleaner_transport::client::Client;
@@ -133,7 +133,8 @@ fn warnings(status: &JobStatus) -> impl Iterator<Item = String> {
 
 pub fn print(mut status: JobStatus, target: &Target, printer: Printer) -> Result<()> {
     if let Some(reason) = target.standstill(&status) {
-        status.waiting_reasons = vec![reason];
+        status.waiting_reasons.retain(|it| it != NOBODY);
+        status.waiting_reasons.insert(0, reason);
     }
     let status = &status;
     let mut lines = [vec![summary(status)], findings(status)].concat();

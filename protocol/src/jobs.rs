@@ -15,6 +15,9 @@ use crate::events::JobEvent;
 use crate::mpi::MpiLocation;
 use crate::search::{CostEstimate, LosingUnit, SatVerdict};
 
+/// A reason for waiting. For a run's folder, a client puts better advice in its place.
+pub const NOBODY: &str = "no cluster or worker that may run it is connected";
+
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
     pub id: JobId,

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use gleaner_protocol::jobs::NOBODY;
 use gleaner_workunits::lifecycle::JobState;
 use gleaner_workunits::{JobId, JobSpec, Name, counted};
 
 use crate::model::{Cluster, Dependency, Machine, Pause, Progress, SetAside};
-
-const NOBODY: &str = "no cluster or worker that may run it is connected";
 
 /// Who could run units now.
 pub struct Grid {

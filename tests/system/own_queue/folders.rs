@@ -33,6 +33,8 @@ fn a_folder_answers_while_its_run_works_and_afterwards() {
     let retried = home.gleaner("retry results").text();
     assert!(retried.contains("waiting: no run is at work in results"), "{retried}");
     assert!(!retried.contains("no cluster or worker"), "{retried}");
+    assert_eq!(ask("pause results")["waiting_reasons"][1], "it is paused");
+    ask("resume results");
     home.gleaner("run job.toml").text();
     assert_eq!(column(ask("results results").as_array().unwrap(), "attempts"), json!([1, 2]));
 }
