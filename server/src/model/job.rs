@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cells, UnitRecord};
 use crate::rules::losses::JobLosses;
 use crate::rules::needs::Use;
-use crate::rules::pace::Pace;
+use crate::rules::pace::{self, Pace};
 use crate::rules::quorum::AgreementStats;
 use crate::rules::search::Search;
 use crate::rules::tiles::Tiles;
@@ -145,7 +145,7 @@ pub struct Progress {
     /// The sum of what unfinished units say of their progress.
     pub partial: i64,
     pub exit_codes: BTreeMap<i32, i64>,
-    /// How long the latest units took, in milliseconds.
+    /// How long the latest units took over all their resumes, in milliseconds.
     pub times: VecDeque<u64>,
     /// The size of its checkpoints, output files and logs.
     pub bytes: i64,
@@ -272,10 +272,10 @@ impl Job {
     /// The time that it has kept, and the time that its running units would keep in a second, both in
     /// units of the mean cost in its sample.
     pub fn kept_work(&self) -> Option<(f64, f64)> {
-        let Progress { estimate, losses, running, total, .. } = &self.progress;
+        let Progress { estimate, losses, total, .. } = &self.progress;
         let core_seconds = estimate.as_ref()?.core_hours * 3600.0 / *total as f64;
         let each = Some(core_seconds / f64::from(self.spec.needs.cores)).filter(|it| *it > 0.0)?;
-        Some((losses.kept_seconds() / each, *running as f64 * losses.kept_share() / each))
+        Some((losses.kept_seconds() / each, self.progress.running_to_keep() / each))
     }
 
     /// After a sample this goes by time and not by units, which may differ widely in cost.
@@ -283,7 +283,8 @@ impl Job {
         let progress = &self.progress;
         let rate = match self.kept_work() {
             Some((kept, expected)) => progress.kept_pace.rate(kept, now).unwrap_or(expected),
-            None => progress.pace.rate(progress.work(), now)?,
+            None => pace::of_long_units(&progress.times, progress.running_to_keep())
+                .or(progress.pace.rate(progress.work(), now))?,
         };
         let left = ((progress.total - progress.dropped) as f64 - progress.work()).max(0.0) / rate;
         (progress.state() == JobState::Running && left.is_finite()).then_some(left)
@@ -431,6 +432,11 @@ impl Progress {
     pub fn work(&self) -> f64 {
         (self.done + self.failed) as f64 - self.search.excess
             + self.partial as f64 / f64::from(COMPLETE)
+    }
+
+    /// Running units, less the share whose work is usually lost.
+    fn running_to_keep(&self) -> f64 {
+        self.running as f64 * self.losses.kept_share()
     }
 
     /// The time in which this share of the latest units finished.

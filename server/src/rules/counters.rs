@@ -359,7 +359,7 @@ impl Entry<'_> {
     fn note_result(&mut self, stdout: &Output) {
         let Job { metadata, progress, .. } = self.job;
         columns::note_fields(&mut metadata.columns, stdout);
-        progress.times.push_front(self.attempt.kept.millis());
+        progress.times.push_front(self.unit.tally.kept.millis());
         progress.times.truncate(TIMES_KEPT);
         if let Some(outcome) = &self.attempt.outcome {
             progress.used.note(&outcome.end, self.unit.tally.peak_memory);

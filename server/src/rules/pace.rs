@@ -1,5 +1,7 @@
 //! How fast a job has been going lately.
 
+use std::collections::VecDeque;
+
 use serde::{Deserialize, Serialize};
 
 /// A rate is taken over at least this many milliseconds and this many units, once there are so many.
@@ -41,6 +43,13 @@ impl Pace {
         let rate = (work - start.work()) * 1000.0 / (now - start.at) as f64;
         (rate.is_finite() && rate > 0.0).then_some(rate)
     }
+}
+
+/// In units a second, for `running` units like those that took these milliseconds. Units that began
+/// together end together, so a window that is shorter than they are says little of their rate.
+pub fn of_long_units(times: &VecDeque<u64>, running: f64) -> Option<f64> {
+    let mean = times.iter().map(|&time| time as f64).sum::<f64>() / times.len() as f64;
+    (mean > WINDOW.0 as f64).then(|| running * 1000.0 / mean)
 }
 
 #[cfg(test)]

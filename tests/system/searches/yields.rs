@@ -1,6 +1,6 @@
 //! Units that lose their work make way, and are named.
 
-use gleaner_protocol::work::TimeOffer;
+use gleaner_protocol::work::{Event, Save, TimeOffer};
 use gleaner_workunits::Span;
 use gleaner_workunits::lifecycle::Ending;
 use nix::sys::signal::Signal;
@@ -87,4 +87,21 @@ async fn a_unit_that_lost_its_work_goes_to_a_place_that_lasts() {
     node.report(vec![yielded]).await.unwrap();
     assert!(node.next_leases(1, minutes(120)).await.is_empty());
     assert_eq!(pc.next_leases(1, None).await.len(), 1);
+}
+
+#[tokio::test]
+async fn the_time_left_for_long_units_goes_by_their_whole_time_and_how_many_run() {
+    let grid = Grid::new();
+    let mut worker = FakeWorker::new(&grid, "a").await;
+    grid.job("0-1000", "true", "checkpoint.files = ['state']");
+    grid.ask("submit job.toml");
+    let (lease, time) = (worker.next_leases(1, None).await.remove(0).1, Span::from_secs(1800));
+    let save = Some(Save { sequence: 1, time, contents: Default::default() });
+    let yielded = Event { save, ..FakeWorker::ended(&lease, Ending::Yielded, time) };
+    worker.report(vec![yielded]).await.unwrap();
+    let (_, resumed) = run_one(&mut worker, finished(), 1800).await;
+    assert_eq!(resumed.index, lease.index);
+
+    assert_eq!(worker.next_leases(50, None).await.len(), 50);
+    assert_eq!(grid.ask("status 1")["seconds_left"].as_f64().unwrap().round(), 20.0 * 3600.0);
 }
