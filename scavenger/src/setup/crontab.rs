@@ -121,7 +121,8 @@ fn environment(config: &Config, table: Table) -> Result<Vec<(String, String)>, I
     folders.retain(|folder| seen.insert(folder.clone()));
     let path = folders.join(":");
 
-    let set_by_cron = ["HOME", "USER", "LOGNAME", "PATH"];
+    // `HOME` goes along, since a profile may change it, and the state folder may lie in it.
+    let set_by_cron = ["USER", "LOGNAME", "PATH"];
     let names = INHERITED
         .into_iter()
         .chain(["XDG_STATE_HOME", LOG_VARIABLE])

@@ -105,3 +105,19 @@ fn a_placeholder_that_is_preempted_before_it_works_causes_no_backing_off() {
     bed.finish(job);
     assert!(!bed.read("scavenger.log").contains("backing off"));
 }
+
+#[test]
+#[ignore = "needs Slurm and root: use tests/run"]
+fn a_shell_that_has_moved_its_home_can_stop_the_scavenger_that_it_installed() {
+    let bed = Testbed::new(1, "");
+    let state = format!("{:?}", bed.folder().join("state"));
+    bed.write("scavenger.toml", bed.read("scavenger.toml").replace(&state, "'~/state'"));
+    assert!(bed.read("scavenger.toml").contains("state_dir = '~/state'"));
+    let at_home = |line| in_a_shell(&bed, line).env("HOME", bed.folder()).text();
+    at_home("scavenger install");
+    let line = bed.read("slurm/home/grid/table").replace("* * * * *", "exec env");
+    let _from_cron = bed.command("grid", "sh").args(["-c", &line]).start();
+    bed.occupy(1, "sleep 9999");
+    at_home("scavenger stop");
+    assert_eq!(bed.placeholders("PD,R,CG").len(), 0);
+}
