@@ -14,8 +14,13 @@ fn a_new_user_gets_going<S: Site>(make: Maker<S>) {
     let site = make(3, "");
     site.wait_to_run(&site.owner_submits(1, false));
     let file = site.folder().join("first/scavenger.toml");
-    let first =
-        |line: &str| site.as_user(&format!("scavenger {line} --json --config {}", file.display()));
+    let first = |line: &str| {
+        let mut command =
+            site.as_user(&format!("scavenger {line} --json --config {}", file.display()));
+        // The default state folder would be in the test user's real home, which outlasts the test.
+        command.env("XDG_STATE_HOME", site.folder().join("first"));
+        command
+    };
     assert_eq!(first("init").json()["scheduler"], site.system().name());
     first("init").is_refused("exists already");
 
